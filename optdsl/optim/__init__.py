@@ -1,0 +1,1 @@
+"""The optimizers, wrappers and schedulers that users import."""

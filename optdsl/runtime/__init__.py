@@ -1,0 +1,1 @@
+"""What built optimizers run on."""
