@@ -1,0 +1,50 @@
+"""Gradient descent with momentum."""
+
+from optdsl.lang import Tensor, add_decay, is_new, rule
+
+
+@rule
+def SGD(
+    p: Tensor,
+    g: Tensor,
+    momentum_buffer: Tensor,
+    *,
+    lr: float = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+) -> None:
+    """Stochastic gradient descent, with heavy-ball or Nesterov momentum.
+
+        g = g + weight_decay * p
+        b = momentum * b + (1 - dampening) * g        b starts as g
+        p = p - lr * (g + momentum * b if nesterov else b)
+
+    Args:
+        lr: Learning rate.
+        momentum: Share of the buffer that a step keeps. At 0 there is no buffer.
+        dampening: Share of the gradient that is left out of the buffer.
+        weight_decay: Strength of the L2 penalty.
+        nesterov: Look one step of momentum ahead. Needs momentum and no dampening.
+
+    Example:
+        >>> import torch
+        >>> w = torch.tensor([3.0, -4.0], requires_grad=True)
+        >>> w.square().sum().backward()
+        >>> SGD([w], lr=0.1, momentum=0.9).step()
+        >>> w.detach()
+        tensor([ 2.4000, -3.2000])
+
+    Reference:
+        Sutskever et al. 2013, "On the importance of initialization and momentum in deep learning".
+        Follows `torch.optim.SGD`.
+    """
+    assert lr >= 0 and momentum >= 0 and weight_decay >= 0
+    assert not nesterov or (momentum > 0 and dampening == 0)
+
+    g = add_decay(g, p, weight_decay)
+    if momentum != 0:
+        momentum_buffer = g if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) * g
+        g = g + momentum * momentum_buffer if nesterov else momentum_buffer
+    p = p - lr * g
