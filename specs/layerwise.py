@@ -1,6 +1,20 @@
-"""Rules for large batches, which size each parameter's step by the norm of its weights."""
+"""Rules for large batches, which size each parameter's step by norms of the whole parameter."""
 
-from optdsl.lang import Tensor, add_decay, debias, ema, is_new, norm, rectification, rule, sqrt, trust_ratio
+from optdsl.lang import (
+    Scalar,
+    Tensor,
+    add_decay,
+    debias,
+    decay,
+    dot,
+    ema,
+    is_new,
+    norm,
+    rectification,
+    rule,
+    sqrt,
+    trust_ratio,
+)
 
 DEFAULT_SCALE_CLIP = 10.0
 
@@ -169,3 +183,59 @@ def RaLars(
         update = (rectifier if rectifier > 0 else 1.0) * update / (sqrt(debias(exp_avg_sq, beta2, step)) + eps)
     update = add_decay(update, p, weight_decay)
     p = p - layerwise_rate(p, update, lr, scale_clip) * update
+
+
+@rule
+def NovoGrad(
+    p: Tensor,
+    g: Tensor,
+    moments: Tensor,
+    grads_ema: Scalar,
+    *,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.95, 0.98),
+    weight_decay: float = 0.0,
+    weight_decouple: bool = False,
+    fixed_decay: bool = False,
+    grad_averaging: bool = False,
+    eps: float = 1e-8,
+) -> None:
+    """Momentum of a gradient that is normalised by one second moment per parameter.
+
+        v = beta2 * v + (1 - beta2) * |g|^2        v starts as |g|^2
+        m = beta1 * m + g / (sqrt(v) + eps) + weight_decay * p
+        p = p - lr * m
+
+    Args:
+        lr: Learning rate.
+        betas: Decay rates of the momentum and of the second moment.
+        weight_decay: Weight decay, added to the normalised gradient.
+        weight_decouple: Shrink the weights as AdamW does instead.
+        fixed_decay: Do not multiply that shrinkage by `lr`.
+        grad_averaging: After the first step, weigh what enters the momentum by `1 - beta1`.
+        eps: Added to the denominator.
+
+    Example:
+        >>> import torch
+        >>> w = torch.tensor([3.0, -4.0], requires_grad=True)
+        >>> w.square().sum().backward()
+        >>> NovoGrad([w], lr=0.1).step()
+        >>> w.detach()
+        tensor([ 2.9400, -3.9200])
+
+    Reference:
+        Ginsburg et al. 2019, "Stochastic Gradient Methods with Layer-wise Adaptive Moments for Training of Deep
+        Networks", arXiv:1905.11286. Follows pytorch-optimizer.
+    """
+    beta1, beta2 = betas
+    assert lr >= 0 and eps >= 0 and weight_decay >= 0
+    assert 0 <= beta1 < 1 and 0 <= beta2 < 1
+
+    grads_ema = dot(g, g) if is_new(grads_ema) else ema(grads_ema, dot(g, g), beta2)
+    update = g * (1 / (sqrt(grads_ema) + eps))
+    if weight_decouple:
+        p = decay(p, 1.0 if fixed_decay else lr, weight_decay)
+    else:
+        update = add_decay(update, p, weight_decay)
+    moments = beta1 * moments + (1 - beta1 if grad_averaging and not is_new(moments) else 1.0) * update
+    p = p - lr * moments
