@@ -1,0 +1,6 @@
+"""Optimizers that wrap any other optimizer."""
+
+from optdsl.optim.wrapper.lookahead import Lookahead
+from optdsl.optim.wrapper.scout import Scout
+
+__all__ = ["Lookahead", "Scout"]

@@ -1,0 +1,31 @@
+"""Checks of the arguments that wrappers and schedulers take."""
+
+import math
+from numbers import Integral, Real
+
+import torch
+from torch.optim import Optimizer
+
+
+def checked_optimizer(name: str, value: object) -> Optimizer:
+    if isinstance(value, Optimizer):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} must be an optimizer, not the class {value.__name__}: pass {value.__name__}(params)")
+    raise TypeError(f"{name} must be a torch.optim.Optimizer, not {type(value).__name__}")
+
+
+def checked_number(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """`value`, a Python or NumPy number or a tensor of one element, as a finite float from `low` to `high`."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) and low <= float(value) <= high:
+        return float(value)
+    allowed = f"a finite number of at least {low}" if high == math.inf else f"a number from {low} to {high}"
+    raise ValueError(f"{name} must be {allowed}, not {value!r}")
+
+
+def checked_count(name: str, value: object, low: int) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= low:
+        return int(value)
+    raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}")

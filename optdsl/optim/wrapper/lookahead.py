@@ -1,0 +1,246 @@
+"""Lookahead: slow weights that follow another optimizer's fast ones."""
+
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optdsl.optim.wrapper import _checkpoint
+from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer
+from optdsl.optim.wrapper._checkpoint import Buffers, Progress
+from optdsl.optim.wrapper._delegate import Delegate, StateDict
+from optdsl.optim.wrapper._loading import load_whole
+from optdsl.optim.wrapper._tiles import DROPPED_BITS, Noise, round_with_noise, tiles
+
+
+def _from_base(name: str) -> Any:
+    """An attribute that lives in the base, and is looked up each time because a load replaces it."""
+    return property(
+        lambda self: getattr(self.base_optimizer, name),
+        lambda self, value: setattr(self.base_optimizer, name, value),
+    )
+
+
+class Lookahead(Delegate):
+    """Let `base_optimizer` take `sync_period` steps, then keep the fraction `sync_rate` of the way that they went.
+
+        slow = slow + sync_rate * (fast - slow);  fast = slow
+
+    The model holds the fast weights. `param_groups`, `defaults`, `state` and any further public attribute are the
+    base's own, so schedulers and `GradScaler` act on the real parameters.
+
+    Args:
+        base_optimizer: any `torch.optim.Optimizer`.
+        sync_rate: from 0 (discard the steps) to 1 (keep them whole).
+        sync_period: the number of steps between synchronisations.
+
+    Example:
+        >>> optimizer = Lookahead(torch.optim.AdamW(torch.nn.Linear(4, 2).parameters()))
+
+    Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back", arXiv 1907.08610.
+    """
+
+    # The name in checkpoints, which a user's subclass keeps.
+    _kind = "Lookahead"
+
+    param_groups = _from_base("param_groups")
+    defaults = _from_base("defaults")
+    state = _from_base("state")
+
+    def __init__(self, base_optimizer: Optimizer, sync_rate: float = 0.5, sync_period: int = 6) -> None:
+        self.base_optimizer = checked_optimizer("base_optimizer", base_optimizer)
+        self.sync_rate = sync_rate
+        self.sync_period = sync_period
+        self._buffers: dict[Tensor, Buffers] = {}
+        self._steps = 0
+        self._steps_since_sync = 0
+        self._showing_slow_weights = False
+        super().__init__()
+
+    @property
+    def sync_rate(self) -> float:
+        return self._sync_rate
+
+    @sync_rate.setter
+    def sync_rate(self, value: float) -> None:
+        self._sync_rate = checked_number("sync_rate", value, 0, 1)
+
+    @property
+    def sync_period(self) -> int:
+        return self._sync_period
+
+    @sync_period.setter
+    def sync_period(self, value: int) -> None:
+        self._sync_period = checked_count("sync_period", value, 1)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step of the base, and synchronise if that ends a period."""
+        buffers = self._before_step()
+        loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(closure)
+        self._after_step(buffers)
+        return loss
+
+    def sync_params(self, sync_rate: float = 0.0) -> None:
+        """Synchronise now, at this rate. The default goes back to the slow weights. Periods end when they would."""
+        rate = checked_number("sync_rate", sync_rate, 0, 1)
+        self._refuse_on_slow_weights("sync_params")
+        self._buffers = self._fitted_buffers(start_new=False)
+        self._synchronise(rate)
+
+    @contextmanager
+    def slow_weights(self) -> Iterator[None]:
+        """Put the slow weights in the model for the length of a `with` block, then restore the fast ones exactly."""
+        buffers = self._fitted_buffers(start_new=False)
+        fast = {param: param.detach().clone() for param in buffers}
+        was_showing, self._showing_slow_weights = self._showing_slow_weights, True
+        try:
+            _overwrite({param: own["slow"] for param, own in buffers.items()})
+            yield
+        finally:
+            _overwrite(fast)
+            self._showing_slow_weights = was_showing
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.base_optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.base_optimizer.add_param_group(param_group)
+
+    def extra_repr(self) -> str:
+        return f"sync_rate={self.sync_rate}, sync_period={self.sync_period}"
+
+    def __repr__(self) -> str:
+        body = f"{self.extra_repr()}\nbase_optimizer={self.base_optimizer!r}"
+        return f"{type(self).__name__} (\n{textwrap.indent(body, '    ')}\n)"
+
+    def __getattr__(self, name: str) -> Any:
+        # Trainers ask `hasattr(optimizer, "train")`. Private names stay behind: `_step_supports_amp_scaling` would
+        # let the base skip a step that is then counted here.
+        if name.startswith("_") or name == "base_optimizer" or not hasattr(self.base_optimizer, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.base_optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_showing_slow_weights": False}
+
+    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
+        """What is kept for each parameter."""
+        return {"slow": param.dtype}
+
+    def _new_buffers(self, param: Tensor) -> Buffers:
+        return {"slow": param.detach().clone()}
+
+    def _observe_step(self, ends_period: bool) -> float | Tensor:
+        """See the weights after a step. If it ends a period, the result is the rate to synchronise at."""
+        return self.sync_rate
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(self) -> dict[Tensor, Buffers]:
+        self._refuse_graph_capture()
+        self._refuse_on_slow_weights("step")
+        return self._fitted_buffers(start_new=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_step(self, buffers: dict[Tensor, Buffers]) -> None:
+        self._buffers = buffers
+        self._mark_as_started()
+        self._steps += 1
+        self._steps_since_sync += 1
+        ends_period = self._steps % self.sync_period == 0
+        rate = self._observe_step(ends_period)
+        if ends_period:
+            self._synchronise(rate)
+
+    def _mark_as_started(self) -> None:
+        # torch.distributed.checkpoint steps an optimizer whose `state` is empty, as plain SGD's always is. Saving
+        # would then move the period on. An empty entry stops that, and to the base it means no state.
+        if self._buffers and not self.state:
+            self.state[next(iter(self._buffers))] = {}
+
+    def _fitted_buffers(self, start_new: bool) -> dict[Tensor, Buffers]:
+        """Buffers for the parameters as they are now: between steps they may be moved, cast or replaced."""
+        fitted = {}
+        for group in self.param_groups:
+            for param in group["params"]:
+                own = self._buffers.get(param)
+                if own is not None and (slow := own["slow"]).shape == param.shape:
+                    if slow.dtype != param.dtype or slow.device != param.device:
+                        dtypes = self._buffer_dtypes(param)
+                        own = {name: buffer.to(param.device, dtypes[name]) for name, buffer in own.items()}
+                    fitted[param] = own
+                elif start_new and _is_trained(param):
+                    fitted[param] = self._new_buffers(param)
+        return fitted
+
+    @torch.no_grad()
+    def _synchronise(self, rate: float | Tensor) -> None:
+        noise = Noise(self._steps)
+        for group in self.param_groups:
+            # Rounding to nearest would undo the steps of one ulp by which such a group makes its progress.
+            keeps_small_steps = group.get("rounding") in ("stochastic", "kahan")
+            for param in group["params"]:
+                if (own := self._buffers.get(param)) is None:
+                    continue
+                for fast, slow in tiles(param, own["slow"]):
+                    _move_slow(slow, fast, rate, noise if keeps_small_steps else None)
+                    fast.copy_(slow)
+                # A write to a DTensor's shard does not count as a write to the DTensor.
+                torch.autograd.graph.increment_version(param)
+                if not _is_trained(param):
+                    del self._buffers[param]
+        self._steps_since_sync = 0
+
+    def _refuse_on_slow_weights(self, method: str) -> None:
+        if self._showing_slow_weights:
+            raise RuntimeError(f"{method}() cannot run inside slow_weights(), which restores the weights when it ends")
+
+    def _save(self) -> StateDict:
+        progress = Progress(self.sync_rate, self.sync_period, self._steps, self._steps_since_sync)
+        buffers = self._fitted_buffers(start_new=False)
+        return _checkpoint.merge(self.base_optimizer.state_dict(), self.param_groups, self._kind, progress, buffers)
+
+    def _load(self, state_dict: StateDict) -> None:
+        self._refuse_on_slow_weights("load_state_dict")
+        buffers: dict[Tensor, Buffers]
+        if "base_state_dict" in state_dict:
+            # Holocron's layout, which has neither slow weights nor a count.
+            base, progress, buffers = (
+                state_dict["base_state_dict"],
+                Progress(self.sync_rate, self.sync_period, 0, 0),
+                {},
+            )
+        else:
+            base, progress, buffers = _checkpoint.split(state_dict, self.param_groups, self._kind, self._buffer_dtypes)
+        load_whole(self.base_optimizer, base)
+        self.sync_rate, self.sync_period = progress.sync_rate, progress.sync_period
+        self._steps, self._steps_since_sync = progress.steps, progress.steps_since_sync
+        self._buffers = buffers
+        self._mark_as_started()
+
+
+def _is_trained(param: Tensor) -> bool:
+    # A gradient may yet come from the closure, or be set by hand on a tensor that autograd does not follow.
+    return param.requires_grad or param.grad is not None
+
+
+@torch.no_grad()
+def _overwrite(values: dict[Tensor, Tensor]) -> None:
+    for param, value in values.items():
+        param.copy_(value)
+
+
+def _move_slow(slow: Tensor, fast: Tensor, rate: float | Tensor, noise: Noise | None) -> None:
+    if isinstance(rate, Tensor):
+        rate = rate.to(slow.device, torch.promote_types(slow.dtype, torch.float32))
+    elif rate == 0:
+        # Not a product with zero, so that the slow weights survive fast ones that diverged.
+        return
+    if slow.dtype not in DROPPED_BITS:
+        slow.lerp_(fast, rate)
+        return
+    moved = slow.float().lerp_(fast.float(), rate)
+    slow.copy_(moved if noise is None else round_with_noise(moved, slow.dtype, noise.like(moved)))
