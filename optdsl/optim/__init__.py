@@ -1,1 +1,36 @@
-"""The optimizers, wrappers and schedulers that users import."""
+"""The optimizers, wrappers and schedulers that users import. Each is loaded when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import optdsl_generated
+
+_HAND_WRITTEN = {
+    "Combined": "optdsl.optim.combined",
+    "Lookahead": "optdsl.optim.wrapper",
+    "OneCycleScheduler": "optdsl.optim.lr_scheduler",
+    "OptimizerBase": "optdsl.runtime.base",
+    "Scout": "optdsl.optim.wrapper",
+    "step_in_backward": "optdsl.optim.in_backward",
+}
+
+if TYPE_CHECKING:
+    from optdsl.optim.combined import Combined as Combined
+    from optdsl.optim.in_backward import step_in_backward as step_in_backward
+    from optdsl.optim.lr_scheduler import OneCycleScheduler as OneCycleScheduler
+    from optdsl.optim.wrapper import Lookahead as Lookahead
+    from optdsl.optim.wrapper import Scout as Scout
+    from optdsl.runtime.base import OptimizerBase as OptimizerBase
+    from optdsl_generated import *  # noqa: F403
+else:
+    __all__ = sorted((*_HAND_WRITTEN, *optdsl_generated.__all__))
+
+    def __getattr__(name: str) -> Any:
+        if name in ("lr_scheduler", "wrapper"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HAND_WRITTEN.get(name, "optdsl_generated")), name)
+
+    def __dir__() -> list[str]:
+        return __all__

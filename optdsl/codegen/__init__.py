@@ -1,0 +1,1 @@
+"""From a Plan to source text. Nothing here imports torch."""

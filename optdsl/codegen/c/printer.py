@@ -1,0 +1,166 @@
+"""Prints a Plan as C. Threads, storage formats and arithmetic come from the runtime's headers."""
+
+import math
+from dataclasses import dataclass
+
+from sympy import Symbol
+
+from optdsl.codegen.conditions import Conditions, Logic
+from optdsl.codegen.expressions import Expressions, Text
+from optdsl.codegen.names import Names
+from optdsl.codegen.text import render
+from optdsl.compiler import operations as op
+from optdsl.compiler.operations import Binding
+from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
+from optdsl.compiler.rule import Statement
+
+LOGIC = Logic("IF_{upper}", "!", " && ", " || ", "1", "0")
+
+
+class CExpressions(Expressions):
+    def constant(self, value: float | bool) -> Text:
+        if isinstance(value, bool):
+            return Text(str(int(value)))
+        special = "NAN" if math.isnan(value) else "-INFINITY" if value < 0 else "INFINITY"
+        return Text(f"REAL({repr(value) if math.isfinite(value) else special})")
+
+    def spelling(self, statement: Statement) -> str:
+        return statement.op.c
+
+    def static_choice(self, flag: str, if_true: Text, if_false: Text) -> Text:
+        return Text(f"{LOGIC.name(flag)} ? {if_true.within(Binding.COMPARISON)} : {if_false.code}", Binding.CHOICE)
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    when: str
+    lines: dict[str, list[str]]  # by their place in the template
+    domain: str = ""
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.when == LOGIC.true else f"if ({self.when}) "
+
+
+def print_c(plan: Plan, names: Names) -> str:
+    printer = _Printer(plan, names)
+    stages = []
+    for index, stage in enumerate(plan.stages):
+        scalars = [printer.scalars(index, stage.scalars)] if stage.scalars.when else []
+        stages.append((scalars, [printer.sweep(index, sweep) for sweep in stage.sweeps]))
+    return render("c/templates/method.c.j2", plan=plan, stages=stages)
+
+
+class _Printer:
+    def __init__(self, plan: Plan, names: Names) -> None:
+        self._plan = plan
+        self._names = names
+        self._conditions = Conditions(plan, names, LOGIC)
+        self._tensors = {PARAMETER_COLUMN: "parameter", GRADIENT_COLUMN: "gradient", **names.tensors}
+
+    def _expressions(self, block: Block, further: tuple[Symbol, ...] = ()) -> CExpressions:
+        roots = (*(write.symbol for write in block.writes), *further)
+        return CExpressions(self._plan, self._names, block.live, (read.symbol for read in block.reads), roots)
+
+    def _declare(self, symbol: Symbol, number: str, text: str) -> str:
+        return f"const {'int' if self._plan.method[symbol].is_condition else number} {self._names[symbol]} = {text};"
+
+    def _load(self, block: Block, read: Access, number: str, source: str) -> str:
+        source += " != 0" * self._plan.method[read.symbol].is_condition
+        is_always_there = read.when == block.when or read.memory in (Memory.NUMBER, Memory.SLOT)
+        guarded = source if is_always_there else f"{self._conditions.text(read.when, block.when)} ? {source} : 0"
+        return self._declare(read.symbol, number, guarded)
+
+    def _when(self, block: Block, access: Access, line: str) -> str:
+        return line if access.when == block.when else f"if ({self._conditions.text(access.when, block.when)}) {line}"
+
+    def _arithmetic(self, block: Block, expressions: CExpressions, number: str) -> list[str]:
+        definitions = expressions.definitions
+        return [self._declare(symbol, number, definitions[symbol]) for symbol in block.live if symbol in definitions]
+
+    def _scalar_place(self, access: Access) -> str:
+        if access.memory is Memory.TENSOR:
+            return f"*od_scalar(member, {access.index})"
+        return f"member.{access.memory.value}s[{access.index}]"
+
+    def scalars(self, stage: int, block: Block) -> Function:
+        plan, expressions = self._plan, self._expressions(block)
+        counts = plan.method.name == "step"
+        lines = []
+        for read in block.reads:
+            is_count = counts and plan.method[read.symbol].op is op.STEP
+            lines.append(self._load(block, read, "double", self._scalar_place(read) + " + 1" * is_count))
+        lines += self._arithmetic(block, expressions, "double")
+        lines += [self._when(block, w, f"{self._scalar_place(w)} = {expressions.use(w.symbol)};") for w in block.writes]
+        lines += ["od_count_step(member);"] * (counts and stage == len(plan.stages) - 1)
+        return Function(f"od_scalars_{stage}", self._conditions.text(block.when), {"body": lines})
+
+    def sweep(self, stage: int, sweep: Sweep) -> Function:
+        block, method = sweep.block, self._plan.method
+        expressions = self._expressions(block, tuple(method[r.symbol].args[0] for r in sweep.reductions))
+        places = ("tile", "row", "open", "element", "close", "row_end", "tile_end", "combine")
+        lines: dict[str, list[str]] = {place: [] for place in places}
+        self._open_tensors(block, lines)
+        for read in block.reads:
+            place, source = self._source(read, lines)
+            lines[place].append(self._load(block, read, "real", source))
+        lines["element"] += self._arithmetic(block, expressions, "real")
+        for write in block.writes:
+            if write.memory is Memory.SCRATCH:
+                lines["open"].append(f"real *const od_out_{write.index} = od_scratch(member, {write.index}) + span.at;")
+            target = f"od_{self._tensors[write.index]}_at" if write.memory is Memory.TENSOR else f"od_out_{write.index}"
+            lines["element"].append(self._when(block, write, f"{target}[i] = {expressions.use(write.symbol)};"))
+        for position, reduction in enumerate(sweep.reductions):
+            self._reduce(block, position, reduction, expressions.use(method[reduction.symbol].args[0]), lines)
+        domain = sweep.domain.name
+        return Function(f"od_sweep_{stage}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
+
+    def _open_tensors(self, block: Block, lines: dict[str, list[str]]) -> None:
+        reads = {access.index: access for access in block.reads if access.memory is Memory.TENSOR}
+        writes = {access.index: access for access in block.writes if access.memory is Memory.TENSOR}
+        for column in sorted({*reads, *writes}):
+            name = self._tensors[column]
+            is_read = self._conditions.text(reads[column].when if column in reads else 0, block.when)
+            lines["tile"].append(f"OD_TENSOR(od_{name}, {column}, FORMAT_{column});")
+            lines["open"].append(f"real *const od_{name}_at = od_open(od_{name}, span, {is_read});")
+            if column in writes:
+                lines["close"].append(self._when(block, writes[column], f"od_close(od_{name}, span);"))
+        if GRADIENT_COLUMN in reads:
+            lines["tile"].append("const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];")
+
+    def _source(self, read: Access, lines: dict[str, list[str]]) -> tuple[str, str]:
+        """The place in the template where a value is loaded, and from what."""
+        if read.memory is Memory.TENSOR:
+            factor = " * od_gradient_factor" * (read.index == GRADIENT_COLUMN)
+            return "element", f"od_{self._tensors[read.index]}_at[i]{factor}"
+        if read.memory is not Memory.SCRATCH:
+            return "tile", self._scalar_place(read)
+        scratch = f"od_scratch(member, {read.index})"
+        if read.role in (Role.LEAD, Role.ROW):
+            return ("tile", f"{scratch}[tile.lead]") if read.role is Role.LEAD else ("row", f"{scratch}[row]")
+        start = "tile.lead * tile.cols + span.col" if read.role is Role.COL else "span.at"
+        lines["open"].append(f"const real *const od_in_{read.index} = {scratch} + {start};")
+        return "element", f"od_in_{read.index}[i]"
+
+    def _reduce(self, block: Block, position: int, reduction: Access, term: str, lines: dict[str, list[str]]) -> None:
+        how = f"OD_{self._plan.method[reduction.symbol].op.name.upper()}"
+        terms, lanes, index = f"od_terms_{position}", f"od_lanes_{position}", reduction.index
+        lines["tile"].append(f"real {terms}[OD_SPAN] OD_ALIGNED;")
+        lines["element"].append(self._when(block, reduction, f"{terms}[i] = {term};"))
+        if reduction.role is Role.COL:
+            partials = len(self._plan.scratch) + self._plan.column_reductions.index(reduction)
+            steps = {
+                "close": f"od_add_to_cols({how}, od_scratch(member, {partials}), {terms}, tile, row, span);",
+                "combine": f"od_combine_cols({how}, member, {partials}, {index});",
+            }
+        else:
+            lines["row" if reduction.role is Role.ROW else "tile"].append(f"od_lanes {lanes} = od_start({how});")
+            steps = {"close": f"od_add_to_lanes({how}, &{lanes}, {terms}, span);"}
+            if reduction.role is Role.ROW:
+                steps["row_end"] = f"od_scratch(member, {index})[row] = od_finish({how}, &{lanes});"
+            else:
+                steps["tile_end"] = f"tile.partials[{position}] = od_finish({how}, &{lanes});"
+                steps["combine"] = f"member.slots[{index}] = od_combine({how}, member, od_domain, {position});"
+        for place, line in steps.items():
+            lines[place].append(self._when(block, reduction, line))

@@ -1,0 +1,1 @@
+"""The eager back end: plain torch operations."""

@@ -1,0 +1,144 @@
+"""Prints a Plan's Python functions: the update in plain torch, and what every back end runs on the host."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sympy import Symbol
+
+from optdsl.codegen.conditions import Conditions
+from optdsl.codegen.eager.expressions import LOGIC, EagerExpressions, HostExpressions, Line
+from optdsl.codegen.names import Names
+from optdsl.codegen.text import literal, render
+from optdsl.compiler import operations as op
+from optdsl.compiler.guards import Guard
+from optdsl.compiler.operations import Kind
+from optdsl.compiler.plan import Block, Plan
+from optdsl.compiler.rule import Statement
+from optdsl.compiler.variants import Variants
+
+
+def print_eager(plan: Plan, names: Names) -> str:
+    printer = _Printer(plan, names)
+    torch_blocks = {index: stage.torch for index, stage in enumerate(plan.stages) if stage.torch.when}
+    functions = {
+        "variant_of": printer.variant(),
+        "checks": printer.checks(),
+        "update": printer.update(),
+        "between": {index: printer.torch_block(block) for index, block in torch_blocks.items()},
+        "shared": printer.shared(),
+    }
+    uses_ops = "ops." in repr(functions)
+    flags = list(names.flags.values())
+    return render("eager/templates/method.py.j2", plan=plan, flags=flags, uses_ops=uses_ops, **functions)
+
+
+def shared_results(plan: Plan) -> dict[str, Guard]:
+    names = [state.name for state in plan.rule.states if state.kind == "shared"]
+    return {name: plan.variants.stored[name] for name in names if plan.variants.stored.get(name)}
+
+
+class _Printer:
+    def __init__(self, plan: Plan, names: Names) -> None:
+        self._plan = plan
+        self._method = plan.method
+        self._names = names
+        self._conditions = Conditions(plan, names, LOGIC)
+        self._always = plan.variants.guards.always
+
+    def _load(self, statement: Statement, values: str) -> str:
+        name = self._names[statement.symbol]
+        return f"{name} = {values}[{literal(name)}]"
+
+    def _host(self, roots: list[Symbol]) -> tuple[list[str], list[str]]:
+        """Lines that compute `roots` before any variant is known, and the text of each root."""
+        variants = Variants(self._method, ())
+        plan = replace(self._plan, variants=variants)
+        live = variants.needed((root, variants.guards.always) for root in roots)
+        given = [self._method[s] for s in live if self._method[s].op in (op.QUESTION, op.FACT)]
+        expressions = HostExpressions(plan, self._names, live, (s.symbol for s in given), roots)
+        lines = [self._load(statement, "values") for statement in given]
+        return lines + [text for _, text in expressions.lines(live)], [expressions.use(root) for root in roots]
+
+    def variant(self) -> list[str]:
+        lines, texts = self._host(list(self._names.flags))
+        fields = [f"    {flag}=bool({text})," for flag, text in zip(self._names.flags.values(), texts, strict=True)]
+        return [*lines, "return Variant(", *fields, ")"] if fields else ["return Variant()"]
+
+    def checks(self) -> list[str]:
+        lines, texts = self._host([check.condition for check in self._method.checks])
+        return [*lines, "return [", *(f"    {text}," for text in texts), "]"] if texts else ["return []"]
+
+    def _sliced(self, live: Mapping[Symbol, Guard], given: list[Symbol], roots: list[Symbol]) -> EagerExpressions:
+        return EagerExpressions(self._plan, self._names, live, given, roots)
+
+    def torch_block(self, block: Block) -> list[str]:
+        expressions = self._sliced(block.live, [r.symbol for r in block.reads], [w.symbol for w in block.writes])
+        lines = []
+        for read in block.reads:
+            statement = self._method[read.symbol]
+            lines.append((read.when, self._load(statement, "frame.values") + " != 0" * statement.is_condition))
+        lines += expressions.lines(block.live)
+        lines += [(w.when, self._hand_over(w.symbol, expressions.use(w.symbol))) for w in block.writes]
+        return self._conditions.guarded(lines, block.when)
+
+    def _hand_over(self, symbol: Symbol, text: str) -> str:
+        return f"frame.values[{literal(self._names[symbol])}] = {text}"
+
+    def shared(self) -> list[str]:
+        results = {name: self._method.results[name] for name in shared_results(self._plan)}
+        if not results:
+            return []
+        stored = self._plan.variants.stored
+        live = self._plan.variants.needed(
+            ((s, stored[name]) for name, s in results.items()), lambda s: s.op is op.TOTAL
+        )
+        given = [symbol for symbol in live if symbol in self._plan.numbers]
+        expressions = self._sliced(live, given, list(results.values()))
+        lines = [(live[symbol], self._load(self._method[symbol], "frame.values")) for symbol in given]
+        lines += expressions.lines(live)
+        lines += [(stored[name], f"frame.new[{literal(name)}] = {expressions.use(s)}") for name, s in results.items()]
+        return self._conditions.guarded(lines, self._always)
+
+    def update(self) -> list[str]:
+        plan, method = self._plan, self._method
+        stores = {name: when for name, when in plan.variants.stored.items() if when and name in plan.columns}
+        # What leaves each stage: (the key it is handed over under, the value, when).
+        leaving: list[list[tuple[Symbol, Symbol, Guard]]] = [[] for _ in plan.stages]
+        for handed, stage in zip(leaving, plan.stages, strict=True):
+            handed += [(r.symbol, method[r.symbol].args[0], r.when) for s in stage.sweeps for r in s.reductions]
+            handed += [(method[t].args[0], method[t].args[0], plan.variants.live[t]) for t in stage.totals]
+            handed += [(r.symbol, r.symbol, r.when) for r in stage.torch.reads]
+            handed[:] = [item for item in handed if item[0] != item[1] or not self._is_in_values(method[item[0]])]
+        roots = [(symbol, when) for handed in leaving for _, symbol, when in handed]
+        roots += [(method.results[name], when) for name, when in stores.items()]
+        live = plan.variants.needed(roots, plan.placement.arrives)
+        given = [s for s in live if plan.placement.arrives(method[s]) and method[s].op is not op.CONSTANT]
+        expressions = self._sliced(live, given, [symbol for symbol, _ in roots])
+
+        lines: list[Line] = []
+        for index, handed in enumerate(leaving):
+            lines += [(self._always, "yield")] * (index > 0)
+            lines += [(live[s], self._input(method[s])) for s in given if plan.placement.ready[s] == index]
+            lines += expressions.lines(s for s in live if plan.placement.ready[s] == index and s not in given)
+            for key, symbol, when in handed:
+                text = expressions.use(symbol)
+                text = text if key == symbol else method[key].op.eager.format(text, detail=method[key].detail)
+                lines.append((when, self._hand_over(key, text)))
+        for name, when in stores.items():
+            value = expressions.spread(method.results[name], method[method.inputs[name]].level).code
+            target = "frame.new_parameter" if name == plan.rule.parameter else f"frame.new[{literal(name)}]"
+            lines.append((when, f"{target} = {value}"))
+        return self._conditions.guarded([*lines, (self._always, "yield")], self._always)
+
+    def _is_in_values(self, statement: Statement) -> bool:
+        """Whether the runtime has put the value in `frame.values` by the time that it is needed."""
+        is_tensor_input = statement.op.kind is Kind.INPUT and statement.symbol not in self._plan.numbers
+        return self._plan.placement.arrives(statement) and not (
+            is_tensor_input and statement.op not in (op.FACT, op.IS_NEW)
+        )
+
+    def _input(self, statement: Statement) -> str:
+        if self._is_in_values(statement):
+            return self._load(statement, "frame.values")
+        source = f"state[{literal(statement.detail.name)}]" if statement.op is op.STATE else statement.op.name
+        return f"{self._names[statement.symbol]} = frame.{source}"

@@ -1,0 +1,138 @@
+"""Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.v1`."""
+
+from dataclasses import astuple
+from typing import Any
+
+from sympy import Symbol
+
+from optdsl.codegen.conditions import Conditions, Logic
+from optdsl.codegen.eager.printer import shared_results
+from optdsl.codegen.names import Names
+from optdsl.codegen.package.layout import Call, Code
+from optdsl.compiler import operations as op
+from optdsl.compiler.guards import NEVER, Guard
+from optdsl.compiler.plan import GRADIENT_COLUMN, Access, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.rule import Check, Statement
+
+
+def describe_method(plan: Plan, names: Names, stem: str) -> Call:
+    return _Describer(plan, names, stem).method()
+
+
+class _Describer:
+    def __init__(self, plan: Plan, names: Names, stem: str) -> None:
+        self._plan = plan
+        self._method = plan.method
+        self._names = names
+        self._stem = stem
+        self._conditions = Conditions(plan, names, Logic("v.{lower}"))
+
+    def _when(self, guard: Guard) -> Code:
+        named = {NEVER: "runtime.never", self._plan.variants.guards.always: "runtime.always"}
+        return Code(named.get(guard) or f"lambda v: {self._conditions.text(guard)}")
+
+    def _guards(self, guards: Any) -> dict[str, Code]:
+        return {name: self._when(guard) for name, guard in guards if guard}
+
+    def _domain(self, symbol: Symbol) -> str | None:
+        domain = self._method[symbol].level.domain
+        return domain.name.lower() if domain else None
+
+    def method(self) -> Call:
+        plan, names, eager = self._plan, self._names, f"{self._stem}_eager"
+        states = [(name, when) for name, when in plan.variants.mentioned.items() if name != plan.rule.parameter]
+        counts = [guard for symbol, guard in plan.variants.live.items() if self._method[symbol].op is op.STEP]
+        scratch = {
+            names[symbol]: Call("runtime.Scratch", self._domain(symbol), self._when(when))
+            for symbol, when in plan.scratch.items()
+        }
+        for reduction in plan.column_reductions:
+            scratch[f"{names[reduction.symbol]} by tile"] = Call("runtime.Scratch", "tiles", self._when(reduction.when))
+        return Call(
+            "runtime.Method",
+            name=self._method.name,
+            stem=self._stem,
+            takes_gradient=self._method.takes_gradient,
+            variant_of=Code(f"{eager}.variant_of"),
+            run_checks=Code(f"{eager}.checks"),
+            update=Code(f"{eager}.update"),
+            update_shared=Code(f"{eager}.update_shared") if shared_results(plan) else None,
+            shared_from=self._feeding_shared_state(),
+            checks=tuple(map(self._check, self._method.checks)),
+            mentions=self._guards(states),
+            reads_step=self._when(counts[0] if counts else NEVER),
+            needs_axes=self._when(plan.needs_axes),
+            numbers={names[symbol]: self._source(self._method[symbol]) for symbol in plan.numbers},
+            slots={names[symbol]: self._source(self._method[symbol]) for symbol in plan.slots},
+            scratch=scratch,
+            stages=tuple(self._stage(index, stage) for index, stage in enumerate(plan.stages)),
+        )
+
+    def _feeding_shared_state(self) -> tuple[str, ...]:
+        """The hyperparameters that reach Shared state other than through a total."""
+        needed = {self._method.results[name] for name in shared_results(self._plan)}
+        for statement in reversed(self._method.statements):
+            if statement.symbol in needed and statement.op is not op.TOTAL:
+                needed.update(statement.args)
+        questions = [s.detail for s in self._method.statements if s.symbol in needed and s.op is op.QUESTION]
+        return tuple(dict.fromkeys(question.hyperparameter for question in questions))
+
+    def _source(self, statement: Statement) -> Call | None:
+        if statement.op is op.QUESTION:
+            fields = astuple(statement.detail)
+            count = 4 if fields[3] else 3 if fields[2] != "number" else 2 if fields[1] else 1  # less the defaults
+            return Call("runtime.Question", *fields[:count])
+        if statement.op is op.FACT:
+            return Call("runtime.Fact", *astuple(statement.detail)[: 1 + (statement.detail.name == "shape")])
+        if statement.op is op.IS_NEW:
+            return Call("runtime.IsNew", statement.detail.name)
+        is_shared = statement.op is op.STATE and statement.detail.kind == "shared"
+        return Call("runtime.SharedState", statement.detail.name) if is_shared else None
+
+    def _check(self, check: Check) -> Call:
+        sources = self._method.ancestors(check.condition)
+        involved = tuple(dict.fromkeys(s.detail.hyperparameter for s in sources if s.op is op.QUESTION))
+        return Call("runtime.Check", check.text, involved, any(s.op is op.FACT for s in sources), check.is_assertion)
+
+    def _stage(self, index: int, stage: Stage) -> Call:
+        live, names = self._plan.variants.live, self._names
+        fields: dict[str, Any] = {}
+        if stage.scalars.when:
+            fields["scalars"] = self._when(stage.scalars.when)
+        if scalar_stores := self._tensors(stage.scalars.writes):
+            fields["scalar_stores"] = scalar_stores
+        if stage.sweeps:
+            fields["sweeps"] = tuple(map(self._sweep, stage.sweeps))
+        if stage.totals:
+            terms = ((names[total], names[self._method[total].args[0]], live[total]) for total in stage.totals)
+            fields["totals"] = tuple(Call("runtime.Total", key, term, self._when(when)) for key, term, when in terms)
+        if stage.torch.when:
+            fields["torch_code"] = Call(
+                "runtime.TorchCode",
+                function=Code(f"{self._stem}_eager.after_stage_{index}"),
+                when=self._when(stage.torch.when),
+                reads=self._guards((names[read.symbol], read.when) for read in stage.torch.reads),
+                writes=self._guards((names[write.symbol], write.when) for write in stage.torch.writes),
+            )
+        return Call("runtime.Stage", **fields)
+
+    def _tensors(self, accesses: tuple[Access, ...]) -> dict[str, Code]:
+        names = {column: name for name, column in self._plan.columns.items()}
+        names[GRADIENT_COLUMN] = self._plan.rule.gradient
+        return self._guards((names[a.index], a.when) for a in accesses if a.memory is Memory.TENSOR)
+
+    def _sweep(self, sweep: Sweep) -> Call:
+        fields: dict[str, Any] = {
+            "domain": sweep.domain.name.lower(),
+            "when": self._when(sweep.block.when),
+            "loads": self._tensors(sweep.block.reads),
+            "stores": self._tensors(sweep.block.writes),
+        }
+        if sweep.reductions:
+            fields["reductions"] = tuple(map(self._reduction, sweep.reductions))
+        return Call("runtime.Sweep", **fields)
+
+    def _reduction(self, access: Access) -> Call:
+        statement = self._method[access.symbol]
+        axis = None if access.role is Role.WHOLE else statement.detail
+        return Call("runtime.Reduction", self._names[access.symbol], statement.op.name, axis, self._when(access.when))

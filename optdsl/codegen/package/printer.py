@@ -1,0 +1,87 @@
+"""Prints a whole package: one folder a rule, each with its class, its description and its three back ends."""
+
+import keyword
+from collections.abc import Sequence
+
+from optdsl.codegen.c.printer import print_c
+from optdsl.codegen.eager.printer import print_eager
+from optdsl.codegen.names import Namer, Names
+from optdsl.codegen.package.description import describe_method
+from optdsl.codegen.package.layout import Call, Code, lay_out
+from optdsl.codegen.text import MARK, literal, render
+from optdsl.codegen.triton.printer import print_triton
+from optdsl.compiler.driver import Compiled
+from optdsl.compiler.rule import Rule
+from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
+
+
+def print_package(rules: Sequence[Compiled]) -> dict[str, str]:
+    """The text of each file, by its path inside the package."""
+    ordered = sorted(rules, key=lambda compiled: compiled.rule.name)
+    # A folder must not share a class's name: importing it would replace the class in the package.
+    namer = Namer(frozenset((*keyword.kwlist, "importlib", "typing", *(compiled.rule.name for compiled in ordered))))
+    folders = {compiled.rule.name: namer.fresh(compiled.rule.name) for compiled in ordered}
+    files = {"__init__.py": render("package/templates/package.py.j2", folders=folders), "py.typed": f"# {MARK}\n"}
+    for compiled in ordered:
+        files |= {f"{folders[compiled.rule.name]}/{name}": text for name, text in print_rule(compiled).items()}
+    return files
+
+
+def print_rule(compiled: Compiled) -> dict[str, str]:
+    rule, files, methods = compiled.rule, {}, []
+    namer = Namer(frozenset())
+    stems = [namer.fresh(plan.method.name) for plan in compiled.plans]
+    for plan, stem in zip(compiled.plans, stems, strict=True):
+        names = Names(plan)
+        files[f"{stem}_eager.py"] = print_eager(plan, names)
+        files[f"{stem}_triton.py"] = print_triton(plan, names)
+        files[f"{stem}.c"] = print_c(plan, names)
+        methods.append(describe_method(plan, names, stem))
+    description = Call(
+        "runtime.Rule",
+        name=rule.name,
+        package=Code("__package__"),
+        parameter=rule.parameter,
+        gradient=rule.gradient,
+        matrix_view=rule.matrix_view,
+        hyperparameters={hyperparameter.name: hyperparameter.kinds for hyperparameter in rule.hyperparameters},
+        states={s.name: Call("runtime.State", s.kind, compiled.codes.get(s.name, "signed")) for s in rule.states},
+        methods=tuple(methods),
+    )
+    text = lay_out(description, prefix="RULE = ")
+    files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)
+    files["__init__.py"] = _print_class(rule)
+    return files
+
+
+def _print_class(rule: Rule) -> str:
+    own = [hyperparameter.name for hyperparameter in rule.hyperparameters]
+    # The author may call a hyperparameter, the rule or a method anything, so our own names give way.
+    taken = {*own, rule.name, *(method.name for method in rule.methods)}
+    ours = {name: name + "_" * (name in taken) for name in ("self", "runtime", "torch", "RULE")}
+
+    def spelled(annotation: str) -> str:
+        return annotation.replace("runtime.", f"{ours['runtime']}.").replace("torch.", f"{ours['torch']}.")
+
+    arguments, has_default = [], False
+    for hyperparameter in rule.hyperparameters:
+        # Python allows no required argument after an optional one, except by keyword.
+        missing = f" = {ours['runtime']}.REQUIRED" * has_default
+        default = f" = {literal(hyperparameter.default)}" if hyperparameter.has_default else missing
+        arguments.append(f"{hyperparameter.name}: {spelled(hyperparameter.annotation)}{default}")
+        has_default |= hyperparameter.has_default
+    options = {
+        name: f"{name}: {spelled(kind)} = {default}" for name, (kind, default) in OPTIONS.items() if name not in own
+    }
+    positional = [options[name] for name in rule.positional_options]
+    by_keyword = [text for name, text in options.items() if name not in rule.positional_options]
+    return render(
+        "package/templates/rule.py.j2",
+        rule=rule,
+        ours=ours,
+        interface=RUNTIME_INTERFACE,
+        arguments=[*arguments, *positional, *["*"] * bool(by_keyword), *by_keyword],
+        hyperparameters=own,
+        options=list(options),
+        uses_torch="torch" in "".join(options.values()),
+    )

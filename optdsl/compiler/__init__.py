@@ -1,0 +1,1 @@
+"""From a spec to a Plan. Nothing here imports torch."""

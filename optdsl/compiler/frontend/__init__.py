@@ -1,0 +1,1 @@
+"""From Python syntax to a Rule, by abstract interpretation."""

@@ -1,0 +1,192 @@
+"""Emits statements: numbers equal values once, folds constants and gives every value its level."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from sympy import Symbol
+
+from optdsl.compiler import levels, limits
+from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import FaultError, LimitError, Span
+from optdsl.compiler.levels import Level
+from optdsl.compiler.operations import Operation
+from optdsl.compiler.problems import Problem
+from optdsl.compiler.rule import Check, Statement
+
+Number = Symbol | float
+Condition = Symbol | bool
+
+
+class Builder:
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.statements: dict[Symbol, Statement] = {}
+        self.checks: dict[Symbol, Check] = {}
+        self.assumed: dict[Symbol, bool] = {}  # what the enclosing branches have established
+        self._numbered: dict[tuple[Any, ...], Symbol] = {}
+        self._required: dict[Condition, list[set[tuple[Symbol, bool]]]] = {}  # under which branches
+        self._name_depths: dict[Symbol, int] = {}
+        self._selects: dict[tuple[Symbol, Symbol, Symbol], Number] = {}
+
+    def level(self, value: Number | Condition) -> Level:
+        return self.statements[value].level if isinstance(value, Symbol) else levels.CONSTANT
+
+    def is_condition(self, value: object) -> bool:
+        return self.statements[value].is_condition if isinstance(value, Symbol) else isinstance(value, bool)
+
+    def symbol(self, value: Number | Condition) -> Symbol:
+        if isinstance(value, Symbol):
+            return value
+        return self.emit(op.CONSTANT, (), levels.CONSTANT, value, is_condition=isinstance(value, bool))
+
+    def emit(
+        self,
+        operation: Operation,
+        operands: tuple[Number | Condition, ...],
+        level: Level,
+        detail: Any = None,
+        *,
+        is_condition: bool = False,
+    ) -> Symbol:
+        args = tuple(map(self.symbol, operands))
+        key = (operation, args, level, repr(detail))  # by repr, or 0.0 would equal -0.0 and False
+        if key in self._numbered:
+            return self._numbered[key]
+        if len(self.statements) >= limits.STATEMENTS:
+            advice = "unroll less: a loop whose bound is a hyperparameter stays a loop"
+            raise LimitError(Problem.TOO_LARGE, what="the number of operations", limit=limits.STATEMENTS, advice=advice)
+        symbol = self._numbered[key] = Symbol(f"v{len(self.statements)}")
+        loops = max((self.statements[arg].loops for arg in args), key=len, default=())
+        if operation is op.LOOP_INDEX:
+            loops = (*loops, symbol)
+        elif operation is op.LOOP:
+            loops = self.statements[args[0]].loops[:-1]
+        expr = operation.node(*args, evaluate=False)
+        is_condition = is_condition or operation.gives_condition
+        self.statements[symbol] = Statement(symbol, expr, level, self.span, is_condition, detail, loops=loops)
+        return symbol
+
+    def name(self, symbol: Symbol, name: str, depth: int) -> None:
+        """The first name wins, except that a caller's name replaces one from inside a helper."""
+        if depth < self._name_depths.get(symbol, limits.INLINING + 1):
+            self._name_depths[symbol] = depth
+            self.statements[symbol] = replace(self.statements[symbol], name=name)
+
+    def apply(self, operation: Operation, *operands: Number | Condition) -> Any:
+        if operation.fold and not any(isinstance(operand, Symbol) for operand in operands):
+            return operation.fold(*operands)
+        return self.emit(operation, operands, reduce(levels.broadcast, map(self.level_here, operands)))
+
+    def level_here(self, value: Number | Condition) -> Level:
+        level = self.level(value)
+        if isinstance(level.rows, levels.Axis) and isinstance(level.cols, levels.Axis):
+            return level
+        rows, cols = level.rows, level.cols
+        for condition, holds in self.assumed.items():
+            rows, cols = levels.given(rows, condition, holds), levels.given(cols, condition, holds)
+        return Level(level.varies, rows, cols)
+
+    def negate(self, a: Condition) -> Condition:
+        if isinstance(a, Symbol) and self.statements[a].op is op.NEGATE:
+            return self.statements[a].args[0]
+        return self.apply(op.NEGATE, a)
+
+    def both(self, a: Condition, b: Condition) -> Condition:
+        if a is False or b is False:
+            return False
+        return b if a is True or a == b else a if b is True else self.apply(op.BOTH, a, b)
+
+    def either(self, a: Condition, b: Condition) -> Condition:
+        if a is True or b is True:
+            return True
+        return b if a is False or a == b else a if b is False else self.apply(op.EITHER, a, b)
+
+    def select_condition(self, condition: Condition, a: Condition, b: Condition) -> Condition:
+        if a == b:
+            return a
+        if a is True:
+            return self.either(condition, b)
+        if b is True:
+            return self.either(self.negate(condition), a)
+        return self.either(self.both(condition, a), self.both(self.negate(condition), b))
+
+    def select(self, condition: Condition, a: Number, b: Number) -> Number:
+        if not isinstance(condition, Symbol):
+            return a if condition else b
+        key = (condition, self.symbol(a), self.symbol(b))
+        if key not in self._selects:
+            self._selects[key] = a if key[1] == key[2] else self._select(condition, a, b)
+        return self._selects[key]
+
+    def _select(self, condition: Symbol, a: Number, b: Number) -> Number:
+        test = self.statements[condition]
+        if test.op is op.NEGATE:
+            return self.select(test.args[0], b, a)
+        # One choice per part, so that a flag picks a variant even beside a condition decided at run time.
+        if test.op in (op.BOTH, op.EITHER) and self._has_host_part(condition):
+            first, second = test.args
+            inner = self.select(second, a, b)
+            return self.select(first, inner, b) if test.op is op.BOTH else self.select(first, a, inner)
+        if test.level.is_host:
+            level = levels.broadcast(test.level, levels.either(condition, self.level(a), self.level(b)))
+            return self.emit(op.SELECT, (condition, a, b), level)
+        return self.apply(op.SELECT, condition, a, b)
+
+    def _has_host_part(self, condition: Symbol) -> bool:
+        pending, seen = [condition], set()
+        while pending:
+            test = self.statements[pending.pop()]
+            if test.level.is_host:
+                return True
+            if test.op in (op.BOTH, op.EITHER, op.NEGATE) and test.symbol not in seen:
+                seen.add(test.symbol)
+                pending.extend(test.args)
+        return False
+
+    def decide(self, condition: Condition) -> Condition:
+        """The condition's value, where the enclosing branches settle it."""
+        if not isinstance(condition, Symbol):
+            return condition
+        test = self.statements[condition]
+        if test.op is op.NEGATE and test.args[0] in self.assumed:
+            return not self.assumed[test.args[0]]
+        return self.assumed.get(condition, condition)
+
+    @contextmanager
+    def assuming(self, condition: Condition, value: bool = True) -> Iterator[None]:
+        outer, self.assumed = self.assumed, dict(self.assumed)
+        pending = [(condition, value)] if isinstance(condition, Symbol) else []
+        while pending:
+            symbol, holds = pending.pop()
+            test = self.statements[symbol]
+            if test.op is op.NEGATE:
+                pending.append((test.args[0], not holds))
+            elif symbol not in self.assumed:
+                self.assumed[symbol] = holds
+                if test.op is (op.BOTH if holds else op.EITHER):
+                    pending.extend((part, holds) for part in test.args)
+        try:
+            yield
+        finally:
+            self.assumed = outer
+
+    def require(self, condition: Condition, text: str, *, is_assertion: bool = False) -> None:
+        """Record a check that applies wherever the enclosing branches are taken."""
+        condition = self.decide(condition)
+        branches = [
+            (symbol, holds)
+            for symbol, holds in self.assumed.items()
+            if self.level(symbol).is_host and self.statements[symbol].op is not (op.BOTH if holds else op.EITHER)
+        ]
+        earlier = self._required.setdefault(condition, [])
+        if condition is True or any(others.issubset(branches) for others in earlier):
+            return
+        earlier.append(set(branches))
+        excuses = (self.negate(symbol) if holds else symbol for symbol, holds in branches)
+        condition = reduce(self.either, (*excuses, condition))
+        if not isinstance(condition, Symbol):
+            raise FaultError(Problem.ASSERTION_FAILS)
+        self.checks.setdefault(condition, Check(condition, text, self.span, is_assertion))

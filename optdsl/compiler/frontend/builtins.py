@@ -1,0 +1,176 @@
+"""Calls of the language's operations, and of the few Python functions that a spec may use."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, reduce
+
+from sympy import Symbol
+
+from optdsl.compiler import levels
+from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import FaultError
+from optdsl.compiler.frontend.builder import Condition, Number
+from optdsl.compiler.frontend.semantics import Semantics
+from optdsl.compiler.frontend.tensors import Tensors
+from optdsl.compiler.frontend.values import Builtin, Count, Limits, Value, describe
+from optdsl.compiler.problems import Problem
+from optdsl.interface import ValueKind
+from optdsl.lang import operations
+
+_TYPE_KINDS: dict[str, ValueKind] = {
+    "bool": "bool",
+    "float": "number",
+    "int": "number",
+    "list": "tuple",
+    "str": "string",
+    "tuple": "tuple",
+}
+
+
+class Builtins:
+    """A method `call_x` is the function `x`; the elementwise ones come from the table of operations."""
+
+    def __init__(self, semantics: Semantics, tensors: Tensors) -> None:
+        self._semantics = semantics
+        self._tensors = tensors
+        self._builder = semantics.builder
+        self._apply = semantics.builder.apply
+        self._number = semantics.number
+
+    def signature(self, name: str) -> inspect.Signature:
+        function = getattr(operations, name) if name in op.FUNCTIONS else self._implementation(name)
+        parameters = inspect.signature(function).parameters.values()
+        return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+    def call(self, name: str, arguments: inspect.BoundArguments) -> Value:
+        if name in op.FUNCTIONS:
+            return self._apply(op.FUNCTIONS[name], *map(self._number, arguments.args))
+        return self._implementation(name)(*arguments.args, **arguments.kwargs)
+
+    def _implementation(self, name: str) -> Callable[..., Value]:
+        if not hasattr(self, f"call_{name}"):
+            raise FaultError(Problem.UNSUPPORTED, what=f"calling `{name}`", advice="call an operation or a helper")
+        function: Callable[..., Value] = getattr(self, f"call_{name}")
+        return function
+
+    def call_rsqrt(self, x: Value) -> Number:
+        return self._semantics.power(self._number(x), -0.5)
+
+    def call_square(self, x: Value) -> Number:
+        return self._semantics.power(self._number(x), 2.0)
+
+    def call_pow(self, base: Value, exponent: Value) -> Number:
+        return self._semantics.power(self._number(base), self._number(exponent))
+
+    def call_clamp(self, x: Value, min: Value = None, max: Value = None) -> Number:
+        return self._bound(op.MINIMUM, self._bound(op.MAXIMUM, self._number(x), min), max)
+
+    def _bound(self, operation: op.Operation, x: Number, bound: Value) -> Number:
+        is_absent = self._semantics.is_kind(bound, "none")
+        return self._semantics.branch(is_absent, lambda: x, lambda: self._apply(operation, x, self._number(bound)))
+
+    def call_where(self, condition: Value, a: Value, b: Value) -> Value:
+        return self._semantics.merge(self._semantics.truth(condition), a, b)
+
+    def call_max(self, a: Value, *others: Value) -> Number:
+        return self._extreme(op.MAXIMUM, a, others)
+
+    def call_min(self, a: Value, *others: Value) -> Number:
+        return self._extreme(op.MINIMUM, a, others)
+
+    def _extreme(self, operation: op.Operation, a: Value, others: tuple[Value, ...]) -> Number:
+        if not others and not (isinstance(a, tuple) and a):
+            spelling = "`amax(x)`" if operation is op.MAXIMUM else "`-amax(-x)`"
+            raise FaultError(Problem.TORCH_HABIT, what=f"`{operation.name[:3]}` of one value", spelling=spelling)
+        return reduce(partial(self._apply, operation), map(self._number, (a, *others) if others else a))
+
+    def _dim(self, dim: Value) -> int | None:
+        if dim is None:
+            return None
+        if (axis := self._semantics.whole_constant(dim)) not in (-1, -2):
+            raise FaultError(Problem.AXIS, found=describe(dim))
+        return axis
+
+    def call_sum(self, x: Value, dim: Value = None) -> Number:
+        return self._tensors.reduce(op.SUM, self._number(x), self._dim(dim))
+
+    def call_amax(self, x: Value, dim: Value = None) -> Number:
+        return self._tensors.reduce(op.AMAX, self._number(x), self._dim(dim))
+
+    def call_mean(self, x: Value, dim: Value = None) -> Number:
+        return self._apply(op.DIV, self.call_sum(x, dim), self._tensors.count(self._number(x), self._dim(dim)))
+
+    def call_dot(self, a: Value, b: Value, dim: Value = None) -> Number:
+        return self.call_sum(self._apply(op.MUL, self._number(a), self._number(b)), dim)
+
+    def call_norm(self, x: Value, dim: Value = None) -> Number:
+        return self._apply(op.SQRT, self.call_dot(x, x, dim))
+
+    def call_rms(self, x: Value, dim: Value = None) -> Number:
+        return self._apply(op.SQRT, self.call_mean(self.call_square(x), dim))
+
+    def call_total(self, x: Value) -> Number:
+        return self._tensors.total(self._number(x))
+
+    def call_matmul(self, a: Value, b: Value) -> Number:
+        return self._tensors.matmul(self._number(a), self._number(b))
+
+    def call_numel(self, x: Value) -> Number:
+        return self._tensors.count(self._number(x))
+
+    def call_zeros_like(self, x: Value) -> Number:
+        return self._filled(x, 0.0)
+
+    def call_ones_like(self, x: Value) -> Number:
+        return self._filled(x, 1.0)
+
+    def _filled(self, like: Value, value: float) -> Number:
+        # A choice between equal sides, which keeps the shape and none of the NaNs.
+        return self._apply(op.SELECT, self._apply(op.ISFINITE, self._number(like)), value, value)
+
+    def call_is_new(self, state: Value) -> Condition:
+        def ask(value: Value) -> Condition:
+            statement = self._builder.statements[value] if isinstance(value, Symbol) else None
+            if statement is None or statement.op is not op.STATE:
+                raise FaultError(Problem.NOT_STATE)
+            level = levels.PER_MODEL if statement.detail.kind == "shared" else levels.PER_PARAMETER
+            return self._builder.emit(op.IS_NEW, (), level, statement.detail)
+
+        return self._semantics.each(state, ask)
+
+    def call_finfo(self, x: Value) -> Limits:
+        if not isinstance(x, Limits):  # `p.dtype` gives the same
+            self._number(x)
+        return Limits()
+
+    def call_float(self, x: Value) -> Number:
+        return float(x) if x in ("inf", "-inf", "nan") else self._number(x)
+
+    def call_bool(self, x: Value) -> Condition:
+        return self._semantics.truth(x)
+
+    def call_len(self, x: Value) -> Number:
+        return self._semantics.length(x)
+
+    def call_isinstance(self, x: Value, types: Value) -> Condition:
+        result: Condition = False
+        for kind in types if isinstance(types, tuple) else (types,):
+            if kind is not None and not (isinstance(kind, Builtin) and kind.name in _TYPE_KINDS):
+                advice = "test for tuple, float, bool or str"
+                raise FaultError(Problem.WRONG_KIND, expected="a type", found=describe(kind), advice=advice)
+            result = self._builder.either(
+                result, self._semantics.is_kind(x, _TYPE_KINDS[kind.name] if kind else "none")
+            )
+        return result
+
+    def call_range(self, start: Value, stop: Value = None, step: Value = 1.0, /) -> Count:
+        if not (stride := self._semantics.whole_constant(step)):
+            expected, advice = "a whole constant other than 0", "multiply the loop's index instead"
+            raise FaultError(Problem.WRONG_KIND, expected=expected, found=describe(step), advice=advice)
+        bounds = (0.0, self._number(start)) if stop is None else (self._number(start), self._number(stop))
+        for bound in bounds:
+            if not (level := self._builder.level(bound)).is_host:
+                raise FaultError(Problem.LOOP_BOUND, what=level.describe())
+            if isinstance(bound, float) and not bound.is_integer():
+                raise FaultError(Problem.LOOP_BOUND, what=f"{describe(bound)}, which is not whole")
+        return Count(*bounds, stride)

@@ -1,0 +1,205 @@
+"""Evaluates a spec's expressions to values, emitting statements on the way."""
+
+import ast
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from sympy import Symbol
+
+from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError
+from optdsl.compiler.frontend import habits, library
+from optdsl.compiler.frontend.builder import Condition
+from optdsl.compiler.frontend.context import Context, Frame
+from optdsl.compiler.frontend.values import (
+    MISSING,
+    POISON,
+    Builtin,
+    Deferred,
+    Foreign,
+    Limits,
+    Namespace,
+    Setting,
+    ShapeOf,
+    Unassigned,
+    Value,
+    describe,
+)
+from optdsl.compiler.problems import Problem
+
+_ARITHMETIC = {
+    ast.Add: op.ADD,
+    ast.Sub: op.SUB,
+    ast.Mult: op.MUL,
+    ast.Div: op.DIV,
+    ast.Mod: op.MOD,
+    ast.FloorDiv: op.FLOORDIV,
+}
+_ORDERINGS = {ast.Lt: op.LT, ast.LtE: op.LE, ast.Gt: op.GT, ast.GtE: op.GE}
+
+
+class Expressions:
+    def __init__(self, context: Context, frame: Frame, call: Callable[["Expressions", ast.Call], Value]) -> None:
+        self.context = context
+        self.frame = frame
+        self._call = call
+        self._builder = context.builder
+        self._semantics = context.semantics
+
+    def evaluate(self, node: ast.expr) -> Value:
+        return self.context.attempt(self.frame, node, partial(self._evaluate, node), POISON)
+
+    def _evaluate(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(value=value):
+                return _literal(value)
+            case ast.Name(id=name):
+                return self._name(name)
+            case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+                return tuple(map(self.evaluate, items))
+            case ast.BinOp():
+                return self.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
+            case ast.UnaryOp():
+                return self._unary(node.op, self.evaluate(node.operand))
+            case ast.BoolOp():
+                return self._short_circuit(isinstance(node.op, ast.And), node.values)
+            case ast.Compare():
+                return self._compare(node)
+            case ast.IfExp():
+                sides = partial(self.evaluate, node.body), partial(self.evaluate, node.orelse)
+                if (test := self.evaluate(node.test)) is POISON:
+                    test = sides[0](), sides[1]()
+                    raise AlreadyReportedError
+                return self._semantics.branch(self._semantics.truth(test), *sides)
+            case ast.Attribute():
+                return self._semantics.each(self.evaluate(node.value), partial(self._attribute, node))
+            case ast.Subscript():
+                return self._subscript(self.evaluate(node.value), self.evaluate(node.slice))
+            case ast.Call():
+                return self._call(self, node)
+        raise habits.unsupported(node)
+
+    def _name(self, name: str) -> Value:
+        if name in self.frame.variables:
+            self.context.read.update(self.frame.origins.get(name, ()))
+            if isinstance(value := self.frame.variables[name], Unassigned):
+                raise FaultError(Problem.UNASSIGNED, name=name)
+            return value
+        if (value := self.frame.scope.lookup(name)) is MISSING:
+            roles = self.context.roles if self.frame.stored is not None else {}
+            raise habits.unknown_name(name, roles, [*self.frame.variables, *self.frame.scope.names()])
+        return self._resolve(value)
+
+    def _resolve(self, value: Value) -> Value:
+        if isinstance(value, Deferred):
+            return Expressions(self.context, Frame(value.scope), self._call).evaluate(value.node)
+        if isinstance(value, Foreign):
+            advice = "a rule uses numbers, tuples, helpers and the operations of optdsl.lang"
+            raise FaultError(Problem.UNSUPPORTED, what=value.description, advice=advice)
+        return value
+
+    def binary(self, operator: ast.operator, left: Value, right: Value) -> Value:
+        number, truth = self._semantics.number, self._semantics.truth
+        match operator:
+            case ast.Pow():
+                return self._semantics.power(number(left), number(right))
+            case ast.MatMult():
+                return self.context.tensors.matmul(number(left), number(right))
+            case ast.BitOr() if isinstance(left, Builtin | tuple):  # a union of types, for isinstance
+                return (*(left if isinstance(left, tuple) else (left,)), right)
+            case ast.BitAnd():
+                return self._builder.both(truth(left), truth(right))
+            case ast.BitOr():
+                return self._builder.either(truth(left), truth(right))
+            case ast.BitXor():
+                raise FaultError(Problem.TORCH_HABIT, what="`^`", spelling="`**` for a power")
+            case ast.LShift() | ast.RShift():
+                raise FaultError(Problem.UNSUPPORTED, what="a shift", advice="multiply by a power of two")
+        return self._builder.apply(_ARITHMETIC[type(operator)], number(left), number(right))
+
+    def _unary(self, operator: ast.unaryop, operand: Value) -> Value:
+        if isinstance(operator, ast.Not | ast.Invert):
+            return self._builder.negate(self._semantics.truth(operand))
+        number = self._semantics.number(operand)
+        return self._builder.apply(op.NEG, number) if isinstance(operator, ast.USub) else number
+
+    def _short_circuit(self, is_and: bool, nodes: list[ast.expr]) -> Value:
+        first = self.evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        rest = partial(self._short_circuit, is_and, nodes[1:])
+        if first is POISON:
+            rest()
+        test = self._semantics.truth(first)
+        # A condition that stops the evaluation has a known value.
+        settled = (not is_and) if self._semantics.is_kind(first, "bool") is True else first
+        sides = (rest, lambda: settled) if is_and else (lambda: settled, rest)
+        return self._semantics.branch(test, *sides)
+
+    def _compare(self, node: ast.Compare) -> Condition:
+        operands = [self.evaluate(operand) for operand in (node.left, *node.comparators)]
+        return reduce(self._builder.both, map(self._relation, node.ops, operands, operands[1:]))
+
+    def _relation(self, relation: ast.cmpop, left: Value, right: Value) -> Condition:
+        semantics = self._semantics
+        if type(relation) in _ORDERINGS:
+            return self._builder.apply(_ORDERINGS[type(relation)], semantics.number(left), semantics.number(right))
+        if isinstance(relation, ast.In | ast.NotIn):
+            holds = semantics.each(right, partial(self._contains, left))
+        else:
+            holds = semantics.equals(left, right)
+        return self._builder.negate(holds) if isinstance(relation, ast.NotEq | ast.IsNot | ast.NotIn) else holds
+
+    def _contains(self, item: Value, options: Value) -> Condition:
+        if isinstance(options, Setting) and not options.path and isinstance(options.hyperparameter.default, tuple):
+            options = self._semantics.unpack(options, len(options.hyperparameter.default))
+        if not isinstance(options, tuple):
+            advice = "list the choices, as in `mode in ('a', 'b')`"
+            raise FaultError(Problem.WRONG_KIND, expected="a tuple", found=describe(options), advice=advice)
+        return reduce(self._builder.either, (self._semantics.equals(item, option) for option in options), False)
+
+    def _attribute(self, node: ast.Attribute, owner: Value) -> Value:
+        name, tensors = node.attr, self.context.tensors
+        if isinstance(owner, Namespace):
+            if (value := owner.lookup(name)) is MISSING:
+                raise FaultError(Problem.IMPORT, what=f"'{name}' from '{owner.name}'")
+            return self._resolve(value)
+        if isinstance(owner, Limits) and name in ("eps", "tiny", "max", "min"):
+            return tensors.fact(name)
+        if isinstance(owner, Symbol) and self._builder.level(owner).is_tensor:
+            match name:
+                case "ndim":
+                    return tensors.fact("ndim")
+                case "shape":
+                    return ShapeOf(owner)
+                case "dtype":
+                    return Limits()
+                case "mT" | "T":
+                    return tensors.transpose(owner)
+                case "numel":
+                    return Builtin(name, (owner,))
+        if isinstance(owner, Symbol) and isinstance(method := library.familiar_name(name), Builtin) and name != "where":
+            return Builtin(method.name, (owner,))
+        text = node.value.id if isinstance(node.value, ast.Name) else "x"
+        raise habits.unknown_attribute(text, name, self.context.gradient)
+
+    def _subscript(self, owner: Value, index: Value) -> Value:
+        if owner is POISON:
+            raise AlreadyReportedError
+        if (position := self._semantics.whole_constant(index)) is None:
+            if isinstance(index, str):
+                spelling = f"`{index}`, and list it among the rule's arguments"
+                raise FaultError(Problem.TORCH_HABIT, what="a look-up by name", spelling=spelling)
+            raise FaultError(Problem.INDEX, reason=f"cannot index with {describe(index)}")
+        if isinstance(owner, ShapeOf):
+            return self.context.tensors.shape(owner.tensor, position)
+        return self._semantics.item(owner, position)
+
+
+def _literal(value: object) -> Value:
+    if value is None or isinstance(value, bool | str | float):
+        return value
+    if isinstance(value, int):
+        return float(value) if value.bit_length() < 1024 else math.inf
+    raise FaultError(Problem.UNSUPPORTED, what=f"`{value!r}`", advice="use real numbers, strings, bools and None")

@@ -1,0 +1,148 @@
+"""The module-level names of a spec file, found without running it."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from optdsl.compiler.diagnostics import FaultError
+from optdsl.compiler.frontend import library
+from optdsl.compiler.frontend.source import Source, read_source
+from optdsl.compiler.frontend.values import MISSING, Deferred, Foreign, Function, Namespace, Value
+from optdsl.compiler.problems import Problem
+from optdsl.lang import helpers
+
+Resolver = Callable[[], Value]
+
+
+class Files:
+    """Reads each file of one build once."""
+
+    def __init__(self) -> None:
+        self._scopes: dict[Path, FileScope] = {}
+
+    def open(self, path: Path) -> "FileScope":
+        key = path.resolve()
+        if key not in self._scopes:
+            self._scopes[key] = FileScope(read_source(path), self)
+        return self._scopes[key]
+
+    def language(self, name: str) -> Value:
+        if name in helpers.__all__:
+            return self.open(Path(helpers.__file__)).lookup(name)
+        return library.LANGUAGE.get(name, MISSING)
+
+    def module(self, dotted: str, folder: Path, level: int = 0) -> Value:
+        if level == 0 and (dotted == "optdsl.lang" or dotted.startswith("optdsl.lang.")):
+            return Namespace(dotted, self.language)
+        if level == 0 and dotted == "optdsl":
+            return Namespace(dotted, lambda name: self.module("optdsl.lang", folder) if name == "lang" else MISSING)
+        if level == 0 and dotted in library.FAMILIAR_MODULES:
+            return library.familiar_module(dotted)
+        parts = dotted.split(".") if dotted else []
+        # An absolute import may name the spec's own folder, as in `from specs.shared import ...`.
+        roots = [folder.joinpath(*[".."] * (level - 1))] if level else [folder, folder / ".."]
+        for root in roots:
+            path = root.joinpath(*parts)
+            if parts and (file := path.with_name(f"{parts[-1]}.py")).is_file():
+                return Namespace(dotted, self.open(file).lookup)
+            if path.is_dir():
+                return Namespace(dotted, partial(self.module, folder=path, level=1))
+        return MISSING
+
+
+class FileScope:
+    def __init__(self, source: Source, files: Files) -> None:
+        self.source = source
+        self._files = files
+        self._bindings: dict[str, list[tuple[int, Resolver]]] = {}
+        self._star_imports: list[Resolver] = []
+        self._resolving: set[tuple[str, int | None]] = set()
+        for position, statement in enumerate(source.tree.body):
+            for name, resolver in self._bind(statement, position):
+                self._bindings.setdefault(name, []).append((position, resolver))
+
+    def names(self) -> list[str]:
+        return list(self._bindings)
+
+    def lookup(self, name: str, before: int | None = None) -> Value:
+        if (name, before) in self._resolving:  # files that import it from each other
+            return MISSING
+        self._resolving.add((name, before))
+        try:
+            for position, resolver in reversed(self._bindings.get(name, [])):
+                if before is None or position < before:
+                    return resolver()
+            for resolver in reversed(self._star_imports):
+                if isinstance(module := resolver(), Namespace) and (value := module.lookup(name)) is not MISSING:
+                    return value
+            return library.PYTHON.get(name, MISSING)
+        finally:
+            self._resolving.discard((name, before))
+
+    def _bind(self, statement: ast.stmt, position: int) -> list[tuple[str, Resolver]]:
+        match statement:
+            case ast.FunctionDef():
+                function = Function(statement, self)
+                return [(statement.name, lambda: function)]
+            case ast.Import():
+                names = [(a.asname, a.name) if a.asname else (a.name.partition(".")[0],) * 2 for a in statement.names]
+                return [(name, partial(self._import, module, 0, None)) for name, module in names]
+            case ast.ImportFrom(module=module, level=level):
+                if statement.names[0].name == "*":
+                    self._star_imports.append(partial(self._files.module, module or "", self._folder(), level))
+                    return []
+                return [
+                    (a.asname or a.name, partial(self._import, module or "", level, a.name)) for a in statement.names
+                ]
+            case ast.Assign(targets=targets, value=value):
+                return [pair for target in targets for pair in self._assign(target, value, position)]
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                return self._assign(target, value, position)
+            case ast.AugAssign(target=ast.Name() as target):
+                updated = ast.copy_location(ast.BinOp(target, statement.op, statement.value), statement)
+                return self._assign(target, updated, position)
+            case ast.ClassDef() | ast.AsyncFunctionDef():
+                return [(statement.name, partial(Foreign, f"'{statement.name}', which is not a plain function"))]
+        stored = [n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+        return [(name, partial(Foreign, f"'{name}', which is known only by running the file")) for name in stored]
+
+    def _assign(self, target: ast.expr, value: ast.expr, position: int) -> list[tuple[str, Resolver]]:
+        if isinstance(target, ast.Name):
+            return [(target.id, partial(Deferred, value, _Earlier(self, position)))]
+        pairs = []
+        for index, item in enumerate(target.elts if isinstance(target, ast.Tuple | ast.List) else []):
+            place = ast.copy_location(ast.Constant(index), item)
+            pairs += self._assign(item, ast.copy_location(ast.Subscript(value, place, ast.Load()), value), position)
+        return pairs
+
+    def _folder(self) -> Path:
+        return Path(self.source.path).parent
+
+    def _import(self, module: str, level: int, name: str | None) -> Value:
+        value = self._files.module(module, self._folder(), level)
+        if name is not None and isinstance(value, Namespace):
+            value = value.lookup(name)
+        if value is MISSING:
+            dotted = "." * level + module
+            raise FaultError(Problem.IMPORT, what=f"'{name}' from '{dotted}'" if name else f"'{dotted}'")
+        return value
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """A file as one of its module-level statements sees it."""
+
+    scope: FileScope
+    position: int
+
+    @property
+    def source(self) -> Source:
+        return self.scope.source
+
+    def lookup(self, name: str) -> Value:
+        return self.scope.lookup(name, self.position)
+
+    def names(self) -> list[str]:
+        return self.scope.names()

@@ -1,0 +1,99 @@
+"""Advice for names and syntax that the language lacks, above all those of hand-written torch optimizers."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+from optdsl.compiler.diagnostics import FaultError
+from optdsl.compiler.frontend import library
+from optdsl.compiler.problems import Problem
+from optdsl.lang import helpers
+
+_CONTAINERS = {
+    "state": "the state's name among the rule's arguments, before the `*`, and use it as a plain name",
+    "group": "the hyperparameter's name among the rule's arguments, after the `*`, and use it as a plain name",
+    "self": "state before the `*` and hyperparameters after it, and use both as plain names",
+}
+
+_METHODS = {
+    "add": "{x} + alpha * y",
+    "sub": "{x} - alpha * y",
+    "mul": "{x} * y",
+    "div": "{x} / y",
+    "neg": "-{x}",
+    "addcmul": "{x} + value * a * b",
+    "addcdiv": "{x} + value * a / b",
+    "copy": "y",
+    "zero": "0",
+    "fill": "value",
+    "pow": "{x} ** y",
+    "lerp": "lerp({x}, end, weight)",
+    "clamp": "clamp({x}, low, high)",
+    "clamp_min": "maximum({x}, low)",
+    "clamp_max": "minimum({x}, high)",
+    "reciprocal": "1 / {x}",
+    "size": "{x}.shape[i]",
+    "dim": "{x}.ndim",
+    "t": "{x}.mT",
+    "transpose": "{x}.mT",
+}
+_NEEDLESS = ("data", "detach", "clone", "item", "float", "to", "contiguous")
+
+_SYNTAX = {
+    ast.While: ("`while`", "loop with `for _ in range(n)`"),
+    ast.Raise: ("`raise`", "write `assert condition`; it becomes the constructor's ValueError"),
+    ast.With: ("`with`", "remove it: a rule never records gradients"),
+    ast.Try: ("`try`", "no operation raises; test the value with `if`"),
+    ast.Break: ("`break`", "guard the rest of the loop with `if`"),
+    ast.Continue: ("`continue`", "guard the rest of the loop with `if`"),
+    ast.FunctionDef: ("a function inside a function", "move it to the top level of the file"),
+    ast.Lambda: ("`lambda`", "write a helper with `def`"),
+    ast.Import: ("an import inside a function", "move it to the top of the file"),
+    ast.ImportFrom: ("an import inside a function", "move it to the top of the file"),
+    ast.Global: ("`global`", "a value that all parameters share is state annotated `Shared`"),
+    ast.Dict: ("a dict", "use plain names or a tuple"),
+    ast.ListComp: ("a comprehension", "write the items out, or use a `for` loop"),
+    ast.GeneratorExp: ("a comprehension", "write the items out, or use a `for` loop"),
+    ast.Slice: ("a slice", "index a tuple with a whole constant"),
+    ast.JoinedStr: ("an f-string", "use a plain string"),
+    ast.NamedExpr: ("`:=`", "assign in a statement of its own"),
+    ast.Starred: ("`*` in this place", "write the items out"),
+}
+
+
+def unsupported(node: ast.AST) -> FaultError:
+    general = ("this syntax", "a rule has assignments, `if`, `for`, `assert`, arithmetic and calls")
+    what, advice = _SYNTAX.get(type(node), general)
+    return FaultError(Problem.UNSUPPORTED, what=what, advice=advice)
+
+
+def unknown_name(name: str, roles: Mapping[str, str], others: Iterable[str]) -> FaultError:
+    """`roles` says what the rule's own names are, such as "the state"."""
+    if name in _CONTAINERS:
+        return FaultError(Problem.TORCH_HABIT, what=f"`{name}`", spelling=_CONTAINERS[name])
+    language = [*library.LANGUAGE, *helpers.__all__]
+    close = get_close_matches(name, dict.fromkeys([*roles, *others, *language]), n=1)
+    if name in language:
+        advice = f"import it: `from optdsl.lang import {name}`"
+    elif name in ("torch", "math", "np"):
+        advice = "use the operations of optdsl.lang, such as `sqrt(x)`"
+    elif close:
+        advice = f"did you mean {roles[close[0]] + ' ' if close[0] in roles else ''}'{close[0]}'?"
+    else:
+        advice = "assign it first, or add it to the arguments: state before the `*`, hyperparameters after it"
+    return FaultError(Problem.UNKNOWN_NAME, name=name, advice=advice)
+
+
+def unknown_attribute(owner: str, name: str, gradient: str) -> FaultError:
+    stem = name.removesuffix("_")
+    if name == "grad":
+        spelling = f"`{gradient}`: the rule's second argument is the gradient"
+    elif name in _NEEDLESS:
+        spelling = f"`{owner}` alone: values in a rule are never changed in place, and record no gradients"
+    elif stem in _METHODS or (stem != name and stem in library.LANGUAGE):
+        value = _METHODS.get(stem, f"{stem}({{x}})").format(x=owner)
+        spelling = f"`{owner} = {value}`" if stem != name else f"`{value}`"
+    else:
+        advice = "a tensor has `.ndim`, `.shape[i]`, `.numel()` and `.mT`; the operations are in optdsl.lang"
+        return FaultError(Problem.UNSUPPORTED, what=f"`.{name}`", advice=advice)
+    return FaultError(Problem.TORCH_HABIT, what=f"`{owner}.{name}`", spelling=spelling)

@@ -1,0 +1,39 @@
+"""The names that optdsl.lang, Python and familiar modules offer to a spec."""
+
+import math
+from functools import partial
+
+from optdsl.compiler.frontend.values import MISSING, Builtin, Foreign, Namespace, Value
+from optdsl.lang import operations, types
+
+CONSTANTS = {"inf": math.inf, "pi": math.pi}
+LANGUAGE = {name: CONSTANTS.get(name, Builtin(name)) for name in ("rule", *operations.__all__, *types.__all__)}
+
+PYTHON_TYPES = ("bool", "float", "int", "list", "str", "tuple")
+PYTHON = {
+    name: Builtin(name) for name in (*PYTHON_TYPES, "abs", "isinstance", "len", "max", "min", "pow", "range", "sum")
+}
+
+# `torch.sqrt(v)`, `math.sqrt(x)` and `v.sqrt()` mean what ours does.
+FAMILIAR_MODULES = ("math", "numpy", "torch")
+_SYNONYMS = {"fabs": "abs", "clip": "clamp", "arctan2": "atan2", "power": "pow"}
+_ALSO_FAMILIAR = ("pow", "matmul", "max", "min", "square", "zeros_like", "ones_like")
+_OURS_ALONE = ("rule", "total", "is_new", "rms")
+
+
+def familiar_name(name: str) -> Value:
+    name = _SYNONYMS.get(name, name)
+    if name == "e":
+        return math.e
+    if name in _ALSO_FAMILIAR:
+        return Builtin(name)
+    return MISSING if name in _OURS_ALONE else LANGUAGE.get(name, MISSING)
+
+
+def familiar_module(name: str) -> Namespace:
+    return Namespace(name, partial(_member, name))
+
+
+def _member(module: str, name: str) -> Value:
+    value = familiar_name(name)
+    return Foreign(f"`{module}.{name}`") if value is MISSING else value

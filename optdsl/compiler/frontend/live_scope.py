@@ -1,0 +1,84 @@
+"""The names around a function that Python has already defined, in a script or a notebook."""
+
+import ast
+import inspect
+import linecache
+import numbers
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+from optdsl.compiler.diagnostics import Span, SpecError, diagnose
+from optdsl.compiler.frontend import library
+from optdsl.compiler.frontend.file_scope import Files, FileScope
+from optdsl.compiler.frontend.source import Source, parse_source
+from optdsl.compiler.frontend.values import MISSING, Foreign, Function, Namespace, Value
+from optdsl.compiler.problems import Problem
+from optdsl.lang import operations, types
+
+_parse = lru_cache(maxsize=32)(parse_source)
+
+
+class LiveScope:
+    def __init__(self, function: FunctionType, source: Source) -> None:
+        self.source = source
+        self._function = function
+
+    def names(self) -> list[str]:
+        return [*self._function.__code__.co_freevars, *self._function.__globals__]
+
+    def lookup(self, name: str) -> Value:
+        cells = dict(zip(self._function.__code__.co_freevars, self._function.__closure__ or (), strict=True))
+        if name in cells:
+            with suppress(ValueError):  # the enclosing function has not assigned it yet
+                return live_value(cells[name].cell_contents)
+        if name in self._function.__globals__:
+            return live_value(self._function.__globals__[name])
+        # The decorator runs before the rest of the file does, so helpers further down exist only as text.
+        return FileScope(self.source, Files()).lookup(name)
+
+
+def live_function(function: Callable[..., Any]) -> Function:
+    name = getattr(function, "__name__", repr(function))
+    if not isinstance(function, FunctionType) or name == "<lambda>":
+        raise SpecError([diagnose(Problem.SIGNATURE, Span(name), reason="a rule or helper is written with `def`")])
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)), code.co_filename)
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if code.co_firstlineno in (node.lineno, *(decorator.lineno for decorator in node.decorator_list)):
+                parameters = inspect.signature(function).parameters.values()
+                defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+                return Function(node, LiveScope(function, source), defaults)
+    raise SpecError([diagnose(Problem.NO_SOURCE, Span(code.co_filename, code.co_firstlineno), name=name)])
+
+
+def live_value(thing: object) -> Value:
+    if thing is None or isinstance(thing, bool | str):
+        return thing
+    if isinstance(thing, numbers.Real):
+        return float(thing)
+    if isinstance(thing, tuple | list):
+        return tuple(map(live_value, thing))
+    if isinstance(thing, ModuleType):
+        if thing.__name__ in library.FAMILIAR_MODULES:
+            return library.familiar_module(thing.__name__)
+        return Namespace(
+            thing.__name__, lambda name: live_value(getattr(thing, name)) if hasattr(thing, name) else MISSING
+        )
+    for name in types.__all__:
+        if thing is getattr(types, name):
+            return library.LANGUAGE[name]
+    name = getattr(thing, "__name__", type(thing).__name__)
+    if thing is getattr(operations, name, MISSING):
+        return library.LANGUAGE.get(name, MISSING)
+    for module in library.FAMILIAR_MODULES:
+        if thing is getattr(sys.modules.get(module), name, MISSING):
+            return library.familiar_module(module).lookup(name)
+    if isinstance(thing, FunctionType):
+        return live_function(thing)
+    return Foreign(f"a Python object of type {type(thing).__name__}")

@@ -1,0 +1,129 @@
+"""Reads the body of a rule, or of one of its further methods, into a Method."""
+
+import ast
+from dataclasses import replace
+from functools import partial
+
+from sympy import Symbol
+
+from optdsl.compiler import levels
+from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import FaultError, SpecError, diagnose
+from optdsl.compiler.frontend.context import Context, Frame
+from optdsl.compiler.frontend.signature import Signature, check_arguments
+from optdsl.compiler.frontend.statements import run_body
+from optdsl.compiler.frontend.values import POISON, Function, Setting, Value
+from optdsl.compiler.levels import Axis, Domain, Level, Varies
+from optdsl.compiler.problems import Problem
+from optdsl.compiler.rule import Assignment, Method
+from optdsl.interface import StateKind
+
+_ELEMENTS = levels.over(Domain.ELEMENTS)
+_STATE_LEVELS: dict[StateKind, Level] = {
+    "elements": _ELEMENTS,
+    "weights": _ELEMENTS,
+    "rows": levels.over(Domain.ROWS),
+    "cols": levels.over(Domain.COLS),
+    "scalar": levels.PER_PARAMETER,
+    "shared": levels.PER_MODEL,
+}
+
+
+def read_method(name: str, function: Function, signature: Signature) -> Method:
+    node = function.node
+    context = Context(function.span(), matrix_view=signature.matrix_view, gradient=signature.gradient)
+    if name != "step" and not check_arguments(function, context):
+        raise SpecError(context.faults)
+    frame = Frame(function.scope)
+    stored = _bind_arguments(function, signature, context, frame)
+    frame.stored = tuple(stored)
+    inputs = {stored[local]: frame.variables[local] for local in stored}
+
+    last = context.attempt(frame, node, partial(run_body, context, frame, node.body), POISON)
+    results = {}
+    for local, value in zip(stored, last, strict=True) if isinstance(last, tuple) else ():
+        store = partial(_store, context, local, inputs[stored[local]], value)
+        results[stored[local]] = context.attempt(frame, _last_assignment(node, local), store, None)
+    if context.faults:
+        raise SpecError(context.faults)
+    return Method(
+        name=name,
+        docstring=ast.get_docstring(node) or "",
+        source=function.scope.source.quote(node),
+        span=function.span(),
+        takes_gradient=any(statement.op is op.GRADIENT for statement in context.builder.statements.values()),
+        statements=tuple(context.builder.statements.values()),
+        inputs=inputs,
+        results=results,
+        checks=tuple(context.builder.checks.values()),
+        assignments=tuple(Assignment(*key, inside, key in context.read) for key, inside in context.assigned.items()),
+    )
+
+
+def _bind_arguments(function: Function, signature: Signature, context: Context, frame: Frame) -> dict[str, str]:
+    """Give each argument its value. Returns the rule's name for each argument that is stored."""
+    builder, args = context.builder, function.node.args
+    states = {state.name: state for state in signature.states}
+    hyperparameters = {hyperparameter.name: hyperparameter for hyperparameter in signature.hyperparameters}
+    positional = [*args.posonlyargs, *args.args]
+    if not positional or (positional[0].arg in states and positional[0].arg != signature.parameter):
+        reason = "a method's first argument is the parameter"
+        raise SpecError([diagnose(Problem.SIGNATURE, function.span(), reason=reason)])
+    stored = {}
+    for position, arg in enumerate(positional):
+        name, builder.span = arg.arg, function.span(arg)
+        if position == 0:
+            value, role = builder.emit(op.PARAMETER, (), _ELEMENTS), "the parameter"
+            stored[name] = signature.parameter
+        elif name == signature.gradient:
+            value, role = builder.emit(op.GRADIENT, (), _ELEMENTS), "the gradient"
+        elif name == "step":
+            value, role = builder.emit(op.STEP, (), levels.PER_PARAMETER), "the count"
+        elif name in states:
+            value, role = builder.emit(op.STATE, (), _STATE_LEVELS[states[name].kind], states[name]), "the state"
+            stored[name] = name
+        else:
+            choices = ", ".join([signature.gradient, *states, "step"])
+            context.faults.append(
+                diagnose(Problem.METHOD_ARGUMENT, builder.span, what="state", name=name, choices=choices)
+            )
+            frame.variables[name] = POISON
+            continue
+        builder.name(value, name, 0)
+        frame.variables[name], context.roles[name] = value, role
+    for arg in args.kwonlyargs:
+        if arg.arg not in hyperparameters:
+            fields = {"what": "hyperparameter", "name": arg.arg, "choices": ", ".join(hyperparameters)}
+            context.faults.append(diagnose(Problem.METHOD_ARGUMENT, function.span(arg), **fields))
+        frame.variables[arg.arg] = Setting(hyperparameters[arg.arg]) if arg.arg in hyperparameters else POISON
+        context.roles[arg.arg] = "the hyperparameter"
+    return stored
+
+
+def _last_assignment(function: ast.FunctionDef, name: str) -> ast.AST:
+    stores = [
+        n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)
+    ]
+    return max(stores, key=lambda node: node.lineno) if stores else function
+
+
+def _store(context: Context, name: str, original: Symbol, value: Value) -> Symbol:
+    builder = context.builder
+    result = builder.symbol(context.semantics.number(value))
+    room, found = builder.level(original), builder.level(result)
+    if room.is_tensor:
+        fits = found.rows in (Axis.ONE, room.rows) and found.cols in (Axis.ONE, room.cols)
+        advice = "transpose it back with `.mT`"
+        if found.domain:
+            advice = f"reduce it first, as in `mean(x, dim={-1 if room.domain is Domain.ROWS else -2})`"
+    elif room == levels.PER_MODEL:
+        fits = found.varies in Varies.GROUP | Varies.MODEL
+        advice = "sum over the parameters with `total(x)`, and count steps in Shared state"
+    else:
+        fits, advice = not found.is_tensor, "reduce it first, as in `mean(x)` or `norm(x)`"
+    if not fits:
+        raise FaultError(Problem.STORE_SHAPE, name=name, holds=room.describe(), found=found.describe(), advice=advice)
+    statement = builder.statements[result]
+    if statement.args and statement.name is None:
+        builder.statements[result] = replace(statement, name=name)
+    return result

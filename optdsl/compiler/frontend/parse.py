@@ -1,0 +1,131 @@
+"""Finds the rules of a file, or takes a running function, and reads each into a Rule."""
+
+import ast
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from optdsl.compiler.diagnostics import Diagnostic, FaultError, Span, SpecError, diagnose
+from optdsl.compiler.frontend.context import Context
+from optdsl.compiler.frontend.file_scope import Files, FileScope
+from optdsl.compiler.frontend.live_scope import live_function
+from optdsl.compiler.frontend.methods import read_method
+from optdsl.compiler.frontend.signature import read_signature
+from optdsl.compiler.frontend.values import Builtin, Function
+from optdsl.compiler.problems import Problem
+from optdsl.compiler.rule import Rule
+from optdsl.interface import OPTIONS
+
+# What an optimizer already has, and a further method would replace.
+_TAKEN_METHODS = (
+    *("step", "zero_grad", "state", "defaults", "param_groups", "state_dict", "load_state_dict", "add_param_group"),
+    *("explain", "functional", "method", "extra_repr", "backends_used", "grad_norm", "profile_hook_step"),
+)
+
+
+def parse_file(path: Path, files: Files) -> list[Rule]:
+    """Raises `SpecError` with every fault of the file. A file of helpers has no rules."""
+    scope = files.open(path)
+    faults: list[Diagnostic] = []
+    found: list[tuple[Function, tuple[str, ...], list[Function]]] = []
+    for node in scope.source.tree.body:
+        for decorator in node.decorator_list if isinstance(node, ast.FunctionDef) else ():
+            assert isinstance(node, ast.FunctionDef)
+            function = Function(node, scope)
+            try:
+                if _is_rule(decorator, scope):
+                    found.append((function, _positional_options(decorator), []))
+                elif isinstance(decorator, ast.Attribute) and decorator.attr == "method":
+                    owners = [methods for rule, _, methods in found if rule.node.name == ast.unparse(decorator.value)]
+                    if not owners:
+                        raise FaultError(Problem.DECORATOR, reason="a method follows its rule, in the same file")
+                    owners[-1].append(function)
+            except FaultError as fault:
+                faults.append(diagnose(fault.problem, function.span(decorator), **fault.fields))
+    rules = []
+    for function, positional, methods in found:
+        try:
+            rules.append(_read_rule(function, positional, methods))
+        except SpecError as error:
+            faults += error.diagnostics
+    if faults:
+        raise SpecError(faults)
+    return rules
+
+
+def parse_function(
+    function: Callable[..., Any], positional: tuple[str, ...] = (), methods: Sequence[Callable[..., Any]] = ()
+) -> Rule:
+    return _read_rule(live_function(function), positional, [live_function(method) for method in methods])
+
+
+def _is_rule(decorator: ast.expr, scope: FileScope) -> bool:
+    match decorator.func if isinstance(decorator, ast.Call) else decorator:
+        case ast.Name(id="rule") | ast.Attribute(attr="rule"):
+            return True
+        case ast.Name(id=name):
+            try:
+                return bool(scope.lookup(name) == Builtin("rule"))
+            except FaultError:  # someone else's decorator, on a function that is no rule
+                return False
+    return False
+
+
+def _positional_options(decorator: ast.expr) -> tuple[str, ...]:
+    match decorator:
+        case ast.Name() | ast.Attribute() | ast.Call(args=[], keywords=[]):
+            return ()
+        case ast.Call(
+            args=[], keywords=[ast.keyword(arg="positional", value=ast.List(elts=items) | ast.Tuple(elts=items))]
+        ):
+            return tuple(str(item.value) if isinstance(item, ast.Constant) else ast.unparse(item) for item in items)
+    raise FaultError(Problem.DECORATOR, reason="`rule` takes only `positional=`, a list of option names")
+
+
+def _read_rule(function: Function, positional: tuple[str, ...], further: list[Function]) -> Rule:
+    context = Context(function.span())
+    signature = read_signature(function, context)
+    faults, name = context.faults, function.node.name
+    if name.startswith("_"):
+        faults.append(
+            diagnose(Problem.BAD_NAME, function.span(), name=name, what="a rule", advice="start it with a letter")
+        )
+    if signature is None:
+        raise SpecError(faults)
+    own = [hyperparameter.name for hyperparameter in signature.hyperparameters]
+    for position, option in enumerate(positional):
+        if option not in OPTIONS or option in (*own, *positional[:position]):
+            reason = f"'{option}' is not one of the options left to this rule: {', '.join(OPTIONS)}"
+            faults.append(diagnose(Problem.DECORATOR, function.span(), reason=reason))
+    places: dict[str, Span] = {}
+    for method in further:
+        faults += _check_method_name(method, places)
+    methods = []
+    for method_name, body in (("step", function), *((method.node.name, method) for method in further)):
+        try:
+            methods.append(read_method(method_name, body, signature))
+        except SpecError as error:
+            faults += error.diagnostics
+    if faults:
+        raise SpecError(faults)
+    return Rule(
+        name=name,
+        parameter=signature.parameter,
+        gradient=signature.gradient,
+        matrix_view=signature.matrix_view,
+        states=signature.states,
+        hyperparameters=signature.hyperparameters,
+        positional_options=positional,
+        methods=tuple(methods),
+    )
+
+
+def _check_method_name(method: Function, places: dict[str, Span]) -> list[Diagnostic]:
+    name, span = method.node.name, method.span()
+    if name in _TAKEN_METHODS or name.startswith(("_", "register_")):
+        return [
+            diagnose(Problem.BAD_NAME, span, name=name, what="a method", advice="optimizers keep that name; rename it")
+        ]
+    if (other := places.setdefault(name, span)) is not span:
+        return [diagnose(Problem.DUPLICATE, span, what=f"the method '{name}'", place=f"{other.path}:{other.line}")]
+    return []

@@ -1,0 +1,203 @@
+"""Runs a function's statements: both sides of a branch, joined afterwards, and loops unrolled or kept."""
+
+import ast
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+from sympy import Symbol
+
+from optdsl.compiler import limits
+from optdsl.compiler.diagnostics import FaultError, LimitError
+from optdsl.compiler.frontend import habits
+from optdsl.compiler.frontend.builder import Condition
+from optdsl.compiler.frontend.calls import Calls
+from optdsl.compiler.frontend.context import Context, Frame
+from optdsl.compiler.frontend.expressions import Expressions
+from optdsl.compiler.frontend.loops import counted_loop
+from optdsl.compiler.frontend.values import POISON, Count, Setting, Unassigned, Value, describe
+from optdsl.compiler.problems import Problem
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """When a block has returned, and what."""
+
+    when: Condition = False
+    value: Value = None
+
+
+def run_body(context: Context, frame: Frame, body: list[ast.stmt]) -> Value:
+    """What a helper returns, or the last values of what a rule stores."""
+    statements = _Statements(context, frame)
+    outcome = statements.block(body)
+    return context.semantics.merge(outcome.when, outcome.value, statements.result(None))
+
+
+CALLS = Calls(run_body)
+
+
+class _Statements:
+    def __init__(self, context: Context, frame: Frame) -> None:
+        self._context = context
+        self._frame = frame
+        self._builder = context.builder
+        self._semantics = context.semantics
+        self._expressions = Expressions(context, frame, CALLS)
+        self._evaluate = self._expressions.evaluate
+
+    def result(self, value: Value) -> Value:
+        if self._frame.stored is None:
+            return value
+        for name in self._frame.stored:
+            self._context.read.update(self._frame.origins.get(name, ()))
+        return tuple(self._frame.variables[name] for name in self._frame.stored)
+
+    def block(self, body: list[ast.stmt], outcome: Outcome | None = None) -> Outcome:
+        outcome = outcome or Outcome()
+        with ExitStack() as not_returned:
+            not_returned.enter_context(self._builder.assuming(outcome.when, False))
+            for node in body:
+                if outcome.when is True:
+                    break
+                later = self._context.attempt(self._frame, node, partial(self._statement, node), None)
+                if later is not None and later.when is not False:
+                    value = self._semantics.merge(outcome.when, outcome.value, later.value)
+                    outcome = Outcome(self._builder.either(outcome.when, later.when), value)
+                    not_returned.enter_context(self._builder.assuming(later.when, False))
+        return outcome
+
+    def _statement(self, node: ast.stmt) -> Outcome | None:
+        match node:
+            case ast.Assign():
+                value = self._evaluate(node.value)
+                for target in node.targets:
+                    self._assign(target, value)
+            case ast.AnnAssign():
+                if node.value:
+                    self._assign(node.target, self._evaluate(node.value))
+            case ast.AugAssign():
+                operands = self._evaluate(node.target), self._evaluate(node.value)
+                update = partial(self._expressions.binary, node.op, *operands)
+                self._assign(node.target, self._context.attempt(self._frame, node, update, POISON))
+            case ast.If():
+                return self._if(node)
+            case ast.For():
+                return self._for(node)
+            case ast.Return():
+                if node.value and self._frame.stored is not None:
+                    raise FaultError(Problem.RETURN_VALUE)
+                return Outcome(True, self.result(self._evaluate(node.value) if node.value else None))
+            case ast.Assert():
+                self._assert(node)
+            case ast.Pass() | ast.Expr(value=ast.Constant()):
+                pass
+            case ast.Expr():
+                if self._evaluate(node.value) not in (None, POISON):
+                    raise FaultError(Problem.UNUSED_RESULT)
+            case _:
+                self._poison(node)
+                raise habits.unsupported(node)
+        return None
+
+    def _poison(self, node: ast.AST) -> None:
+        """Give the names that faulty code assigns a value, so that their uses are not reported too."""
+        for name in _assigned_names(node):
+            self._frame.variables[name] = POISON
+
+    def _assign(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            depth = len(self._context.calls)
+            if isinstance(value, Setting):
+                value = replace(value, name=value.name or target.id)
+            elif isinstance(value, Symbol) and self._builder.statements[value].args:
+                self._builder.name(value, target.id, depth)
+            origin = (target.id, self._frame.scope.source.span(target))
+            self._context.assigned[origin] = depth > 0
+            self._frame.origins[target.id] = frozenset([origin])
+            self._frame.variables[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._poison(target)
+            for item, part in zip(target.elts, self._semantics.unpack(value, len(target.elts)), strict=True):
+                self._assign(item, part)
+        elif isinstance(target, ast.Starred):
+            raise habits.unsupported(target)
+        elif self._evaluate(target) is not POISON:
+            raise FaultError(Problem.UNSUPPORTED, what="assigning to a part of a value", advice="assign to a name")
+
+    def _if(self, node: ast.If) -> Outcome:
+        frame, test = self._frame, self._evaluate(node.test)
+        condition = self._context.attempt(frame, node.test, partial(self._semantics.truth, test), POISON)
+        if isinstance(condition, bool):
+            return self.block(node.body if condition else node.orelse)
+        before, sides = (frame.variables, frame.origins), []
+        for body, holds in ((node.body, True), (node.orelse, False)):
+            frame.variables, frame.origins = dict(before[0]), dict(before[1])
+            with self._builder.assuming(condition, holds):
+                sides.append((self.block(body), frame.variables, frame.origins))
+        (a, a_variables, a_origins), (b, b_variables, b_origins) = sides
+        if condition is POISON:
+            self._poison(node)
+            return Outcome(True, POISON) if a.when is not False or b.when is not False else Outcome()
+        if b.when is True:
+            frame.variables, frame.origins = a_variables, a_origins
+        elif a.when is not True:
+            for name in _assigned_names(node):
+                values = a_variables.get(name, Unassigned(name)), b_variables.get(name, Unassigned(name))
+                merge = partial(self._semantics.merge, condition, *values)
+                value = frame.variables[name] = self._context.attempt(frame, node.test, merge, POISON)
+                frame.origins[name] = a_origins.get(name, frozenset()) | b_origins.get(name, frozenset())
+                if isinstance(value, Symbol) and value not in values:
+                    self._builder.name(value, name, len(self._context.calls))
+        when = self._builder.select_condition(condition, a.when, b.when)
+        if a.when is False or b.when is False:
+            return Outcome(when, b.value if a.when is False else a.value)
+        return Outcome(when, self._semantics.merge(condition, a.value, b.value))
+
+    def _for(self, node: ast.For) -> Outcome:
+        items = self._context.attempt(self._frame, node.iter, partial(self._turns, node), (POISON,))
+        if isinstance(items, Count):
+
+            def turn(index: Value) -> None:
+                self._assign(node.target, index)
+                if self.block(node.body).when is not False:
+                    raise FaultError(Problem.NOT_IN_LOOP, what="`return`")
+
+            counted_loop(self._context, self._frame, items, _assigned_names(node), turn)
+            return self.block(node.orelse)
+        outcome = Outcome()
+        for item in items:
+            self._assign(node.target, item)
+            outcome = self.block(node.body, outcome)
+        return self.block(node.orelse, outcome)
+
+    def _turns(self, node: ast.For) -> Count | tuple[Value, ...]:
+        items = self._evaluate(node.iter)
+        if isinstance(items, Count) and isinstance(items.start, float) and isinstance(items.stop, float):
+            turns = range(int(items.start), int(items.stop), items.step)
+            if turns[limits.UNROLLING :]:
+                what, advice = "the number of turns to unroll", "make the bound a hyperparameter"
+                raise LimitError(Problem.TOO_LARGE, what=what, limit=limits.UNROLLING, advice=advice)
+            return tuple(map(float, turns))
+        if isinstance(items, Count | tuple):
+            return items
+        if items is POISON:
+            return (POISON,)
+        advice = "a rule sees one whole parameter; unpack a hyperparameter into names to loop over its items"
+        raise FaultError(Problem.WRONG_KIND, expected="`range(...)` or a tuple", found=describe(items), advice=advice)
+
+    def _assert(self, node: ast.Assert) -> None:
+        # One check for each part of an `and`, so that an error quotes only the values at fault.
+        test, message = node.test, node.msg.value if isinstance(node.msg, ast.Constant) else None
+        for part in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else (test,):
+            condition = self._semantics.truth(self._evaluate(part))
+            for symbol in (condition, *self._builder.assumed):
+                if not (level := self._builder.level(symbol)).is_host:
+                    raise FaultError(Problem.ASSERTION_LEVEL, what=level.describe())
+            text = message if isinstance(message, str) else f"{ast.unparse(part)} must hold"
+            self._builder.require(condition, text, is_assertion=True)
+
+
+def _assigned_names(node: ast.AST) -> list[str]:
+    stores = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return list(dict.fromkeys(stores))

@@ -1,0 +1,94 @@
+"""Operations that depend on a tensor's axes: sizes, reductions and matrix products."""
+
+from typing import Any
+
+from sympy import Symbol
+
+from optdsl.compiler import levels
+from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import FaultError
+from optdsl.compiler.frontend.builder import Builder, Number
+from optdsl.compiler.levels import Axis, Domain, Either, Extent, Level, Varies
+from optdsl.compiler.problems import Problem
+from optdsl.interface import Fact
+
+
+class Tensors:
+    def __init__(self, builder: Builder, matrix_view: bool) -> None:
+        self.builder = builder
+        self._matrix_view = matrix_view
+
+    def fact(self, name: Any, axis: int = 0) -> Symbol:
+        return self.builder.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis))
+
+    def require_rank(self, rank: int) -> None:
+        if not self._matrix_view:
+            enough = self.builder.apply(op.GE, self.fact("ndim"), float(rank))
+            self.builder.require(enough, f"the parameter must have at least {rank} dimension{'s' * (rank > 1)}")
+
+    def _size(self, extent: Extent) -> Number:
+        if isinstance(extent, Either):
+            return self.builder.select(extent.condition, self._size(extent.if_true), self._size(extent.if_false))
+        return 1.0 if extent is Axis.ONE else self.fact(extent.value)
+
+    def count(self, x: Number, dim: int | None = None) -> Number:
+        level = self.builder.level(x)
+        if not level.is_tensor:
+            return 1.0
+        if dim is not None:
+            return self._size(level.cols if dim == -1 else level.rows)
+        if level.domain is Domain.ELEMENTS:
+            return self.fact("numel")
+        area = self.builder.apply(op.MUL, self._size(level.rows), self._size(level.cols))
+        return self.builder.apply(op.MUL, self.fact("lead"), area)
+
+    def shape(self, x: Symbol, axis: int) -> Number:
+        level = self.builder.level(x)
+        if self._matrix_view:
+            if not -2 <= axis < 2:
+                raise FaultError(Problem.INDEX, reason=f"a Matrix has no axis {axis}")
+            return self.count(x, axis if axis < 0 else axis - 2)
+        self.require_rank(max(axis + 1, -axis))
+        if level.domain is Domain.ELEMENTS and axis not in (-1, -2):
+            return self.fact("shape", axis)
+        if axis < 0:
+            return self.count(x, axis) if axis >= -2 else self.fact("shape", axis)
+        size: Number = self.fact("shape", axis)
+        for dim in (-1, -2):
+            is_that_axis = self.builder.apply(op.EQ, self.fact("ndim"), float(axis - dim))
+            size = self.builder.select(is_that_axis, self.count(x, dim), size)
+        return size
+
+    def reduce(self, operation: op.Operation, x: Number, dim: int | None) -> Number:
+        level = self.builder.level(x)
+        if not level.is_tensor:
+            return x
+        if dim is None:
+            return self.builder.emit(operation, (x,), levels.PER_PARAMETER)
+        self.require_rank(-dim)
+        kept = Level(level.varies, level.rows, Axis.ONE) if dim == -1 else Level(level.varies, Axis.ONE, level.cols)
+        return x if kept == level else self.builder.emit(operation, (x,), kept, dim)
+
+    def total(self, x: Number) -> Number:
+        if isinstance(x, Symbol) and self.builder.statements[x].loops:
+            raise FaultError(Problem.NOT_IN_LOOP, what="`total`")
+        return self.builder.emit(op.TOTAL, (self.reduce(op.SUM, x, None),), levels.PER_MODEL)
+
+    def _matrix_level(self, x: Number) -> Level:
+        level = self.builder.level_here(x)
+        if not level.is_tensor:
+            advice = "multiply by a number with `*`"
+            raise FaultError(Problem.WRONG_KIND, expected="a matrix", found=level.describe(), advice=advice)
+        self.require_rank(2)
+        return level
+
+    def transpose(self, x: Number) -> Number:
+        level = self._matrix_level(x)
+        return self.builder.emit(op.TRANSPOSE, (x,), Level(level.varies, level.cols, level.rows))
+
+    def matmul(self, a: Number, b: Number) -> Number:
+        left, right = self._matrix_level(a), self._matrix_level(b)
+        if left.cols != right.rows:
+            raise FaultError(Problem.SHAPES, left=left.shape(), right=right.shape())
+        varies = left.varies | right.varies | Varies.POSITION
+        return self.builder.emit(op.MATMUL, (a, b), Level(varies, left.rows, right.cols))

@@ -1,0 +1,9 @@
+"""How large a spec may be. Each limit is far above any real rule and keeps a build quick."""
+
+FILE_BYTES = 1_000_000
+NESTING = 120  # expressions, blocks and helper calls inside one another
+INLINING = 32  # helpers that call helpers
+UNROLLING = 1_000  # turns of one loop with a constant bound
+STATEMENTS = 20_000  # operations of one rule, after inlining and unrolling
+EVALUATIONS = 300_000  # pieces of syntax visited for one rule
+FLAGS = 16  # conditions that pick a variant

@@ -1,0 +1,1 @@
+"""Small functions from Method to Method."""

@@ -1,0 +1,112 @@
+"""The Plan: a method as stages of scalar programs, sweeps and combines, the same for every back end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from sympy import Symbol
+
+from optdsl.compiler.guards import NEVER, Guard
+from optdsl.compiler.levels import Domain
+from optdsl.compiler.rule import Method, Rule
+from optdsl.compiler.stages import Stages
+from optdsl.compiler.variants import Variants
+
+
+class Memory(Enum):
+    """Where a kernel finds or leaves a value."""
+
+    TENSOR = "tensor"  # the parameter, the gradient, the step count or state, through the table of pointers
+    NUMBER = "number"  # float64, one per launch
+    SLOT = "slot"  # float64, one per parameter
+    SCRATCH = "scratch"  # in the type of the arithmetic, for the length of one step
+
+
+class Role(Enum):
+    """How a value lines up with a sweep, which sees its domain as (lead, rows, cols)."""
+
+    WHOLE = "whole"  # one for the parameter
+    LEAD = "lead"
+    ROW = "row"
+    COL = "col"
+    ELEMENT = "element"
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load, store or partial reduction. `index` counts within `memory`; a tensor's is its column of pointers."""
+
+    symbol: Symbol
+    when: Guard
+    memory: Memory
+    index: int
+    role: Role = Role.WHOLE
+
+
+@dataclass(frozen=True)
+class Block:
+    """Straight-line code: load `reads`, compute the rest of `live` in order, store `writes`."""
+
+    when: Guard
+    live: Mapping[Symbol, Guard]
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    domain: Domain
+    block: Block
+    reductions: tuple[Access, ...]  # the symbol is the reduction's, and its operand is live in the block
+
+
+@dataclass(frozen=True)
+class Stage:
+    """In order: the scalar program, the sweeps with their combines, then the totals and the torch code."""
+
+    scalars: Block
+    sweeps: tuple[Sweep, ...]
+    totals: tuple[Symbol, ...]
+    torch: Block
+
+
+# The table of pointers has these columns, then a pair for each state that is not Shared: its data, and the
+# scales or the remainder that its storage format may add. The parameter's remainder is column 1.
+PARAMETER_COLUMN, GRADIENT_COLUMN, STEP_COLUMN, FIRST_STATE_COLUMN = 0, 2, 3, 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    rule: Rule
+    variants: Variants
+    placement: Stages
+    stages: tuple[Stage, ...]  # only the last one stores the parameter, the state or the count
+    numbers: tuple[Symbol, ...]  # after the runtime's own
+    slots: tuple[Symbol, ...]  # after the runtime's own
+    scratch: Mapping[Symbol, Guard]
+    columns: Mapping[str, int]  # by the rule's name for the tensor
+
+    @property
+    def method(self) -> Method:
+        return self.variants.method
+
+    @cached_property
+    def sweeps(self) -> tuple[Sweep, ...]:
+        return tuple(sweep for stage in self.stages for sweep in stage.sweeps)
+
+    @cached_property
+    def column_reductions(self) -> tuple[Access, ...]:
+        """Each needs a vector of partial results per tile; these follow `scratch` in the table of offsets."""
+        return tuple(access for sweep in self.sweeps for access in sweep.reductions if access.role is Role.COL)
+
+    @cached_property
+    def needs_axes(self) -> Guard:
+        """Where a parameter cannot be treated as a flat list of elements."""
+        guard = NEVER
+        for when in self.scratch.values():
+            guard |= when
+        for state in self.rule.states:
+            if state.kind in ("rows", "cols"):
+                guard |= self.variants.mentioned.get(state.name, NEVER)
+        return guard

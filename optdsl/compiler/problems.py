@@ -1,0 +1,68 @@
+"""The catalogue of faults that a spec can have: what is wrong, and what to do."""
+
+from enum import Enum
+
+
+class Problem(Enum):
+    # Files
+    UNREADABLE = "cannot read this spec: {reason}", "give the path of a Python file saved as UTF-8, or of a folder"
+    SYNTAX = "{reason}", "a spec is Python syntax"
+    NO_RULE = "there is no rule here", "put `@rule`, from optdsl.lang, above a function"
+    NO_SOURCE = (
+        "Python has no source for '{name}'",
+        "define it in a file or a notebook cell; `python -c`, `exec` and the plain prompt keep no source",
+    )
+    TOO_LARGE = "{what} is past the limit of {limit}", "{advice}"
+    IMPORT = "cannot import {what}", "helpers come from this file, from a file beside it or from optdsl.lang"
+
+    # Signatures
+    DUPLICATE = "{what} is defined twice", "rename one of them; the other is at {place}"
+    BAD_NAME = "'{name}' cannot name {what}", "{advice}"
+    SIGNATURE = "{reason}", "write `def Name(p, g, state, ..., *, lr=1e-3, ...)`"
+    DECORATOR = "{reason}", 'write `@rule`, `@rule(positional=["use_triton"])` or `@YourRule.method`'
+    HYPERPARAMETER_BEFORE_STAR = (
+        "'{name}' has a default, but arguments before the `*` are state",
+        "move it after the `*` to make it a hyperparameter; to start state elsewhere, write `if is_new({name}):`",
+    )
+    DEFAULT = "the default of '{name}' is {what}", "use a number, a bool, a string, None or a tuple of these"
+    ANNOTATION = "'{annotation}' does not describe {what}", "use {choices}"
+    METHOD_ARGUMENT = "the rule has no {what} named '{name}'", "a method takes its rule's names: {choices}"
+
+    # Names and syntax
+    UNKNOWN_NAME = "unknown name '{name}'", "{advice}"
+    UNASSIGNED = "'{name}' has no value on some path to here", "assign it before the `if`, or in every branch"
+    UNSUPPORTED = "{what} is not part of the language", "{advice}"
+    TORCH_HABIT = "{what} is not how a rule says this", "write {spelling}"
+    RETURN_VALUE = (
+        "a rule returns nothing",
+        "assign instead, as in `p = p - lr * g`: what the parameter and the state hold at the end is stored",
+    )
+    UNUSED_RESULT = "this value is computed and dropped", "assign it to a name; no operation works in place"
+    RECURSION = "'{name}' calls itself", "helpers are inlined, so write a `for` loop over `range(...)`"
+
+    # Values
+    WRONG_KIND = "expected {expected}, found {found}", "{advice}"
+    ARGUMENTS = "{reason}", "the call is `{signature}`"
+    UNPACKING = "cannot unpack {found} values into {expected} names", "give one name for each value"
+    INDEX = "{reason}", "index a tuple, a hyperparameter or `.shape` with a whole constant that is in range"
+    ASSERTION_LEVEL = (
+        "this assertion depends on {what}",
+        "assertions run when the optimizer is made, so they see only hyperparameters and the parameter's shape",
+    )
+    ASSERTION_FAILS = "this assertion can never hold", "correct it or remove it"
+    NOT_STATE = "`is_new` takes state as it came in", "pass the name of a state argument"
+
+    # Shapes
+    AXIS = "cannot reduce along {found}", "use dim=-1, dim=-2, or no dim for the whole parameter"
+    SHAPES = "the shapes {left} and {right} do not fit", "transpose one side with `.mT`, or reduce it"
+    STORE_SHAPE = "'{name}' holds {holds}, but is given {found}", "{advice}"
+    LOOP_BOUND = "this loop's bound depends on {what}", "count with a constant or a hyperparameter"
+    NOT_IN_LOOP = "{what} cannot be inside a loop with a hyperparameter bound", "move it out, or use a constant bound"
+
+    def __init__(self, message: str, help: str) -> None:
+        self.message = message
+        self.help = help
+
+    @property
+    def code(self) -> str:
+        return self.name.lower().replace("_", "-")

@@ -1,0 +1,120 @@
+"""The Rule: what a spec means, as single-assignment statements over opaque SymPy nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sympy import Symbol
+
+from optdsl.compiler.diagnostics import Span
+from optdsl.compiler.levels import Level
+from optdsl.compiler.operations import Operation
+from optdsl.interface import StateKind, ValueKind
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`symbol = expr`, where `expr` is one operation on earlier symbols."""
+
+    symbol: Symbol
+    expr: Any
+    level: Level
+    span: Span
+    is_condition: bool = False
+    detail: Any = None
+    name: str | None = None  # the author's
+    loops: tuple[Symbol, ...] = ()  # indices of the open loops that it depends on, outermost first
+
+    @cached_property
+    def op(self) -> Operation:
+        operation: Operation = self.expr.operation
+        return operation
+
+    @cached_property
+    def args(self) -> tuple[Symbol, ...]:
+        return tuple(self.expr.args)
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    kind: StateKind
+    span: Span
+
+
+@dataclass(frozen=True)
+class Hyperparameter:
+    name: str
+    kinds: tuple[ValueKind, ...]  # what it may be
+    annotation: str  # for the generated signature
+    has_default: bool
+    default: Any
+    span: Span
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on hyperparameters and shapes that must hold."""
+
+    condition: Symbol
+    text: str
+    span: Span
+    is_assertion: bool  # the author's; the others say that a value is what the rule uses it as
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A name that the author gave a value, whether or not the value survives."""
+
+    name: str
+    span: Span
+    in_helper: bool
+    is_read: bool
+
+
+@dataclass(frozen=True)
+class Method:
+    """One function over a rule's state: `step`, or a further one such as `eval`."""
+
+    name: str
+    docstring: str
+    source: str  # without the docstring
+    span: Span
+    takes_gradient: bool
+    statements: tuple[Statement, ...]
+    inputs: Mapping[str, Symbol]  # the parameter and the state as they come in, by the rule's names
+    results: Mapping[str, Symbol]  # the same, at the end
+    checks: tuple[Check, ...]
+    assignments: tuple[Assignment, ...]
+
+    @cached_property
+    def definitions(self) -> Mapping[Symbol, Statement]:
+        return {statement.symbol: statement for statement in self.statements}
+
+    def __getitem__(self, symbol: Symbol) -> Statement:
+        return self.definitions[symbol]
+
+    def ancestors(self, *roots: Symbol) -> list[Statement]:
+        """The statements that `roots` are computed from, themselves included, in order."""
+        needed = set(roots)
+        for statement in reversed(self.statements):
+            if statement.symbol in needed:
+                needed.update(statement.args)
+        return [statement for statement in self.statements if statement.symbol in needed]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    parameter: str
+    gradient: str
+    matrix_view: bool
+    states: tuple[State, ...]
+    hyperparameters: tuple[Hyperparameter, ...]
+    positional_options: tuple[str, ...]
+    methods: tuple[Method, ...]  # `step` first
+
+    @property
+    def step(self) -> Method:
+        return self.methods[0]

@@ -1,0 +1,54 @@
+"""Decides which statements run through torch, and the first stage at which each value is known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sympy import Symbol
+
+from optdsl.compiler import operations as op
+from optdsl.compiler.operations import Kind
+from optdsl.compiler.rule import Method, Statement
+
+
+@dataclass(frozen=True)
+class Stages:
+    in_torch: frozenset[Symbol]
+    ready: Mapping[Symbol, int]  # a reduction, total or torch value is made at the end of the stage before
+
+    def arrives(self, statement: Statement) -> bool:
+        """Whether the value is handed to its stage, and not computed in it."""
+        return statement.op.kind is not Kind.ELEMENTWISE or statement.symbol in self.in_torch
+
+
+def find_stages(method: Method) -> Stages:
+    in_torch = _torch_statements(method)
+    ready: dict[Symbol, int] = {}
+    for statement in method.statements:
+        if statement.symbol in in_torch:
+            ready[statement.symbol] = max((ready[arg] + (arg not in in_torch) for arg in statement.args), default=1)
+        else:
+            is_cut = statement.op.kind in (Kind.REDUCTION, Kind.TOTAL)
+            ready[statement.symbol] = max((ready[arg] for arg in statement.args), default=0) + is_cut
+    return Stages(in_torch, ready)
+
+
+def _torch_statements(method: Method) -> frozenset[Symbol]:
+    """What no sweep can do, and everything between two such things: a trip through memory would cost more."""
+    misaligned = {s.symbol for s in method.statements if s.level.is_tensor and s.level.domain is None}
+    into_products = {s.symbol for s in method.ancestors(*(s.symbol for s in method.statements if s.op is op.MATMUL))}
+    seeds = {
+        s.symbol
+        for s in method.statements
+        if s.op.kind is Kind.MATRIX
+        or s.loops
+        or misaligned.intersection((s.symbol, *s.args))
+        or (s.op is op.BFLOAT16 and s.level.is_tensor and s.symbol in into_products)
+    }
+    after, before = set(seeds), set(seeds)
+    for statement in method.statements:
+        if statement.op is not op.TOTAL and after.intersection(statement.args):
+            after.add(statement.symbol)
+    for statement in reversed(method.statements):
+        if statement.op is not op.TOTAL and statement.symbol in before:
+            before.update(statement.args)
+    return frozenset(after & before)

@@ -1,0 +1,68 @@
+"""Compiles a running function into an optimizer class, by way of the same package that `optdsl build` writes."""
+
+import atexit
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from optdsl.codegen.package.printer import print_rule
+from optdsl.compiler.diagnostics import SpecError
+from optdsl.compiler.driver import compile_rule
+from optdsl.compiler.frontend.parse import parse_function
+
+Function = Callable[..., Any]
+
+
+def compile_function(function: Function, positional: tuple[str, ...]) -> type:
+    methods: dict[str, Function] = {}
+    optimizer = _build(function, positional, methods)
+
+    def method(further: Function) -> Function:
+        """Add a method on the same state. Optimizers that exist already do not get it."""
+        rebuilt = vars(_build(function, positional, methods | {further.__name__: further}))
+        methods[further.__name__] = further
+        for name in ("_rule", *methods):
+            setattr(optimizer, name, rebuilt[name])
+        return further
+
+    # Pickle finds a class by these, as it would have found the function.
+    optimizer.__module__, optimizer.__qualname__ = function.__module__, function.__qualname__
+    optimizer.method = staticmethod(method)
+    optimizer._spec = function, positional, methods
+    return optimizer  # type: ignore[no-any-return]
+
+
+def _build(function: Function, positional: tuple[str, ...], methods: dict[str, Function]) -> Any:
+    try:
+        compiled = compile_rule(parse_function(function, positional, list(methods.values())))
+    except SpecError as error:
+        raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
+    files = print_rule(compiled)
+    # Triton reads a kernel's source from its file, so the package has to be on disk.
+    name = "_optdsl_rule_" + hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    folder = _workshop(os.getpid()) / name
+    if not folder.exists():
+        folder.mkdir()
+        for file, text in files.items():
+            (folder / file).write_text(text, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(
+        name, folder / "__init__.py", submodule_search_locations=[str(folder)]
+    )
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, compiled.rule.name)
+
+
+@cache
+def _workshop(process: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="optdsl-rules-"))
+    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+    return folder

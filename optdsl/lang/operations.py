@@ -1,0 +1,170 @@
+"""The operations of the language. The compiler reads calls to them; Python never runs one."""
+
+from math import inf, pi
+
+from optdsl.lang.types import Tensor
+
+__all__ = [
+    "abs",
+    "amax",
+    "atan2",
+    "bfloat16",
+    "clamp",
+    "cos",
+    "dot",
+    "exp",
+    "finfo",
+    "inf",
+    "is_new",
+    "isfinite",
+    "lerp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "pi",
+    "rms",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "sqrt",
+    "sum",
+    "tanh",
+    "total",
+    "where",
+]
+
+
+def _outside_rule(name: str) -> TypeError:
+    return TypeError(f"optdsl.lang.{name} has a meaning only inside a @rule function; on tensors, use torch")
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    raise _outside_rule("sqrt")
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
+    raise _outside_rule("rsqrt")
+
+
+def abs(x: Tensor) -> Tensor:
+    """The magnitude."""
+    raise _outside_rule("abs")
+
+
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1. The sign of NaN is 0, as in torch."""
+    raise _outside_rule("sign")
+
+
+def exp(x: Tensor) -> Tensor:
+    """e to the power `x`."""
+    raise _outside_rule("exp")
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
+    raise _outside_rule("log")
+
+
+def cos(x: Tensor) -> Tensor:
+    """The cosine."""
+    raise _outside_rule("cos")
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    raise _outside_rule("tanh")
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    raise _outside_rule("sigmoid")
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of the point `(x, y)`."""
+    raise _outside_rule("atan2")
+
+
+def minimum(a: Tensor, b: Tensor) -> Tensor:
+    """The smaller value, or NaN if either is."""
+    raise _outside_rule("minimum")
+
+
+def maximum(a: Tensor, b: Tensor) -> Tensor:
+    """The larger value, or NaN if either is."""
+    raise _outside_rule("maximum")
+
+
+def clamp(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    """`x` held between the bounds; `None` is no bound."""
+    raise _outside_rule("clamp")
+
+
+def lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """`start + weight * (end - start)`."""
+    raise _outside_rule("lerp")
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a if condition else b`."""
+    raise _outside_rule("where")
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """Whether `x` is neither infinite nor NaN."""
+    raise _outside_rule("isfinite")
+
+
+def bfloat16(x: Tensor) -> Tensor:
+    """`x` rounded to bfloat16; matrix products of such values run in bfloat16."""
+    raise _outside_rule("bfloat16")
+
+
+def sum(x: Tensor, dim: int | None = None) -> Tensor:
+    """The sum over one parameter, or along axis -1 or -2, which is kept."""
+    raise _outside_rule("sum")
+
+
+def mean(x: Tensor, dim: int | None = None) -> Tensor:
+    """The mean, over the same elements as `sum`."""
+    raise _outside_rule("mean")
+
+
+def amax(x: Tensor, dim: int | None = None) -> Tensor:
+    """The largest value, over the same elements as `sum`."""
+    raise _outside_rule("amax")
+
+
+def norm(x: Tensor, dim: int | None = None) -> Tensor:
+    """`sqrt(sum(x * x))`."""
+    raise _outside_rule("norm")
+
+
+def rms(x: Tensor, dim: int | None = None) -> Tensor:
+    """`sqrt(mean(x * x))`."""
+    raise _outside_rule("rms")
+
+
+def dot(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
+    """`sum(a * b)`."""
+    raise _outside_rule("dot")
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum over all parameters that have a gradient, in all groups."""
+    raise _outside_rule("total")
+
+
+def is_new(state: Tensor) -> Tensor:
+    """Whether this step creates `state`."""
+    raise _outside_rule("is_new")
+
+
+def finfo(x: Tensor) -> Tensor:
+    """The limits of the parameter's dtype: `.eps`, `.tiny`, `.max` and `.min`."""
+    raise _outside_rule("finfo")

@@ -1,0 +1,26 @@
+"""Annotations that give a rule's arguments their shape. A type checker sees each as `Any`."""
+
+from typing import Annotated, Any, TypeAlias
+
+__all__ = ["Cols", "Matrix", "Rows", "Scalar", "Shared", "Tensor", "Weights"]
+
+Tensor: TypeAlias = Annotated[Any, "Tensor"]
+"""One value per element: the default for the parameter, the gradient and state."""
+
+Matrix: TypeAlias = Annotated[Any, "Matrix"]
+"""The parameter, seen as `(shape[0], -1)`."""
+
+Weights: TypeAlias = Annotated[Any, "Weights"]
+"""State that is a copy of the weights, and is stored as they are."""
+
+Rows: TypeAlias = Annotated[Any, "Rows"]
+"""State with one value per row."""
+
+Cols: TypeAlias = Annotated[Any, "Cols"]
+"""State with one value per column."""
+
+Scalar: TypeAlias = Annotated[Any, "Scalar"]
+"""State with one float64 per parameter."""
+
+Shared: TypeAlias = Annotated[Any, "Shared"]
+"""State with one float64 for the whole optimizer."""

@@ -1,0 +1,105 @@
+"""Chooses a back end for each parameter, and proves each kernel before its first use."""
+
+import importlib
+import warnings
+from typing import Any
+
+import torch
+
+from optdsl.runtime import layouts
+from optdsl.runtime.description import Values
+from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.kernels.runner import UnavailableError
+from optdsl.runtime.kernels.self_check import MakeRunner, check_kernel
+from optdsl.runtime.members import Member
+from optdsl.runtime.options import Options
+from optdsl.runtime.runner import GRADIENT_COLUMN, Work
+from optdsl.runtime.storage import FLOAT_DTYPES
+
+_TITLES = {"c": "C", "triton": "Triton"}
+
+
+def _launcher(backend: str) -> Any:
+    """A module with `load(work)`, which returns a maker of runners or raises UnavailableError, and `FLAT_BLOCK`."""
+    return importlib.import_module(f"optdsl.runtime.{backend}.launcher")
+
+
+def layout_obstacle(member: Member, tensors: dict[int, torch.Tensor], in_rows: bool) -> str | None:
+    """Why no kernel can take these tensors, given by column, if none can. State yet to be made is left out."""
+    param = tensors[0]
+    for column, tensor in tensors.items():
+        if type(tensor) not in layouts.PLAIN_TYPES:
+            return f"a tensor is a {type(tensor).__name__}, whose memory a kernel cannot assume"
+        if tensor.is_conj() or tensor.is_neg():
+            return "a tensor is a lazily conjugated or negated view"
+        if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
+            return f"the gradient has dtype {tensor.dtype}"
+    if any(stored.format.rounding == "stochastic" for stored in member.stored):
+        if member.first_element is None:
+            return "stochastic rounding numbers elements row by row, and this shard is not a run of whole rows"
+        if not param.is_contiguous():
+            return "stochastic rounding numbers elements row by row, and the parameter is not contiguous"
+    if in_rows and not param.is_contiguous():
+        return "the rule works along rows and columns, and the parameter is not contiguous"
+    if not layouts.is_dense(param):
+        return "the parameter has gaps in memory"
+    for column, tensor in tensors.items():
+        if not (layouts.same_order(tensor, param) if tensor.shape == param.shape else tensor.is_contiguous()):
+            return f"the {'gradient' if column == GRADIENT_COLUMN else 'state'} has other strides than the parameter"
+    return None
+
+
+class Backends:
+    """One optimizer's choices. A kernel that failed is not tried, or warned of, again."""
+
+    _proved: set[tuple[Any, Work]] = set()  # noqa: RUF012 - kernels are shared by the whole process
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._chosen: dict[Work, tuple[MakeRunner, str]] = {}
+        self._warned: set[str] = set()
+
+    def choose(self, work: Work, model: Member, values: Values) -> tuple[MakeRunner, str]:
+        """How to make the runner, and the reason for that choice."""
+        if work not in self._chosen:
+            self._chosen[work] = self._choose(work, model, values)
+        return self._chosen[work]
+
+    def _choose(self, work: Work, model: Member, values: Values) -> tuple[MakeRunner, str]:
+        demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
+        if demand == "eager":
+            return EagerRunner, "backend='eager'"
+        if demand != "auto":
+            try:
+                return self._load(demand, work, model, values), f"backend={demand!r}"
+            except UnavailableError as error:
+                raise RuntimeError(f"{work.rule.name}: backend={demand!r} cannot run {model}: {error}") from error
+        candidates = ["triton"] * bool(use_triton or (use_triton is None and device == "cuda")) + ["c"] * (
+            device == "cpu"
+        )
+        reason = "use_triton=False" if device == "cuda" else f"there is no kernel for {device}"
+        for position, backend in enumerate(candidates):
+            try:
+                make_runner = self._load(backend, work, model, values)
+            except UnavailableError as error:
+                reason = f"{_TITLES[backend]} cannot run: {error}"
+                self._warn(work, backend, f"{reason}. Using {_TITLES['c'] if candidates[position + 1 :] else 'eager'}.")
+            else:
+                return (
+                    make_runner,
+                    reason if position else "use_triton=True" if use_triton else f"the default on {device}",
+                )
+        return EagerRunner, reason
+
+    def _load(self, backend: str, work: Work, model: Member, values: Values) -> MakeRunner:
+        launcher = _launcher(backend)
+        make_runner: MakeRunner = launcher.load(work)
+        if (make_runner, work) not in self._proved:
+            check_kernel(work, model, values, make_runner, launcher.FLAT_BLOCK)
+            self._proved.add((make_runner, work))
+        return make_runner
+
+    def _warn(self, work: Work, backend: str, message: str) -> None:
+        if backend not in self._warned:
+            self._warned.add(backend)
+            warnings.warn(f"{work.rule.name}: {message}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Compiles, caches and calls the C kernels."""

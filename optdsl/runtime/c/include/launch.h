@@ -1,0 +1,130 @@
+// The tables of a launch (see kernels/tables.py), and how its blocks are dealt out to threads.
+
+enum { OD_LEAD, OD_ROWS, OD_COLS, OD_ELEMENTS, OD_DOMAINS };
+enum { OD_GRADIENT_FACTOR };
+enum { OD_STEP_COLUMN = 3 };
+enum { OD_SPAN = 256 };  // elements in flight at once, and under one scale of an 8-bit state
+enum { OD_ELEMENTS_PER_THREAD = 16384 };  // less is not worth waking a thread for
+
+typedef struct {
+    int64_t count, threads, geometry_width, slot_count, partials_width;
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    char *const *pointers;
+    const int64_t *geometry;
+    const double *numbers;
+    double *slots;
+    real *scratch;
+    double *partials;
+    const int32_t *owners[OD_DOMAINS];
+    int64_t blocks[OD_DOMAINS], elements[OD_DOMAINS];
+} od_launch;
+
+typedef struct {
+    int64_t numel, lead, rows, cols, tile_rows, first_block, blocks;
+} od_tiling;
+
+typedef struct {
+    int64_t identity, first_element;
+    od_tiling tilings[OD_DOMAINS];
+    int64_t scratch[];
+} od_geometry;
+
+// One parameter of the bucket.
+typedef struct {
+    const od_launch *launch;
+    int64_t position;
+    const od_geometry *geometry;
+    const double *numbers;
+    double *slots;
+} od_member;
+
+// One block: rows `first_row` to `stop_row`, counted through all of the member's matrices.
+typedef struct {
+    int64_t index, lead, first_row, stop_row, cols, numel;
+    double *partials;
+} od_tile;
+
+// Up to OD_SPAN neighbours in a row: `at` counts from the member's start, and `block` counts spans.
+typedef struct {
+    int64_t at, col, block;
+    int count;
+} od_span;
+
+OD_INLINE od_member od_member_at(const od_launch *launch, const int64_t position) {
+    const od_geometry *geometry = (const od_geometry *)(launch->geometry + position * launch->geometry_width);
+    return (od_member){launch, position, geometry, launch->numbers, launch->slots + position * launch->slot_count};
+}
+
+OD_INLINE char *od_pointer(const od_member member, const int column) {
+    return member.launch->pointers[column * member.launch->count + member.position];
+}
+
+OD_INLINE double *od_scalar(const od_member member, const int column) { return (double *)od_pointer(member, column); }
+
+OD_INLINE void od_count_step(const od_member member) { *od_scalar(member, OD_STEP_COLUMN) += 1; }
+
+OD_INLINE real *od_scratch(const od_member member, const int index) {
+    return member.launch->scratch + member.geometry->scratch[index];
+}
+
+OD_INLINE int64_t od_least(const int64_t a, const int64_t b) { return a < b ? a : b; }
+
+OD_INLINE od_span od_span_at(const od_tile tile, const int64_t row, const int64_t col) {
+    const int64_t at = row * tile.cols + col, per_row = (tile.cols + OD_SPAN - 1) / OD_SPAN;
+    const int64_t count = od_least(OD_SPAN, od_least(tile.cols - col, tile.numel - at));
+    return (od_span){at, col, row * per_row + col / OD_SPAN, (int)count};
+}
+
+#define OD_EACH_ROW(row, tile) for (int64_t row = tile.first_row; row < tile.stop_row; row++)
+#define OD_EACH_SPAN(span, tile, row) \
+    for (od_span span = od_span_at(tile, row, 0); span.count > 0; span = od_span_at(tile, row, span.col + OD_SPAN))
+
+// The runtime has checked that no two tensors overlap.
+#ifdef __clang__
+#define OD_EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (int i = 0; i < (count); i++)
+#else
+#define OD_EACH(i, count) _Pragma("GCC ivdep") for (int i = 0; i < (count); i++)
+#endif
+#define OD_EACH_ELEMENT(i, span) OD_EACH(i, span.count)
+
+OD_INLINE void od_run_scalars(const od_launch *launch, void (*program)(od_member)) {
+    for (int64_t position = 0; position < launch->count; position++) program(od_member_at(launch, position));
+}
+
+typedef struct {
+    const od_launch *launch;
+    int domain;
+    void (*sweep)(od_member, od_tile);
+    int64_t share, next;
+} od_queue;
+
+static void od_work(void *argument) {
+    od_queue *queue = argument;
+    const od_launch *launch = queue->launch;
+    const int64_t blocks = launch->blocks[queue->domain];
+    for (int64_t first; (first = __atomic_fetch_add(&queue->next, queue->share, __ATOMIC_RELAXED)) < blocks;) {
+        for (int64_t block = first; block < od_least(first + queue->share, blocks); block++) {
+            const od_member member = od_member_at(launch, launch->owners[queue->domain][block]);
+            const od_tiling *tiling = &member.geometry->tilings[queue->domain];
+            const int64_t index = block - tiling->first_block, per_matrix = tiling->blocks / tiling->lead;
+            const int64_t lead = index / per_matrix, row = index % per_matrix * tiling->tile_rows;
+            const int64_t first_row = lead * tiling->rows + row, rows = od_least(tiling->tile_rows, tiling->rows - row);
+            double *partials = launch->partials + block * launch->partials_width;
+            const od_tile tile = {index, lead, first_row, first_row + rows, tiling->cols, tiling->numel, partials};
+            queue->sweep(member, tile);
+        }
+    }
+}
+
+OD_SHARED void od_run_sweep(
+    const od_launch *launch, const int domain, void (*sweep)(od_member, od_tile), void (*combine)(od_member, int)) {
+    const int64_t threads = od_least(launch->threads, 1 + launch->elements[domain] / OD_ELEMENTS_PER_THREAD / 2);
+    // Long runs of blocks suit the prefetcher, and many of them even out the threads.
+    od_queue queue = {launch, domain, sweep, 1 + od_least(launch->blocks[domain] / (threads * 32), 63), 0};
+    // The whole team or none of it: the OpenMP runtime ends the threads that a smaller team leaves out.
+    if (threads > 1 && launch->parallel) launch->parallel(od_work, &queue, (unsigned)launch->threads, 0);
+    else od_work(&queue);
+    for (int64_t position = 0; combine && position < launch->count; position++) {
+        combine(od_member_at(launch, position), domain);
+    }
+}

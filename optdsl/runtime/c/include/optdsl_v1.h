@@ -1,0 +1,46 @@
+// What a generated kernel includes, and the two functions that the runtime calls.
+#pragma once
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if OD_DOUBLE
+typedef double real;
+#else
+typedef float real;
+#endif
+
+#define OD_INLINE static inline __attribute__((always_inline, unused))
+#define OD_SHARED static __attribute__((noinline, unused))  // compiled once, however many tensors use it
+#define OD_ALIGNED __attribute__((aligned(64)))
+
+#include "arithmetic.h"
+#include "launch.h"
+#include "formats.h"
+#include "tensors.h"
+#include "reductions.h"
+
+static void od_stage(const od_launch *launch, int stage);
+
+void od_run(const od_launch *launch, const int first, const int stop) {
+    for (int stage = first; stage < stop; stage++) od_stage(launch, stage);
+}
+
+static void od_gradient_squares(const od_member member, const od_tile tile) {
+    OD_TENSOR(gradient, 2, FORMAT_2);
+    od_lanes lanes = od_start(OD_SUM);
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) od_add_squares(&lanes, od_open(gradient, span, 1), span.count);
+    }
+    tile.partials[0] = od_finish(OD_SUM, &lanes);
+}
+
+static void od_gradient_squares_combine(const od_member member, const int domain) {
+    member.slots[0] = od_combine(OD_SUM, member, domain, 0);
+}
+
+void od_measure_gradients(const od_launch *launch) {
+    if (FORMAT_2 != OD_ABSENT) od_run_sweep(launch, OD_ELEMENTS, od_gradient_squares, od_gradient_squares_combine);
+}

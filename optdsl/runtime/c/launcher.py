@@ -1,0 +1,141 @@
+"""Loads the C kernel for a bucket, and calls it."""
+
+import ctypes
+import hashlib
+import os
+from array import array
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optdsl.runtime import storage
+from optdsl.runtime.c import toolchain
+from optdsl.runtime.c.cache import load_library
+from optdsl.runtime.description import DOMAINS
+from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
+from optdsl.runtime.kernels.tables import Tiler
+from optdsl.runtime.members import Member
+from optdsl.runtime.runner import Work
+
+# Blocks do not depend on the number of threads, so neither do the bits of a reduction.
+FLAT_BLOCK = 16384
+_FEWEST_ROWS_FOR_COLUMNS = 64  # keeps the partial column sums small beside the parameter
+_TILER = Tiler(
+    FLAT_BLOCK, lambda cols, by_cols: max(FLAT_BLOCK // max(cols, 1), _FEWEST_ROWS_FOR_COLUMNS if by_cols else 1)
+)
+
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True  # the OpenMP runtime would wait for threads that the child does not have
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class _Launch(ctypes.Structure):
+    """`od_launch` in launch.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("count", "threads", "geometry_width", "slot_count", "partials_width")),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("parallel", "pointers", "geometry", "numbers", "slots", "scratch", "partials")
+        ),
+        ("owners", ctypes.c_void_p * len(DOMAINS)),
+        ("blocks", ctypes.c_int64 * len(DOMAINS)),
+        ("elements", ctypes.c_int64 * len(DOMAINS)),
+    )
+
+
+def _address(values: "array[Any]") -> int:
+    return values.buffer_info()[0]
+
+
+class CRunner(KernelRunner):
+    backend = "c"
+
+    def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member]) -> None:
+        super().__init__(work, members, _TILER)
+        tables = self.tables
+        self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(len(members), tables.slot_count)
+        self._library = library
+        blocks = [len(tables.owners[domain]) for domain in DOMAINS]
+        self._partials = array("d", [0.0]) * (max(blocks) * tables.partials_width)
+        self._launch = _Launch(
+            count=len(members),
+            geometry_width=tables.geometry_width,
+            slot_count=tables.slot_count,
+            partials_width=tables.partials_width,
+            parallel=toolchain.parallel_entry(),
+            geometry=_address(tables.geometry),
+            slots=_address(tables.slots),
+            partials=_address(self._partials),
+            owners=tuple(_address(tables.owners[domain]) for domain in DOMAINS),
+            blocks=tuple(blocks),
+            elements=tuple(tables.elements[domain] for domain in DOMAINS),
+        )
+
+    def _arguments(self) -> Any:
+        launch = self._launch
+        launch.threads = 1 if _is_forked else torch.get_num_threads()
+        launch.pointers = _address(self.pointers)
+        launch.scratch = None if self.scratch is None else self.scratch.data_ptr()
+        return ctypes.byref(launch)
+
+    def measure_gradients(self) -> None:
+        self._library.od_measure_gradients(self._arguments())
+
+    def run_stages(self, first: int, stop: int) -> None:
+        numbers = array("d", self.numbers())
+        self._launch.numbers = _address(numbers)
+        self._library.od_run(self._arguments(), first, stop)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    library: ctypes.CDLL
+    backend = CRunner.backend
+
+    def __call__(self, work: Work, members: list[Member]) -> CRunner:
+        return CRunner(self.library, work, members)
+
+
+def load(work: Work) -> _Kernel:
+    if work.device.type != "cpu":
+        raise UnavailableError(f"C kernels run on the CPU, not on {work.device.type}")
+    try:
+        source = (resources.files(work.rule.package or "") / f"{work.method.stem}.c").read_text(encoding="utf-8")
+    except OSError as error:
+        raise UnavailableError(f"the kernel's source is missing from its package: {error}") from None
+    formats = dict(work.formats)
+    flags = {f"IF_{name.upper()}": int(value) for name, value in work.variant._asdict().items()}
+    macros = {name: value for name, value in flags.items() if name in source}  # the others need no kernel of their own
+    macros["OD_DOUBLE"] = int(formats[0].dtype is torch.float64)
+    for column in range(0, 4 + 2 * len(work.rule.own_states), 2):
+        macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
+    defines = tuple(f"-D{name}={value}" for name, value in macros.items())
+    return _build(source, defines, toolchain.find_compiler())
+
+
+@cache
+def _headers() -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(toolchain.INCLUDE.glob("*.h")))
+
+
+@cache
+def _build(source: str, defines: tuple[str, ...], compiler: toolchain.Compiler) -> _Kernel:
+    def compile_to(output: Path) -> None:
+        file = output.with_suffix(".c")
+        file.write_text(source, encoding="utf-8")
+        compiler.compile(file, list(defines), output)
+
+    key = hashlib.sha256(repr((source, _headers(), defines, compiler.identity)).encode()).hexdigest()
+    return _Kernel(load_library(f"{key[:32]}.so", compile_to))

@@ -1,0 +1,77 @@
+"""Finds the system's C compiler and torch's thread pool, and says what identifies both for the cache."""
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from optdsl.runtime.kernels.runner import UnavailableError
+
+INCLUDE = Path(__file__).parent / "include"
+
+# No fused multiply-add and no reassociation, so that every machine gives the same bits.
+_FLAGS = ("-O3", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+_NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64", "ppc64le") else "-march=native"
+_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    identity: str  # the cache key's share, found without starting a process
+
+    def compile(self, source: Path, defines: list[str], output: Path) -> None:
+        arguments = [*self.command, *_FLAGS, f"-I{INCLUDE}", *defines, str(source), "-o", str(output), "-lm"]
+        try:
+            for tuning in ([_NATIVE], []):
+                result = subprocess.run(
+                    [*arguments, *tuning], capture_output=True, text=True, errors="replace", timeout=_SECONDS
+                )
+                if result.returncode == 0 and output.is_file():
+                    return
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise UnavailableError(f"the C compiler {self.command[0]} did not run: {error}") from None
+        detail = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[:200])
+        raise UnavailableError(f"the C compiler {self.command[0]} failed: {detail or 'it gave no reason'}")
+
+
+def find_compiler() -> Compiler:
+    chosen = os.environ.get("CC", "").strip()
+    for words in [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(words[0]):
+            status = Path(path).stat()
+            parts = (os.path.realpath(path), status.st_size, status.st_mtime_ns, words[1:], _FLAGS, cpu_identity())
+            return Compiler((path, *words[1:]), repr(parts))
+    raise UnavailableError(
+        f"there is no C compiler {f'at CC={chosen!r}' if chosen else 'on PATH'}; install gcc or clang"
+    )
+
+
+@cache
+def cpu_identity() -> str:
+    """A home folder may be shared by machines whose instruction sets differ."""
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = []
+        for line in file:
+            if not line.strip():
+                return "".join(lines)
+            if line.startswith(("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa")):
+                lines.append(line)
+    return f"{platform.machine()} {platform.node()}"
+
+
+@cache
+def parallel_entry() -> int:
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch loaded, or 0. A second runtime would fight it."""
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value or 0
+    return 0

@@ -1,0 +1,1 @@
+"""Runs rules as plain torch operations, on any device and layout."""

@@ -1,0 +1,138 @@
+"""The language's operations on tensors and Python numbers alike, for generated eager functions.
+
+Scalars stay Python floats where they can: these are float64 on any device, and cost no kernel launch.
+"""
+
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl import ieee
+
+Value = Any
+
+
+def _tensors(*values: Value) -> list[Tensor]:
+    like = builtins.max((v for v in values if isinstance(v, Tensor)), key=lambda tensor: tensor.ndim)
+    return [v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64).to(like.dtype) for v in values]
+
+
+def _away_from_poles(function: Callable[..., Tensor], *operands: Value, pole_at_zero: bool = False) -> Tensor:
+    """`function`, with no gradient where it is singular: zero times infinity would leak from a side not taken."""
+    result = function(*operands)
+    if not result.requires_grad:
+        return result
+    regular = result.isfinite() & (operands[0] != 0) if pole_at_zero else result.isfinite()
+    safe = (torch.where(regular, v, 1.0) if isinstance(v, Tensor) else v for v in operands)
+    return torch.where(regular, function(*safe), result.detach())
+
+
+def _unary(on_tensor: Callable[[Tensor], Tensor], on_float: Callable[[float], Any]) -> Callable[[Value], Value]:
+    return lambda x: on_tensor(x) if isinstance(x, Tensor) else on_float(x)
+
+
+abs = _unary(torch.abs, ieee.abs)
+cos = _unary(torch.cos, ieee.cos)
+exp = _unary(lambda x: _away_from_poles(torch.exp, x), ieee.exp)
+isfinite = _unary(torch.isfinite, ieee.isfinite)
+log = _unary(lambda x: _away_from_poles(torch.log, x), ieee.log)
+negate = _unary(torch.logical_not, ieee.negate)
+sigmoid = _unary(torch.sigmoid, ieee.sigmoid)
+sign = _unary(torch.sign, ieee.sign)
+sqrt = _unary(lambda x: _away_from_poles(torch.sqrt, x, pole_at_zero=True), ieee.sqrt)
+tanh = _unary(torch.tanh, ieee.tanh)
+bfloat16 = _unary(lambda x: x.bfloat16().to(x.dtype), ieee.bfloat16)
+to_bfloat16 = _unary(lambda x: x.bfloat16() if x.ndim else x.bfloat16().to(x.dtype), ieee.bfloat16)
+indicator = _unary(lambda x: x.to(_widest(x.device)), float)
+neg: Callable[[Value], Value] = operator.neg
+both: Callable[[Value, Value], Value] = operator.and_
+either: Callable[[Value, Value], Value] = operator.or_
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _has_tensor(a: Value, b: Value) -> bool:
+    return isinstance(a, Tensor) or isinstance(b, Tensor)
+
+
+def div(a: Value, b: Value) -> Value:
+    return _away_from_poles(torch.div, a, b) if _has_tensor(a, b) else ieee.div(a, b)
+
+
+def pow(a: Value, b: Value) -> Value:
+    return _away_from_poles(operator.pow, a, b) if _has_tensor(a, b) else ieee.pow(a, b)
+
+
+def mod(a: Value, b: Value) -> Value:
+    return a % b if _has_tensor(a, b) else ieee.mod(a, b)
+
+
+def floordiv(a: Value, b: Value) -> Value:
+    return a // b if _has_tensor(a, b) else ieee.floordiv(a, b)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    if not _has_tensor(y, x):
+        return ieee.atan2(y, x)
+    y, x = _tensors(y, x)
+    return torch.atan2(y.to(x.device) if x.ndim else y, x.to(y.device) if y.ndim else x)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return torch.minimum(*_tensors(a, b)) if _has_tensor(a, b) else ieee.minimum(a, b)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return torch.maximum(*_tensors(a, b)) if _has_tensor(a, b) else ieee.maximum(a, b)
+
+
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    return start + weight * (end - start)  # `torch.lerp` treats infinities otherwise than the kernels do
+
+
+def where(condition: Value, a: Value, b: Value) -> Value:
+    if not isinstance(condition, Tensor):
+        return a if condition else b
+    if not _has_tensor(a, b):
+        a = torch.full((), a, dtype=_widest(condition.device), device=condition.device)
+    return torch.where(condition, *_tensors(a, b))
+
+
+def sum(x: Tensor, dim: int | None) -> Tensor:
+    return x.sum().to(_widest(x.device)) if dim is None else x.sum(dim, keepdim=True)
+
+
+def amax(x: Tensor, dim: int | None) -> Tensor:
+    if not x.numel():
+        return sum(x, dim) - math.inf
+    return x.amax().to(_widest(x.device)) if dim is None else x.amax(dim, keepdim=True)
+
+
+def transpose(x: Tensor) -> Tensor:
+    return x.mT
+
+
+@cache
+def _cpu_multiplies_bfloat16() -> bool:
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    if dtype is torch.bfloat16 and a.is_cpu and not _cpu_multiplies_bfloat16():
+        # The same sums, which torch also takes in fp32, without its slow emulation.
+        return (a.float() @ b.float()).bfloat16()
+    return a.to(dtype) @ b.to(dtype)
+
+
+def turns(count: Value) -> list[float]:
+    return [float(turn) for turn in range(int(count))]

@@ -1,0 +1,68 @@
+"""Questions about where a tensor's elements lie in memory."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+Owner = TypeVar("Owner")
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """(stride, size) of the axes that have a say in the layout."""
+    return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """The number of elements from the first to the last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum(stride * (size - 1) for stride, size in _axes(tensor))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """For a tensor that does not overlap itself: whether it has no gaps."""
+    return _reach(tensor) == tensor.numel()
+
+
+def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.is_contiguous() and b.is_contiguous()) or _axes(a) == _axes(b)
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    reach = 1
+    for stride, size in sorted(_axes(tensor)):
+        if stride < reach:  # the axes interleave, which only counting can settle
+            if _reach(tensor) < tensor.numel():
+                return True
+            places = torch.arange(_reach(tensor)).as_strided(tensor.shape, tensor.stride())
+            return bool(places.unique().numel() < tensor.numel())
+        reach += stride * (size - 1)
+    return False
+
+
+def has_lost_storage(tensor: torch.Tensor) -> bool:
+    """FSDP and offloading free a tensor's storage and keep its shape."""
+    if type(tensor) not in PLAIN_TYPES or not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+        return False
+    return tensor.untyped_storage().nbytes() < (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
+
+
+def sharing_memory(tensors: Iterable[tuple[torch.Tensor, Owner]]) -> list[Owner]:
+    """The owners of tensors whose stretches of memory meet."""
+    stretches = [
+        (tensor.get_device(), tensor.data_ptr(), _reach(tensor) * tensor.element_size(), owner)
+        for tensor, owner in tensors
+        if type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and tensor.numel()
+    ]
+    found: list[Owner] = []
+    furthest, furthest_owner = (-2, 0), None
+    for device, start, length, owner in sorted(stretches, key=lambda stretch: stretch[:2]):
+        if furthest_owner is not None and (device, start) < furthest:
+            found += [furthest_owner, owner]
+        if (device, start + length) > furthest:
+            furthest, furthest_owner = (device, start + length), owner
+    return found

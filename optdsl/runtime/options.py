@@ -1,0 +1,81 @@
+"""The options that every rule has: those of a whole optimizer, and those of a parameter group."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.runtime.description import Rule
+
+BACKENDS = ("auto", "eager", "triton", "c")
+ROUNDINGS = ("nearest", "stochastic", "kahan")
+STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8)
+
+GROUP_DEFAULTS = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+# They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
+NOT_LOADED = ("fused", "foreach", "capturable", "differentiable", "state_dtype", "rounding")
+
+
+def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if isinstance(value, torch.Tensor) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but {name}={value!r}")
+
+
+class GroupOptions(NamedTuple):
+    maximize: bool
+    state_dtype: torch.dtype | None
+    rounding: str
+    rounding_seed: int
+
+
+def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
+    """A hyperparameter of the same name wins over an option."""
+    own = rule.hyperparameters
+    return GroupOptions(*[value if name in own else group.get(name, value) for name, value in GROUP_DEFAULTS.items()])
+
+
+def check_group_options(options: GroupOptions) -> GroupOptions:
+    _require_one_of("maximize", options.maximize, (False, True))
+    _require_one_of("state_dtype", options.state_dtype, STATE_DTYPES)
+    _require_one_of("rounding", options.rounding, ROUNDINGS)
+    if not isinstance(options.rounding_seed, numbers.Integral):
+        raise ValueError(f"rounding_seed must be a whole number, but rounding_seed={options.rounding_seed!r}")
+    return options
+
+
+def check_max_grad_norm(value: Any) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+        raise ValueError(f"max_grad_norm must be a positive number or None, but max_grad_norm={value!r}")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    use_triton: bool | None = None
+    process_group: Any = None
+    fused: bool | None = None
+    foreach: bool | None = None
+    capturable: bool = False
+    differentiable: bool = False
+
+    def __post_init__(self) -> None:
+        _require_one_of("backend", self.backend, BACKENDS)
+        for name in ("use_triton", "fused", "foreach", "capturable", "differentiable"):
+            _require_one_of(name, getattr(self, name), (None, False, True))
+        if self.backend != "auto" and self.use_triton not in (None, self.backend == "triton"):
+            raise ValueError(f"backend={self.backend!r} contradicts use_triton={self.use_triton}")
+        if self.differentiable:
+            raise ValueError(
+                "differentiable=True is not possible for a step that works in place; "
+                "autograd passes through the functional form, `Rule.functional(...).step(...)`"
+            )
+        group = self.process_group
+        if group is not None and not (
+            torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
+        ):
+            raise ValueError(f"process_group must be a ProcessGroup or None, but process_group={group!r}")
+
+    def __deepcopy__(self, memo: object) -> "Options":
+        return self  # a process group cannot be copied, and nothing here changes

@@ -1,0 +1,201 @@
+"""A roster made ready to run: its state created, a runner for each bucket, and the stages that join them."""
+
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+
+from optdsl.runtime import state
+from optdsl.runtime.description import Method, Rule, Values
+from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.exchange import GRADIENT_STAGE, all_reduce, exchange, plan_exchange
+from optdsl.runtime.hyperparameters import Settings
+from optdsl.runtime.options import group_options
+from optdsl.runtime.roster import Assignment, Group, Roster, takes_part
+from optdsl.runtime.runner import GRADIENT_SQUARES, STEP_COLUMN, Inputs, Runner, as_float64
+from optdsl.runtime.torch_code import run_torch_code
+from optdsl.runtime.watch import States, Watch
+
+
+@dataclass
+class Bucket:
+    assignment: Assignment
+    runner: Runner
+    watch: Watch
+    written_columns: list[int]
+
+
+@dataclass
+class Step:
+    """One step's tensors, for each bucket."""
+
+    inputs: list[Inputs]
+    written: list[torch.Tensor]
+
+
+class Schedule:
+    def __init__(self, rule: Rule, method: Method, roster: Roster, groups: Sequence[Group], is_whole: bool) -> None:
+        """`is_whole`: whether the roster is of all the optimizer's parameters."""
+        self._rule = rule
+        self._method = method
+        self.buckets = [self._bucket(assignment) for assignment in roster.assignments]
+        self._seats = {m: (b.runner, i) for b in self.buckets for i, m in enumerate(b.assignment.members)}
+        self._idle = [member.param for member in roster.everyone if member not in self._seats]
+        self._params = [list(group["params"]) for group in groups] if is_whole else None
+        self._options = [group_options(rule, group) for group in groups]
+        # One parameter for each set of facts in each group is enough to see a variant change.
+        self._samples = {(m.group, repr(m.facts)): m for m in roster.everyone}.values()
+        self._versions: list[int] = []
+        self._has_new_state = bool(roster.pending)
+        self._gradient_exchange = plan_exchange(method, GRADIENT_STAGE, roster.everyone)
+        self._exchanges = [plan_exchange(method, stage, roster.everyone) for stage in method.stages]
+        self._totals = {t.key for t in method.totals if any(t.when(member.variant) for member in self._samples)}
+        self._is_coupled = bool(self._totals) or any(self._exchanges)
+        self.backends = frozenset(bucket.runner.backend for bucket in self.buckets)
+        self.obeys_skip = all(bucket.runner.obeys_skip for bucket in self.buckets) and not self._is_coupled
+
+    def _bucket(self, assignment: Assignment) -> Bucket:
+        runner = assignment.make_runner(assignment.work, assignment.members)
+        watch = Watch(assignment.members, self._method.takes_gradient, for_kernel=not isinstance(runner, EagerRunner))
+        names = self._method.stored(assignment.work.variant)
+        columns = [stored.column for stored in assignment.members[0].stored if stored.name in names]
+        return Bucket(assignment, runner, watch, [] if isinstance(runner, EagerRunner) else [*columns, STEP_COLUMN])
+
+    @property
+    def has_totals(self) -> bool:
+        return bool(self._totals)
+
+    def look(
+        self, groups: Sequence[Group], states: States, settings: Sequence[Settings], shared: Values
+    ) -> Step | None:
+        """This step's tensors, or None if the schedule no longer describes the optimizer."""
+        if not self._has_same_groups(groups) or not self._has_same_variants(settings):
+            return None
+        if self._idle and any(takes_part(self._method, param, states) for param in self._idle):
+            return None
+        step = Step([], [])
+        for bucket in self.buckets:
+            if (seen := bucket.watch.look(states)) is None:
+                return None
+            whole, columns, gradient_pointers = seen
+            values = settings[bucket.assignment.group].values
+            step.inputs.append(Inputs(columns, gradient_pointers, values | shared if shared else values))
+            for column in bucket.written_columns:
+                step.written += whole[column] if whole[column] is columns[column] else whole[column] + columns[column]
+        return step
+
+    def _has_same_groups(self, groups: Sequence[Group]) -> bool:
+        if [group_options(self._rule, group) for group in groups] != self._options:
+            return False
+        for group, params in zip(groups, self._params or (), strict=False):
+            if len(group["params"]) != len(params) or not all(map(is_, group["params"], params)):
+                return False
+        return True
+
+    def _has_same_variants(self, settings: Sequence[Settings]) -> bool:
+        versions = [each.version for each in settings]
+        if versions != self._versions:
+            for member in self._samples:
+                values = settings[member.group].values
+                if self._method.variant_of(values | member.facts if member.facts else values) != member.variant:
+                    return False
+            self._versions = versions
+        return True
+
+    def start(self, step: Step) -> None:
+        for bucket, inputs in zip(self.buckets, step.inputs, strict=True):
+            bucket.runner.start(inputs)
+
+    def gradient_squares(self, process_group: Any) -> torch.Tensor:
+        for bucket in self.buckets:
+            bucket.runner.measure_gradients()
+        for collective in self._gradient_exchange:
+            exchange(collective, self._seats)
+        shares = [bucket.runner.total(GRADIENT_SQUARES) for bucket in self.buckets]
+        return _add_up([shares], process_group)[0]
+
+    def run(self, step: Step, factor: torch.Tensor | float, skip: torch.Tensor | None, process_group: Any) -> Values:
+        """Returns the totals, and under the key "" the number of buckets that they are over, on all ranks."""
+        totals: Values = {}
+        for bucket, inputs in zip(self.buckets, step.inputs, strict=True):
+            maximize = self._options[bucket.assignment.group].maximize
+            inputs.gradient_factor, inputs.skip, inputs.totals = -factor if maximize else factor, skip, totals
+        if self._is_coupled or (process_group and self._method.totals):
+            for index in range(len(self._method.stages)):
+                self._run_stage(index, totals, process_group)
+        else:
+            for bucket in self.buckets:
+                bucket.runner.run_alone()
+        torch.autograd.graph.increment_version(step.written)
+        if self._has_new_state:
+            for member in self._seats:
+                member.new = frozenset()
+            self._has_new_state = False
+        return totals
+
+    def _run_stage(self, index: int, totals: Values, process_group: Any) -> None:
+        stage = self._method.stages[index]
+        for bucket in self.buckets:
+            bucket.runner.run_stage(index)
+        for collective in self._exchanges[index]:
+            exchange(collective, self._seats)
+        if stage.totals:
+            runners = [bucket.runner for bucket in self.buckets]
+            shares = [[r.total(total.term) for r in runners if total.when(r.work.variant)] for total in stage.totals]
+            *sums, totals[""] = _add_up([*shares, [len(runners)]], process_group)
+            totals.update(zip((total.key for total in stage.totals), sums, strict=True))
+        if code := stage.torch_code:
+            for member in sorted(self._seats, key=attrgetter("index")):  # in one order on every rank
+                if code.when(member.variant):
+                    runner, position = self._seats[member]
+                    results = run_torch_code(self._method, code, member, partial(runner.read, position))
+                    runner.write([(position, key, value) for key, value in results.items()])
+
+    def finish(self) -> None:
+        for bucket in self.buckets:
+            bucket.runner.finish()
+
+
+def _add_up(shares: list[list[Any]], process_group: Any) -> list[torch.Tensor]:
+    """The sum of each list, over the ranks of `process_group` too."""
+    tensors = (share for share in chain.from_iterable(shares) if isinstance(share, torch.Tensor))
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    sums = [
+        sum((as_float64(share, device) for share in terms[1:]), as_float64(terms[0] if terms else 0.0, device))
+        for terms in shares
+    ]
+    if process_group is None:
+        return sums
+    return list(all_reduce(torch.stack(sums), process_group, torch.distributed.ReduceOp.SUM))
+
+
+def make_pending_state(
+    roster: Roster, states: MutableMapping[torch.Tensor, dict[str, Any]]
+) -> dict[torch.Tensor, dict[str, Any]]:
+    """Returns each changed parameter's former entries. Running out of memory half-way changes nothing."""
+    made: dict[torch.Tensor, dict[str, Any]] = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for member, wanted, found in roster.pending:
+            old = states.get(member.param, {})
+            entries = made.setdefault(member.param, dict(old))
+            for key in state.keys_of(wanted.name) if wanted.key and old else ():
+                entries.pop(key, None)
+            entries |= state.convert(member, found, old, wanted) if found else state.create(member, wanted)
+    former = {param: dict(states.get(param, {})) for param in made}
+    restore_state(made, states)
+    return former
+
+
+def restore_state(
+    entries: dict[torch.Tensor, dict[str, Any]], states: MutableMapping[torch.Tensor, dict[str, Any]]
+) -> None:
+    """In place, because others hold on to a parameter's dict."""
+    for param, new in entries.items():
+        states.setdefault(param, {}).clear()
+        states[param].update(new)
+        if not new:
+            del states[param]

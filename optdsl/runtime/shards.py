@@ -1,0 +1,80 @@
+"""Parameters that are spread over ranks as `DTensor`s: their local parts, and tensors that are spread alike."""
+
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from optdsl.runtime.shapes import Shape
+
+
+def _module() -> Any:
+    """There can be no DTensor until someone else has paid for this import."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, getattr(_module(), "DTensor", ()))
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Needs gradients to be off, or the result is a new view."""
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Sharding | None":
+        return cls(tensor.device_mesh, tuple(tensor.placements)) if is_sharded(tensor) else None
+
+    @property
+    def is_partial(self) -> bool:
+        return any(placement.is_partial() for placement in self.placements)
+
+    def mesh_dims(self, dims: Collection[int]) -> tuple[int, ...]:
+        """The dimensions of the mesh that cut any of a tensor's `dims`."""
+        cuts = (getattr(placement, "dim", None) for placement in self.placements)
+        return tuple(index for index, dim in enumerate(cuts) if dim in dims and self.mesh.size(index) > 1)
+
+    def only(self, dims: Collection[int]) -> "Sharding":
+        """For a tensor that has just these of the parameter's dimensions."""
+        replicate = _module().Replicate()
+        return Sharding(self.mesh, tuple(p if getattr(p, "dim", None) in dims else replicate for p in self.placements))
+
+    def wrap(self, part: torch.Tensor, shape: Shape) -> torch.Tensor:
+        stride = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        dtensor = _module().DTensor
+        wrapped: torch.Tensor = dtensor.from_local(
+            part, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
+        )
+        return wrapped
+
+    def part_of(self, tensor: Any) -> torch.Tensor:
+        """This rank's part of a DTensor, or of a tensor that every rank has whole."""
+        if not is_sharded(tensor):
+            tensor = _module().distribute_tensor(tensor, self.mesh, self.placements, src_data_rank=None)
+        elif tuple(tensor.placements) != self.placements:
+            tensor = tensor.redistribute(self.mesh, self.placements)
+        return local(tensor)
+
+    def first_element(self, shape: Shape) -> int | None:
+        """Where this rank's part starts in the whole tensor, or None if it is not one stretch of it."""
+        start, rows = 0, math.prod(shape[:1])
+        for index in self.mesh_dims(range(len(shape))):
+            if type(self.placements[index]) is not _module().Shard or self.placements[index].dim != 0:
+                return None
+            chunk = -(-rows // self.mesh.size(index))
+            before = min(chunk * self.mesh.get_local_rank(index), rows)
+            start, rows = start + before, min(chunk, rows - before)
+        return start * math.prod(shape[1:])

@@ -1,0 +1,49 @@
+"""Version 1 of what built packages import. They outlive the compiler that wrote them, so it never shrinks."""
+
+from optdsl.interface import Fact, Question
+from optdsl.runtime.description import (
+    Check,
+    IsNew,
+    Method,
+    Reduction,
+    Rule,
+    Scratch,
+    SharedState,
+    Stage,
+    State,
+    Sweep,
+    TorchCode,
+    Total,
+    Values,
+    always,
+    never,
+)
+from optdsl.runtime.eager.frame import Frame
+from optdsl.runtime.hyperparameters import REQUIRED, Items, Number
+from optdsl.runtime.optimizer import Params, RuleOptimizer
+
+__all__ = [
+    "REQUIRED",
+    "Check",
+    "Fact",
+    "Frame",
+    "IsNew",
+    "Items",
+    "Method",
+    "Number",
+    "Params",
+    "Question",
+    "Reduction",
+    "Rule",
+    "RuleOptimizer",
+    "Scratch",
+    "SharedState",
+    "Stage",
+    "State",
+    "Sweep",
+    "TorchCode",
+    "Total",
+    "Values",
+    "always",
+    "never",
+]

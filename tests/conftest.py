@@ -1,0 +1,17 @@
+"""Settings for the whole suite: a kernel cache of its own, and Triton's interpreter where there is no GPU."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ.setdefault("OPTDSL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "optdsl"))
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
