@@ -1,0 +1,42 @@
+# `make demo` and `make test` set up all that they need in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Every install repeats the pins, so that no other package can replace them.
+PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
+
+.PHONY: demo test lint docs
+
+demo: $(VENV)/.installed-demo
+	$(BIN)/optdsl build
+	$(BIN)/python examples/demo.py
+
+# Two workers with a thread each: OpenMP threads that spin would take the cores from the other worker.
+test: $(VENV)/.installed-test
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/optdsl build --check
+
+docs: $(VENV)/.installed-demo
+	$(BIN)/python -m optdsl.report.catalogue docs/catalogue.md
+
+$(VENV)/.installed-demo: EXTRAS := plot
+$(VENV)/.installed-test: EXTRAS := plot,test,references
+$(VENV)/.installed-lint: EXTRAS := plot,lint
+$(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
+	@echo "Installing torch, then optdsl[$(EXTRAS)], in $(VENV)"
+	$(PIP) "torch==2.13.0"
+	$(PIP) $(PINS) --editable ".[$(EXTRAS)]"
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "optdsl needs Python 3.11 or later, but '$(PYTHON)' is $$($(PYTHON) --version 2>/dev/null || echo 'too old or missing')."; \
+		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
+	$(PYTHON) -m venv $(VENV)
