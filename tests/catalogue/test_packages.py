@@ -1,0 +1,232 @@
+"""Rules against the packages that people use for them: arguments, defaults, results and state."""
+
+import functools
+import inspect
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from optdsl import optim
+from tests.catalogue.problem import SHAPES, assert_same_path, assert_same_state, case_id, float64_scalars, start, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:::adopt.adopt")  # It calls deprecated parts of torch.
+
+ADAM = {"lr": 0.02, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}
+AVERAGING = {"warmup_steps": 10, "r": 0.5, "weight_lr_power": 1.0}
+OPTIONS = {"params", "kwargs", "maximize", "foreach", "fused", "capturable", "differentiable", "use_triton"}
+
+
+def unchanged(cls, params, **kwargs):
+    return cls(params, **kwargs)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`lacks` are the package's arguments that we do not take. It is None where we take another source's."""
+
+    path: str
+    others: list
+    lacks: set | None = field(default_factory=set)
+    build: object = unchanged
+    same_state: bool = True
+    tolerance: float = 1e-9
+    shapes: tuple = tuple(SHAPES)
+
+    def load(self):
+        module, name = self.path.split(":")
+        return getattr(pytest.importorskip(module, reason="needs the `references` extra"), name)
+
+
+def adan(cls, params, no_prox=False, **kwargs):
+    return cls(params, weight_decouple=no_prox, **kwargs)
+
+
+def ademamix(cls, params, alpha=2.0, alpha_warmup=None, beta3_warmup=None, **kwargs):
+    assert alpha_warmup == beta3_warmup
+    return cls(params, alpha=alpha, t_alpha_beta3=alpha_warmup, weight_decouple=True, **kwargs)
+
+
+def adopt(cls, params, clip_exp=0.25, **kwargs):
+    return cls(params, clip_lambda=None if clip_exp is None else lambda step: step**clip_exp, **kwargs)
+
+
+def mars(cls, params, lr=3e-3, lr_1d_factor=1.0, **kwargs):
+    return cls(params, lr=lr, lr_1d=lr * lr_1d_factor, **kwargs)
+
+
+def normuon(cls, params, **kwargs):
+    return cls([{"params": params, "use_muon": True}], **kwargs)
+
+
+def sophia(cls, params, bs=5120, **kwargs):
+    optimizer = cls(params, **kwargs)
+    optimizer.step = functools.partial(optimizer.step, bs=bs)
+    return optimizer
+
+
+REFERENCES = {
+    "Lion": Reference(
+        "lion_pytorch:Lion",
+        [{"lr": 0.01, "betas": (0.8, 0.95), "weight_decay": 0.1}],
+        lacks={"decoupled_weight_decay"},
+    ),
+    "AdaBelief": Reference(
+        "adabelief_pytorch:AdaBelief",
+        [
+            {**ADAM, "rectify": False, "amsgrad": True, "weight_decouple": False},
+            {**ADAM, "weight_decay": 0.01, "fixed_decay": True, "degenerated_to_sgd": False},
+        ],
+        lacks={"print_change_log"},
+    ),
+    "Adan": Reference(
+        "pytorch_optimizer:Adan",
+        [{**ADAM, "betas": (0.9, 0.8, 0.95)}, {"weight_decay": 0.1, "no_prox": True}],
+        lacks=None,
+        build=adan,
+        same_state=False,
+    ),
+    "AdEMAMix": Reference(
+        "pytorch_optimizer:AdEMAMix",
+        [
+            {**ADAM, "betas": (0.8, 0.95, 0.99), "alpha": 4.0, "alpha_warmup": 20, "beta3_warmup": 20},
+            {"betas": (0.0, 0.95, 0.99)},
+        ],
+        lacks=None,
+        build=ademamix,
+        same_state=False,
+    ),
+    "AdamP": Reference("adamp:AdamP", [{**ADAM, "delta": 0.2, "wd_ratio": 0.3, "nesterov": True}]),
+    "ADOPT": Reference(
+        "adopt:ADOPT",
+        [{**ADAM, "clip_exp": 0.1}, {**ADAM, "clip_exp": None, "decouple": True}],
+        lacks={"clip_lambda"},
+        build=adopt,
+    ),
+    "MARS": Reference(
+        "pytorch_optimizer:MARS",
+        [
+            {"gamma": 0.1, "lr_1d_factor": 0.5, "betas_1d": (0.7, 0.9), "weight_decay": 0.1, "weight_decay_1d": 0.2},
+            {"lr": 0.01, "betas": (0.8, 0.95), "mars_type": "lion", "optimize_1d": True},
+        ],
+        lacks={"lr_1d", "weight_decouple", "fixed_decay", "ams_bound", "cautious"},
+        build=mars,
+        # The package adds 1e-15 under the root and eps before it debiases. The paper does neither.
+        tolerance=1e-4,
+    ),
+    "NovoGrad": Reference(
+        "pytorch_optimizer:NovoGrad",
+        [{**ADAM, "grad_averaging": True}, {"weight_decay": 0.01, "weight_decouple": True, "fixed_decay": True}],
+    ),
+    "StableAdamW": Reference(
+        "optimi:StableAdamW",
+        [{**ADAM, "eps": 0.05}, {**ADAM, "weight_decay": 1e-4, "decouple_lr": True, "max_lr": 0.02}],
+        lacks={"kahan_sum", "triton", "gradient_release"},
+        build=lambda cls, params, lr=1e-3, **kwargs: cls(params, lr=lr, triton=False, **kwargs),
+    ),
+    "AdamAtan2": Reference(
+        "adam_atan2_pytorch:AdamAtan2",
+        [{"lr": 0.01, "betas": (0.8, 0.95), "weight_decay": 0.1, "a": 2.0, "b": 3.0}],
+        lacks={"regen_reg_rate", "decoupled_wd", "cautious_wd", "cautious_factor"},
+    ),
+    "CAME": Reference(
+        "came_pytorch:CAME",
+        [{"lr": 0.002, "eps": (1e-3, 1e-4), "clip_threshold": 2.0, "betas": (0.8, 0.9, 0.95), "weight_decay": 0.1}],
+        build=lambda cls, params, lr=2e-4, **kwargs: cls(params, lr=lr, **kwargs),
+    ),
+    "NorMuon": Reference(
+        "pytorch_optimizer:NorMuon",
+        [{"lr": 0.01, "weight_decay": 0.1, "momentum": 0.8, "beta2": 0.7, "nesterov": False, "ns_steps": 3}],
+        lacks=None,
+        build=normuon,
+        tolerance=0.04,  # The iteration is in bfloat16, where the order of the roundings shows.
+        shapes=SHAPES[:3],
+    ),
+    "SophiaG": Reference(
+        "sophia_opt:SophiaG",
+        [{"lr": 0.01, "betas": (0.8, 0.9), "rho": 0.5, "weight_decay": 0.2, "bs": 64}],
+        build=sophia,
+    ),
+    "AdamWScheduleFree": Reference("schedulefree:AdamWScheduleFree", [{**ADAM, **AVERAGING}], same_state=False),
+    "SGDScheduleFree": Reference(
+        "schedulefree:SGDScheduleFree",
+        [{"lr": 0.1, "momentum": 0.7, "weight_decay": 0.1, **AVERAGING}],
+        same_state=False,
+    ),
+    "Prodigy": Reference(
+        "prodigyopt:Prodigy",
+        [
+            {**ADAM, "lr": 0.8, "beta3": 0.9, "use_bias_correction": True, "safeguard_warmup": True, "d0": 1e-3},
+            {"betas": (0.0, 0.99), "weight_decay": 0.1, "decouple": False, "d_coef": 0.5, "growth_rate": 1.3},
+        ],
+        lacks={"fsdp_in_use", "slice_p"},
+    ),
+}
+CASES = [(name, kwargs) for name, reference in REFERENCES.items() for kwargs in [{}, *reference.others]]
+
+
+def run_reference(name, kwargs):
+    reference = REFERENCES[name]
+    with float64_scalars():
+        optimizer = reference.build(reference.load(), start(reference.shapes), **kwargs)
+        return optimizer, train(optimizer)
+
+
+@pytest.mark.parametrize("name", [name for name, reference in REFERENCES.items() if reference.lacks is not None])
+def test_arguments_and_defaults(name):
+    ours, theirs = (inspect.signature(cls).parameters for cls in (getattr(optim, name), REFERENCES[name].load()))
+    assert theirs.keys() - ours.keys() - OPTIONS == REFERENCES[name].lacks
+    shared = [argument for argument in theirs if argument in ours.keys() - OPTIONS]
+    assert [argument for argument in ours if argument in shared] == shared
+    for argument in shared:
+        required = argument == "lr" and theirs["lr"].default in (None, inspect.Parameter.empty)
+        assert required or ours[argument].default == theirs[argument].default, argument
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+@pytest.mark.parametrize(("name", "kwargs"), CASES, ids=case_id)
+def test_results_and_state(name, kwargs, backend):
+    reference = REFERENCES[name]
+    theirs, expected = run_reference(name, kwargs)
+    ours = getattr(optim, name)(start(reference.shapes), backend=backend, **kwargs)
+    assert_same_path(train(ours), expected, reference.tolerance)
+    assert ours.backends_used == {backend}
+    if reference.same_state:
+        assert_same_state(ours, theirs, reference.tolerance)
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_float32_kernels(name):
+    reference = REFERENCES[name]
+    # Prodigy measures its first steps, and at the default of 1e-6 float32 weights keep one digit of them.
+    kwargs = {"d0": 1e-3} if name == "Prodigy" else {}
+    ours = getattr(optim, name)(start(reference.shapes, torch.float32), backend="c", **kwargs)
+    assert_same_path(train(ours), run_reference(name, kwargs)[1], max(reference.tolerance, 1e-3))
+    assert ours.backends_used == {"c"}
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
+def test_schedule_free_switches_weights_once_per_mode(name, backend):
+    theirs, expected = run_reference(name, {})
+    ours = getattr(optim, name)(start(), backend=backend)
+    params = train(ours)
+    for mode in ["eval", "eval", "train", "train"]:
+        getattr(ours, mode)()
+        getattr(theirs, mode)()
+        assert_same_path(params, expected, 1e-9)
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+def test_prodigy_shares_its_estimate_between_groups_and_skips_a_frozen_one(backend):
+    def groups():
+        params = start()
+        return [{"params": params[:2]}, {"params": params[2:4], "weight_decay": 0.1}, {"params": params[4:], "lr": 0.0}]
+
+    ours, theirs = optim.Prodigy(groups(), backend=backend), REFERENCES["Prodigy"].load()(groups())
+    params = train(ours)
+    assert_same_path(params[:4], train(theirs)[:4], 1e-9)
+    assert params[4] == start()[4]
+    assert theirs.param_groups[0]["d"] > 1e-3
+    for group in ours.param_groups:
+        assert float(group["d"]) == pytest.approx(theirs.param_groups[0]["d"], rel=1e-9)

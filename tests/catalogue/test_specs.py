@@ -1,0 +1,124 @@
+"""What holds for the catalogue as a whole: every rule has a reference, a manual entry and a short body."""
+
+import ast
+import doctest
+import inspect
+import re
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from optdsl import optim
+from tests.catalogue import record, test_golden, test_packages, test_torch_optim
+from tests.catalogue.problem import gradient, start
+
+RULES = {
+    node.name: node
+    for path in sorted((Path(__file__).parents[2] / "specs").glob("*.py"))
+    for node in ast.parse(path.read_text()).body
+    if isinstance(node, ast.FunctionDef) and any(ast.unparse(d).startswith("rule") for d in node.decorator_list)
+}
+
+
+def body_lines(node):
+    """Lines of code after the docstring, assertions included."""
+    return len("\n".join(ast.unparse(statement) for statement in node.body[1:]).splitlines())
+
+
+def test_every_rule_is_compared_with_an_outside_reference():
+    compared = {
+        *test_golden.SIGNATURES,
+        *test_torch_optim.OTHER_HYPERPARAMETERS,
+        *test_packages.REFERENCES,
+        *record.SOURCES,
+    }
+    assert compared == RULES.keys()
+
+
+def test_the_median_rule_has_at_most_ten_lines():
+    assert statistics.median(map(body_lines, RULES.values())) <= 10
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_docstring_has_its_sections_and_explains_each_argument(name):
+    text = inspect.getdoc(getattr(optim, name))
+    assert re.findall(r"^(\w+):$", text, re.MULTILINE)[:3] == ["Args", "Example", "Reference"]
+    documented = re.findall(r"^    (\w+): ", text[text.index("Args:") : text.index("Example:")], re.MULTILINE)
+    assert documented == [argument.arg for argument in RULES[name].args.kwonlyargs]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_example_runs(name):
+    cls = getattr(optim, name)
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(cls), {name: cls}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_numeric_argument_is_checked(name):
+    # torch.optim accepts any value for the first five, and any power is meaningful for the rest.
+    unchecked = {"dampening", "lambd", "t0", "step_sizes", "ns_coefficients", "r", "weight_lr_power", "clip_exp"}
+    cls = getattr(optim, name)
+    for argument in {argument.arg for argument in RULES[name].args.kwonlyargs} - unchecked:
+        default = inspect.signature(cls).parameters[argument].default
+        if isinstance(default, bool | str) or default is None or (name, argument) == ("ASGD", "alpha"):
+            continue
+        wrong = 1.5 if argument == "beta2_decay" else (*default[:-1], -1.0) if isinstance(default, tuple) else -1
+        with pytest.raises(ValueError, match=argument):
+            cls(start([(2, 2)]), **{argument: wrong})
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "culprit"),
+    [
+        ("SGD", {"nesterov": True}, "momentum"),
+        ("Lars", {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, "dampening"),
+        ("Lamb", {"scale_clip": (2.0, 1.0)}, "scale_clip"),
+        ("Lars", {"scale_clip": -1.0}, "scale_clip"),
+        ("RaLars", {"scale_clip": (0.0, 1.0, 2.0)}, "scale_clip"),
+        ("RAdam", {"rho_threshold": 3.0}, "rho_threshold"),
+        ("AdamW", {"betas": (0.9, 1.0)}, "betas"),
+        ("Adan", {"betas": (0.9, 0.99)}, "betas"),
+        ("Muon", {"adjust_lr_fn": "adamw"}, "adjust_lr_fn"),
+        ("MARS", {"mars_type": "shampoo"}, "mars_type"),
+        ("StableAdamW", {"decouple_lr": True}, "max_lr"),
+        ("TAdam", {"dof": 0.0}, "dof"),
+        ("AdEMAMix", {"alpha_warmup": 0}, "alpha_warmup"),
+        ("Prodigy", {"beta3": 2.0}, "beta3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_arguments_that_cannot_work_are_refused_by_name(name, kwargs, culprit):
+    with pytest.raises(ValueError, match=culprit):
+        getattr(optim, name)(start([(2, 2)]), **kwargs)
+
+
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+def test_a_vector_is_refused_by_name_where_a_matrix_is_needed(name):
+    with pytest.raises(ValueError, match="bias"):
+        getattr(optim, name)(torch.nn.Linear(3, 2).named_parameters())
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+def test_muon_takes_a_convolution_as_one_row_per_channel(backend):
+    (filters,), (matrix,) = start([(14, 3, 2, 2)]), start([(14, 12)])
+    optimizer = optim.Muon([filters, matrix], lr=0.1, backend=backend)
+    for step in range(3):
+        matrix.grad = gradient(matrix, 2, step)
+        filters.grad = matrix.grad.view_as(filters).clone()
+        optimizer.step()
+    assert optimizer.backends_used == {backend}
+    torch.testing.assert_close(filters.flatten(1), matrix, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+def test_centered_rmsprop_stays_finite_on_a_constant_gradient(backend):
+    (p,) = start([(64,)], torch.float32)
+    p.grad = p.detach().clone()
+    optimizer = optim.RMSprop([p], alpha=0.6, centered=True, momentum=0.5, backend=backend)
+    for _ in range(60):
+        optimizer.step()
+    assert p.isfinite().all()
