@@ -12,7 +12,7 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "rho": ("number",), "eps": ("number",), "weight_decay": ("number",)},
-    states={"square_avg": runtime.State("elements", "signed"), "acc_delta": runtime.State("elements", "signed")},
+    states={"square_avg": runtime.State("elements", "quadratic"), "acc_delta": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",

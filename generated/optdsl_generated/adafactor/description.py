@@ -21,7 +21,7 @@ RULE = runtime.Rule(
     states={
         "row_var": runtime.State("rows", "signed"),
         "col_var": runtime.State("cols", "signed"),
-        "variance": runtime.State("elements", "signed"),
+        "variance": runtime.State("elements", "quadratic"),
     },
     methods=(
         runtime.Method(

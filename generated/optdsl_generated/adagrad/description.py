@@ -18,7 +18,7 @@ RULE = runtime.Rule(
         "initial_accumulator_value": ("number",),
         "eps": ("number",),
     },
-    states={"sum": runtime.State("elements", "signed")},
+    states={"sum": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",

@@ -21,8 +21,8 @@ RULE = runtime.Rule(
     },
     states={
         "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
-        "max_exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "max_exp_avg_sq": runtime.State("elements", "quadratic"),
     },
     methods=(
         runtime.Method(

@@ -18,7 +18,7 @@ RULE = runtime.Rule(
         "a": ("number",),
         "b": ("number",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "signed")},
+    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",

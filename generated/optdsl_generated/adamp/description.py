@@ -20,7 +20,7 @@ RULE = runtime.Rule(
         "wd_ratio": ("number",),
         "nesterov": ("bool",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "signed")},
+    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",

@@ -22,7 +22,7 @@ RULE = runtime.Rule(
     },
     states={
         "z": runtime.State("weights", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
         "lr_max": runtime.State("scalar", "signed"),
         "weight_sum": runtime.State("scalar", "signed"),
     },

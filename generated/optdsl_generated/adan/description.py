@@ -20,7 +20,7 @@ RULE = runtime.Rule(
     },
     states={
         "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
         "exp_avg_diff": runtime.State("elements", "signed"),
         "neg_pre_grad": runtime.State("elements", "signed"),
     },

@@ -23,7 +23,7 @@ RULE = runtime.Rule(
     states={
         "exp_avg_fast": runtime.State("elements", "signed"),
         "exp_avg_slow": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
     },
     methods=(
         runtime.Method(

@@ -24,7 +24,7 @@ RULE = runtime.Rule(
         "exp_avg_sq_col": runtime.State("cols", "signed"),
         "exp_avg_res_row": runtime.State("rows", "signed"),
         "exp_avg_res_col": runtime.State("cols", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
     },
     methods=(
         runtime.Method(

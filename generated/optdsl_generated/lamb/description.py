@@ -19,7 +19,7 @@ RULE = runtime.Rule(
         "scale_clip": ("number", "tuple", "none"),
         "bias_correction": ("bool",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "signed")},
+    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",

@@ -25,7 +25,7 @@ RULE = runtime.Rule(
     },
     states={
         "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
         "last_grad": runtime.State("elements", "signed"),
     },
     methods=(

@@ -22,7 +22,7 @@ RULE = runtime.Rule(
     states={
         "mu_product": runtime.State("scalar", "signed"),
         "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
     },
     methods=(
         runtime.Method(

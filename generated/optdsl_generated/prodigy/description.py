@@ -26,7 +26,7 @@ RULE = runtime.Rule(
     },
     states={
         "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic"),
         "s": runtime.State("elements", "signed"),
         "p0": runtime.State("weights", "signed"),
         "d": runtime.State("shared", "signed"),

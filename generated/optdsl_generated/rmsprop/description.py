@@ -20,7 +20,7 @@ RULE = runtime.Rule(
         "centered": ("bool",),
     },
     states={
-        "square_avg": runtime.State("elements", "signed"),
+        "square_avg": runtime.State("elements", "quadratic"),
         "momentum_buffer": runtime.State("elements", "signed"),
         "grad_avg": runtime.State("elements", "signed"),
     },

@@ -18,7 +18,7 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
         "bs": ("number",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "hessian": runtime.State("elements", "signed")},
+    states={"exp_avg": runtime.State("elements", "signed"), "hessian": runtime.State("elements", "quadratic")},
     methods=(
         runtime.Method(
             name="step",
