@@ -44,9 +44,13 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
+def has_address(tensor: torch.Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda)
+
+
 def has_lost_storage(tensor: torch.Tensor) -> bool:
     """FSDP and offloading free a tensor's storage and keep its shape."""
-    if type(tensor) not in PLAIN_TYPES or not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+    if not has_address(tensor) or not tensor.numel():
         return False
     return tensor.untyped_storage().nbytes() < (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
 
@@ -56,7 +60,7 @@ def sharing_memory(tensors: Iterable[tuple[torch.Tensor, Owner]]) -> list[Owner]
     stretches = [
         (tensor.get_device(), tensor.data_ptr(), _reach(tensor) * tensor.element_size(), owner)
         for tensor, owner in tensors
-        if type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and tensor.numel()
+        if has_address(tensor) and tensor.numel()
     ]
     found: list[Owner] = []
     furthest, furthest_owner = (-2, 0), None

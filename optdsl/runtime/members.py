@@ -27,6 +27,7 @@ class Member:
     facts: Values = field(default_factory=dict)
     variant: Variant = None
     stored: tuple[Stored, ...] = ()  # the parameter, then the state of this variant
+    shares_memory: bool = False  # with another member, so that the order of their updates matters
     new: frozenset[str] = frozenset()  # state that the coming step creates
 
     def __post_init__(self) -> None:

@@ -56,6 +56,7 @@ def enlist(
     for number, group in enumerate(groups[first:], first):
         options, names = check_group_options(group_options(rule, group)), group.get("param_names", ())
         alike: dict[tuple[Any, ...], Member] = {}
+        forms: dict[tuple[Stored, ...], tuple[Stored, ...]] = {}
         for position, param in enumerate(group["params"]):
             index += 1
             if only is not None and param is not only:
@@ -67,6 +68,7 @@ def enlist(
             model = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
             if model is member:
                 _describe(member, method, group, values[number])
+                member.stored = forms.setdefault(member.stored, member.stored)  # so that identity tells equality
             member.facts, member.variant, member.stored = model.facts, model.variant, model.stored
             if layouts.overlaps_itself(shards.local(param)):
                 raise ValueError(f"{rule.name}: {member} overlaps itself in memory, as `expand` does; clone it")
@@ -114,11 +116,12 @@ def draw_up(
     for member, columns in tensors.items():
         in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in member.stored)
         obstacle = layout_obstacle(member, columns, in_rows)
-        if member in overlapping and not obstacle:
+        member.shares_memory = member in overlapping
+        if member.shares_memory and not obstacle:
             obstacle = "it shares memory with another parameter or state"
         gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
-        key = (member.group, member.variant, member.device, member.dtype, gradient_dtype, obstacle)
-        key += (member.stored, member.sharding is None)  # type: ignore[assignment]
+        key: tuple[Any, ...] = (member.group, member.variant, member.device, member.dtype, gradient_dtype, obstacle)
+        key += (id(member.stored), member.sharding is None)
         if key not in assignments:
             formats = [(stored.column, stored.format) for stored in member.stored]
             formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []

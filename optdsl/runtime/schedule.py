@@ -16,7 +16,7 @@ from optdsl.runtime.exchange import GRADIENT_STAGE, all_reduce, exchange, plan_e
 from optdsl.runtime.hyperparameters import Settings
 from optdsl.runtime.options import group_options
 from optdsl.runtime.roster import Assignment, Group, Roster, takes_part
-from optdsl.runtime.runner import GRADIENT_SQUARES, STEP_COLUMN, Inputs, Runner, as_float64
+from optdsl.runtime.runner import GRADIENT_SQUARES, Inputs, Runner, as_float64
 from optdsl.runtime.torch_code import run_torch_code
 from optdsl.runtime.watch import States, Watch
 
@@ -60,10 +60,10 @@ class Schedule:
 
     def _bucket(self, assignment: Assignment) -> Bucket:
         runner = assignment.make_runner(assignment.work, assignment.members)
-        watch = Watch(assignment.members, self._method.takes_gradient, for_kernel=not isinstance(runner, EagerRunner))
+        watch = Watch(assignment.members, self._method.takes_gradient)
         names = self._method.stored(assignment.work.variant)
         columns = [stored.column for stored in assignment.members[0].stored if stored.name in names]
-        return Bucket(assignment, runner, watch, [] if isinstance(runner, EagerRunner) else [*columns, STEP_COLUMN])
+        return Bucket(assignment, runner, watch, [] if isinstance(runner, EagerRunner) else columns)
 
     @property
     def has_totals(self) -> bool:
@@ -120,6 +120,9 @@ class Schedule:
 
     def run(self, step: Step, factor: torch.Tensor | float, skip: torch.Tensor | None, process_group: Any) -> Values:
         """Returns the totals, and under the key "" the number of buckets that they are over, on all ranks."""
+        # Now, and not after the kernels have swept these objects out of the CPU's caches.
+        torch.autograd.graph.increment_version(step.written)
+        step.written.clear()
         totals: Values = {}
         for bucket, inputs in zip(self.buckets, step.inputs, strict=True):
             maximize = self._options[bucket.assignment.group].maximize
@@ -130,7 +133,6 @@ class Schedule:
         else:
             for bucket in self.buckets:
                 bucket.runner.run_alone()
-        torch.autograd.graph.increment_version(step.written)
         if self._has_new_state:
             for member in self._seats:
                 member.new = frozenset()

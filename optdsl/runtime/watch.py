@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -14,9 +13,11 @@ from optdsl.runtime.runner import GRADIENT_COLUMN, STEP_COLUMN, Columns
 
 States = Mapping[torch.Tensor, dict[str, Any]]
 
+# Mapping unbound methods over lists keeps the loop over tensors in C.
 _gradient = attrgetter("grad")
 _data_ptr = torch.Tensor.data_ptr
-# A freed storage's address is null, so a view into it has an address no larger than its offset.
+_offset = torch.Tensor.storage_offset
+# A freed storage's address is null, so a view into it has its offset for an address.
 _SUSPICIOUSLY_LOW = 1 << 40
 
 
@@ -24,72 +25,94 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
+def _cannot_confirm(*tensors: torch.Tensor) -> bool:
+    return False
+
+
 def _quick_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's guards compare all of `_layout` in C++. They are private, so they may only ever confirm."""
     with suppress(Exception):
-        guards: Any = torch._C._dynamo.guards
-        check: Callable[..., bool] = guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         return check
-    return lambda *tensors: False
+    return _cannot_confirm
 
 
 class Watch:
-    """Holds no state and no gradient, so whoever drops or offloads one really frees it."""
+    """Holds no state but the counts, and no gradient, so whoever drops or offloads one really frees it."""
 
-    def __init__(self, members: list[Member], takes_gradient: bool, *, for_kernel: bool) -> None:
+    def __init__(self, members: list[Member], takes_gradient: bool) -> None:
         self._members = members
         self._params = [member.param for member in members]
         self._takes_gradient = takes_gradient
-        self._for_kernel = for_kernel
         self._is_sharded = members[0].sharding is not None
         keys = {STEP_COLUMN: "step"}
         for stored in members[0].stored:
-            keys |= {c: key for c, key in enumerate((stored.key, stored.extra_key), stored.column) if key}
+            keys |= {column: key for column, key in enumerate((stored.key, stored.extra_key), stored.column) if key}
         self._getters = {column: itemgetter(key) for column, key in keys.items()}
         self._layouts: list[tuple[Any, ...]] = []
         self._pointers: list[int] = []
+        self._has_addresses = False
+        self._confirm: Callable[..., bool] = _cannot_confirm
 
     def look(self, states: States) -> tuple[Columns, Columns, list[int]] | None:
         """The tensors, their local parts and the gradients' addresses; None if anything but those addresses changed."""
+        if not self._layouts:
+            self._remember(self._gather(states)[1])
         try:
-            entries: list[Any] = list(map(states.get, self._params))
-            whole = {0: self._params} | {column: list(map(get, entries)) for column, get in self._getters.items()}
-            columns = {c: list(map(shards.local, ts)) for c, ts in whole.items()} if self._is_sharded else dict(whole)
-            tensors = list(chain.from_iterable(columns.values()))
-            pointers = list(map(_data_ptr, tensors)) if self._for_kernel else []
-            if self._takes_gradient:
-                gradients = (
-                    map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params)
-                )
-                columns[GRADIENT_COLUMN] = list(gradients)
-                tensors += columns[GRADIENT_COLUMN]
-            if not self._layouts:
-                self._layouts, self._pointers = list(map(_layout, tensors)), pointers
-                self._check = _quick_check(tensors) if self._for_kernel else lambda *tensors: False
-            elif pointers != self._pointers or not self._is_unchanged(tensors):
+            whole, columns = self._gather(states)
+            if not self._has_addresses:
+                return (whole, columns, []) if list(map(_layout, _joined(columns))) == self._layouts else None
+            tensors = _joined(columns, STEP_COLUMN)
+            if self._addresses(columns) != self._pointers or not self._has_same_layouts(tensors):
                 return None
-            return whole, columns, self._gradient_pointers(columns.get(GRADIENT_COLUMN, []), tensors)
-        except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse, freed or no tensor
-            if not self._layouts:
-                raise
+            gradients = columns.get(GRADIENT_COLUMN, [])
+            pointers = list(map(_data_ptr, gradients))
+            return None if _any_freed(gradients, pointers) else (whole, columns, pointers)
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
             return None
 
-    def _is_unchanged(self, tensors: list[torch.Tensor]) -> bool:
-        if self._check(*tensors):
+    def _gather(self, states: States) -> tuple[Columns, Columns]:
+        entries: list[Any] = list(map(states.get, self._params))
+        whole = {0: self._params} | {column: list(map(get, entries)) for column, get in self._getters.items()}
+        columns = {c: list(map(shards.local, items)) for c, items in whole.items()} if self._is_sharded else dict(whole)
+        if self._takes_gradient and self._is_sharded:
+            columns[GRADIENT_COLUMN] = list(map(Member.local_gradient, self._members))
+        elif self._takes_gradient:
+            columns[GRADIENT_COLUMN] = list(map(_gradient, self._params))
+        return whole, columns
+
+    def _remember(self, columns: Columns) -> None:
+        self._has_addresses = all(map(layouts.has_address, _joined(columns)))
+        tensors = _joined(columns, STEP_COLUMN if self._has_addresses else None)
+        self._layouts = list(map(_layout, tensors))
+        if self._has_addresses:
+            self._pointers, self._confirm = self._addresses(columns), _quick_check(tensors)
+            # While a count's eight bytes are held, its address is all that needs checking.
+            self._counts = [count.untyped_storage() for count in columns[STEP_COLUMN]]
+
+    def _addresses(self, columns: Columns) -> list[int]:
+        return list(map(_data_ptr, _joined(columns, GRADIENT_COLUMN)))
+
+    def _has_same_layouts(self, tensors: list[torch.Tensor]) -> bool:
+        if self._confirm(*tensors):
             return True
         if list(map(_layout, tensors)) != self._layouts:
             return False
-        if self._for_kernel:  # the guards also mind `requires_grad`, autocast and inference mode
-            self._check = _quick_check(tensors)
+        self._confirm = _quick_check(tensors)  # the guards also mind `requires_grad`, autocast and inference mode
         return True
 
-    def _gradient_pointers(self, gradients: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[int]:
-        pointers = list(map(_data_ptr, gradients)) if self._for_kernel else []
-        suspects = [] if self._for_kernel else tensors
-        if pointers and min(pointers) < _SUSPICIOUSLY_LOW:
-            suspects = [g for g, pointer in zip(gradients, pointers, strict=True) if pointer < _SUSPICIOUSLY_LOW]
-        if any(map(layouts.has_lost_storage, suspects)):
-            raise RuntimeError("a tensor's storage was freed")
-        return pointers
+
+def _joined(columns: Columns, without: int | None = None) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for column, items in columns.items():
+        if column != without:
+            tensors += items
+    return tensors
+
+
+def _any_freed(gradients: list[torch.Tensor], pointers: list[int]) -> bool:
+    if not pointers or min(pointers) >= _SUSPICIOUSLY_LOW or (0 not in pointers and not any(map(_offset, gradients))):
+        return False
+    places = zip(gradients, pointers, strict=True)
+    return any(pointer == _offset(g) * g.element_size() and layouts.has_lost_storage(g) for g, pointer in places)

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime import layouts, shapes, storage
+from optdsl.runtime import shapes, storage
 from optdsl.runtime.description import IsNew
-from optdsl.runtime.eager import formats, ops
+from optdsl.runtime.eager import batches, formats, ops
 from optdsl.runtime.eager.frame import Frame
 from optdsl.runtime.members import Member
 from optdsl.runtime.runner import GRADIENT_COLUMN, GRADIENT_SQUARES, STEP_COLUMN, Inputs, Runner, Work, as_float64
 from optdsl.runtime.storage import Stored
 from optdsl.runtime.torch_code import run_torch_code
-
-# On a CPU, temporaries of this many elements stay in the cache and need no fresh pages.
-_PIECE = 1 << 17
 
 
 @dataclass(slots=True)
@@ -40,7 +37,12 @@ class EagerRunner(Runner):
         self._is_new = {key: source.state for key, source in work.method.slots.items() if isinstance(source, IsNew)}
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
-        self._can_cut = work.device.type == "cpu" and len(work.method.stages) == 1 and not work.in_rows
+        is_elementwise = len(work.method.stages) == 1 and not (work.in_rows or work.rule.matrix_view)
+        self._can_cut = is_elementwise and work.device.type == "cpu"
+        # Joining needs the counts on the host, and neither a scalar nor a random number of each member's own.
+        is_uniform = all(stored.domain and stored.format.rounding != "stochastic" for stored in members[0].stored)
+        self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
+        self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
         self._updates: list[_Update] = []
         self._squares: list[torch.Tensor] = []
 
@@ -62,28 +64,44 @@ class EagerRunner(Runner):
         self._squares = [ops.sum(gradient.to(self._dtype).square(), None) for gradient in gradients]
 
     def run_alone(self) -> None:
+        packs: dict[tuple[Any, ...], batches.Pack] = {}
         for position, member in enumerate(self.members):
-            for start, tensors in self._pieces(member, self._tensors(position)):
-                update = self._begin(member, tensors, start)
-                for stage in self.work.method.stages:
-                    next(update.stages)
-                    if (code := stage.torch_code) and code.when(member.variant):
-                        values = update.frame.values
-                        values.update(run_torch_code(self.work.method, code, member, values.__getitem__))
-                self._store_elements(update)
-            self._store_scalars(update)
+            tensors = self._tensors(position)
+            count = tensors[0].numel()
+            if self._can_join and count < batches.BATCH // 4 and batches.can_flatten(tensors):
+                key = batches.Pack.key(member, tensors)
+                packs.setdefault(key, batches.Pack(member)).add(tensors)
+                if packs[key].elements >= batches.BATCH:
+                    self._run_pack(packs.pop(key))
+            elif (
+                self._can_cut
+                and count > batches.BATCH
+                and member.first_element is not None
+                and batches.can_flatten(tensors)
+            ):
+                for start, piece in batches.pieces(tensors):
+                    update = self._run_elements(member, piece, start)
+                self._store_scalars(update)
+            else:
+                self._store_scalars(self._run_elements(member, tensors, 0))
+        for pack in packs.values():
+            self._run_pack(pack)
 
-    def _pieces(
-        self, member: Member, tensors: dict[int, torch.Tensor]
-    ) -> Iterator[tuple[int, dict[int, torch.Tensor]]]:
-        count = tensors[0].numel()
-        is_cut = self._can_cut and count > _PIECE and member.first_element is not None and not member.rule.matrix_view
-        if not (is_cut and all(type(t) in layouts.PLAIN_TYPES and t.is_contiguous() for t in tensors.values())):
-            yield 0, tensors
-            return
-        flat = {column: tensor.view(-1) for column, tensor in tensors.items() if tensor.ndim}
-        for start in range(0, count, _PIECE):
-            yield start, tensors | {column: tensor[start : start + _PIECE] for column, tensor in flat.items()}
+    def _run_elements(self, member: Member, tensors: batches.Tensors, start: int) -> _Update:
+        update = self._begin(member, tensors, start)
+        for stage in self.work.method.stages:
+            next(update.stages)
+            if (code := stage.torch_code) and code.when(member.variant):
+                values = update.frame.values
+                values.update(run_torch_code(self.work.method, code, member, values.__getitem__))
+        self._store_elements(update)
+        return update
+
+    def _run_pack(self, pack: batches.Pack) -> None:
+        joined = pack.join()
+        self._store_scalars(self._run_elements(pack.member, joined, 0))
+        columns = [stored.column + extra for stored in self._written for extra in range(1 + bool(stored.extra_key))]
+        pack.scatter(joined, columns)
 
     def run_stage(self, index: int) -> None:
         if index == 0:

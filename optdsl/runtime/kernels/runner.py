@@ -45,6 +45,8 @@ class KernelRunner(Runner):
         count = len(self.members)
         if not self.pointers:
             self._fill_pointers(inputs.columns)
+        # The optimizer keeps the rest alive, and letting go is cheapest while the objects are in the CPU's caches.
+        inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
         if inputs.gradient_pointers:
             self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = array(
                 "q", inputs.gradient_pointers

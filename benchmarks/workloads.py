@@ -1,0 +1,71 @@
+"""The shapes of real models' parameters, and gradients that are new tensors at every step."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+Shape = tuple[int, ...]
+
+
+def gpt2(layers: int = 12, vocabulary: int = 50257) -> Iterator[Shape]:
+    width = 768
+    yield from [(vocabulary, width), (1024, width), (width,), (width,)]
+    for _ in range(layers):
+        yield from [(width,)] * 4
+        for inputs, outputs in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]:
+            yield from [(inputs, outputs), (outputs,)]
+
+
+def lora(tensors: int = 288, rank: int = 8) -> list[Shape]:
+    return [(rank, 768), (768, rank)] * (tensors // 2)
+
+
+def resnet50() -> Iterator[Shape]:
+    def convolution(outputs: int, inputs: int, size: int) -> list[Shape]:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
+
+    yield from convolution(64, 3, 7)
+    inputs = 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            yield from convolution(width, inputs, 1) + convolution(width, width, 3) + convolution(4 * width, width, 1)
+            yield from convolution(4 * width, inputs, 1) if block == 0 else []
+            inputs = 4 * width
+    yield from [(1000, 2048), (1000,)]
+
+
+WORKLOADS: dict[str, list[Shape]] = {
+    "gpt2": list(gpt2()),
+    "gpt2-block": [shape for shape in list(gpt2(1))[4:] if len(shape) == 2],
+    "resnet50": list(resnet50()),
+    "lora": lora(),
+    "lora-10x-tensors": lora(tensors=2880),
+    "lora-10x-elements": lora(rank=80),
+    "small": [(1024,)] * 1000,
+    "small-10x-tensors": [(1024,)] * 10000,
+    "small-10x-elements": [(10240,)] * 1000,
+}
+
+
+class Model:
+    """Parameters that all contenders step in turn, each with state of its own."""
+
+    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def draw(scale: float) -> list[torch.Tensor]:
+            return [torch.randn(shape, generator=generator, device=device).mul_(scale).to(dtype) for shape in shapes]
+
+        self.params = [torch.nn.Parameter(tensor) for tensor in draw(0.02)]
+        self.elements = sum(param.numel() for param in self.params)
+        self._gradients = draw(0.01)
+        self._pools = [[torch.empty_like(param) for param in self.params] for _ in range(3)]
+        self._turn = 0
+
+    def new_gradients(self) -> None:
+        """New objects at other addresses, freshly written, as after a backward pass. Some peers overwrite theirs."""
+        self._turn += 1
+        pool = self._pools[self._turn % len(self._pools)]
+        torch._foreach_copy_(pool, self._gradients)
+        for param, gradient in zip(self.params, pool, strict=True):
+            param.grad = gradient.detach()
