@@ -13,6 +13,7 @@ from optdsl.runtime.description import IsNew, Method, Rule, SharedState, Values
 from optdsl.runtime.eager.frame import Frame
 from optdsl.runtime.hyperparameters import Settings
 from optdsl.runtime.options import Options
+from optdsl.runtime.placements import Aligner
 from optdsl.runtime.roster import Roster, draw_up, enlist
 from optdsl.runtime.runner import as_float64
 from optdsl.runtime.schedule import Schedule, Step, make_pending_state, restore_state
@@ -35,13 +36,16 @@ class GradientPolicy:
 class Engine:
     """It has no reference to its optimizer, so that dropping the optimizer frees its state at once."""
 
-    def __init__(self, rule: Rule, method: Method, options: Options, backends: Backends) -> None:
+    def __init__(self, rule: Rule, method: Method, options: Options, backends: Backends, first_index: int = 0) -> None:
+        """`first_index`: how many parameters of the optimizer come before those that this engine is shown."""
         self._rule = rule
         self._method = method
         self._options = options
         self._backends = backends
         self._settings: list[Settings] = []
-        self._schedules: dict[int | None, Schedule] = {}
+        self._first_index = first_index
+        self._aligner = Aligner(rule.name)
+        self._schedule: Schedule | None = None
         self._captured: list[Schedule] = []  # a CUDA graph goes on using its schedule's tables
 
     def _read(self, groups: Groups) -> list[Values]:
@@ -61,31 +65,33 @@ class Engine:
                 shared[key] = not groups[0]["shared_started"]
         return shared
 
-    def roster(
-        self, groups: Groups, states: States, only: torch.Tensor | None = None, *, rehearse: bool = False
-    ) -> Roster:
+    def roster(self, groups: Groups, states: States, *, rehearse: bool = False) -> Roster:
         values, shared = self._read(groups), self._shared(groups)
-        everyone = list(enlist(self._rule, self._method, groups, values, only))
+        everyone = list(enlist(self._rule, self._method, groups, values, first_index=self._first_index))
         return draw_up(
             self._method, everyone, states, [each | shared for each in values], self._backends, rehearse=rehearse
         )
 
     def forget(self) -> None:
-        self._schedules.clear()
+        self._schedule = None
 
-    def run(
-        self, groups: Groups, states: States, policy: GradientPolicy, only: torch.Tensor | None = None
-    ) -> Schedule | None:
-        """Returns the schedule that ran, or None if the step was skipped. `only` limits it to one parameter."""
+    def run(self, groups: Groups, states: States, policy: GradientPolicy) -> Schedule | None:
+        """Returns the schedule that ran, or None if the step was skipped."""
+        if self._method.takes_gradient and (self._schedule is None or self._schedule.has_shards):
+            with self._aligner.aligned(groups):
+                return self._plan_and_run(groups, states, policy)
+        return self._plan_and_run(groups, states, policy)
+
+    def _plan_and_run(self, groups: Groups, states: States, policy: GradientPolicy) -> Schedule | None:
         self._read(groups)
-        key, shared, former = None if only is None else id(only), self._shared(groups), {}
-        schedule = self._schedules.pop(key, None)  # it is put back only after a step that ended well
+        shared, former = self._shared(groups), {}
+        schedule, self._schedule = self._schedule, None  # it is put back only after a step that ended well
         step = schedule.look(groups, states, self._settings, shared) if schedule else None
         if schedule is None or step is None:
-            roster = self.roster(groups, states, only)
+            roster = self.roster(groups, states)
             if roster.pending and policy.found_inf is not None and policy.found_inf.item():
                 return None  # creating state would use up its `is_new`
-            schedule = Schedule(self._rule, self._method, roster, groups, only is None)
+            schedule = Schedule(self._rule, self._method, roster, groups)
             former = make_pending_state(roster, states)
             step = schedule.look(groups, states, self._settings, shared)
             assert step is not None
@@ -99,7 +105,7 @@ class Engine:
         if former and not has_run:
             restore_state(former, states)
             return None
-        self._schedules[key] = schedule
+        self._schedule = schedule
         if "triton" in schedule.backends and schedule not in self._captured and _is_capturing():
             self._captured.append(schedule)
         return schedule if has_run else None

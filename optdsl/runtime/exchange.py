@@ -1,15 +1,15 @@
 """Completes reductions over sharded parameters, with one collective for all tensors of a stage."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from optdsl.runtime import shapes
-from optdsl.runtime.description import Domain, Method, Reduction, Stage, Sweep, always
+from optdsl.runtime.collectives import Ranks, RollCall
+from optdsl.runtime.description import Method, Reduction, Stage, Sweep, always
+from optdsl.runtime.kernels.runner import KernelRunner
 from optdsl.runtime.members import Member
 from optdsl.runtime.runner import GRADIENT_SQUARES, Runner
 
@@ -17,96 +17,119 @@ Seats = Mapping[Member, tuple[Runner, int]]  # of the members that have a gradie
 
 GRADIENT_STAGE = Stage(sweeps=(Sweep("elements", always, {}, {}, (Reduction(GRADIENT_SQUARES, "sum", None, always),)),))
 
+_NEUTRAL = {"sum": 0.0, "amax": -math.inf}
+
 
 @dataclass(frozen=True)
-class Collective:
-    mesh: Any
-    mesh_dims: tuple[int, ...]
-    operation: str
-    members: list[Member]
-    parts: list[tuple[Member, str, shapes.Shape]]
+class _Part:
+    """One reduction of one member."""
+
+    member: Member
+    key: str
+    shape: shapes.Shape
+    is_copy: bool  # another rank holds the same shard, and speaks for it
 
 
-def plan_exchange(method: Method, stage: Stage, everyone: Iterable[Member]) -> list[Collective]:
-    """Every sharded parameter has a place, with or without a gradient, so that all ranks agree on the layout."""
-    collectives: dict[tuple[Any, ...], Collective] = {}
+class _Collective:
+    """Every sharded parameter has a place in the buffer, with or without a gradient, so all ranks lay it out alike."""
 
-    def join(member: Member, dims: Iterable[int], operation: str) -> Collective | None:
-        assert member.sharding
-        if not (mesh_dims := member.sharding.mesh_dims(list(dims))):
-            return None
-        key = (member.sharding.mesh, mesh_dims, operation)
-        collective = collectives.setdefault(key, Collective(*key, [], []))
-        if member not in collective.members[-1:]:
-            collective.members.append(member)
-        return collective
+    def __init__(self, ranks: Ranks, operation: str, parts: list[_Part], seats: Seats) -> None:
+        self.ranks = ranks
+        self._operation = operation
+        self._device = parts[0].member.device
+        self._size = 0
+        self._singles: dict[Runner, list[tuple[int, _Part, slice]]] = {}
+        columns: dict[tuple[KernelRunner, str], list[tuple[int, int]]] = {}
+        copies = []
+        for part in parts:
+            place = slice(self._size, self._size + math.prod(part.shape))
+            self._size = place.stop
+            copies += [place] * part.is_copy
+            runner, position = seats.get(part.member, (None, 0))
+            if isinstance(runner, KernelRunner) and not part.shape and part.member.device == self._device:
+                columns.setdefault((runner, part.key), []).append((position, place.start))
+            elif runner:
+                self._singles.setdefault(runner, []).append((position, part, place))
+        # A kernel keeps a number for all of its members in one column, so these cost nothing per tensor.
+        self._columns = {key: torch.tensor(pairs, device=self._device).unbind(1) for key, pairs in columns.items()}
+        self._is_copy = torch.zeros(self._size, dtype=torch.bool, device=self._device)
+        for place in copies:
+            self._is_copy[place] = True
 
-    for member in (member for member in everyone if member.sharding):
-        ndim = len(member.shape)
-        for sweep in stage.sweeps:
-            for reduction in (reduction for reduction in sweep.reductions if reduction.when(member.variant)):
-                dims = shapes.domain_dims(member.rule, ndim, sweep.domain, reduction.axis)
-                if collective := join(member, dims, reduction.operation):
-                    collective.parts.append((member, reduction.key, _shape(method, member, reduction)))
-        if stage.torch_code and stage.torch_code.when(member.variant):
-            join(member, range(ndim), "sum")  # the ranks must agree before they gather the matrix
-    return list(collectives.values())
+    def run(self, passenger: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns `passenger`, which is not negative, reduced too."""
+        partial = torch.full((self._size,), _NEUTRAL[self._operation], dtype=torch.float64, device=self._device)
+        for (runner, key), (positions, places) in self._columns.items():
+            partial[places] = runner.slot_column(key)[positions]
+        for single, items in self._singles.items():
+            for position, part, place in items:
+                partial[place].view(part.shape).copy_(torch.as_tensor(single.read(position, part.key)))
+        partial.masked_fill_(self._is_copy, _NEUTRAL[self._operation])
+        complete, passenger = self._reduce(partial, partial[:0] if passenger is None else passenger.to(partial))
+        for (runner, key), (positions, places) in self._columns.items():
+            runner.slot_column(key)[positions] = complete[places]
+        for single, items in self._singles.items():
+            single.write([(position, part.key, complete[place].view(part.shape)) for position, part, place in items])
+        return passenger
+
+    def _reduce(self, partial: torch.Tensor, passenger: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        size = self._size
+        if self._operation == "sum":
+            buffer = self.ranks.all_reduce(torch.cat([partial, passenger]), "sum")
+            return buffer[:size], buffer[size:]
+        is_nan = partial.isnan()  # what a collective's maximum does with NaN is not defined
+        buffer = self.ranks.all_reduce(torch.cat([partial.masked_fill(is_nan, -math.inf), is_nan, passenger]), "max")
+        return buffer[:size].masked_fill(buffer[size : 2 * size] > 0, math.nan), buffer[2 * size :]
+
+
+class Exchange:
+    """What the ranks owe each other after one stage. It is false if that is nothing."""
+
+    def __init__(self, method: Method, stage: Stage, sharded: Sequence[Member], seats: Seats) -> None:
+        parts: dict[tuple[Ranks, str], list[_Part]] = {}
+        self._gathers = False
+        for member in sharded:
+            assert member.sharding
+            for sweep in stage.sweeps:
+                for reduction in (reduction for reduction in sweep.reductions if reduction.when(member.variant)):
+                    dims = shapes.domain_dims(member.rule, len(member.shape), sweep.domain, reduction.axis)
+                    if cuts := member.sharding.mesh_dims(dims):
+                        # Replicas join too: they then get the same bits, and one collective can reach every rank.
+                        ranks = Ranks(member.sharding.mesh, tuple(sorted(cuts + member.sharding.replicating_dims)))
+                        shape = _shape(method, member, reduction)
+                        part = _Part(member, reduction.key, shape, member.sharding.is_copy)
+                        parts.setdefault((ranks, reduction.operation), []).append(part)
+            if stage.torch_code and stage.torch_code.when(member.variant):
+                self._gathers |= bool(member.sharding.mesh_dims(range(len(member.shape))))
+        self._collectives = [_Collective(*key, alike, seats) for key, alike in parts.items()]
+        answers = [(member.param, member in seats) for member in sharded] if self else []
+        self._roll_call = RollCall(answers, lambda index: _label(sharded[index]))
+
+    def __bool__(self) -> bool:
+        return self._gathers or bool(self._collectives)
+
+    def run(self, *, calls_roll: bool) -> None:
+        """With `calls_roll`, all ranks raise if they disagree on which parameters take part."""
+        waiting = list(self._collectives)
+
+        def carry(ranks: Ranks, answers: torch.Tensor) -> torch.Tensor:
+            if (carrier := next((each for each in waiting if each.ranks == ranks), None)) is None:
+                return ranks.all_reduce(answers, "sum")
+            waiting.remove(carrier)
+            return carrier.run(answers)
+
+        if calls_roll:
+            self._roll_call.take(carry)
+        for collective in waiting:
+            collective.run()
+
+
+def _label(member: Member) -> str:
+    return f"{member.rule.name}: {member}"
 
 
 def _shape(method: Method, member: Member, reduction: Reduction) -> shapes.Shape:
     if reduction.axis is None:
         return ()
-    domain: Domain | str = method.scratch[reduction.key].domain
-    return shapes.domain_shape(shapes.viewed(member.local_shape, member.rule.matrix_view), domain)
-
-
-def exchange(collective: Collective, seats: Seats) -> None:
-    device = collective.members[0].device
-    pieces = [
-        torch.as_tensor(seats[member][0].read(seats[member][1], key)).reshape(-1).double()
-        if member in seats
-        else torch.zeros(math.prod(shape), dtype=torch.float64, device=device)
-        for member, key, shape in collective.parts
-    ]
-    present = torch.tensor([member in seats for member in collective.members], dtype=torch.float64, device=device)
-    partial = torch.cat([*pieces, present[:0]])
-    size, count = len(partial), len(present)
-    if collective.operation == "sum":
-        buffer = _all_reduce(collective, torch.cat([partial, present]), dist.ReduceOp.SUM)
-        complete, ranks = buffer[:size], math.prod(map(collective.mesh.size, collective.mesh_dims))
-        disagrees = buffer[size:] % ranks != 0
-    else:  # what a collective's maximum does with NaN is not defined
-        is_nan = partial.isnan()
-        buffer = torch.cat([partial.masked_fill(is_nan, -math.inf), is_nan.double(), present, 1 - present])
-        complete, any_nan, any_present, any_absent = _all_reduce(collective, buffer, dist.ReduceOp.MAX).split(
-            [size, size, count, count]
-        )
-        complete, disagrees = complete.masked_fill(any_nan > 0, math.nan), any_present * any_absent > 0
-    if disagrees.any():
-        member = collective.members[int(disagrees.nonzero()[0])]
-        raise RuntimeError(
-            f"{member.rule.name}: {member} has a gradient on some of the ranks that share it, but not all"
-        )
-    results: dict[Runner, list[tuple[int, str, torch.Tensor]]] = {}
-    for (member, key, shape), piece in zip(collective.parts, complete.split([len(p) for p in pieces]), strict=False):
-        if member in seats:
-            runner, position = seats[member]
-            results.setdefault(runner, []).append((position, key, piece.view(shape)))
-    for runner, items in results.items():
-        runner.write(items)
-
-
-def _all_reduce(collective: Collective, buffer: torch.Tensor, operation: Any) -> torch.Tensor:
-    for dim in collective.mesh_dims:
-        buffer = all_reduce(buffer, collective.mesh.get_group(dim), operation)
-    return buffer
-
-
-def all_reduce(tensor: torch.Tensor, group: Any, operation: Any) -> torch.Tensor:
-    """Under CPU offload the values are on the host, and the group may reach only GPUs."""
-    is_out_of_reach = (
-        tensor.is_cpu and "gloo" not in dist.get_backend_config(group) and torch.accelerator.is_available()
-    )
-    moved = tensor.to(torch.accelerator.current_accelerator()) if is_out_of_reach else tensor
-    dist.all_reduce(moved, operation, group)
-    return moved.to(tensor.device)
+    view = shapes.viewed(member.local_shape, member.rule.matrix_view)
+    return shapes.domain_shape(view, method.scratch[reduction.key].domain)

@@ -79,7 +79,7 @@ class RuleOptimizer(OptimizerBase):
 
     # The kernels are already fused, and Dynamo cannot follow a table of pointers.
     @torch._disable_dynamo
-    def _step(self, only: torch.Tensor | None = None) -> None:
+    def _step(self) -> None:
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
             raise RuntimeError(f"{self._rule.name} is in eval mode: call optimizer.train() before a step")
         check_max_grad_norm(self.max_grad_norm)
@@ -89,7 +89,7 @@ class RuleOptimizer(OptimizerBase):
         if self._gradient_factor is not None:
             policy.factor = policy.factor * self._gradient_factor
         with torch.no_grad():
-            schedule = self._engines["step"].run(self.param_groups, self.state, policy, only)
+            schedule = self._engines["step"].run(self.param_groups, self.state, policy)
         self.grad_norm = policy.norm
         self.backends_used = set(schedule.backends) if schedule else set()
         self._last_step = [bucket.assignment for bucket in schedule.buckets] if schedule else []

@@ -48,19 +48,17 @@ def enlist(
     method: Method,
     groups: Sequence[Group],
     values: Sequence[Values],
-    only: torch.Tensor | None = None,
     first: int = 0,
+    first_index: int = 0,
 ) -> Iterator[Member]:
     """Each parameter, checked, with its variant and the forms of its state."""
-    index, seen = sum(len(group["params"]) for group in groups[:first]) - 1, set()
+    index, seen = first_index + sum(len(group["params"]) for group in groups[:first]) - 1, set()
     for number, group in enumerate(groups[first:], first):
         options, names = check_group_options(group_options(rule, group)), group.get("param_names", ())
         alike: dict[tuple[Any, ...], Member] = {}
         forms: dict[tuple[Stored, ...], tuple[Stored, ...]] = {}
         for position, param in enumerate(group["params"]):
             index += 1
-            if only is not None and param is not only:
-                continue
             member = Member(rule, param, index, number, names[position] if position < len(names) else None, options)
             if id(param) in seen:
                 raise ValueError(f"{rule.name}: {member} is listed twice, and would be updated twice in a step")

@@ -2,22 +2,21 @@
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
 
-from optdsl.runtime import state
+from optdsl.runtime import matrix_owners, state
+from optdsl.runtime.collectives import all_reduce
 from optdsl.runtime.description import Method, Rule, Values
 from optdsl.runtime.eager.runner import EagerRunner
-from optdsl.runtime.exchange import GRADIENT_STAGE, all_reduce, exchange, plan_exchange
+from optdsl.runtime.exchange import GRADIENT_STAGE, Exchange
 from optdsl.runtime.hyperparameters import Settings
 from optdsl.runtime.options import group_options
 from optdsl.runtime.roster import Assignment, Group, Roster, takes_part
 from optdsl.runtime.runner import GRADIENT_SQUARES, Inputs, Runner, as_float64
-from optdsl.runtime.torch_code import run_torch_code
 from optdsl.runtime.watch import States, Watch
 
 
@@ -38,21 +37,23 @@ class Step:
 
 
 class Schedule:
-    def __init__(self, rule: Rule, method: Method, roster: Roster, groups: Sequence[Group], is_whole: bool) -> None:
-        """`is_whole`: whether the roster is of all the optimizer's parameters."""
+    def __init__(self, rule: Rule, method: Method, roster: Roster, groups: Sequence[Group]) -> None:
         self._rule = rule
         self._method = method
         self.buckets = [self._bucket(assignment) for assignment in roster.assignments]
         self._seats = {m: (b.runner, i) for b in self.buckets for i, m in enumerate(b.assignment.members)}
         self._idle = [member.param for member in roster.everyone if member not in self._seats]
-        self._params = [list(group["params"]) for group in groups] if is_whole else None
+        self._params = [list(group["params"]) for group in groups]
         self._options = [group_options(rule, group) for group in groups]
         # One parameter for each set of facts in each group is enough to see a variant change.
         self._samples = {(m.group, repr(m.facts)): m for m in roster.everyone}.values()
         self._versions: list[int] = []
         self._has_new_state = bool(roster.pending)
-        self._gradient_exchange = plan_exchange(method, GRADIENT_STAGE, roster.everyone)
-        self._exchanges = [plan_exchange(method, stage, roster.everyone) for stage in method.stages]
+        sharded = [member for member in roster.everyone if member.sharding]
+        self._gradient_exchange = Exchange(method, GRADIENT_STAGE, sharded, self._seats)
+        self._exchanges = [Exchange(method, stage, sharded, self._seats) for stage in method.stages]
+        self._ranks_agree = False  # on which parameters take part in this step
+        self.has_shards = bool(sharded)
         self._totals = {t.key for t in method.totals if any(t.when(member.variant) for member in self._samples)}
         self._is_coupled = bool(self._totals) or any(self._exchanges)
         self.backends = frozenset(bucket.runner.backend for bucket in self.buckets)
@@ -91,7 +92,7 @@ class Schedule:
     def _has_same_groups(self, groups: Sequence[Group]) -> bool:
         if [group_options(self._rule, group) for group in groups] != self._options:
             return False
-        for group, params in zip(groups, self._params or (), strict=False):
+        for group, params in zip(groups, self._params, strict=True):
             if len(group["params"]) != len(params) or not all(map(is_, group["params"], params)):
                 return False
         return True
@@ -106,15 +107,20 @@ class Schedule:
             self._versions = versions
         return True
 
+    def _exchange(self, exchange: Exchange) -> None:
+        if exchange:
+            exchange.run(calls_roll=not self._ranks_agree)
+            self._ranks_agree = True
+
     def start(self, step: Step) -> None:
+        self._ranks_agree = False
         for bucket, inputs in zip(self.buckets, step.inputs, strict=True):
             bucket.runner.start(inputs)
 
     def gradient_squares(self, process_group: Any) -> torch.Tensor:
         for bucket in self.buckets:
             bucket.runner.measure_gradients()
-        for collective in self._gradient_exchange:
-            exchange(collective, self._seats)
+        self._exchange(self._gradient_exchange)
         shares = [bucket.runner.total(GRADIENT_SQUARES) for bucket in self.buckets]
         return _add_up([shares], process_group)[0]
 
@@ -143,19 +149,14 @@ class Schedule:
         stage = self._method.stages[index]
         for bucket in self.buckets:
             bucket.runner.run_stage(index)
-        for collective in self._exchanges[index]:
-            exchange(collective, self._seats)
+        self._exchange(self._exchanges[index])
         if stage.totals:
             runners = [bucket.runner for bucket in self.buckets]
             shares = [[r.total(total.term) for r in runners if total.when(r.work.variant)] for total in stage.totals]
             *sums, totals[""] = _add_up([*shares, [len(runners)]], process_group)
             totals.update(zip((total.key for total in stage.totals), sums, strict=True))
-        if code := stage.torch_code:
-            for member in sorted(self._seats, key=attrgetter("index")):  # in one order on every rank
-                if code.when(member.variant):
-                    runner, position = self._seats[member]
-                    results = run_torch_code(self._method, code, member, partial(runner.read, position))
-                    runner.write([(position, key, value) for key, value in results.items()])
+        if stage.torch_code:
+            matrix_owners.run_for_all(self._method, stage.torch_code, self._seats)
 
     def finish(self) -> None:
         for bucket in self.buckets:
@@ -172,7 +173,7 @@ def _add_up(shares: list[list[Any]], process_group: Any) -> list[torch.Tensor]:
     ]
     if process_group is None:
         return sums
-    return list(all_reduce(torch.stack(sums), process_group, torch.distributed.ReduceOp.SUM))
+    return list(all_reduce(torch.stack(sums), process_group, "sum"))
 
 
 def make_pending_state(

@@ -20,6 +20,10 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, getattr(_module(), "DTensor", ()))
 
 
+def replicate() -> Any:
+    return _module().Replicate()
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Needs gradients to be off, or the result is a new view."""
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
@@ -42,6 +46,22 @@ class Sharding:
     def is_partial(self) -> bool:
         return any(placement.is_partial() for placement in self.placements)
 
+    @property
+    def replicating_dims(self) -> tuple[int, ...]:
+        """The dimensions of the mesh along which ranks hold the same elements."""
+        return tuple(i for i, each in enumerate(self.placements) if each.is_replicate() and self.mesh.size(i) > 1)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this rank is not the first that holds its elements."""
+        return any(map(self.mesh.get_local_rank, self.replicating_dims))
+
+    @property
+    def only_cut(self) -> int | None:
+        """The dimension of the mesh that cuts the tensor into consecutive chunks, if no other cuts it."""
+        cuts = [i for i, each in enumerate(self.placements) if not each.is_replicate() and self.mesh.size(i) > 1]
+        return cuts[0] if len(cuts) == 1 and type(self.placements[cuts[0]]) is _module().Shard else None
+
     def mesh_dims(self, dims: Collection[int]) -> tuple[int, ...]:
         """The dimensions of the mesh that cut any of a tensor's `dims`."""
         cuts = (getattr(placement, "dim", None) for placement in self.placements)
@@ -49,8 +69,8 @@ class Sharding:
 
     def only(self, dims: Collection[int]) -> "Sharding":
         """For a tensor that has just these of the parameter's dimensions."""
-        replicate = _module().Replicate()
-        return Sharding(self.mesh, tuple(p if getattr(p, "dim", None) in dims else replicate for p in self.placements))
+        placements = (each if getattr(each, "dim", None) in dims else replicate() for each in self.placements)
+        return Sharding(self.mesh, tuple(placements))
 
     def wrap(self, part: torch.Tensor, shape: Shape) -> torch.Tensor:
         stride = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -12,27 +12,36 @@ from optdsl.runtime.eager.frame import Frame
 from optdsl.runtime.members import Member
 
 
+def domain_of(method: Method, key: str) -> Domain | None:
+    """None for a single number."""
+    domain = method.scratch[key].domain if key in method.scratch else None
+    return None if domain == "tiles" else domain
+
+
 def run_torch_code(method: Method, code: TorchCode, member: Member, read: Callable[[str], Any]) -> Values:
-    """Returns this rank's part of each result."""
+    """Returns this rank's part of each result. Every rank gathers a sharded member and does all the work."""
     view = shapes.viewed(member.shape, member.rule.matrix_view)
-    frame = Frame({}, view, storage.arithmetic_dtype(member.dtype), member.device)
+    values = {key: read(key) for key in active(code.reads, member.variant)}
+    for key, value in values.items():
+        if (domain := domain_of(method, key)) and (sharding := member.sharding_of(domain)):
+            # One rank's back end may hand over a mask where another's hands over numbers.
+            part = value.to(storage.arithmetic_dtype(member.dtype)).contiguous()
+            values[key] = shards.whole(sharding.wrap(part, shapes.domain_shape(view, domain))).to(member.device)
+    results = run_on_whole(method, code, member, values)
+    for key, value in results.items():
+        if sharding := member.sharding_of(domain_of(method, key)):
+            results[key] = sharding.part_of(value.contiguous()).to(member.device)
+    return results
 
-    def domain_of(key: str) -> Domain | None:
-        domain = method.scratch[key].domain if key in method.scratch else None
-        return None if domain == "tiles" else domain
 
-    for key in active(code.reads, member.variant):
-        frame.values[key] = value = read(key)
-        if (domain := domain_of(key)) and (sharding := member.sharding_of(domain)):
-            frame.values[key] = shards.whole(sharding.wrap(value.contiguous(), shapes.domain_shape(view, domain)))
+def run_on_whole(method: Method, code: TorchCode, member: Member, values: Values) -> Values:
+    view = shapes.viewed(member.shape, member.rule.matrix_view)
+    frame = Frame(values, view, storage.arithmetic_dtype(member.dtype), member.device)
     can_autocast = torch.amp.autocast_mode.is_autocast_available(member.device.type)
     with torch.autocast(member.device.type, enabled=False) if can_autocast else nullcontext():
         code.function(member.variant, frame)
     results = {}
     for key in active(code.writes, member.variant):
-        value = frame.values[key]
-        if (domain := domain_of(key)) and value.dtype is not torch.bool:
-            value = frame.spread(value, domain)
-        sharding = member.sharding_of(domain)
-        results[key] = sharding.part_of(value.contiguous()) if sharding else value
+        value, domain = frame.values[key], domain_of(method, key)
+        results[key] = frame.spread(value, domain) if domain and value.dtype is not torch.bool else value
     return results

@@ -88,6 +88,10 @@ class KernelRunner(Runner):
                     results = run_torch_code(method, code, member, partial(self.read, position))
                     self.write([(position, key, value) for key, value in results.items()])
 
+    def slot_column(self, key: str) -> torch.Tensor:
+        """A view of one number for each member."""
+        return self.slots[:, self._slot_of[key]]
+
     def _place(self, position: int, key: str) -> torch.Tensor:
         if key in self._slot_of:
             return self.slots[position, self._slot_of[key]]
