@@ -133,7 +133,7 @@ INDICATOR = Operation(
     float,
     _indicator,
     eager="frame.indicator({0})",
-    triton="({0}).to(REAL)",
+    triton="ops.indicator(block, {0})",
     c="REAL({0})",
 )
 

@@ -1,9 +1,172 @@
-"""Prints a Plan as Triton kernels."""
+"""Prints a Plan as Triton kernels. Tiles, storage formats, arithmetic and combines come from the runtime."""
 
+import re
+from collections import defaultdict
+
+from sympy import Symbol
+
+from optdsl.codegen.conditions import Conditions
 from optdsl.codegen.names import Names
-from optdsl.codegen.text import MARK
-from optdsl.compiler.plan import Plan
+from optdsl.codegen.text import render
+from optdsl.codegen.triton.expressions import LOGIC, TritonExpressions
+from optdsl.compiler import operations as op
+from optdsl.compiler.guards import NEVER, Guard
+from optdsl.compiler.levels import Domain
+from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
+
+Lines = list[tuple[Guard, str]]
+_WIDTH = 120
 
 
 def print_triton(plan: Plan, names: Names) -> str:
-    return f"# {MARK}\n"
+    kernels = []
+    for index, stage in enumerate(plan.stages):
+        if stage.scalars.when:
+            counts = plan.method.name == "step" and index == len(plan.stages) - 1
+            kernels.append(_kernel(f"scalars_{index}", _Scalars(plan, names, stage.scalars).body(counts)))
+        for sweep in stage.sweeps:
+            kernels.append(_kernel(f"sweep_{index}_{sweep.domain.name.lower()}", _Sweep(plan, names, sweep).body()))
+    return render("triton/templates/method.py.j2", plan=plan, kernels=kernels)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _kernel(name: str, body: list[str]) -> list[str]:
+    """A kernel takes only the constants that it uses."""
+    constants = sorted(set(re.findall(r"\b(?:IF|FORMAT)_\w+", "\n".join(body))))
+    arguments = ["tables", *(f"{constant}: tl.constexpr" for constant in ("LAYOUT", *constants))]
+    head = [f"def {name}({', '.join(arguments)}):"]
+    if len(head[0]) > _WIDTH:
+        head = [f"def {name}(", *(f"    {argument}," for argument in arguments), "):"]
+    return [line + "  # noqa: E501  # fmt: skip" * (len(line) > _WIDTH) for line in (*head, *_indented(body))]
+
+
+class _Printer:
+    def __init__(self, plan: Plan, names: Names, block: Block, further: tuple[Symbol, ...] = ()) -> None:
+        self._plan = plan
+        self._names = names
+        self._block = block
+        roots = (*(write.symbol for write in block.writes), *further)
+        self._expressions = TritonExpressions(plan, names, block.live, (read.symbol for read in block.reads), roots)
+
+    def _guarded(self, lines: Lines) -> list[str]:
+        return Conditions(self._plan, self._names, LOGIC).guarded(lines, self._block.when)
+
+    def _load(self, read: Access, source: str) -> tuple[Guard, str]:
+        return (
+            read.when,
+            f"{self._names[read.symbol]} = {source}{' != 0' * self._plan.method[read.symbol].is_condition}",
+        )
+
+    def _arithmetic(self) -> Lines:
+        definitions, live = self._expressions.definitions, self._block.live
+        return [(live[s], f"{self._names[s]} = {definitions[s]}") for s in live if s in definitions]
+
+
+class _Scalars(_Printer):
+    def body(self, counts: bool) -> list[str]:
+        method, lines = self._plan.method, []
+        for read in self._block.reads:
+            is_count = method.name == "step" and method[read.symbol].op is op.STEP
+            lines.append(self._load(read, f"ops.{_scalar_memory(read)}(block, {read.index})" + " + 1" * is_count))
+        lines += self._arithmetic()
+        for write in self._block.writes:
+            value = self._expressions.use(write.symbol)
+            lines.append((write.when, f"ops.store_{_scalar_memory(write)}(block, {write.index}, {value})"))
+        return ["block = ops.members(tables, LAYOUT)", *self._guarded(lines), *["ops.count_step(block)"] * counts]
+
+
+def _scalar_memory(access: Access) -> str:
+    return "scalar" if access.memory is Memory.TENSOR else access.memory.value
+
+
+class _Sweep(_Printer):
+    def __init__(self, plan: Plan, names: Names, sweep: Sweep) -> None:
+        super().__init__(plan, names, sweep.block, tuple(plan.method[r.symbol].args[0] for r in sweep.reductions))
+        self._sweep = sweep
+        self._tensors = {PARAMETER_COLUMN: "parameter", GRADIENT_COLUMN: "gradient", **names.tensors}
+        # Values per row or column are too few to be worth a second, vectorised loop.
+        self._aligned = "aligned" if sweep.domain is Domain.ELEMENTS else "False"
+        self._lines: dict[str, Lines] = defaultdict(list)  # by their place among the loops
+        self._opened: dict[str, Guard] = {}  # lines that find a tensor or an entry of scratch
+
+    def body(self) -> list[str]:
+        for read in self._block.reads:
+            place, source = self._source(read)
+            self._lines[place].append(self._load(read, source))
+        self._lines["span"] += self._arithmetic()
+        for write in self._block.writes:
+            value = self._expressions.use(write.symbol)
+            if write.memory is Memory.TENSOR:
+                line = f"ops.store({self._tensor(write)}, {value})"
+            else:
+                line = f"ops.store_elements(span, {self._scratch(write.index, write.when)}, {value})"
+            self._lines["span"].append((write.when, line))
+        for position, reduction in enumerate(self._sweep.reductions):
+            self._reduce(position, reduction)
+        return self._loops()
+
+    def _loops(self) -> list[str]:
+        self._lines["tile"][:0] = [(guard, line) for line, guard in self._opened.items()]
+        tile, row, span, row_end, tile_end = (
+            self._guarded(self._lines[place]) for place in ("tile", "row", "span", "row_end", "tile_end")
+        )
+        cols = _indented([f"span = ops.span(block, row, col, LAYOUT, {self._aligned})", *span])
+        if self._sweep.domain is Domain.ELEMENTS:
+            cols = _indented(["for col in range(0, ops.width(block, aligned), LAYOUT.cols):", *cols])
+            cols.insert(0, "for aligned in tl.static_range(2):")
+        else:
+            cols.insert(0, "for col in range(0, block.width, LAYOUT.cols):")
+        rows = ["for row in range(block.first_row, block.stop_row, LAYOUT.rows):", *_indented([*row, *cols, *row_end])]
+        return ["block = ops.tile(tables, LAYOUT)", *tile, *rows, *tile_end]
+
+    def _open(self, name: str, source: str, when: Guard) -> str:
+        line = f"{name} = {source}"
+        self._opened[line] = self._opened.get(line, NEVER) | when
+        return name
+
+    def _tensor(self, access: Access) -> str:
+        """The arguments that a load and a store share."""
+        column = access.index
+        name = self._open(f"{self._tensors[column]}__at", f"ops.tensor(block, {column}, FORMAT_{column})", access.when)
+        return f"block, span, {name}, FORMAT_{column}, {self._aligned}"
+
+    def _scratch(self, index: int, when: Guard) -> str:
+        return self._open(f"scratch__{index}", f"ops.scratch(block, {index})", when)
+
+    def _source(self, read: Access) -> tuple[str, str]:
+        """The place among the loops where a value is loaded, and from what."""
+        if read.memory is Memory.TENSOR:
+            source = f"ops.load({self._tensor(read)})"
+            if read.index == GRADIENT_COLUMN:
+                source += " * " + self._open("gradient__factor", "ops.number(block, ops.GRADIENT_FACTOR)", read.when)
+            return "span", source
+        if read.memory is not Memory.SCRATCH:
+            return "tile", f"ops.{read.memory.value}(block, {read.index})"
+        entry = self._scratch(read.index, read.when)
+        return {
+            Role.LEAD: ("tile", f"ops.load_lead(block, {entry})"),
+            Role.ROW: ("row", f"ops.load_rows(block, row, {entry}, LAYOUT)"),
+            Role.COL: ("span", f"ops.load_cols(block, span, {entry})"),
+            Role.ELEMENT: ("span", f"ops.load_elements(span, {entry})"),
+        }[read.role]
+
+    def _reduce(self, position: int, reduction: Access) -> None:
+        plan, statement = self._plan, self._plan.method[reduction.symbol]
+        how, lanes = f"ops.{statement.op.name.upper()}", f"lanes__{position}"
+        term = self._expressions.use(statement.args[0])
+        if reduction.role is Role.COL:
+            by_tile = self._scratch(len(plan.scratch) + plan.column_reductions.index(reduction), reduction.when)
+            steps = {"span": f"ops.add_to_cols({how}, block, row, span, {by_tile}, {term})"}
+        else:
+            start = f"{lanes} = ops.start_lanes({how}, block, LAYOUT)"
+            steps = {"span": f"{lanes} = ops.add_to_lanes({how}, span, {lanes}, {term})"}
+            if reduction.role is Role.ROW:
+                entry = self._scratch(reduction.index, reduction.when)
+                steps |= {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
+            else:
+                steps |= {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
+        for place, line in steps.items():
+            self._lines[place].append((reduction.when, line))

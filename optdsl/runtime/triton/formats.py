@@ -1,0 +1,140 @@
+"""Storage formats: stored values to float32, and back. eager/formats.py gives the same bits.
+
+bfloat16 is handled as integers, because the interpreter truncates where hardware rounds.
+"""
+
+import triton.language as tl
+
+from optdsl.runtime.triton.jit import helper
+
+_EXPONENT = tl.constexpr(0x7F800000)
+_NAN = tl.constexpr(0x7FC00000)
+_SMALLEST_NORMAL_HALF = tl.constexpr(2.0**-14)
+
+
+@helper
+def _bits(x):
+    return x.to(tl.uint32, bitcast=True)
+
+
+@helper
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@helper
+def _clamp(x, low, high):
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@helper
+def _mix(x):
+    x = (x ^ x >> 16) * 0x7FEB352D
+    return (x ^ x >> 15) * 0x846CA68B
+
+
+@helper
+def first_counter(identity, step, column, first_element):
+    """Where the generator for stochastic rounding stands at a tensor's first element."""
+    key = _mix(_mix(identity.to(tl.uint32) + step.to(tl.int64).to(tl.uint32) * 0x85EBCA6B) + column)
+    return key + first_element.to(tl.uint32) * 0x9E3779B1
+
+
+@helper
+def noise(counter, index):
+    """32 random bits for each index. The high ones are the good ones."""
+    return _mix(counter + index.to(tl.uint32) * 0x9E3779B1)
+
+
+@helper
+def from_bfloat16(stored):
+    return _float(stored.to(tl.uint32) << 16)
+
+
+@helper
+def _rounded_bfloat16(x, increment):
+    return tl.where(x != x, _NAN, _bits(x) + increment) & 0xFFFF0000
+
+
+@helper
+def nearest_bfloat16(x):
+    """The bits of a float32."""
+    return _rounded_bfloat16(x, 0x7FFF + (_bits(x) >> 16 & 1))
+
+
+@helper
+def to_bfloat16(x):
+    return (nearest_bfloat16(x) >> 16).to(tl.uint16)
+
+
+@helper
+def to_bfloat16_at_random(x, random):
+    return (_rounded_bfloat16(x, random >> 16) >> 16).to(tl.uint16)
+
+
+@helper
+def from_bfloat16_with_remainder(stored, remainder):
+    # A weight that was set to zero or infinity from outside must not become NaN.
+    high, low = stored.to(tl.uint32), remainder.to(tl.int32)
+    size = high & 0x7FFF
+    low = tl.where(size >= 0x7F80, 0, tl.where(size == 0, tl.maximum(low, 0), low))
+    return _float((high << 16) + _bits(low))
+
+
+@helper
+def to_bfloat16_with_remainder(x):
+    kept = _rounded_bfloat16(x, 0x8000)
+    remainder = tl.where(kept & _EXPONENT == _EXPONENT, 0, _bits(x))
+    return (kept >> 16).to(tl.uint16), remainder.to(tl.int16)
+
+
+@helper
+def to_float16_at_random(x, random):
+    # Below fp16's normal range the spacing is even, as it is in the first binade above it.
+    size = tl.abs(x)
+    lift = tl.where(size < _SMALLEST_NORMAL_HALF, _SMALLEST_NORMAL_HALF, 0.0)
+    rounded = _float(_bits(size + lift) + (random >> 19) & 0xFFFFE000) - lift
+    return tl.where(x != x, x, _float(_bits(rounded) | _bits(x) & 0x80000000)).to(tl.float16)
+
+
+@helper
+def _remainder_unit(half):
+    """The bits of a 32,768th of the spacing of fp16 around `half`."""
+    return _clamp(half.to(tl.int32, bitcast=True) & _EXPONENT, 113 << 23, 142 << 23) - (25 << 23)
+
+
+@helper
+def from_float16_with_remainder(stored, remainder):
+    half = stored.to(tl.float32)
+    return half + remainder.to(tl.float32) * _float(_remainder_unit(half))
+
+
+@helper
+def to_float16_with_remainder(x):
+    stored = x.to(tl.float16)
+    half = stored.to(tl.float32)
+    units = (x - half) * _float((254 << 23) - _remainder_unit(half))
+    return stored, tl.where(tl.abs(half) < float("inf"), units, 0.0).to(tl.int32).to(tl.int16)
+
+
+@helper
+def decode(stored, scale, FORMAT: tl.constexpr):
+    """An 8-bit code is the high bits of `size / scale + zero`, where `zero` is the float that code 0 stands on."""
+    code, zero = stored.to(tl.int32), tl.full((), FORMAT.zero_bits, tl.int32)
+    size = (_float((tl.abs(code) << FORMAT.dropped) + zero) - _float(zero)) * scale
+    return _float(_bits(size) ^ _bits(code) & 0x80000000)
+
+
+@helper
+def encode(x, random, FORMAT: tl.constexpr):
+    """Each row of `x` is one block. Its scale is the power of two above its largest value, if that is finite."""
+    bits, zero = x.to(tl.int32, bitcast=True), tl.full((), FORMAT.zero_bits, tl.int32)
+    top = tl.max(bits & _EXPONENT, 1, keep_dims=True)
+    scale = _clamp(top, 39 << 23, 252 << 23) + (1 << 23)
+    size = tl.abs(x) if FORMAT.dtype == tl.int8 else _float(tl.maximum(bits, 0))
+    above_zero = _bits(size * _float((254 << 23) - scale) + _float(zero)) - _bits(zero)
+    code = (above_zero + (random >> 32 - FORMAT.dropped) >> FORMAT.dropped).to(tl.int32)
+    code = tl.minimum(code, FORMAT.largest)
+    # What is positive stays so: a second moment of zero under a live first moment is a huge step.
+    code = tl.where(bits < 0, -code, code) if FORMAT.dtype == tl.int8 else tl.maximum(code, (bits > 0).to(tl.int32))
+    return tl.where(top == _EXPONENT, 0, code).to(FORMAT.dtype), _float(tl.where(top == _EXPONENT, _NAN, scale))

@@ -1,0 +1,141 @@
+"""A method's kernels with their constants, for one variant and one set of formats, and the shapes of their work."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.interface import RUNTIME_SLOTS
+from optdsl.runtime import storage
+from optdsl.runtime.description import DOMAINS, Domain, Sweep
+from optdsl.runtime.kernels.tables import SCRATCH_START, TILINGS_START, Tiler, Tiling
+from optdsl.runtime.runner import Work
+from optdsl.runtime.triton import reductions
+from optdsl.runtime.triton.blocks import Layout
+from optdsl.runtime.triton.jit import INTERPRETED
+from optdsl.runtime.triton.launcher import FLAT_BLOCK
+from optdsl.runtime.triton.tensors import format_constant
+
+_ROWS_FOR_COLUMNS = 32  # keeps the partial column sums small beside the parameter
+
+
+class Shapes(NamedTuple):
+    """What a program has in flight at once. The spans are (rows, cols)."""
+
+    members: int  # of a scalar program
+    flat_span: tuple[int, int]
+    row_span: tuple[int, int]
+    coded_span: tuple[int, int]
+    small_span: tuple[int, int]  # for values per row, column or matrix
+    tile_combine: tuple[int, int]  # members, tiles
+    col_combine: tuple[int, int]  # tiles, columns
+
+
+# With 128 threads, each has 16 bytes of the narrowest tensor. They are fixed, because tuning would step live weights.
+DEVICE_SHAPES = Shapes(32, (1, 1024), (4, storage.BLOCK), (8, storage.BLOCK), (1, 1024), (1, 512), (32, 32))
+# The interpreter pays by the operation, and hardly by the element.
+INTERPRETER_SHAPES = Shapes(256, (1, FLAT_BLOCK), (16, 512), (16, storage.BLOCK), (4, 512), (64, 16), (4, 1024))
+SHAPES = INTERPRETER_SHAPES if INTERPRETED else DEVICE_SHAPES
+
+
+def _tile_rows(cols: int, reduces_cols: bool) -> int:
+    spans = max(-(-cols // storage.BLOCK), 1)
+    return _ROWS_FOR_COLUMNS if reduces_cols else 16 if spans == 1 else 8
+
+
+TILER = Tiler(FLAT_BLOCK, _tile_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    function: Any
+    arguments: dict[str, Any]  # by keyword: constants, and options for the compiler
+    over: str  # a domain, or "members", "tiles" or "columns": what its programs are dealt out by
+    pairs: tuple[int, ...] = field(default=())  # for `combine_tiles`
+
+
+def _options(warps: int) -> dict[str, Any]:
+    """IEEE arithmetic with subnormals, and integers that wrap, as the generator for stochastic rounding needs."""
+    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
+    return options if torch.version.hip else options | {"enable_reflect_ftz": False}
+
+
+def _tiling(domain: Domain) -> int:
+    return TILINGS_START + DOMAINS.index(domain) * len(Tiling._fields)
+
+
+class Kernels:
+    def __init__(self, work: Work, shapes: Shapes) -> None:
+        method, variant = work.method, work.variant
+        self.shapes = shapes
+        self._work = work
+        self._addresses = SCRATCH_START + len(method.scratch)
+        self._member_width = self._addresses + 4 + 2 * len(work.rule.own_states)
+        self._slot_count = len(RUNTIME_SLOTS) + len(method.slots)
+        self._partials_width = max((len(sweep.reductions) for sweep in method.sweeps), default=0) or 1
+        self._constants = {f"IF_{name.upper()}": bool(value) for name, value in variant._asdict().items()}
+        self._constants |= {f"FORMAT_{column}": format_constant(form) for column, form in work.formats}  # type: ignore[misc]
+
+        module = importlib.import_module(f"{work.rule.package}.{method.stem}_triton")
+        self.stages: list[list[Kernel]] = []
+        for index, stage in enumerate(method.stages):
+            is_last = index == len(method.stages) - 1  # the only one that stores
+            kernels = []
+            if stage.scalars(variant):
+                kernels.append(self._kernel(getattr(module, f"scalars_{index}"), None, is_last))
+            for sweep in (sweep for sweep in stage.sweeps if sweep.when(variant)):
+                kernels.append(self._kernel(getattr(module, f"sweep_{index}_{sweep.domain}"), sweep.domain, is_last))
+                kernels += self._combines(sweep)
+            self.stages.append(kernels)
+        self.measure: list[Kernel] = []
+        if method.takes_gradient:
+            squares = self._kernel(reductions.gradient_squares, "elements", False)
+            self.measure = [squares, self._combine_tiles("elements", "sum", (0, 0))]
+
+    def _layout(self, domain: Domain | None, obeys_skip: bool) -> Layout:
+        shapes, formats = self.shapes, [form for _, form in self._work.formats]
+        is_flat = domain == "elements" and not self._work.in_rows
+        if domain != "elements":
+            span = shapes.small_span if domain else (1, shapes.members)
+        elif is_flat:
+            span = shapes.flat_span
+        else:
+            span = shapes.coded_span if any(form.code for form in formats) else shapes.row_span
+        narrowest = min(4, *(form.dtype.itemsize for form in formats)) if domain == "elements" else 16
+        sizes = self._member_width, self._addresses, self._slot_count, self._partials_width
+        return Layout(*sizes, _tiling(domain) if domain else 0, is_flat, obeys_skip, *span, 16 // narrowest)
+
+    def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool) -> Kernel:
+        """A kernel gets only the constants that it names, so no other makes it compile again."""
+        constants = self._constants | {"LAYOUT": self._layout(domain, obeys_skip)}
+        arguments = {name: constants.get(name) for name in function.arg_names[1:]}
+        return Kernel(function, arguments | _options(4 if domain else 1), domain or "members")
+
+    def _combines(self, sweep: Sweep) -> list[Kernel]:
+        method, kernels = self._work.method, []
+        slots, scratch = [*RUNTIME_SLOTS, *method.slots], list(method.scratch)
+        pairs: dict[str, list[int]] = {}
+        for position, reduction in enumerate(sweep.reductions):
+            if reduction.when(self._work.variant) and reduction.key in method.slots:
+                pairs.setdefault(reduction.operation, []).extend((position, slots.index(reduction.key)))
+            elif reduction.when(self._work.variant) and (by_tile := f"{reduction.key} by tile") in scratch:
+                kernels.append(
+                    self._combine_cols(reduction.operation, scratch.index(by_tile), scratch.index(reduction.key))
+                )
+        return kernels + [self._combine_tiles(sweep.domain, how, tuple(each)) for how, each in pairs.items()]
+
+    def _combine(self, domain: Domain, operation: str) -> dict[str, Any]:
+        how = reductions.SUM if operation == "sum" else reductions.AMAX
+        return {"member_width": self._member_width, "tiling": _tiling(domain), "HOW": how.value, **_options(4)}
+
+    def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> Kernel:
+        members, tiles = self.shapes.tile_combine
+        own = {"slot_count": self._slot_count, "partials_width": self._partials_width}
+        own |= {"MEMBERS": members, "TILES": tiles}
+        return Kernel(reductions.combine_tiles, self._combine(domain, operation) | own, "tiles", pairs)
+
+    def _combine_cols(self, operation: str, by_tile: int, result: int) -> Kernel:
+        tiles, cols = self.shapes.col_combine
+        own = {"by_tile": by_tile, "result": result, "TILES": tiles, "COLS": cols}
+        return Kernel(reductions.combine_cols, self._combine("elements", operation) | own, "columns")

@@ -1,0 +1,132 @@
+"""Reductions in a fixed order and without atomics: lanes within a tile, then tiles in float64."""
+
+import triton
+import triton.language as tl
+
+from optdsl.runtime.triton import blocks, tensors
+from optdsl.runtime.triton.arithmetic import maximum
+from optdsl.runtime.triton.jit import helper, kernel
+
+SUM, AMAX = tl.constexpr(0), tl.constexpr(1)
+
+
+@helper
+def _neutral(HOW: tl.constexpr, shape: tl.constexpr, dtype: tl.constexpr):
+    return tl.full(shape, 0.0 if HOW == SUM else float("-inf"), dtype)
+
+
+@helper
+def _join(HOW: tl.constexpr, a, b):
+    return a + b if HOW == SUM else maximum(a, b)
+
+
+@helper
+def _add(HOW: tl.constexpr, lanes, terms, mask):
+    return tl.where(mask, _join(HOW, lanes, terms), lanes)
+
+
+@helper
+def _along(HOW: tl.constexpr, lanes, axis: tl.constexpr):
+    if HOW == SUM:
+        result = tl.sum(lanes, axis, keep_dims=True)
+    else:  # `tl.max` passes over NaN
+        largest = tl.max(tl.where(lanes != lanes, float("-inf"), lanes), axis, keep_dims=True)
+        result = tl.where(tl.max((lanes != lanes).to(tl.int32), axis, keep_dims=True) > 0, float("nan"), largest)
+    return result
+
+
+@helper
+def start_lanes(HOW: tl.constexpr, block, LAYOUT: tl.constexpr):
+    """A running result for each place in a span. It takes the same terms whether or not the tensors are aligned."""
+    return _neutral(HOW, (LAYOUT.rows, LAYOUT.cols), block.zero.dtype)
+
+
+@helper
+def add_to_lanes(HOW: tl.constexpr, span, lanes, terms):
+    return _add(HOW, lanes, terms, span.mask)
+
+
+@helper
+def finish_tile(HOW: tl.constexpr, block, position, lanes):
+    tl.store(block.partials + position + tl.full((1, 1), 0, tl.int32), _along(HOW, lanes, None))
+
+
+@helper
+def finish_rows(HOW: tl.constexpr, block, row, entry, lanes, LAYOUT: tl.constexpr):
+    rows = blocks.rows_from(row, LAYOUT)
+    tl.store(entry + rows, _along(HOW, lanes, 1), rows < block.stop_row)
+
+
+@helper
+def add_to_cols(HOW: tl.constexpr, block, row, span, by_tile, terms):
+    neutral = _neutral(HOW, (), block.zero.dtype)
+    places = by_tile + block.index * span.stride + span.cols
+    above = tl.load(places, span.has_col & (block.first_row < row), neutral)
+    result = _join(HOW, above, _along(HOW, tl.where(span.mask, terms, neutral), 0))
+    # The thread that writes a column's result need not be the only one that reads it.
+    tl.debug_barrier()
+    tl.store(places, result, span.has_col)
+    tl.debug_barrier()
+
+
+@kernel
+def gradient_squares(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
+    block = blocks.tile(tables, LAYOUT)
+    gradient = tensors.tensor(block, blocks.GRADIENT_COLUMN, FORMAT_2)
+    lanes = start_lanes(SUM, block, LAYOUT)
+    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
+        for aligned in tl.static_range(2):
+            for col in range(0, blocks.width(block, aligned), LAYOUT.cols):
+                span = blocks.span(block, row, col, LAYOUT, aligned)
+                g = tensors.load(block, span, gradient, FORMAT_2, aligned)
+                lanes = add_to_lanes(SUM, span, lanes, g * g)
+    finish_tile(SUM, block, 0, lanes)
+
+
+# The two combines serve every rule, so what differs between rules is an argument that is not specialised on.
+@triton.jit(do_not_specialize=["count", "member_width", "tiling", "slot_count", "partials_width"])
+def combine_tiles(
+    tables,
+    count,
+    member_width,
+    tiling,
+    slot_count,
+    partials_width,
+    HOW: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    """`tables.owners` has a pair for each reduction: its place among a tile's partial results, and its slot."""
+    pair = tables.owners + 2 * tl.program_id(1)
+    position = tl.program_id(0).to(tl.int64) * MEMBERS + tl.arange(0, MEMBERS)[:, None]
+    tilings = tables.members + position * member_width + tiling
+    first = tl.load(tilings + blocks.FIRST_BLOCK, position < count, 0)
+    tiles = tl.load(tilings + blocks.BLOCKS, position < count, 0)
+    partials = tables.partials + tl.load(pair)
+    lanes = _neutral(HOW, (MEMBERS, TILES), tl.float64)
+    for start in range(0, tl.max(tiles), TILES):
+        index = tl.arange(0, TILES)[None, :] + start
+        terms = tl.load(partials + (first + index) * partials_width, index < tiles)
+        lanes = _add(HOW, lanes, terms.to(tl.float64), index < tiles)
+    tl.store(tables.slots + position * slot_count + tl.load(pair + 1), _along(HOW, lanes, 1), position < count)
+
+
+@triton.jit(do_not_specialize=["member_width", "tiling", "by_tile", "result"])
+def combine_cols(
+    tables, member_width, tiling, by_tile, result, HOW: tl.constexpr, TILES: tl.constexpr, COLS: tl.constexpr
+):
+    """A member's programs take turns at the columns of all its matrices."""
+    geometry = tables.members + tl.program_id(0).to(tl.int64) * member_width
+    lead, cols = tl.load(geometry + tiling + blocks.LEAD), tl.load(geometry + tiling + blocks.COLS)
+    tiles = tl.load(geometry + tiling + blocks.BLOCKS) // tl.maximum(lead, 1)
+    source = tables.scratch + tl.load(geometry + blocks.SCRATCH_START + by_tile)
+    target = tables.scratch + tl.load(geometry + blocks.SCRATCH_START + result)
+    for first in range(tl.program_id(1) * COLS, lead * cols, tl.num_programs(1) * COLS):
+        at = tl.arange(0, COLS).to(tl.int64)[None, :] + first
+        lanes = _neutral(HOW, (TILES, COLS), tl.float64)
+        for start in range(0, tiles, TILES):
+            index = tl.arange(0, TILES)[:, None] + start
+            mask = (index < tiles) & (at < lead * cols)
+            terms = tl.load(source + (at // cols * tiles + index) * cols + at % cols, mask)
+            lanes = _add(HOW, lanes, terms.to(tl.float64), mask)
+        tl.store(target + at, _along(HOW, lanes, 0).to(target.dtype.element_ty), at < lead * cols)

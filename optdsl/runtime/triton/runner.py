@@ -1,0 +1,134 @@
+"""Runs a bucket's kernels: one launch for each phase, however many tensors there are."""
+
+from array import array
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import reduce
+from itertools import chain
+from operator import is_, or_
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.runtime import shapes, storage
+from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
+from optdsl.runtime.members import Member
+from optdsl.runtime.runner import GRADIENT_COLUMN, Inputs, Work
+from optdsl.runtime.triton.blocks import Tables
+from optdsl.runtime.triton.jit import INTERPRETED
+from optdsl.runtime.triton.kernels import TILER, Kernel, Kernels
+from optdsl.runtime.triton.uploads import ChangingTable, Uploader, is_capturing
+
+_MOST_PROGRAMS_FOR_COLUMNS = 128  # of one member
+
+
+class _Launch(NamedTuple):
+    grid: tuple[int, ...]
+    owners: torch.Tensor
+    arguments: dict[str, Any]
+
+
+def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict[str, Any]) -> None:
+    function[grid](tables, **arguments)
+
+
+class TritonRunner(KernelRunner):
+    backend = "triton"
+    obeys_skip = True
+
+    def __init__(self, kernels: Kernels, work: Work, members: list[Member]) -> None:
+        super().__init__(work, members, TILER)
+        self._kernels = kernels
+        self._uploader = Uploader(work.device)
+        self._gradient_table, self._number_table = ChangingTable(self._uploader), ChangingTable(self._uploader)
+        self._is_resident = False
+        self._numbers_sent: list[Any] = []
+
+    def start(self, inputs: Inputs) -> None:
+        self._uploader.is_capturing = is_capturing(self.work.device)
+        super().start(inputs)
+        if not self._is_resident:
+            self._send_fixed_tables()
+            self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
+        self._gradients = self._gradient_table.holding(array("q", inputs.gradient_pointers or [0] * len(self.members)))
+        self._numbers, self._numbers_sent = self.slots, []  # measuring gradients reads no number
+
+    def finish(self) -> None:
+        super().finish()
+        self._numbers_sent = []
+
+    def _send_fixed_tables(self) -> None:
+        tables, send = self.tables, self._uploader.send
+        self._members = send(self._member_rows())
+        with torch.inference_mode(False):
+            self.slots = send(tables.slots).view(len(self.members), tables.slot_count)
+        most_tiles = max(map(len, tables.owners.values()))
+        self._partials = self._uploader.empty(most_tiles * tables.partials_width, self.dtype)
+        self._launches: dict[Kernel, _Launch] = {}
+        sent: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
+        for kernel in chain(self._kernels.measure, *self._kernels.stages):
+            grid, owners = self._deal_out(kernel)
+            if (key := (kernel.over, kernel.pairs)) not in sent:
+                sent[key] = send(owners)
+            count = {"count": len(self.members)} if kernel.over == "tiles" else {}
+            self._launches[kernel] = _Launch(grid, sent[key], kernel.arguments | count)
+
+    def _member_rows(self) -> "array[int]":
+        count, width = len(self.members), self.tables.geometry_width
+        swept = [stored for stored in self.members[0].stored if stored.domain == "elements"]
+        columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.rounding == "kahan"]
+        rows = array("q")
+        for position in range(count):
+            addresses = self.pointers[position::count]
+            addresses[GRADIENT_COLUMN] = reduce(or_, (addresses[column] for column in columns))
+            rows += self.tables.geometry[position * width : (position + 1) * width] + addresses
+        return rows
+
+    def _deal_out(self, kernel: Kernel) -> tuple[tuple[int, ...], "array[int]"]:
+        """The grid, and the table in which a program finds its work."""
+        count, sizes = len(self.members), self._kernels.shapes
+        if kernel.over == "members":
+            return (-(-count // sizes.members),), array("i", [*range(count), *[-1] * (-count % sizes.members)])
+        if kernel.over == "tiles":
+            return (-(-count // sizes.tile_combine[0]), len(kernel.pairs) // 2), array("i", kernel.pairs)
+        if kernel.over == "columns":
+            views = (shapes.lead_rows_cols(storage.swept_shape(self.work.rule, m.local_shape)) for m in self.members)
+            turns = -(-max(lead * cols for lead, _, cols in views) // sizes.col_combine[1])
+            return (count, min(turns, _MOST_PROGRAMS_FOR_COLUMNS)), array("i")
+        owners = self.tables.owners[kernel.over]
+        return (len(owners),), owners
+
+    def measure_gradients(self) -> None:
+        self._run(self._kernels.measure)
+
+    def run_stages(self, first: int, stop: int) -> None:
+        numbers = self.numbers()
+        if not self._numbers_sent or not all(map(is_, numbers, self._numbers_sent)):
+            self._numbers, self._numbers_sent = self._number_table.holding_numbers(numbers), numbers
+        self._run(chain.from_iterable(self._kernels.stages[first:stop]))
+
+    def _run(self, kernels: Iterable[Kernel]) -> None:
+        scratch = self._partials if self.scratch is None else self.scratch
+        shared = self._members, self._gradients, self._numbers, self.slots, scratch, self._partials
+        with _launching_on(self.work.device):
+            for kernel in kernels:
+                grid, owners, arguments = self._launches[kernel]
+                try:
+                    if all(grid):
+                        launch(kernel.function, grid, Tables(*shared, owners), arguments)
+                except Exception as error:  # the self-check meets it first, before any weight has changed
+                    raise UnavailableError(f"{kernel.function.__name__} failed: {_root_cause(error)}") from error
+
+
+def _launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    if not INTERPRETED:
+        return torch.cuda.device(device if device.type == "cuda" else -1)  # Triton launches on the current one
+    import numpy
+
+    return numpy.errstate(all="ignore")  # lanes beyond a tensor's end divide by zero
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"

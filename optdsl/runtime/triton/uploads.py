@@ -1,0 +1,66 @@
+"""Gets tables from the host to the device without waiting for it, also inside a CUDA graph."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_DTYPES = {"d": torch.float64, "q": torch.int64, "i": torch.int32}
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class Uploader:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_capturing = False
+        self._captured: list[torch.Tensor] = []  # every replay copies from these again
+
+    def empty(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        with torch.inference_mode(False):  # a later step may write to it from outside that mode
+            return torch.empty(max(size, 1), dtype=dtype, device=self.device)
+
+    def send(self, values: "array[Any]", target: torch.Tensor | None = None) -> torch.Tensor:
+        dtype = _DTYPES[values.typecode]
+        target = self.empty(len(values), dtype) if target is None else target
+        if values:
+            # A new buffer each time: torch hands pinned memory out again only when the copies from it have ended.
+            staged = torch.empty(len(values), dtype=dtype, device="cpu", pin_memory=self.device.type == "cuda")
+            target.copy_(staged.copy_(torch.frombuffer(values, dtype=dtype)), non_blocking=True)
+            if self.is_capturing:
+                self._captured.append(staged)
+        return target
+
+
+class ChangingTable:
+    """A table that may differ from step to step. A graph gets a copy of its own, which no later step changes."""
+
+    def __init__(self, uploader: Uploader) -> None:
+        self._uploader = uploader
+        self._table: torch.Tensor | None = None
+        self._sent: tuple[bytes, Sequence[int]] | None = None
+
+    def holding(self, values: "array[Any]", overwritten: Sequence[int] = ()) -> torch.Tensor:
+        """`overwritten` are the places that the caller goes on to fill on the device."""
+        if self._uploader.is_capturing:
+            return self._uploader.send(values)
+        content = values.tobytes(), overwritten
+        if self._table is None or content != self._sent:
+            self._table, self._sent = self._uploader.send(values, self._table), content
+        return self._table
+
+    def holding_numbers(self, numbers: list[Any]) -> torch.Tensor:
+        """Tensors are copied on the device, so nothing waits, and a replay sees what they hold by then."""
+        on_host = self._uploader.device.type == "cpu"
+        tensors = {i: n for i, n in enumerate(numbers) if isinstance(n, torch.Tensor) and (on_host or not n.is_cpu)}
+        plain = [0.0 if i in tensors else float(n) for i, n in enumerate(numbers)]
+        table = self.holding(array("d", plain), list(tensors))
+        for index, tensor in tensors.items():
+            table[index].copy_(tensor.reshape(()), non_blocking=not on_host)
+        return table
