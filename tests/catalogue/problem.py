@@ -1,6 +1,7 @@
 """A small noisy problem on which two optimizers are run and compared."""
 
 import contextlib
+import functools
 
 import numpy as np
 import torch
@@ -10,13 +11,14 @@ SHAPES = [(12, 7), (6, 20), (5, 3, 2, 2), (9,), ()]
 MATRICES = SHAPES[:2]
 
 
+@functools.cache
 def noise(shape, *seed):
     """Normal noise from NumPy's legacy generator, whose stream never changes."""
     return torch.tensor(np.random.RandomState(seed).standard_normal(shape), dtype=torch.float64)
 
 
 def start(shapes=SHAPES, dtype=torch.float64):
-    return [torch.nn.Parameter(noise(shape, 0, index).to(dtype)) for index, shape in enumerate(shapes)]
+    return [torch.nn.Parameter(noise(shape, 0, index).to(dtype, copy=True)) for index, shape in enumerate(shapes)]
 
 
 def gradient(p, index, step):

@@ -112,7 +112,7 @@ REFERENCES = {
         lacks={"lr_1d", "weight_decouple", "fixed_decay", "ams_bound", "cautious"},
         build=mars,
         # The package adds 1e-15 under the root and eps before it debiases. The paper does neither.
-        tolerance=1e-4,
+        tolerance=1e-5,
     ),
     "NovoGrad": Reference(
         "pytorch_optimizer:NovoGrad",
