@@ -17,8 +17,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.optim import SGD, AdamW
 
-from optdsl.optim.combined import Combined
-from optdsl.optim.wrapper import Lookahead, Scout
+from optdsl.optim import Combined, Lamb, Lookahead, Scout
 from tests.wrappers.helpers import assert_same, copies, make_params, set_grads
 
 RANKS = 4
@@ -26,6 +25,9 @@ STACKS = {
     "lookahead": lambda p: Lookahead(AdamW(p, lr=0.1), 0.3, 4),
     "scout": lambda p: Scout(AdamW(p, lr=0.1), 0.05, 4),
     "combined": lambda p: Combined(Scout(SGD(p[:2], lr=0.1), 0.05, 4), AdamW(p[2:], lr=0.1), max_grad_norm=0.5),
+    "generated": lambda p: Combined(
+        Scout(Lamb(p[:3], lr=0.1, eps=0.1, backend="eager"), 0.05, 4), AdamW(p[3:], lr=0.1), max_grad_norm=0.5
+    ),
 }
 
 
@@ -137,7 +139,7 @@ def main(rank, folder):
     line = init_device_mesh("cpu", (RANKS,))
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
     check_fsdp(STACKS["scout"], line, folder / "scout")
-    check_fsdp(STACKS["combined"], grid, folder / "combined")
+    check_fsdp(STACKS["generated"], grid, folder / "generated")
     check_slow_weights(line)
     check_mixed_placements(grid)
     check_partial_gradient(line)

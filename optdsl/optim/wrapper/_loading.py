@@ -94,8 +94,16 @@ def prepare_undo(optimizer: Optimizer) -> Callable[[], None]:
         # torch's load builds new containers and leaves the old ones as they were.
         containers = {"state": optimizer.state, "param_groups": optimizer.param_groups}
         return lambda: vars(optimizer).update(containers)
-    checkpoint = optimizer.state_dict()
-    return lambda: optimizer.load_state_dict(checkpoint)
+    checkpoint, groups = optimizer.state_dict(), [dict(group) for group in optimizer.param_groups]
+
+    def undo() -> None:
+        optimizer.load_state_dict(checkpoint)
+        # A load may keep keys that the other checkpoint brought, and makes a new tensor of a tensor `lr`.
+        for group, before in zip(optimizer.param_groups, groups, strict=True):
+            group.clear()
+            group.update(before)
+
+    return undo
 
 
 def _loads_as_torch(optimizer: Optimizer) -> bool:
