@@ -43,9 +43,12 @@ _FOLDERS = {
     "TAdam": "tadam",
 }
 
-__all__ = [  # noqa: RUF022, RUF100
+__all__ = [
     "ADOPT",
     "ASGD",
+    "CAME",
+    "MARS",
+    "SGD",
     "AdEMAMix",
     "AdaBelief",
     "Adadelta",
@@ -58,14 +61,12 @@ __all__ = [  # noqa: RUF022, RUF100
     "AdamWScheduleFree",
     "Adamax",
     "Adan",
-    "CAME",
     "CautiousAdamW",
     "CautiousLion",
     "LaProp",
     "Lamb",
     "Lars",
     "Lion",
-    "MARS",
     "Muon",
     "NAdam",
     "NorMuon",
@@ -75,7 +76,6 @@ __all__ = [  # noqa: RUF022, RUF100
     "RMSprop",
     "RaLars",
     "Rprop",
-    "SGD",
     "SGDScheduleFree",
     "SophiaG",
     "StableAdamW",

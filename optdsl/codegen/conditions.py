@@ -42,10 +42,14 @@ class Conditions:
 
     def guarded(self, lines: Iterable[tuple[Guard, str]], within: Guard) -> list[str]:
         """Python lines, with an `if` around each run that only some variants need."""
-        result = []
+        result, previous = [], within
         for guard, run in groupby(lines, key=lambda line: line[0] & within):
             if guard == within:
                 result += [text for _, text in run]
             elif guard:
-                result += [f"if {self.text(guard, within)}:", *(f"    {text}" for _, text in run)]
+                is_else = guard == within & ~previous
+                result += ["else:" if is_else else f"if {self.text(guard, within)}:"]
+                result += [f"    {text}" for _, text in run]
+                guard = within if is_else else guard
+            previous = guard or previous
         return result

@@ -14,8 +14,6 @@ from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.plan import Plan
 from optdsl.compiler.rule import Statement
 
-_WIDTH = 76  # leaves room on a line for indentation and a name
-
 
 @dataclass(frozen=True)
 class Text:
@@ -28,6 +26,8 @@ class Text:
 
 class Expressions(ABC):
     """A back end says how it spells things; this class decides what gets a variable."""
+
+    width = 76  # leaves room on a line for indentation and a name
 
     def __init__(
         self, plan: Plan, names: Names, live: Mapping[Symbol, Guard], given: Iterable[Symbol], roots: Iterable[Symbol]
@@ -43,14 +43,19 @@ class Expressions(ABC):
         self.definitions: dict[Symbol, str] = {}
         for statement in computed:
             uses.update(arg for arg, guard in plan.variants.operands(statement, live[statement.symbol]) if guard)
+        # A value that only goes on to become the next one of its name needs no variable of its own.
+        renamed = {arg for s in computed if s.op is op.SELECT for arg in s.args[1:] if plan.method[arg].name == s.name}
+        renamed |= {arg for s in computed if s.op is op.LOOP for arg in s.args[2::2]}
         for statement in computed:
             if statement.op in (op.LOOP_INDEX, op.LOOP_CARRY, op.LOOP, op.LOOP_RESULT):
                 continue
             for arg in statement.args:
                 if plan.method[arg].loops != statement.loops:  # keep what does not change out of the loop
                     self._give_variable(arg)
-            text = self._fitted(statement)
-            if statement.name is None and uses[statement.symbol] == 1:
+            text = self.fitted(statement)
+            is_nameless = statement.name is None or statement.symbol in renamed
+            is_alias = text.code.isidentifier()  # a choice with one side left
+            if is_alias or (is_nameless and uses[statement.symbol] == 1 and len(text.code) <= self.width):
                 self._inline[statement.symbol] = text
             else:
                 self.definitions[statement.symbol] = text.code
@@ -76,12 +81,17 @@ class Expressions(ABC):
     def use(self, symbol: Symbol) -> str:
         return self.text(symbol).code
 
+    def shorten(self, symbol: Symbol, room: int) -> None:
+        """Give the value a variable if it would take more than `room` characters where it is used."""
+        if symbol in self._inline and len(self._inline[symbol].code) > room:
+            self._give_variable(symbol)
+
     def _give_variable(self, symbol: Symbol) -> None:
         if symbol in self._inline:
             self.definitions[symbol] = self._inline.pop(symbol).code
 
-    def _fitted(self, statement: Statement) -> Text:
-        while len((text := self.print(statement)).code) > _WIDTH:
+    def fitted(self, statement: Statement) -> Text:
+        while len((text := self.print(statement)).code) > self.width:
             if not (inlined := [arg for arg in statement.args if arg in self._inline]):
                 break
             self._give_variable(max(inlined, key=lambda arg: len(self._inline[arg].code)))
@@ -91,7 +101,9 @@ class Expressions(ABC):
         if self.plan.variants.is_static(statement):
             guards = self.plan.variants.operands(statement, self._live[statement.symbol])
             sides = [self.operand(statement, side) for side, (_, guard) in enumerate(guards, 1) if guard]
-            return sides[0] if len(sides) == 1 else self.static_choice(self.names.flags[statement.args[0]], *sides)
+            if len(set(sides)) == 1:
+                return sides[0]
+            return self.static_choice(self.names.flags[statement.args[0]], *sides)
         spelling = self.spelling(statement)
         operands = [self.operand(statement, position) for position in range(len(statement.args))]
         if not spelling.startswith("{0} "):

@@ -19,12 +19,30 @@ _C_WORDS = """
 # What the templates call their own variables. In C, the others begin with `od_`.
 _TEMPLATE_WORDS = """
     block col count frame geometry i index int lead mask math member numbers offsets ops partials pointers range row
-    runtime scratch slots span tile tl triton values variant
+    aligned interpreter_semantic runtime scratch slots span tables tile tl triton values variant
 """
 RESERVED = frozenset((*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "l", "o"))
-_LONGEST = 28
+_LONGEST = 32
+_LONGEST_MADE_UP = 28
+_UNKNOWN = "?"
+_WORDS = {
+    op.ADD: "plus",
+    op.SUB: "minus",
+    op.MUL: "times",
+    op.DIV: "over",
+    op.POW: "to",
+    op.EQ: "is",
+    op.NE: "is_not",
+    op.LT: "below",
+    op.GT: "above",
+    op.LE: "at_most",
+    op.GE: "at_least",
+    op.BOTH: "and",
+    op.EITHER: "or",
+    op.NEGATE: "not",
+}
 _RESULTS = {
-    op.ADD: "sum",
+    op.ADD: "added",
     op.SUB: "difference",
     op.MUL: "product",
     op.DIV: "quotient",
@@ -58,39 +76,61 @@ class Namer:
 
 
 class Names:
+    """A value is named when it is first asked for, so that the numbers at the ends of names stay small."""
+
     def __init__(self, plan: Plan) -> None:
-        method, namer = plan.method, Namer()
-        # The author's names go first, so that a made-up name never takes one.
-        ordered = sorted(method.statements, key=lambda s: (s.name is None and s.op is not op.QUESTION, bool(s.args)))
-        self._values = {s.symbol: namer.fresh(s.name or _wish(method, s)) for s in ordered if s.op is not op.CONSTANT}
-        self._values |= {s.symbol: namer.fresh("constant") for s in ordered if s.op is op.CONSTANT}
+        self._method = method = plan.method
+        self._namer = Namer()
+        self._values: dict[Symbol, str] = {}
+        self._results = {symbol: name for name, symbol in method.results.items() if method[symbol].args}
+        for statement in method.statements:  # the inputs go first, so that they keep the author's names
+            if not statement.args and statement.op is not op.CONSTANT:
+                self._values[statement.symbol] = self._namer.fresh(_describe(method, statement, 0))
         flag_namer = Namer(frozenset((*keyword.kwlist, "count", "index")))  # a variant is a named tuple
         self.flags = {flag: flag_namer.fresh(_describe(method, method[flag], 2)) for flag in plan.variants.flags}
-        tensor_namer = Namer(frozenset(("parameter", "gradient")))
+        tensor_namer = Namer(RESERVED | {"parameter", "gradient"})
         self.tensors = {column: tensor_namer.fresh(name) for name, column in plan.columns.items() if column}
 
     def __getitem__(self, symbol: Symbol) -> str:
+        if (result := self._method[symbol]).op is op.LOOP_RESULT:  # it stays in the variable that carried it
+            return self[self._method[result.args[0]].args[1 + 2 * result.detail]]
+        if symbol not in self._values:
+            self._values[symbol] = self._namer.fresh(self._wish(self._method[symbol]))
         return self._values[symbol]
 
-
-def _wish(method: Method, statement: Statement) -> str:
-    if not statement.args:
-        return _describe(method, statement, 0)
-    return "turn" if statement.op is op.LOOP_INDEX else _RESULTS.get(statement.op, statement.op.name)
+    def _wish(self, statement: Statement) -> str:
+        if statement.symbol in self._results and statement.name == self._results[statement.symbol]:
+            return f"new_{statement.name}"
+        if statement.op is op.LOOP_INDEX:
+            return statement.name or "turn"
+        if statement.op is op.CONSTANT:
+            return "constant"
+        descriptions = (_describe(self._method, statement, depth) for depth in (3, 2, 1))
+        fitting = (text for text in descriptions if len(text) <= _LONGEST_MADE_UP and text.isidentifier())
+        return statement.name or statement.hint or next(fitting, _RESULTS.get(statement.op, statement.op.name))
 
 
 def _describe(method: Method, statement: Statement, depth: int) -> str:
+    """The value in words, as in `one_minus_beta1`."""
     detail = statement.detail
     if statement.op is op.CONSTANT:
-        return f"{detail:g}"
-    if statement.name:
-        return statement.name
+        return "one" if detail == 1 else f"{detail:g}".replace("-", "minus_")
+    if name := statement.name or statement.hint:
+        return name
     if statement.op is op.QUESTION:
         subject = "_".join((detail.hyperparameter, *map(str, detail.path)))
-        return subject if detail.asks in ("number", "truth") else f"{subject}_{detail.asks}_{detail.argument}"
+        words = {"number": "", "truth": "", "length": "_length"}
+        return subject + words.get(detail.asks, f"_is_{detail.argument}")
     if statement.op is op.FACT:
         return f"shape_{detail.axis}" if detail.name == "shape" else str(detail.name)
     if statement.op is op.IS_NEW:
         return f"{detail.name}_is_new"
-    parts = [_describe(method, method[arg], depth - 1) for arg in statement.args] if depth else []
-    return "_".join((*parts[:1], statement.op.name, *parts[1:]))
+    if not depth or len(statement.args) > 2:
+        return _UNKNOWN
+    parts = [_describe(method, method[arg], depth - 1) for arg in statement.args]
+    word = _WORDS.get(statement.op, statement.op.name)
+    if statement.op is op.MUL and statement.args[0] == statement.args[1]:
+        return f"{parts[0]}_squared"
+    if statement.op is op.DIV and parts[0] == "one":
+        return f"inverse_{parts[1]}"
+    return "_".join((*parts[:-1], word, parts[-1]))

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from optdsl.compiler.problems import Problem
+from optdsl.compiler.problems import Entry, Problem, Suspicion
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,21 @@ class Diagnostic:
         return "\n".join(lines)
 
 
-def diagnose(problem: Problem, span: Span, **fields: object) -> Diagnostic:
-    return Diagnostic(problem.code, span, problem.message.format(**fields), problem.help.format(**fields))
+def diagnose(entry: Entry, span: Span, **fields: object) -> Diagnostic:
+    severity = "warning" if isinstance(entry, Suspicion) else "error"
+    return Diagnostic(entry.code, span, entry.message.format(**fields), entry.help.format(**fields), severity)
+
+
+def in_order(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Each once, by place."""
+    return sorted(dict.fromkeys(diagnostics), key=lambda d: (d.span.path, d.span.line, d.span.column))
 
 
 class SpecError(Exception):
     """Every fault found in the specs, in the order of their places."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
-        self.diagnostics = tuple(
-            sorted(dict.fromkeys(diagnostics), key=lambda d: (d.span.path, d.span.line, d.span.column))
-        )
+        self.diagnostics = tuple(in_order(diagnostics))
         super().__init__(self.diagnostics)
 
     def __str__(self) -> str:

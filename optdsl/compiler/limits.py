@@ -6,4 +6,6 @@ INLINING = 32  # helpers that call helpers
 UNROLLING = 1_000  # turns of one loop with a constant bound
 STATEMENTS = 20_000  # operations of one rule, after inlining and unrolling
 EVALUATIONS = 300_000  # pieces of syntax visited for one rule
+ARGUMENTS = 100  # of one rule: state and hyperparameters
+STAGES = 32  # reductions, totals and matrix products that each wait for the one before
 FLAGS = 16  # conditions that pick a variant

@@ -1,9 +1,19 @@
-"""The catalogue of faults that a spec can have: what is wrong, and what to do."""
+"""The catalogue of faults and warnings that a spec can have: what is wrong, and what to do."""
 
 from enum import Enum
 
 
-class Problem(Enum):
+class Entry(Enum):
+    def __init__(self, message: str, help: str) -> None:
+        self.message = message
+        self.help = help
+
+    @property
+    def code(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class Problem(Entry):
     # Files
     UNREADABLE = "cannot read this spec: {reason}", "give the path of a Python file saved as UTF-8, or of a folder"
     SYNTAX = "{reason}", "a spec is Python syntax"
@@ -59,10 +69,23 @@ class Problem(Enum):
     LOOP_BOUND = "this loop's bound depends on {what}", "count with a constant or a hyperparameter"
     NOT_IN_LOOP = "{what} cannot be inside a loop with a hyperparameter bound", "move it out, or use a constant bound"
 
-    def __init__(self, message: str, help: str) -> None:
-        self.message = message
-        self.help = help
 
-    @property
-    def code(self) -> str:
-        return self.name.lower().replace("_", "-")
+class Suspicion(Entry):
+    """What is legal, and earns a warning."""
+
+    UNUSED_HYPERPARAMETER = "the hyperparameter '{name}' changes nothing", "use it in the update, or remove it"
+    UNUSED_VALUE = "the value given to '{name}' is never used", "use it, remove it, or start its name with `_`"
+    STATE_NEVER_WRITTEN = "the state '{name}' is never written, so it stays zero", "assign to it: `{name} = ...`"
+    PARAMETER_NEVER_UPDATED = "the parameter '{name}' is never updated", "assign to it: `{name} = {name} - lr * ...`"
+    STEP_ASSIGNED = (
+        "assigning to `step` does not change the count",
+        "`step` counts by itself and is 1 in the first update; give another value another name",
+    )
+    NEGATIVE_ROOT = (
+        "this takes the square root of what may be negative",
+        "assert the ranges of its hyperparameters, as in `assert 0 <= beta < 1`, or write `maximum(x, 0)`",
+    )
+    ZERO_DIVISION = (
+        "this divides by zero in the first step if the gradient is zero{settings}",
+        "add a small `eps` to the divisor, or test it with `if`",
+    )

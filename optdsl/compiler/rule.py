@@ -24,6 +24,8 @@ class Statement:
     is_condition: bool = False
     detail: Any = None
     name: str | None = None  # the author's
+    hint: str | None = None  # what to call it if it needs a name, such as `norm_p`
+    is_discrete: bool = False  # it follows from flags, strings, None and the parameter's rank alone
     loops: tuple[Symbol, ...] = ()  # indices of the open loops that it depends on, outermost first
 
     @cached_property
@@ -97,11 +99,16 @@ class Method:
 
     def ancestors(self, *roots: Symbol) -> list[Statement]:
         """The statements that `roots` are computed from, themselves included, in order."""
-        needed = set(roots)
-        for statement in reversed(self.statements):
-            if statement.symbol in needed:
-                needed.update(statement.args)
-        return [statement for statement in self.statements if statement.symbol in needed]
+        needed, pending = set(roots), list(roots)
+        while pending:
+            found = set(self[pending.pop()].args) - needed
+            needed |= found
+            pending += found
+        return [self[symbol] for symbol in sorted(needed, key=self._positions.__getitem__)]
+
+    @cached_property
+    def _positions(self) -> Mapping[Symbol, int]:
+        return {statement.symbol: position for position, statement in enumerate(self.statements)}
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from sympy import Symbol
 
+from optdsl.compiler import limits
 from optdsl.compiler import operations as op
+from optdsl.compiler.diagnostics import SpecError, diagnose
 from optdsl.compiler.operations import Kind
+from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Method, Statement
 
 
@@ -29,6 +32,11 @@ def find_stages(method: Method) -> Stages:
         else:
             is_cut = statement.op.kind in (Kind.REDUCTION, Kind.TOTAL)
             ready[statement.symbol] = max((ready[arg] for arg in statement.args), default=0) + is_cut
+        if ready[statement.symbol] > limits.STAGES:
+            what, advice = "the number of reductions that wait for one another", "take fewer turns over the tensor"
+            raise SpecError(
+                [diagnose(Problem.TOO_LARGE, statement.span, what=what, limit=limits.STAGES, advice=advice)]
+            )
     return Stages(in_torch, ready)
 
 

@@ -84,18 +84,10 @@ class Variants:
 
 def find_variants(method: Method) -> Variants:
     """Flags, strings, None and rank always pick a variant; a numeric condition does if state or a phase hangs on it."""
-    is_discrete: dict[Symbol, bool] = {}
-    for statement in method.statements:
-        if statement.op is op.QUESTION:
-            is_discrete[statement.symbol] = statement.detail.asks != "number"
-        elif statement.op is op.FACT:
-            is_discrete[statement.symbol] = statement.detail.name == "ndim"
-        else:
-            is_discrete[statement.symbol] = statement.level.is_host and all(is_discrete[a] for a in statement.args)
     used = method.ancestors(*method.results.values())
     conditions = dict.fromkeys(s.args[0] for s in used if s.op is op.SELECT and method[s.args[0]].level.is_host)
-    flags = [condition for condition in conditions if is_discrete[condition]]
-    candidates = [condition for condition in conditions if not is_discrete[condition]]
+    flags = [condition for condition in conditions if method[condition].is_discrete]
+    candidates = [condition for condition in conditions if not method[condition].is_discrete]
     while candidates and len(flags) <= limits.FLAGS:
         room = max(limits.FLAGS - len(flags), 1)
         trial = Variants(method, (*flags, *candidates[:room]))

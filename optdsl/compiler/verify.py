@@ -23,8 +23,8 @@ def verify(method: Method) -> None:
         if symbol not in defined or defined[symbol].is_condition or defined[symbol].loops:
             raise VerificationError(f"the result '{name}' is not a finished number")
     for check in method.checks:
-        statement = defined.get(check.condition)
-        if statement is None or not (statement.is_condition and statement.level.is_host):
+        test = defined.get(check.condition)
+        if test is None or not (test.is_condition and test.level.is_host):
             raise VerificationError(f"the check '{check.text}' cannot be decided on the host")
 
 

@@ -46,8 +46,8 @@ class SharedState:
 class Check:
     text: str
     hyperparameters: tuple[str, ...]
-    uses_shape: bool
-    is_assertion: bool
+    uses_shape: bool = False
+    is_assertion: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,33 +50,33 @@ static void od_scalars_0(const od_member member) {
     const double weight_decay = member.numbers[5];
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
-    const double difference_3 = REAL(1.0) - beta2;
-    const double rho_inf = REAL(2.0) / difference_3 - REAL(1.0);
-    const double pow_1 = od_pow(beta2, step);
-    const double difference_5 = REAL(1.0) - pow_1;
-    const double rho = rho_inf - REAL(2.0) * step * pow_1 / difference_5;
-    const double product_12 = (rho_inf - REAL(4.0)) * (rho_inf - REAL(2.0)) * rho;
-    const double root = od_sqrt((rho - REAL(4.0)) * (rho - REAL(2.0)) * rho_inf / product_12);
-    const double rectifier = od_where(rho > REAL(5.0), root, REAL(0.0));
+    const double one_minus_beta2 = REAL(1.0) - beta2;
+    const double rho_inf = REAL(2.0) / one_minus_beta2 - REAL(1.0);
+    const double beta2_to_step = od_pow(beta2, step);
+    const double one_minus_beta2_to_step = REAL(1.0) - beta2_to_step;
+    const double rho = rho_inf - REAL(2.0) * step * beta2_to_step / one_minus_beta2_to_step;
+    const double product = (rho_inf - REAL(4.0)) * (rho_inf - REAL(2.0)) * rho;
+    const double sqrt = od_sqrt((rho - REAL(4.0)) * (rho - REAL(2.0)) * rho_inf / product);
+    const double rectifier = od_where(rho > REAL(5.0), sqrt, REAL(0.0));
     if (IF_WEIGHT_DECOUPLE) member.slots[1] = REAL(1.0) - (IF_FIXED_DECAY ? REAL(1.0) : lr) * weight_decay;
     if (!IF_WEIGHT_DECOUPLE) member.slots[2] = weight_decay == REAL(0.0);
     member.slots[3] = REAL(1.0) - beta1;
-    member.slots[4] = difference_3;
+    member.slots[4] = one_minus_beta2;
     member.slots[5] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
-    if (!IF_RECTIFY) member.slots[6] = REAL(1.0) / difference_5;
+    if (!IF_RECTIFY) member.slots[6] = REAL(1.0) / one_minus_beta2_to_step;
     if (IF_RECTIFY) member.slots[7] = rectifier > REAL(0.0);
-    if (IF_RECTIFY) member.slots[8] = lr * rectifier * od_sqrt(difference_5);
+    if (IF_RECTIFY) member.slots[8] = lr * rectifier * od_sqrt(one_minus_beta2_to_step);
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_var, 6, FORMAT_6);
-    OD_TENSOR(od_max_exp_avg_var, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_var_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_max_exp_avg_var_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
@@ -84,53 +84,50 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
     const real difference = member.slots[1];
-    const int condition_10 = member.slots[2] != 0;
-    const real difference_1 = member.slots[3];
-    const real difference_3 = member.slots[4];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real one_minus_beta1 = member.slots[3];
+    const real one_minus_beta2 = member.slots[4];
     const real quotient = member.slots[5];
-    const real quotient_4 = member.slots[6];
-    const int condition_12 = member.slots[7] != 0;
-    const real product_16 = member.slots[8];
+    const real quotient_1 = member.slots[6];
+    const int rectifier_above_0 = member.slots[7] != 0;
+    const real product_2 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_var_at = od_open(od_exp_avg_var, span, 1);
-            real *const od_max_exp_avg_var_at = od_open(od_max_exp_avg_var, span, IF_AMSGRAD);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_var_at = od_open(od_exp_avg_var_tensor, span, 1);
+            real *const od_max_exp_avg_var_at = od_open(od_max_exp_avg_var_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_var = od_exp_avg_var_at[i];
                 const real max_exp_avg_var = IF_AMSGRAD ? od_max_exp_avg_var_at[i] : 0;
-                const real p_1 = p * difference;
-                const real g_1 = od_where(condition_10, g, g + weight_decay * p);
-                const real p_2 = IF_WEIGHT_DECOUPLE ? p_1 : p;
-                const real g_2 = IF_WEIGHT_DECOUPLE ? g : g_1;
-                const real exp_avg_1 = beta1 * exp_avg + difference_1 * g_2;
-                const real difference_2 = g_2 - exp_avg_1;
-                const real exp_avg_var_1 = beta2 * exp_avg_var + difference_3 * (difference_2 * difference_2) + eps;
-                const real max_exp_avg_var_1 = od_maximum(max_exp_avg_var, exp_avg_var_1);
-                const real max_exp_avg_var_2 = max_exp_avg_var_1;
-                const real update = exp_avg_1 * quotient;
-                const real product_13 = lr * update;
-                const real sum_2 = od_sqrt((IF_AMSGRAD ? max_exp_avg_var_1 : exp_avg_var_1) * quotient_4) + eps;
-                const real p_3 = p_2 - product_13 / sum_2;
-                const real p_4 = p_2 - product_16 * update / (od_sqrt(exp_avg_var_1) + eps);
-                const real p_5 = p_2 - product_13;
-                const real p_6 = IF_DEGENERATED_TO_SGD ? p_5 : p_2;
-                const real p_7 = od_where(condition_12, p_4, p_6);
-                const real p_8 = IF_RECTIFY ? p_7 : p_3;
-                od_parameter_at[i] = p_8;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_var_at[i] = exp_avg_var_1;
-                if (IF_AMSGRAD) od_max_exp_avg_var_at[i] = max_exp_avg_var_2;
+                const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real p_1 = IF_WEIGHT_DECOUPLE ? p * difference : p;
+                const real g_1 = IF_WEIGHT_DECOUPLE ? g : g_2;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
+                const real g_minus_exp_avg = g_1 - new_exp_avg;
+                const real ema_exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * (g_minus_exp_avg * g_minus_exp_avg);
+                const real new_exp_avg_var = ema_exp_avg_var + eps;
+                const real max_exp_avg_var_1 = od_maximum(max_exp_avg_var, new_exp_avg_var);
+                const real update = new_exp_avg * quotient;
+                const real lr_times_update = lr * update;
+                const real sqrt_1 = od_sqrt((IF_AMSGRAD ? max_exp_avg_var_1 : new_exp_avg_var) * quotient_1);
+                const real p_4 = p_1 - lr_times_update / (sqrt_1 + eps);
+                const real p_3 = p_1 - product_2 * update / (od_sqrt(new_exp_avg_var) + eps);
+                const real p_2 = IF_DEGENERATED_TO_SGD ? p_1 - lr_times_update : p_1;
+                const real new_p = IF_RECTIFY ? od_where(rectifier_above_0, p_3, p_2) : p_4;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_var_at[i] = new_exp_avg_var;
+                if (IF_AMSGRAD) od_max_exp_avg_var_at[i] = max_exp_avg_var_1;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_var, span);
-            if (IF_AMSGRAD) od_close(od_max_exp_avg_var, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_var_tensor, span);
+            if (IF_AMSGRAD) od_close(od_max_exp_avg_var_tensor, span);
         }
     }
 }

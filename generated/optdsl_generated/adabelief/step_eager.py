@@ -58,38 +58,25 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    weight_decouple = values["weight_decouple"]
-    fixed_decay = values["fixed_decay"]
-    amsgrad = values["amsgrad"]
-    rectify = values["rectify"]
-    degenerated_to_sgd = values["degenerated_to_sgd"]
     return Variant(
-        fixed_decay=bool(fixed_decay),
-        weight_decouple=bool(weight_decouple),
-        amsgrad=bool(amsgrad),
-        degenerated_to_sgd=bool(degenerated_to_sgd),
-        rectify=bool(rectify),
+        fixed_decay=bool(values["fixed_decay"]),
+        weight_decouple=bool(values["weight_decouple"]),
+        amsgrad=bool(values["amsgrad"]),
+        degenerated_to_sgd=bool(values["degenerated_to_sgd"]),
+        rectify=bool(values["rectify"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -107,47 +94,38 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.weight_decouple:
-        p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay)
-    if not variant.weight_decouple:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    p_2 = p_1 if variant.weight_decouple else p
-    g_2 = g if variant.weight_decouple else g_1
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g_2
-    difference_2 = g_2 - exp_avg_1
-    difference_3 = 1.0 - beta2
-    exp_avg_var_1 = beta2 * exp_avg_var + difference_3 * (difference_2 * difference_2) + eps
+    p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay) if variant.weight_decouple else p
+    g_1 = g if variant.weight_decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    g_minus_exp_avg = g_1 - new_exp_avg
+    one_minus_beta2 = 1.0 - beta2
+    ema_exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * (g_minus_exp_avg * g_minus_exp_avg)
+    new_exp_avg_var = ema_exp_avg_var + eps
     if variant.amsgrad:
-        max_exp_avg_var_1 = ops.maximum(max_exp_avg_var, exp_avg_var_1)
-        max_exp_avg_var_2 = max_exp_avg_var_1
-    update = exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step))
+        max_exp_avg_var_1 = ops.maximum(max_exp_avg_var, new_exp_avg_var)
+    update = new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step))
     if variant.rectify:
-        rho_inf = ops.div(2.0, difference_3) - 1.0
-    pow_1 = ops.pow(beta2, step)
-    difference_5 = 1.0 - pow_1
+        rho_inf = ops.div(2.0, one_minus_beta2) - 1.0
+    beta2_to_step = ops.pow(beta2, step)
+    one_minus_beta2_to_step = 1.0 - beta2_to_step
     if variant.rectify:
-        rho = rho_inf - ops.div(2.0 * step * pow_1, difference_5)
-        product_12 = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
-        root = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product_12))
-        rectifier = ops.where(rho > 5.0, root, 0.0)
+        rho = rho_inf - ops.div(2.0 * step * beta2_to_step, one_minus_beta2_to_step)
+        product = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
+        sqrt = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product))
+        rectifier = ops.where(rho > 5.0, sqrt, 0.0)
     if variant.degenerated_to_sgd or not variant.rectify:
-        product_13 = lr * update
+        lr_times_update = lr * update
     if not variant.rectify:
-        choice_1 = max_exp_avg_var_1 if variant.amsgrad else exp_avg_var_1
-        quotient_5 = ops.div(product_13, ops.sqrt(choice_1 * ops.div(1.0, difference_5)) + eps)
-        p_3 = p_2 - quotient_5
-    if variant.rectify:
-        product_17 = lr * rectifier * ops.sqrt(difference_5) * update
-        p_4 = p_2 - ops.div(product_17, ops.sqrt(exp_avg_var_1) + eps)
-    if variant.degenerated_to_sgd and variant.rectify:
-        p_5 = p_2 - product_13
-    if variant.rectify:
-        p_6 = p_5 if variant.degenerated_to_sgd else p_2
-        p_7 = ops.where(rectifier > 0.0, p_4, p_6)
-    p_8 = p_7 if variant.rectify else p_3
-    frame.new_parameter = p_8
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_var"] = exp_avg_var_1
+        choice = max_exp_avg_var_1 if variant.amsgrad else new_exp_avg_var
+        sqrt_plus_eps = ops.sqrt(choice * ops.div(1.0, one_minus_beta2_to_step)) + eps
+    else:
+        product_1 = lr * rectifier * ops.sqrt(one_minus_beta2_to_step) * update
+        p_3 = p_1 - ops.div(product_1, ops.sqrt(new_exp_avg_var) + eps)
+        p_2 = p_1 - lr_times_update if variant.degenerated_to_sgd else p_1
+    new_p = ops.where(rectifier > 0.0, p_3, p_2) if variant.rectify else p_1 - ops.div(lr_times_update, sqrt_plus_eps)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_var"] = new_exp_avg_var
     if variant.amsgrad:
-        frame.new["max_exp_avg_var"] = max_exp_avg_var_2
+        frame.new["max_exp_avg_var"] = max_exp_avg_var_1
     yield

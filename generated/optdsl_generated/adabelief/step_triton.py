@@ -149,7 +149,6 @@ def sweep_0_elements(
                 new_exp_avg_var = ema_exp_avg_var + eps
                 if IF_AMSGRAD:
                     max_exp_avg_var_1 = ops.maximum(max_exp_avg_var, new_exp_avg_var)
-                    new_max_exp_avg_var = max_exp_avg_var_1
                 update = new_exp_avg * quotient
                 if IF_DEGENERATED_TO_SGD or not IF_RECTIFY:
                     lr_times_update = lr * update
@@ -164,4 +163,4 @@ def sweep_0_elements(
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_var__at, FORMAT_6, aligned, new_exp_avg_var)
                 if IF_AMSGRAD:
-                    ops.store(block, span, max_exp_avg_var__at, FORMAT_8, aligned, new_max_exp_avg_var)
+                    ops.store(block, span, max_exp_avg_var__at, FORMAT_8, aligned, max_exp_avg_var_1)

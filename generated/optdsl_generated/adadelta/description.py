@@ -24,10 +24,10 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("0 <= rho <= 1 must hold", ("rho",), False, True),
-                runtime.Check("eps >= 0 must hold", ("eps",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("0 <= rho <= 1 must hold", ("rho",), is_assertion=True),
+                runtime.Check("eps >= 0 must hold", ("eps",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
             ),
             mentions={"square_avg": runtime.always, "acc_delta": runtime.always},
             reads_step=runtime.never,
@@ -38,7 +38,7 @@ RULE = runtime.Rule(
                 "eps": runtime.Question("eps"),
                 "weight_decay": runtime.Question("weight_decay"),
             },
-            slots={"condition_6": None, "difference": None},
+            slots={"weight_decay_is_0": None, "one_minus_rho": None},
             scratch={},
             stages=(
                 runtime.Stage(

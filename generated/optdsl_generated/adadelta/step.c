@@ -35,40 +35,40 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_square_avg, 4, FORMAT_4);
-    OD_TENSOR(od_acc_delta, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_square_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_acc_delta_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[2];
     const real rho = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
-    const int condition_6 = member.slots[1] != 0;
-    const real difference = member.slots[2];
+    const int weight_decay_is_0 = member.slots[1] != 0;
+    const real one_minus_rho = member.slots[2];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_square_avg_at = od_open(od_square_avg, span, 1);
-            real *const od_acc_delta_at = od_open(od_acc_delta, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_square_avg_at = od_open(od_square_avg_tensor, span, 1);
+            real *const od_acc_delta_at = od_open(od_acc_delta_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real square_avg = od_square_avg_at[i];
                 const real acc_delta = od_acc_delta_at[i];
-                const real g_1 = od_where(condition_6, g, g + weight_decay * p);
-                const real square_avg_1 = rho * square_avg + difference * (g_1 * g_1);
-                const real delta = od_sqrt((acc_delta + eps) / (square_avg_1 + eps)) * g_1;
-                const real acc_delta_1 = rho * acc_delta + difference * (delta * delta);
-                const real p_1 = p - lr * delta;
-                od_parameter_at[i] = p_1;
-                od_square_avg_at[i] = square_avg_1;
-                od_acc_delta_at[i] = acc_delta_1;
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1);
+                const real delta = od_sqrt((acc_delta + eps) / (new_square_avg + eps)) * g_1;
+                const real new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta);
+                const real new_p = p - lr * delta;
+                od_parameter_at[i] = new_p;
+                od_square_avg_at[i] = new_square_avg;
+                od_acc_delta_at[i] = new_acc_delta;
             }
-            od_close(od_parameter, span);
-            od_close(od_square_avg, span);
-            od_close(od_acc_delta, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_square_avg_tensor, span);
+            od_close(od_acc_delta_tensor, span);
         }
     }
 }

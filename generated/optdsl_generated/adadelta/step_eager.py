@@ -36,15 +36,11 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    rho = values["rho"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
     return [
-        lr >= 0.0,
-        0.0 <= rho and rho <= 1.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
+        values["lr"] >= 0.0,
+        0.0 <= values["rho"] <= 1.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
     ]
 
 
@@ -59,12 +55,12 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    difference = 1.0 - rho
-    square_avg_1 = rho * square_avg + difference * (g_1 * g_1)
-    delta = ops.sqrt(ops.div(acc_delta + eps, square_avg_1 + eps)) * g_1
-    acc_delta_1 = rho * acc_delta + difference * (delta * delta)
-    p_1 = p - lr * delta
-    frame.new_parameter = p_1
-    frame.new["square_avg"] = square_avg_1
-    frame.new["acc_delta"] = acc_delta_1
+    one_minus_rho = 1.0 - rho
+    new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1)
+    delta = ops.sqrt(ops.div(acc_delta + eps, new_square_avg + eps)) * g_1
+    new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta)
+    new_p = p - lr * delta
+    frame.new_parameter = new_p
+    frame.new["square_avg"] = new_square_avg
+    frame.new["acc_delta"] = new_acc_delta
     yield

@@ -35,8 +35,8 @@
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
@@ -45,28 +45,28 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, IF_NDIM_GE_2);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, IF_NDIM_AT_LEAST_2);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
-                const real g = IF_NDIM_GE_2 ? od_gradient_at[i] * od_gradient_factor : 0;
-                const real product = g * g;
-                if (IF_NDIM_GE_2) od_terms_0[i] = product;
-                if (IF_NDIM_GE_2) od_terms_1[i] = product;
+                const real g = IF_NDIM_AT_LEAST_2 ? od_gradient_at[i] * od_gradient_factor : 0;
+                const real g_squared = g * g;
+                if (IF_NDIM_AT_LEAST_2) od_terms_0[i] = g_squared;
+                if (IF_NDIM_AT_LEAST_2) od_terms_1[i] = g_squared;
                 od_terms_2[i] = p * p;
             }
-            if (IF_NDIM_GE_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            if (IF_NDIM_GE_2) od_add_to_cols(OD_SUM, od_scratch(member, 6), od_terms_1, tile, row, span);
+            if (IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
+            if (IF_NDIM_AT_LEAST_2) od_add_to_cols(OD_SUM, od_scratch(member, 6), od_terms_1, tile, row, span);
             od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
         }
-        if (IF_NDIM_GE_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
+        if (IF_NDIM_AT_LEAST_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
     tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
 }
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (IF_NDIM_GE_2) od_combine_cols(OD_SUM, member, 6, 1);
+    if (IF_NDIM_AT_LEAST_2) od_combine_cols(OD_SUM, member, 6, 1);
     member.slots[6] = od_combine(OD_SUM, member, od_domain, 2);
 }
 
@@ -81,19 +81,19 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_row_var, 4, FORMAT_4);
+    OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
     const real share = member.slots[7];
     const real cols = member.slots[3];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var, span, 1);
+            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real row_var = od_row_var_at[i];
-                const real reduced = od_in_0[i];
-                const real row_var_1 = od_lerp(row_var, reduced / cols, share);
+                const real sum_g_squared = od_in_0[i];
+                const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
                 od_terms_0[i] = row_var_1;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -113,7 +113,7 @@ static void od_scalars_2(const od_member member) {
     const double choice = IF_EPS_0_IS_NONE ? eps : eps_0;
     member.slots[7] = share;
     member.slots[8] = REAL(1.0) / choice;
-    if (IF_NDIM_GE_2) member.slots[10] = choice;
+    if (IF_NDIM_AT_LEAST_2) member.slots[10] = choice;
 }
 #undef REAL
 
@@ -126,8 +126,8 @@ static void od_sweep_2_lead(const od_member member, const od_tile tile) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced_2 = od_in_2[i];
-                od_out_5[i] = od_maximum(reduced_2 / rows, choice);
+                const real sum_row_var = od_in_2[i];
+                od_out_5[i] = od_maximum(sum_row_var / rows, choice);
             }
         }
     }
@@ -136,20 +136,20 @@ static void od_sweep_2_lead(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_row_var, 4, FORMAT_4);
+    OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
     const real share = member.slots[7];
     const real cols = member.slots[3];
     OD_EACH_ROW(row, tile) {
-        const real maximum = od_scratch(member, 5)[row];
+        const real maximum_1 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var, span, 1);
+            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real row_var = od_row_var_at[i];
-                const real reduced = od_in_0[i];
-                const real row_var_1 = od_lerp(row_var, reduced / cols, share);
-                od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum);
+                const real sum_g_squared = od_in_0[i];
+                const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
+                od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum_1);
             }
         }
     }
@@ -158,18 +158,18 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_col_var, 6, FORMAT_6);
+    OD_TENSOR(od_col_var_tensor, 6, FORMAT_6);
     const real share = member.slots[7];
     const real rows = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_col_var_at = od_open(od_col_var, span, 1);
+            real *const od_col_var_at = od_open(od_col_var_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real col_var = od_col_var_at[i];
-                const real reduced_1 = od_in_1[i];
-                const real col_var_1 = od_lerp(col_var, reduced_1 / rows, share);
+                const real sum_g_squared_1 = od_in_1[i];
+                const real col_var_1 = od_lerp(col_var, sum_g_squared_1 / rows, share);
                 od_out_4[i] = REAL(1.0) / od_sqrt(col_var_1);
             }
         }
@@ -179,29 +179,27 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_variance, 8, FORMAT_8);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_variance_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real share = member.slots[7];
-    const real quotient_8 = member.slots[8];
+    const real quotient = member.slots[8];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
-        const real quotient_4 = IF_NDIM_GE_2 ? od_scratch(member, 3)[row] : 0;
+        const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_variance_at = od_open(od_variance, span, !IF_NDIM_GE_2);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_variance_at = od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real variance = !IF_NDIM_GE_2 ? od_variance_at[i] : 0;
-                const real quotient_5 = IF_NDIM_GE_2 ? od_in_4[i] : 0;
-                const real scale = quotient_4 * quotient_5;
+                const real variance = !IF_NDIM_AT_LEAST_2 ? od_variance_at[i] : 0;
+                const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
                 const real variance_1 = od_lerp(variance, g * g, share);
-                const real scale_1 = REAL(1.0) / od_sqrt(variance_1);
-                const real scale_2 = IF_NDIM_GE_2 ? scale : scale_1;
-                const real product_4 = g * od_minimum(scale_2, quotient_8);
-                od_terms_0[i] = product_4 * product_4;
+                const real scale = IF_NDIM_AT_LEAST_2 ? rsqrt * rsqrt_cols : REAL(1.0) / od_sqrt(variance_1);
+                const real g_times_minimum_scale = g * od_minimum(scale, quotient);
+                od_terms_0[i] = g_times_minimum_scale * g_times_minimum_scale;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
@@ -224,19 +222,19 @@ static void od_scalars_3(const od_member member) {
     const double eps_0 = member.numbers[9];
     const double eps_1 = member.numbers[11];
     const double eps = member.slots[1];
-    const double reduced_3 = member.slots[6];
+    const double sum_p_squared = member.slots[6];
     const double numel = member.slots[5];
-    const double reduced_4 = member.slots[9];
+    const double reduced = member.slots[9];
     const double share = od_pow(step, beta2_decay);
     const double choice = IF_EPS_0_IS_NONE ? eps : eps_0;
-    const double maximum_1 = od_maximum(eps_1, od_sqrt(reduced_3 / numel));
-    const double rate = maximum_1 * od_minimum(lr, REAL(1.0) / od_sqrt(step));
+    const double maximum = od_maximum(eps_1, od_sqrt(sum_p_squared / numel));
+    const double rate = maximum * od_minimum(lr, REAL(1.0) / od_sqrt(step));
     member.slots[7] = share;
     member.slots[11] = rate;
     member.slots[12] = REAL(1.0) - lr * weight_decay;
     member.slots[8] = REAL(1.0) / choice;
-    member.slots[13] = REAL(1.0) / od_maximum(od_sqrt(reduced_4 / numel) / d, REAL(1.0));
-    if (IF_NDIM_GE_2) member.slots[10] = choice;
+    member.slots[13] = REAL(1.0) / od_maximum(od_sqrt(reduced / numel) / d, REAL(1.0));
+    if (IF_NDIM_AT_LEAST_2) member.slots[10] = choice;
     od_count_step(member);
 }
 #undef REAL
@@ -250,8 +248,8 @@ static void od_sweep_3_lead(const od_member member, const od_tile tile) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced_2 = od_in_2[i];
-                od_out_5[i] = od_maximum(reduced_2 / rows, choice);
+                const real sum_row_var = od_in_2[i];
+                od_out_5[i] = od_maximum(sum_row_var / rows, choice);
             }
         }
     }
@@ -260,24 +258,23 @@ static void od_sweep_3_lead(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_row_var, 4, FORMAT_4);
+    OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
     const real share = member.slots[7];
     const real cols = member.slots[3];
     OD_EACH_ROW(row, tile) {
-        const real maximum = od_scratch(member, 5)[row];
+        const real maximum_1 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var, span, 1);
+            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real row_var = od_row_var_at[i];
-                const real reduced = od_in_0[i];
-                const real row_var_1 = od_lerp(row_var, reduced / cols, share);
-                const real row_var_2 = row_var_1;
-                od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum);
-                od_row_var_at[i] = row_var_2;
+                const real sum_g_squared = od_in_0[i];
+                const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
+                od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum_1);
+                od_row_var_at[i] = row_var_1;
             }
-            od_close(od_row_var, span);
+            od_close(od_row_var_tensor, span);
         }
     }
 }
@@ -285,23 +282,22 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_col_var, 6, FORMAT_6);
+    OD_TENSOR(od_col_var_tensor, 6, FORMAT_6);
     const real share = member.slots[7];
     const real rows = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_col_var_at = od_open(od_col_var, span, 1);
+            real *const od_col_var_at = od_open(od_col_var_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real col_var = od_col_var_at[i];
-                const real reduced_1 = od_in_1[i];
-                const real col_var_1 = od_lerp(col_var, reduced_1 / rows, share);
-                const real col_var_2 = col_var_1;
+                const real sum_g_squared_1 = od_in_1[i];
+                const real col_var_1 = od_lerp(col_var, sum_g_squared_1 / rows, share);
                 od_out_4[i] = REAL(1.0) / od_sqrt(col_var_1);
-                od_col_var_at[i] = col_var_2;
+                od_col_var_at[i] = col_var_1;
             }
-            od_close(od_col_var, span);
+            od_close(od_col_var_tensor, span);
         }
     }
 }
@@ -309,38 +305,35 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_variance, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_variance_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real share = member.slots[7];
     const real rate = member.slots[11];
     const real difference = member.slots[12];
-    const real quotient_8 = member.slots[8];
-    const real quotient_11 = member.slots[13];
+    const real quotient = member.slots[8];
+    const real inverse_maximum = member.slots[13];
     OD_EACH_ROW(row, tile) {
-        const real quotient_4 = IF_NDIM_GE_2 ? od_scratch(member, 3)[row] : 0;
+        const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_variance_at = od_open(od_variance, span, !IF_NDIM_GE_2);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_variance_at = od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real variance = !IF_NDIM_GE_2 ? od_variance_at[i] : 0;
-                const real quotient_5 = IF_NDIM_GE_2 ? od_in_4[i] : 0;
-                const real scale = quotient_4 * quotient_5;
+                const real variance = !IF_NDIM_AT_LEAST_2 ? od_variance_at[i] : 0;
+                const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
                 const real variance_1 = od_lerp(variance, g * g, share);
-                const real scale_1 = REAL(1.0) / od_sqrt(variance_1);
-                const real scale_2 = IF_NDIM_GE_2 ? scale : scale_1;
-                const real variance_2 = variance_1;
-                const real p_1 = p * difference - rate * (g * od_minimum(scale_2, quotient_8) * quotient_11);
-                od_parameter_at[i] = p_1;
-                if (!IF_NDIM_GE_2) od_variance_at[i] = variance_2;
+                const real scale = IF_NDIM_AT_LEAST_2 ? rsqrt * rsqrt_cols : REAL(1.0) / od_sqrt(variance_1);
+                const real new_p = p * difference - rate * (g * od_minimum(scale, quotient) * inverse_maximum);
+                od_parameter_at[i] = new_p;
+                if (!IF_NDIM_AT_LEAST_2) od_variance_at[i] = variance_1;
             }
-            od_close(od_parameter, span);
-            if (!IF_NDIM_GE_2) od_close(od_variance, span);
+            od_close(od_parameter_tensor, span);
+            if (!IF_NDIM_AT_LEAST_2) od_close(od_variance_tensor, span);
         }
     }
 }
@@ -351,21 +344,21 @@ static void od_stage(const od_launch *launch, const int stage) {
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_1);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_1);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, NULL);
     }
     if (stage == 2) {
         od_run_scalars(launch, od_scalars_2);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_LEAD, od_sweep_2_lead, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_COLS, od_sweep_2_cols, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_2_lead, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_2_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, od_sweep_2_elements_combine);
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);
     }
 }

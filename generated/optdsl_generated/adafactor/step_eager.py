@@ -41,43 +41,28 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     eps_0_is_none: bool
-    ndim_ge_2: bool
+    ndim_at_least_2: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    eps_0_is_none = values["eps_0_is_none"]
-    ndim = values["ndim"]
     return Variant(
-        eps_0_is_none=bool(eps_0_is_none),
-        ndim_ge_2=bool(ndim >= 2.0),
+        eps_0_is_none=bool(values["eps_0_is_none"]),
+        ndim_at_least_2=bool(values["ndim"] >= 2.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    beta2_decay = values["beta2_decay"]
-    d = values["d"]
-    weight_decay = values["weight_decay"]
-    eps_length = values["eps_length"]
-    eps_0_is_none = values["eps_0_is_none"]
-    eps_0_is_number = values["eps_0_is_number"]
-    eps_0 = values["eps_0"]
-    eps_1_is_number = values["eps_1_is_number"]
-    eps_1 = values["eps_1"]
-    ndim = values["ndim"]
     return [
-        lr >= 0.0,
-        beta2_decay <= 0.0,
-        d >= 1.0,
-        weight_decay >= 0.0,
-        eps_length == 2.0,
-        eps_length >= 1.0,
-        eps_0_is_none or eps_0_is_number,
-        eps_0_is_none or eps_0 >= 0.0,
-        eps_length >= 2.0,
-        eps_1_is_number,
-        eps_1 >= 0.0,
-        not (ndim >= 2.0) or ndim >= 1.0,
+        values["lr"] >= 0.0,
+        values["beta2_decay"] <= 0.0,
+        values["d"] >= 1.0,
+        values["weight_decay"] >= 0.0,
+        values["eps_length"] == 2.0,
+        values["eps_0_is_none"] or values["eps_0_is_number"],
+        values["eps_0_is_none"] or values["eps_0"] >= 0.0,
+        values["eps_1_is_number"],
+        values["eps_1"] >= 0.0,
+        not (values["ndim"] >= 2.0) or values["ndim"] >= 1.0,
     ]
 
 
@@ -86,65 +71,59 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     step = frame.step
-    if variant.ndim_ge_2:
+    if variant.ndim_at_least_2:
         row_var = frame.state["row_var"]
         col_var = frame.state["col_var"]
-    if not variant.ndim_ge_2:
+    else:
         variance = frame.state["variance"]
     lr = frame.values["lr"]
     beta2_decay = frame.values["beta2_decay"]
     d = frame.values["d"]
     weight_decay = frame.values["weight_decay"]
-    if not variant.eps_0_is_none:
-        eps_0 = frame.values["eps_0"]
+    eps_0 = frame.values["eps_0"]
     eps_1 = frame.values["eps_1"]
-    if variant.eps_0_is_none:
-        eps = frame.values["eps"]
-    if variant.ndim_ge_2:
-        cols = frame.values["cols"]
-        rows = frame.values["rows"]
+    eps = frame.values["eps"]
+    cols = frame.values["cols"]
+    rows = frame.values["rows"]
     numel = frame.values["numel"]
     share = ops.pow(step, beta2_decay)
-    product = g * g
+    g_squared = g * g
     choice = eps if variant.eps_0_is_none else eps_0
-    if not variant.ndim_ge_2:
-        variance_1 = ops.lerp(variance, product, share)
-        scale_1 = ops.div(1.0, ops.sqrt(variance_1))
-        variance_2 = variance_1
-    if variant.ndim_ge_2:
-        frame.values["reduced"] = ops.sum(product, -1)
-        frame.values["reduced_1"] = ops.sum(product, -2)
-    frame.values["reduced_3"] = ops.sum(p * p, None)
+    if not variant.ndim_at_least_2:
+        variance_1 = ops.lerp(variance, g_squared, share)
+    else:
+        frame.values["sum_g_squared"] = ops.sum(g_squared, -1)
+        frame.values["sum_g_squared_1"] = ops.sum(g_squared, -2)
+    frame.values["sum_p_squared"] = ops.sum(p * p, None)
     yield
-    if variant.ndim_ge_2:
-        reduced = frame.values["reduced"]
-        reduced_1 = frame.values["reduced_1"]
-    reduced_3 = frame.values["reduced_3"]
-    if variant.ndim_ge_2:
-        row_var_1 = ops.lerp(row_var, ops.div(reduced, cols), share)
-        col_var_1 = ops.lerp(col_var, ops.div(reduced_1, rows), share)
-        row_var_2 = row_var_1
-        col_var_2 = col_var_1
-    maximum_1 = ops.maximum(eps_1, ops.sqrt(ops.div(reduced_3, numel)))
-    rate = maximum_1 * ops.minimum(lr, ops.div(1.0, ops.sqrt(step)))
-    if variant.ndim_ge_2:
-        frame.values["reduced_2"] = ops.sum(row_var_1, -2)
+    if variant.ndim_at_least_2:
+        sum_g_squared = frame.values["sum_g_squared"]
+        sum_g_squared_1 = frame.values["sum_g_squared_1"]
+    sum_p_squared = frame.values["sum_p_squared"]
+    if variant.ndim_at_least_2:
+        row_var_1 = ops.lerp(row_var, ops.div(sum_g_squared, cols), share)
+        col_var_1 = ops.lerp(col_var, ops.div(sum_g_squared_1, rows), share)
+    maximum = ops.maximum(eps_1, ops.sqrt(ops.div(sum_p_squared, numel)))
+    rate = maximum * ops.minimum(lr, ops.div(1.0, ops.sqrt(step)))
+    if variant.ndim_at_least_2:
+        frame.values["sum_row_var"] = ops.sum(row_var_1, -2)
     yield
-    if variant.ndim_ge_2:
-        reduced_2 = frame.values["reduced_2"]
-        root = ops.sqrt(ops.div(row_var_1, ops.maximum(ops.div(reduced_2, rows), choice)))
-        scale = ops.div(1.0, root) * ops.div(1.0, ops.sqrt(col_var_1))
-    scale_2 = scale if variant.ndim_ge_2 else scale_1
-    product_4 = g * ops.minimum(scale_2, ops.div(1.0, choice))
-    frame.values["reduced_4"] = ops.sum(product_4 * product_4, None)
+    if variant.ndim_at_least_2:
+        sum_row_var = frame.values["sum_row_var"]
+        sqrt_row_var_over_maximum = ops.sqrt(ops.div(row_var_1, ops.maximum(ops.div(sum_row_var, rows), choice)))
+        scale = ops.div(1.0, sqrt_row_var_over_maximum) * ops.div(1.0, ops.sqrt(col_var_1))
+    else:
+        scale = ops.div(1.0, ops.sqrt(variance_1))
+    g_times_minimum_scale = g * ops.minimum(scale, ops.div(1.0, choice))
+    frame.values["reduced"] = ops.sum(g_times_minimum_scale * g_times_minimum_scale, None)
     yield
-    reduced_4 = frame.values["reduced_4"]
-    maximum_2 = ops.maximum(ops.div(ops.sqrt(ops.div(reduced_4, numel)), d), 1.0)
-    p_1 = p * (1.0 - lr * weight_decay) - rate * (product_4 * ops.div(1.0, maximum_2))
-    frame.new_parameter = p_1
-    if variant.ndim_ge_2:
-        frame.new["row_var"] = row_var_2
-        frame.new["col_var"] = col_var_2
-    if not variant.ndim_ge_2:
-        frame.new["variance"] = variance_2
+    reduced = frame.values["reduced"]
+    inverse_maximum = ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(reduced, numel)), d), 1.0))
+    new_p = p * (1.0 - lr * weight_decay) - rate * (g_times_minimum_scale * inverse_maximum)
+    frame.new_parameter = new_p
+    if variant.ndim_at_least_2:
+        frame.new["row_var"] = row_var_1
+        frame.new["col_var"] = col_var_1
+    else:
+        frame.new["variance"] = variance_1
     yield

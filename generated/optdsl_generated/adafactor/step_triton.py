@@ -147,7 +147,8 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
             sum_g_squared = ops.load_elements(span, scratch__0)
             row_var_1 = ops.lerp(row_var, ops.div(sum_g_squared, cols), share)
-            ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, maximum_1))))
+            value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, maximum_1)))
+            ops.store_elements(span, scratch__3, value__0)
 
 
 @ops.kernel
@@ -269,9 +270,9 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
             sum_g_squared = ops.load_elements(span, scratch__0)
             row_var_1 = ops.lerp(row_var, ops.div(sum_g_squared, cols), share)
-            new_row_var = row_var_1
-            ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, maximum_1))))
-            ops.store(block, span, row_var__at, FORMAT_4, False, new_row_var)
+            value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, maximum_1)))
+            ops.store_elements(span, scratch__3, value__0)
+            ops.store(block, span, row_var__at, FORMAT_4, False, row_var_1)
 
 
 @ops.kernel
@@ -288,9 +289,8 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             col_var = ops.load(block, span, col_var__at, FORMAT_6, False)
             sum_g_squared_1 = ops.load_elements(span, scratch__1)
             col_var_1 = ops.lerp(col_var, ops.div(sum_g_squared_1, rows), share)
-            new_col_var = col_var_1
             ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(col_var_1)))
-            ops.store(block, span, col_var__at, FORMAT_6, False, new_col_var)
+            ops.store(block, span, col_var__at, FORMAT_6, False, col_var_1)
 
 
 @ops.kernel
@@ -333,9 +333,7 @@ def sweep_3_elements(
                     variance_1 = ops.lerp(variance, g * g, share)
                     scale_1 = ops.div(ops.real(block, 1.0), ops.sqrt(variance_1))
                 scale = rsqrt * rsqrt_cols if IF_NDIM_AT_LEAST_2 else scale_1
-                if not IF_NDIM_AT_LEAST_2:
-                    new_variance = variance_1
                 new_p = p * difference - rate * (g * ops.minimum(scale, quotient) * inverse_maximum)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_NDIM_AT_LEAST_2:
-                    ops.store(block, span, variance__at, FORMAT_8, aligned, new_variance)
+                    ops.store(block, span, variance__at, FORMAT_8, aligned, variance_1)

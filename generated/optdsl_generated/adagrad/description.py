@@ -30,11 +30,15 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("lr_decay >= 0 must hold", ("lr_decay",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
-                runtime.Check("initial_accumulator_value >= 0 must hold", ("initial_accumulator_value",), False, True),
-                runtime.Check("eps >= 0 must hold", ("eps",), False, True),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("lr_decay >= 0 must hold", ("lr_decay",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
+                runtime.Check(
+                    "initial_accumulator_value >= 0 must hold",
+                    ("initial_accumulator_value",),
+                    is_assertion=True,
+                ),
+                runtime.Check("eps >= 0 must hold", ("eps",), is_assertion=True),
             ),
             mentions={"sum": runtime.always},
             reads_step=runtime.always,
@@ -46,7 +50,7 @@ RULE = runtime.Rule(
                 "initial_accumulator_value": runtime.Question("initial_accumulator_value"),
                 "eps": runtime.Question("eps"),
             },
-            slots={"condition_5": None, "sum_is_new": runtime.IsNew("sum"), "quotient": None},
+            slots={"weight_decay_is_0": None, "sum_is_new": runtime.IsNew("sum"), "quotient": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -36,33 +36,33 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_sum, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_sum_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[4];
     const real initial_accumulator_value = member.numbers[5];
     const real eps = member.numbers[6];
-    const int condition_5 = member.slots[1] != 0;
+    const int weight_decay_is_0 = member.slots[1] != 0;
     const int sum_is_new = member.slots[2] != 0;
     const real quotient = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_sum_at = od_open(od_sum, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_sum_at = od_open(od_sum_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real sum = od_sum_at[i];
-                const real g_1 = od_where(condition_5, g, g + weight_decay * p);
-                const real sum_1 = od_where(sum_is_new, initial_accumulator_value, sum) + g_1 * g_1;
-                const real p_1 = p - quotient * g_1 / (od_sqrt(sum_1) + eps);
-                od_parameter_at[i] = p_1;
-                od_sum_at[i] = sum_1;
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_sum = od_where(sum_is_new, initial_accumulator_value, sum) + g_1 * g_1;
+                const real new_p = p - quotient * g_1 / (od_sqrt(new_sum) + eps);
+                od_parameter_at[i] = new_p;
+                od_sum_at[i] = new_sum;
             }
-            od_close(od_parameter, span);
-            od_close(od_sum, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_sum_tensor, span);
         }
     }
 }

@@ -35,17 +35,12 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    lr_decay = values["lr_decay"]
-    weight_decay = values["weight_decay"]
-    initial_accumulator_value = values["initial_accumulator_value"]
-    eps = values["eps"]
     return [
-        lr >= 0.0,
-        lr_decay >= 0.0,
-        weight_decay >= 0.0,
-        initial_accumulator_value >= 0.0,
-        eps >= 0.0,
+        values["lr"] >= 0.0,
+        values["lr_decay"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["initial_accumulator_value"] >= 0.0,
+        values["eps"] >= 0.0,
     ]
 
 
@@ -63,9 +58,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     sum_is_new = frame.values["sum_is_new"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     choice = ops.where(sum_is_new, frame.spread(initial_accumulator_value, "elements"), sum)
-    sum_1 = choice + g_1 * g_1
-    product_3 = ops.div(lr, 1.0 + (step - 1.0) * lr_decay) * g_1
-    p_1 = p - ops.div(product_3, ops.sqrt(sum_1) + eps)
-    frame.new_parameter = p_1
-    frame.new["sum"] = sum_1
+    new_sum = choice + g_1 * g_1
+    product = ops.div(lr, 1.0 + (step - 1.0) * lr_decay) * g_1
+    new_p = p - ops.div(product, ops.sqrt(new_sum) + eps)
+    frame.new_parameter = new_p
+    frame.new["sum"] = new_sum
     yield

@@ -53,11 +53,11 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
-    OD_TENSOR(od_max_exp_avg_sq, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_max_exp_avg_sq_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
@@ -65,43 +65,41 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
     const real difference = member.slots[1];
-    const int condition_10 = member.slots[2] != 0;
-    const real difference_1 = member.slots[3];
-    const real difference_2 = member.slots[4];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real one_minus_beta1 = member.slots[3];
+    const real one_minus_beta2 = member.slots[4];
     const real quotient = member.slots[5];
     const real quotient_1 = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
-            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq, span, IF_AMSGRAD);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
                 const real max_exp_avg_sq = IF_AMSGRAD ? od_max_exp_avg_sq_at[i] : 0;
-                const real p_1 = p * difference;
-                const real g_1 = od_where(condition_10, g, g + weight_decay * p);
-                const real p_2 = IF_DECOUPLED_WEIGHT_DECAY ? p_1 : p;
-                const real g_2 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_1;
-                const real exp_avg_1 = beta1 * exp_avg + difference_1 * g_2;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_2 * (g_2 * g_2);
-                const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, exp_avg_sq_1);
-                const real max_exp_avg_sq_2 = max_exp_avg_sq_1;
-                const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : exp_avg_sq_1) * quotient) + eps;
-                const real p_3 = p_2 - lr * (exp_avg_1 * quotient_1) / denominator;
-                od_parameter_at[i] = p_3;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
-                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_2;
+                const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real p_1 = IF_DECOUPLED_WEIGHT_DECAY ? p * difference : p;
+                const real g_1 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_2;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
+                const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, new_exp_avg_sq);
+                const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : new_exp_avg_sq) * quotient) + eps;
+                const real new_p = p_1 - lr * (new_exp_avg * quotient_1) / denominator;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_1;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
-            if (IF_AMSGRAD) od_close(od_max_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
+            if (IF_AMSGRAD) od_close(od_max_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -46,32 +46,22 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    decoupled_weight_decay = values["decoupled_weight_decay"]
-    amsgrad = values["amsgrad"]
     return Variant(
-        decoupled_weight_decay=bool(decoupled_weight_decay),
-        amsgrad=bool(amsgrad),
+        decoupled_weight_decay=bool(values["decoupled_weight_decay"]),
+        amsgrad=bool(values["amsgrad"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -89,24 +79,19 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.decoupled_weight_decay:
-        p_1 = p * (1.0 - lr * weight_decay)
-    if not variant.decoupled_weight_decay:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    p_2 = p_1 if variant.decoupled_weight_decay else p
-    g_2 = g if variant.decoupled_weight_decay else g_1
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g_2
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g_2 * g_2)
+    p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1)
     if variant.amsgrad:
-        max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, exp_avg_sq_1)
-        max_exp_avg_sq_2 = max_exp_avg_sq_1
-    choice = max_exp_avg_sq_1 if variant.amsgrad else exp_avg_sq_1
+        max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, new_exp_avg_sq)
+    choice = max_exp_avg_sq_1 if variant.amsgrad else new_exp_avg_sq
     denominator = ops.sqrt(choice * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    product_9 = lr * (exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
-    p_3 = p_2 - ops.div(product_9, denominator)
-    frame.new_parameter = p_3
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    lr_times_debias_exp_avg = lr * (new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
+    new_p = p_1 - ops.div(lr_times_debias_exp_avg, denominator)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     if variant.amsgrad:
-        frame.new["max_exp_avg_sq"] = max_exp_avg_sq_2
+        frame.new["max_exp_avg_sq"] = max_exp_avg_sq_1
     yield

@@ -111,7 +111,6 @@ def sweep_0_elements(
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1)
                 if IF_AMSGRAD:
                     max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, new_exp_avg_sq)
-                    new_max_exp_avg_sq = max_exp_avg_sq_1
                 sqrt = ops.sqrt((max_exp_avg_sq_1 if IF_AMSGRAD else new_exp_avg_sq) * quotient)
                 denominator = sqrt + eps
                 new_p = p_1 - ops.div(lr * (new_exp_avg * quotient_1), denominator)
@@ -119,4 +118,4 @@ def sweep_0_elements(
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)
                 if IF_AMSGRAD:
-                    ops.store(block, span, max_exp_avg_sq__at, FORMAT_8, aligned, new_max_exp_avg_sq)
+                    ops.store(block, span, max_exp_avg_sq__at, FORMAT_8, aligned, max_exp_avg_sq_1)

@@ -46,42 +46,42 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real b = member.numbers[6];
     const real beta1 = member.numbers[8];
     const real beta2 = member.numbers[10];
-    const real difference = member.slots[1];
-    const real difference_1 = member.slots[2];
+    const real one_minus_beta1 = member.slots[1];
+    const real one_minus_beta2 = member.slots[2];
     const real quotient = member.slots[3];
     const real quotient_1 = member.slots[4];
-    const real difference_4 = member.slots[5];
-    const real product_10 = member.slots[6];
+    const real difference = member.slots[5];
+    const real lr_times_a = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const real update = od_atan2(exp_avg_1 * quotient, b * od_sqrt(exp_avg_sq_1 * quotient_1));
-                const real p_1 = p * difference_4 - product_10 * update;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real update = od_atan2(new_exp_avg * quotient, b * od_sqrt(new_exp_avg_sq * quotient_1));
+                const real new_p = p * difference - lr_times_a * update;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -39,25 +39,16 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
-    a = values["a"]
-    b = values["b"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        weight_decay >= 0.0,
-        a > 0.0,
-        b > 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["a"] > 0.0,
+        values["b"] > 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -74,12 +65,12 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     b = frame.values["b"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    product_7 = b * ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step)))
-    update = ops.atan2(exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)), product_7)
-    p_1 = p * (1.0 - lr * weight_decay) - lr * a * update
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
+    b_times_sqrt = b * ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step)))
+    update = ops.atan2(new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)), b_times_sqrt)
+    new_p = p * (1.0 - lr * weight_decay) - lr * a * update
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -39,41 +39,41 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_inf, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_inf_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
-    const int condition_10 = member.slots[1] != 0;
-    const real difference = member.slots[2];
+    const int weight_decay_is_0 = member.slots[1] != 0;
+    const real one_minus_beta1 = member.slots[2];
     const real quotient = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_inf_at = od_open(od_exp_inf, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_inf_at = od_open(od_exp_inf_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_inf = od_exp_inf_at[i];
-                const real g_1 = od_where(condition_10, g, g + weight_decay * p);
-                const real exp_avg_1 = beta1 * exp_avg + difference * g_1;
-                const real exp_inf_1 = od_maximum(beta2 * exp_inf, od_abs(g_1) + eps);
-                const real p_1 = p - lr * (exp_avg_1 * quotient) / exp_inf_1;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_inf_at[i] = exp_inf_1;
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
+                const real new_exp_inf = od_maximum(beta2 * exp_inf, od_abs(g_1) + eps);
+                const real new_p = p - lr * (new_exp_avg * quotient) / new_exp_inf;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_inf_at[i] = new_exp_inf;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_inf, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_inf_tensor, span);
         }
     }
 }

@@ -38,23 +38,15 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -71,11 +63,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g_1
-    exp_inf_1 = ops.maximum(beta2 * exp_inf, ops.abs(g_1) + eps)
-    product_5 = lr * (exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
-    p_1 = p - ops.div(product_5, exp_inf_1)
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_inf"] = exp_inf_1
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    new_exp_inf = ops.maximum(beta2 * exp_inf, ops.abs(g_1) + eps)
+    lr_times_debias_exp_avg = lr * (new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
+    new_p = p - ops.div(lr_times_debias_exp_avg, new_exp_inf)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_inf"] = new_exp_inf
     yield

@@ -44,16 +44,16 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
     const real beta1 = member.numbers[9];
     const real beta2 = member.numbers[11];
-    const real difference = member.slots[4];
-    const real difference_1 = member.slots[5];
+    const real one_minus_beta1 = member.slots[4];
+    const real one_minus_beta2 = member.slots[5];
     const real quotient = member.slots[6];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
@@ -65,23 +65,23 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
         od_lanes od_lanes_2 = od_start(OD_SUM);
         od_lanes od_lanes_3 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real product_1 = difference * g;
-                const real exp_avg_1 = beta1 * exp_avg + product_1;
-                const real product_2 = g * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * product_2;
-                const real choice = IF_NESTEROV ? beta1 * exp_avg_1 + product_1 : exp_avg_1;
-                const real update = choice / (od_sqrt(exp_avg_sq_1 * quotient) + eps);
+                const real one_minus_beta1_times_g = one_minus_beta1 * g;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1_times_g;
+                const real g_squared = g * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * g_squared;
+                const real choice = IF_NESTEROV ? beta1 * new_exp_avg + one_minus_beta1_times_g : new_exp_avg;
+                const real update = choice / (od_sqrt(new_exp_avg_sq * quotient) + eps);
                 od_terms_0[i] = p * p;
-                od_terms_1[i] = product_2;
+                od_terms_1[i] = g_squared;
                 od_terms_2[i] = p * g;
                 od_terms_3[i] = p * update;
             }
@@ -118,12 +118,12 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced = od_in_0[i];
-                const real reduced_1 = od_in_1[i];
+                const real sum_p_squared = od_in_0[i];
+                const real sum_g_squared = od_in_1[i];
                 const real g_along = od_in_2[i];
                 const real update_along = od_in_3[i];
-                const real p_norms = od_sqrt(reduced);
-                const real g_norms = od_sqrt(reduced_1);
+                const real p_norms = od_sqrt(sum_p_squared);
+                const real g_norms = od_sqrt(sum_g_squared);
                 od_terms_0[i] = od_abs(g_along) / (od_maximum(p_norms, eps) * od_maximum(g_norms, eps));
                 od_terms_1[i] = g_along;
                 od_terms_2[i] = p_norms * p_norms;
@@ -163,29 +163,30 @@ static void od_scalars_2(const od_member member) {
     const double wd_ratio = member.numbers[7];
     const double beta1 = member.numbers[9];
     const double beta2 = member.numbers[11];
-    const double largest = member.slots[7];
+    const double amax = member.slots[7];
     const double cols = member.slots[2];
-    const double reduced_2 = member.slots[8];
-    const double reduced_3 = member.slots[9];
-    const double reduced_4 = member.slots[10];
+    const double sum_g_along = member.slots[8];
+    const double sum_p_norms_squared = member.slots[9];
+    const double sum_g_norms_squared = member.slots[10];
     const double numel = member.slots[3];
-    const double reduced_5 = member.slots[11];
-    const int by_row = largest < delta / od_sqrt(cols);
-    const double root_2 = od_sqrt(reduced_3);
-    const double product_13 = od_maximum(root_2, eps) * od_maximum(od_sqrt(reduced_4), eps);
-    const int as_whole = od_abs(reduced_2) / product_13 < delta / od_sqrt(numel);
-    const double sum_3 = root_2 + eps;
-    const double radial_1 = reduced_5 / (sum_3 * sum_3);
-    const double radial_2 = od_where(as_whole, radial_1, REAL(0.0));
+    const double sum_update_along = member.slots[11];
+    const int by_row = amax < delta / od_sqrt(cols);
+    const double norm_p_norms = od_sqrt(sum_p_norms_squared);
+    const double maximum_norm_b = od_maximum(od_sqrt(sum_g_norms_squared), eps);
+    const double cosine = od_abs(sum_g_along) / (od_maximum(norm_p_norms, eps) * maximum_norm_b);
+    const int as_whole = cosine < delta / od_sqrt(numel);
+    const double norm_p_norms_plus_eps = norm_p_norms + eps;
+    const double radial = sum_update_along / (norm_p_norms_plus_eps * norm_p_norms_plus_eps);
+    const double radial_2 = od_where(as_whole, radial, REAL(0.0));
     const int invariant = od_either(by_row, as_whole);
-    const double choice_1 = od_where(invariant, weight_decay * wd_ratio, weight_decay);
+    const double choice_2 = od_where(invariant, weight_decay * wd_ratio, weight_decay);
     member.slots[4] = REAL(1.0) - beta1;
     member.slots[5] = REAL(1.0) - beta2;
     member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
-    member.slots[12] = REAL(1.0) - lr * (IF_NDIM_GE_2 ? choice_1 : weight_decay);
+    member.slots[12] = REAL(1.0) - lr * (IF_NDIM_AT_LEAST_2 ? choice_2 : weight_decay);
     member.slots[13] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
-    if (IF_NDIM_GE_2) member.slots[14] = by_row;
-    if (IF_NDIM_GE_2) member.slots[15] = radial_2;
+    if (IF_NDIM_AT_LEAST_2) member.slots[14] = by_row;
+    if (IF_NDIM_AT_LEAST_2) member.slots[15] = radial_2;
     od_count_step(member);
 }
 #undef REAL
@@ -201,12 +202,12 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
             const real *const od_in_3 = od_scratch(member, 3) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced = od_in_0[i];
+                const real sum_p_squared = od_in_0[i];
                 const real update_along = od_in_3[i];
-                const real p_norms = od_sqrt(reduced);
-                const real sum_2 = p_norms + eps;
-                const real radial = update_along / (sum_2 * sum_2);
-                const real radial_3 = od_where(by_row, radial, radial_2);
+                const real p_norms = od_sqrt(sum_p_squared);
+                const real p_norms_plus_eps = p_norms + eps;
+                const real radial_1 = update_along / (p_norms_plus_eps * p_norms_plus_eps);
+                const real radial_3 = od_where(by_row, radial_1, radial_2);
                 od_out_4[i] = radial_3;
             }
         }
@@ -216,47 +217,46 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real beta1 = member.numbers[9];
     const real beta2 = member.numbers[11];
-    const real difference = member.slots[4];
-    const real difference_1 = member.slots[5];
+    const real one_minus_beta1 = member.slots[4];
+    const real one_minus_beta2 = member.slots[5];
     const real quotient = member.slots[6];
-    const real difference_3 = member.slots[12];
-    const real quotient_5 = member.slots[13];
+    const real difference = member.slots[12];
+    const real quotient_1 = member.slots[13];
     OD_EACH_ROW(row, tile) {
-        const real radial_3 = IF_NDIM_GE_2 ? od_scratch(member, 4)[row] : 0;
+        const real radial_3 = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 4)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real product_1 = difference * g;
-                const real exp_avg_1 = beta1 * exp_avg + product_1;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const real choice = IF_NESTEROV ? beta1 * exp_avg_1 + product_1 : exp_avg_1;
-                const real update = choice / (od_sqrt(exp_avg_sq_1 * quotient) + eps);
-                const real update_1 = update - radial_3 * p;
-                const real update_2 = IF_NDIM_GE_2 ? update_1 : update;
-                const real p_1 = p * difference_3 - lr * (update_2 * quotient_5);
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real one_minus_beta1_times_g = one_minus_beta1 * g;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1_times_g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real choice = IF_NESTEROV ? beta1 * new_exp_avg + one_minus_beta1_times_g : new_exp_avg;
+                const real update = choice / (od_sqrt(new_exp_avg_sq * quotient) + eps);
+                const real update_1 = IF_NDIM_AT_LEAST_2 ? update - radial_3 * p : update;
+                const real new_p = p * difference - lr * (update_1 * quotient_1);
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }
@@ -264,15 +264,15 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_0);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_0);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
     }
     if (stage == 1) {
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, od_sweep_1_rows_combine);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, od_sweep_1_rows_combine);
     }
     if (stage == 2) {
         od_run_scalars(launch, od_scalars_2);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, NULL);
     }
 }

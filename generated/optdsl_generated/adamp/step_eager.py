@@ -39,40 +39,28 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     nesterov: bool
-    ndim_ge_2: bool
+    ndim_at_least_2: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    nesterov = values["nesterov"]
-    ndim = values["ndim"]
     return Variant(
-        nesterov=bool(nesterov),
-        ndim_ge_2=bool(ndim >= 2.0),
+        nesterov=bool(values["nesterov"]),
+        ndim_at_least_2=bool(values["ndim"] >= 2.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    delta = values["delta"]
-    wd_ratio = values["wd_ratio"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        delta >= 0.0,
-        wd_ratio >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["delta"] >= 0.0,
+        values["wd_ratio"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -86,65 +74,61 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lr = frame.values["lr"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
-    if variant.ndim_ge_2:
-        delta = frame.values["delta"]
-        wd_ratio = frame.values["wd_ratio"]
+    delta = frame.values["delta"]
+    wd_ratio = frame.values["wd_ratio"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.ndim_ge_2:
-        cols = frame.values["cols"]
-        numel = frame.values["numel"]
-    product_1 = (1.0 - beta1) * g
-    exp_avg_1 = beta1 * exp_avg + product_1
-    product_2 = g * g
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * product_2
-    choice = beta1 * exp_avg_1 + product_1 if variant.nesterov else exp_avg_1
-    sum_1 = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    update = ops.div(choice, sum_1)
-    if variant.ndim_ge_2:
-        frame.values["reduced"] = ops.sum(p * p, -1)
-        frame.values["reduced_1"] = ops.sum(product_2, -1)
+    cols = frame.values["cols"]
+    numel = frame.values["numel"]
+    one_minus_beta1_times_g = (1.0 - beta1) * g
+    new_exp_avg = beta1 * exp_avg + one_minus_beta1_times_g
+    g_squared = g * g
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * g_squared
+    choice = beta1 * new_exp_avg + one_minus_beta1_times_g if variant.nesterov else new_exp_avg
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
+    update = ops.div(choice, sqrt_plus_eps)
+    if variant.ndim_at_least_2:
+        frame.values["sum_p_squared"] = ops.sum(p * p, -1)
+        frame.values["sum_g_squared"] = ops.sum(g_squared, -1)
         frame.values["g_along"] = ops.sum(p * g, -1)
         frame.values["update_along"] = ops.sum(p * update, -1)
     yield
-    if variant.ndim_ge_2:
-        reduced = frame.values["reduced"]
-        reduced_1 = frame.values["reduced_1"]
+    if variant.ndim_at_least_2:
+        sum_p_squared = frame.values["sum_p_squared"]
+        sum_g_squared = frame.values["sum_g_squared"]
         g_along = frame.values["g_along"]
         update_along = frame.values["update_along"]
-        p_norms = ops.sqrt(reduced)
-        g_norms = ops.sqrt(reduced_1)
-        product_10 = ops.maximum(p_norms, eps) * ops.maximum(g_norms, eps)
-        sum_2 = p_norms + eps
-        radial = ops.div(update_along, sum_2 * sum_2)
-        frame.values["largest"] = ops.amax(ops.div(ops.abs(g_along), product_10), None)
-        frame.values["reduced_2"] = ops.sum(g_along, None)
-        frame.values["reduced_3"] = ops.sum(p_norms * p_norms, None)
-        frame.values["reduced_4"] = ops.sum(g_norms * g_norms, None)
-        frame.values["reduced_5"] = ops.sum(update_along, None)
+        p_norms = ops.sqrt(sum_p_squared)
+        g_norms = ops.sqrt(sum_g_squared)
+        cosine_g_along = ops.div(ops.abs(g_along), ops.maximum(p_norms, eps) * ops.maximum(g_norms, eps))
+        p_norms_plus_eps = p_norms + eps
+        radial_1 = ops.div(update_along, p_norms_plus_eps * p_norms_plus_eps)
+        frame.values["amax"] = ops.amax(cosine_g_along, None)
+        frame.values["sum_g_along"] = ops.sum(g_along, None)
+        frame.values["sum_p_norms_squared"] = ops.sum(p_norms * p_norms, None)
+        frame.values["sum_g_norms_squared"] = ops.sum(g_norms * g_norms, None)
+        frame.values["sum_update_along"] = ops.sum(update_along, None)
     yield
-    if variant.ndim_ge_2:
-        largest = frame.values["largest"]
-        reduced_2 = frame.values["reduced_2"]
-        reduced_3 = frame.values["reduced_3"]
-        reduced_4 = frame.values["reduced_4"]
-        reduced_5 = frame.values["reduced_5"]
-        by_row = largest < ops.div(delta, ops.sqrt(cols))
-        root_2 = ops.sqrt(reduced_3)
-        product_13 = ops.maximum(root_2, eps) * ops.maximum(ops.sqrt(reduced_4), eps)
-        as_whole = ops.div(ops.abs(reduced_2), product_13) < ops.div(delta, ops.sqrt(numel))
-        sum_3 = root_2 + eps
-        radial_1 = ops.div(reduced_5, sum_3 * sum_3)
-        radial_2 = ops.where(as_whole, radial_1, 0.0)
-        radial_3 = ops.where(by_row, radial, frame.spread(radial_2, "rows"))
-        update_1 = update - radial_3 * p
+    if variant.ndim_at_least_2:
+        amax = frame.values["amax"]
+        sum_g_along = frame.values["sum_g_along"]
+        sum_p_norms_squared = frame.values["sum_p_norms_squared"]
+        sum_g_norms_squared = frame.values["sum_g_norms_squared"]
+        sum_update_along = frame.values["sum_update_along"]
+        by_row = amax < ops.div(delta, ops.sqrt(cols))
+        norm_p_norms = ops.sqrt(sum_p_norms_squared)
+        product = ops.maximum(norm_p_norms, eps) * ops.maximum(ops.sqrt(sum_g_norms_squared), eps)
+        as_whole = ops.div(ops.abs(sum_g_along), product) < ops.div(delta, ops.sqrt(numel))
+        norm_p_norms_plus_eps = norm_p_norms + eps
+        radial = ops.div(sum_update_along, norm_p_norms_plus_eps * norm_p_norms_plus_eps)
+        radial_2 = ops.where(as_whole, radial, 0.0)
+        radial_3 = ops.where(by_row, radial_1, frame.spread(radial_2, "rows"))
         invariant = ops.either(by_row, as_whole)
-    update_2 = update_1 if variant.ndim_ge_2 else update
-    if variant.ndim_ge_2:
-        choice_1 = ops.where(invariant, weight_decay * wd_ratio, weight_decay)
-    product_19 = p * (1.0 - lr * (choice_1 if variant.ndim_ge_2 else weight_decay))
-    p_1 = product_19 - lr * (update_2 * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    update_1 = update - radial_3 * p if variant.ndim_at_least_2 else update
+    choice_1 = ops.where(invariant, weight_decay * wd_ratio, weight_decay) if variant.ndim_at_least_2 else weight_decay
+    lr_times_debias_update = lr * (update_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
+    new_p = p * (1.0 - lr * choice_1) - lr_times_debias_update
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -37,15 +37,15 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have 2 items", ("betas",), False, False),
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("eps >= 0 must hold", ("eps",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
-                runtime.Check("warmup_steps >= 0 must hold", ("warmup_steps",), False, True),
-                runtime.Check("betas[0] must be a number", ("betas",), False, False),
-                runtime.Check("0 < beta1 < 1 must hold", ("betas",), False, True),
-                runtime.Check("betas[1] must be a number", ("betas",), False, False),
-                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), False, True),
+                runtime.Check("betas must have 2 items", ("betas",)),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("eps >= 0 must hold", ("eps",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
+                runtime.Check("warmup_steps >= 0 must hold", ("warmup_steps",), is_assertion=True),
+                runtime.Check("betas[0] must be a number", ("betas",)),
+                runtime.Check("0 < beta1 < 1 must hold", ("betas",), is_assertion=True),
+                runtime.Check("betas[1] must be a number", ("betas",)),
+                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), is_assertion=True),
             ),
             mentions={
                 "z": runtime.always,
@@ -70,12 +70,12 @@ RULE = runtime.Rule(
             },
             slots={
                 "rate": None,
-                "difference": None,
-                "quotient_1": None,
-                "condition_12": None,
+                "one_minus_beta2": None,
+                "quotient": None,
+                "weight_decay_is_0": None,
                 "z_is_new": runtime.IsNew("z"),
                 "share": None,
-                "difference_3": None,
+                "difference": None,
             },
             scratch={},
             stages=(
@@ -108,8 +108,8 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have at least 1 item", ("betas",), False, False),
-                runtime.Check("betas[0] must be a number", ("betas",), False, False),
+                runtime.Check("betas must have at least 1 item", ("betas",)),
+                runtime.Check("betas[0] must be a number", ("betas",)),
             ),
             mentions={"z": runtime.always},
             reads_step=runtime.never,
@@ -119,7 +119,7 @@ RULE = runtime.Rule(
                 "betas_0_is_number": runtime.Question("betas", (0,), "is", "number"),
                 "betas_0": runtime.Question("betas", (0,)),
             },
-            slots={"difference": None},
+            slots={"one_minus_inverse_betas_0": None},
             scratch={},
             stages=(
                 runtime.Stage(
@@ -145,8 +145,8 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have at least 1 item", ("betas",), False, False),
-                runtime.Check("betas[0] must be a number", ("betas",), False, False),
+                runtime.Check("betas must have at least 1 item", ("betas",)),
+                runtime.Check("betas[0] must be a number", ("betas",)),
             ),
             mentions={"z": runtime.always},
             reads_step=runtime.never,
@@ -156,7 +156,7 @@ RULE = runtime.Rule(
                 "betas_0_is_number": runtime.Question("betas", (0,), "is", "number"),
                 "betas_0": runtime.Question("betas", (0,)),
             },
-            slots={"difference": None},
+            slots={"one_minus_betas_0": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -20,11 +20,9 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    betas_0_is_number = values["betas_0_is_number"]
     return [
-        betas_length >= 1.0,
-        betas_0_is_number,
+        values["betas_length"] >= 1.0,
+        values["betas_0_is_number"],
     ]
 
 
@@ -33,6 +31,6 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     z = frame.state["z"]
     betas_0 = frame.values["betas_0"]
-    p_1 = ops.lerp(p, z, 1.0 - ops.div(1.0, betas_0))
-    frame.new_parameter = p_1
+    new_p = ops.lerp(p, z, 1.0 - ops.div(1.0, betas_0))
+    frame.new_parameter = new_p
     yield

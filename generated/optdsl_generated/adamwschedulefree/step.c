@@ -46,64 +46,65 @@ static void od_scalars_0(const od_member member) {
     const double r = member.numbers[11];
     const double weight_lr_power = member.numbers[12];
     const double rate = od_where(step < warmup_steps, lr * (step / warmup_steps), lr);
-    const double lr_max_1 = od_maximum(lr_max, rate);
-    const double weight = od_pow(step, r) * od_pow(lr_max_1, weight_lr_power);
-    const double weight_sum_1 = weight_sum + weight;
-    const double share = od_where(weight_sum_1 == REAL(0.0), REAL(0.0), weight / weight_sum_1);
+    const double new_lr_max = od_maximum(lr_max, rate);
+    const double weight = od_pow(step, r) * od_pow(new_lr_max, weight_lr_power);
+    const double new_weight_sum = weight_sum + weight;
+    const double share = od_where(new_weight_sum == REAL(0.0), REAL(0.0), weight / new_weight_sum);
     member.slots[1] = rate;
     member.slots[2] = REAL(1.0) - beta2;
     member.slots[3] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     member.slots[4] = weight_decay == REAL(0.0);
     member.slots[6] = share;
     member.slots[7] = REAL(1.0) - beta1 * (REAL(1.0) - share);
-    *od_scalar(member, 8) = lr_max_1;
-    *od_scalar(member, 10) = weight_sum_1;
+    *od_scalar(member, 8) = new_lr_max;
+    *od_scalar(member, 10) = new_weight_sum;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_z, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_z_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta2 = member.numbers[10];
     const real rate = member.slots[1];
-    const real difference = member.slots[2];
-    const real quotient_1 = member.slots[3];
-    const int condition_12 = member.slots[4] != 0;
+    const real one_minus_beta2 = member.slots[2];
+    const real quotient = member.slots[3];
+    const int weight_decay_is_0 = member.slots[4] != 0;
     const int z_is_new = member.slots[5] != 0;
     const real share = member.slots[6];
-    const real difference_3 = member.slots[7];
+    const real difference = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_z_at = od_open(od_z, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_z_at = od_open(od_z_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real z = od_z_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference * (g * g);
-                const real quotient_2 = g / (od_sqrt(exp_avg_sq_1 * quotient_1) + eps);
-                const real update = od_where(condition_12, quotient_2, quotient_2 + weight_decay * p);
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real g_over_sqrt_plus_eps = g / (od_sqrt(new_exp_avg_sq * quotient) + eps);
+                const real added = g_over_sqrt_plus_eps + weight_decay * p;
+                const real update = od_where(weight_decay_is_0, g_over_sqrt_plus_eps, added);
                 const real choice = od_where(z_is_new, p, z);
-                const real product_6 = rate * update;
-                const real p_1 = od_lerp(p, choice, share) - difference_3 * product_6;
-                const real z_1 = choice - product_6;
-                od_parameter_at[i] = p_1;
-                od_z_at[i] = z_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real rate_times_update = rate * update;
+                const real new_p = od_lerp(p, choice, share) - difference * rate_times_update;
+                const real new_z = choice - rate_times_update;
+                od_parameter_at[i] = new_p;
+                od_z_at[i] = new_z;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_z, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_z_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

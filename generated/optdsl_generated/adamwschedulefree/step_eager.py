@@ -46,25 +46,16 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    warmup_steps = values["warmup_steps"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        warmup_steps >= 0.0,
-        betas_0_is_number,
-        0.0 < beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["warmup_steps"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 < values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -87,21 +78,22 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_lr_power = frame.values["weight_lr_power"]
     z_is_new = frame.values["z_is_new"]
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
-    lr_max_1 = ops.maximum(lr_max, rate)
-    weight = ops.pow(step, r) * ops.pow(lr_max_1, weight_lr_power)
-    weight_sum_1 = weight_sum + weight
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    sum = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    quotient_2 = ops.div(g, sum)
-    update = ops.where(weight_decay == 0.0, quotient_2, quotient_2 + weight_decay * p)
+    new_lr_max = ops.maximum(lr_max, rate)
+    weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
+    new_weight_sum = weight_sum + weight
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
+    g_over_sqrt_plus_eps = ops.div(g, sqrt_plus_eps)
+    added = g_over_sqrt_plus_eps + weight_decay * p
+    update = ops.where(weight_decay == 0.0, g_over_sqrt_plus_eps, added)
     choice = ops.where(z_is_new, p, z)
-    product_6 = rate * update
-    share = ops.where(weight_sum_1 == 0.0, 0.0, ops.div(weight, weight_sum_1))
-    p_1 = ops.lerp(p, choice, share) - (1.0 - beta1 * (1.0 - share)) * product_6
-    z_1 = choice - product_6
-    frame.new_parameter = p_1
-    frame.new["z"] = z_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
-    frame.new["lr_max"] = lr_max_1
-    frame.new["weight_sum"] = weight_sum_1
+    rate_times_update = rate * update
+    share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
+    new_p = ops.lerp(p, choice, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
+    new_z = choice - rate_times_update
+    frame.new_parameter = new_p
+    frame.new["z"] = new_z
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
+    frame.new["lr_max"] = new_lr_max
+    frame.new["weight_sum"] = new_weight_sum
     yield

@@ -16,20 +16,20 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_z, 4, FORMAT_4);
-    const real difference = member.slots[1];
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_z_tensor, 4, FORMAT_4);
+    const real one_minus_betas_0 = member.slots[1];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_z_at = od_open(od_z, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_z_at = od_open(od_z_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real z = od_z_at[i];
-                const real p_1 = od_lerp(p, z, difference);
-                od_parameter_at[i] = p_1;
+                const real new_p = od_lerp(p, z, one_minus_betas_0);
+                od_parameter_at[i] = new_p;
             }
-            od_close(od_parameter, span);
+            od_close(od_parameter_tensor, span);
         }
     }
 }

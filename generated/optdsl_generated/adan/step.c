@@ -41,27 +41,27 @@ static void od_scalars_0(const od_member member) {
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
     const double beta3 = member.numbers[11];
-    const double product_13 = lr * weight_decay;
+    const double lr_times_weight_decay = lr * weight_decay;
     member.slots[2] = REAL(1.0) - beta1;
     member.slots[3] = REAL(1.0) - beta2;
     member.slots[4] = REAL(1.0) - beta3;
     member.slots[5] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
     member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     member.slots[7] = REAL(1.0) / (REAL(1.0) - od_pow(beta3, step));
-    if (IF_NO_PROX) member.slots[8] = REAL(1.0) - product_13;
-    if (!IF_NO_PROX) member.slots[9] = REAL(1.0) / (REAL(1.0) + product_13);
+    if (IF_NO_PROX) member.slots[8] = REAL(1.0) - lr_times_weight_decay;
+    if (!IF_NO_PROX) member.slots[9] = REAL(1.0) / (REAL(1.0) + lr_times_weight_decay);
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
-    OD_TENSOR(od_exp_avg_diff, 8, FORMAT_8);
-    OD_TENSOR(od_neg_pre_grad, 10, FORMAT_10);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_diff_tensor, 8, FORMAT_8);
+    OD_TENSOR(od_neg_pre_grad_tensor, 10, FORMAT_10);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
@@ -69,22 +69,22 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta2 = member.numbers[9];
     const real beta3 = member.numbers[11];
     const int neg_pre_grad_is_new = member.slots[1] != 0;
-    const real difference = member.slots[2];
-    const real difference_1 = member.slots[3];
-    const real difference_2 = member.slots[4];
+    const real one_minus_beta1 = member.slots[2];
+    const real one_minus_beta2 = member.slots[3];
+    const real one_minus_beta3 = member.slots[4];
     const real quotient = member.slots[5];
     const real quotient_1 = member.slots[6];
     const real quotient_2 = member.slots[7];
-    const real difference_6 = member.slots[8];
+    const real difference = member.slots[8];
     const real quotient_3 = member.slots[9];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
-            real *const od_exp_avg_diff_at = od_open(od_exp_avg_diff, span, 1);
-            real *const od_neg_pre_grad_at = od_open(od_neg_pre_grad, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            real *const od_exp_avg_diff_at = od_open(od_exp_avg_diff_tensor, span, 1);
+            real *const od_neg_pre_grad_at = od_open(od_neg_pre_grad_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
@@ -93,25 +93,25 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real exp_avg_diff = od_exp_avg_diff_at[i];
                 const real neg_pre_grad = od_neg_pre_grad_at[i];
                 const real change = od_where(neg_pre_grad_is_new, REAL(0.0), g + neg_pre_grad);
-                const real neg_pre_grad_1 = od_neg(g);
+                const real new_neg_pre_grad = od_neg(g);
                 const real ahead = g + beta2 * change;
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real exp_avg_diff_1 = beta2 * exp_avg_diff + difference_1 * change;
-                const real exp_avg_sq_1 = beta3 * exp_avg_sq + difference_2 * (ahead * ahead);
-                const real momentum = exp_avg_1 * quotient + beta2 * (exp_avg_diff_1 * quotient_1);
-                const real update = lr * momentum / (od_sqrt(exp_avg_sq_1 * quotient_2) + eps);
-                const real p_1 = IF_NO_PROX ? p * difference_6 - update : (p - update) * quotient_3;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
-                od_exp_avg_diff_at[i] = exp_avg_diff_1;
-                od_neg_pre_grad_at[i] = neg_pre_grad_1;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real new_exp_avg_diff = beta2 * exp_avg_diff + one_minus_beta2 * change;
+                const real new_exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * (ahead * ahead);
+                const real momentum = new_exp_avg * quotient + beta2 * (new_exp_avg_diff * quotient_1);
+                const real update = lr * momentum / (od_sqrt(new_exp_avg_sq * quotient_2) + eps);
+                const real new_p = IF_NO_PROX ? p * difference - update : (p - update) * quotient_3;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_exp_avg_diff_at[i] = new_exp_avg_diff;
+                od_neg_pre_grad_at[i] = new_neg_pre_grad;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
-            od_close(od_exp_avg_diff, span);
-            od_close(od_neg_pre_grad, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
+            od_close(od_exp_avg_diff_tensor, span);
+            od_close(od_neg_pre_grad_tensor, span);
         }
     }
 }

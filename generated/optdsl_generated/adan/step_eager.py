@@ -44,34 +44,23 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    no_prox = values["no_prox"]
     return Variant(
-        no_prox=bool(no_prox),
+        no_prox=bool(values["no_prox"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    betas_2_is_number = values["betas_2_is_number"]
-    beta3 = values["beta3"]
     return [
-        betas_length == 3.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        betas_2_is_number,
-        0.0 <= beta3 and beta3 < 1.0,
+        values["betas_length"] == 3.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["betas_2_is_number"],
+        0.0 <= values["beta3"] < 1.0,
     ]
 
 
@@ -91,24 +80,24 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta2 = frame.values["beta2"]
     beta3 = frame.values["beta3"]
     neg_pre_grad_is_new = frame.values["neg_pre_grad_is_new"]
-    sum = g + neg_pre_grad
-    change = ops.where(neg_pre_grad_is_new, frame.spread(0.0, "elements"), sum)
-    neg_pre_grad_1 = ops.neg(g)
+    change = ops.where(neg_pre_grad_is_new, frame.spread(0.0, "elements"), g + neg_pre_grad)
+    new_neg_pre_grad = ops.neg(g)
     ahead = g + beta2 * change
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    exp_avg_diff_1 = beta2 * exp_avg_diff + (1.0 - beta2) * change
-    exp_avg_sq_1 = beta3 * exp_avg_sq + (1.0 - beta3) * (ahead * ahead)
-    product_10 = beta2 * (exp_avg_diff_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step)))
-    momentum = exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)) + product_10
-    sum_1 = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta3, step))) + eps
-    update = ops.div(lr * momentum, sum_1)
-    product_13 = lr * weight_decay
-    if not variant.no_prox:
-        product_15 = (p - update) * ops.div(1.0, 1.0 + product_13)
-    p_1 = p * (1.0 - product_13) - update if variant.no_prox else product_15
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
-    frame.new["exp_avg_diff"] = exp_avg_diff_1
-    frame.new["neg_pre_grad"] = neg_pre_grad_1
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    new_exp_avg_diff = beta2 * exp_avg_diff + (1.0 - beta2) * change
+    new_exp_avg_sq = beta3 * exp_avg_sq + (1.0 - beta3) * (ahead * ahead)
+    product = beta2 * (new_exp_avg_diff * ops.div(1.0, 1.0 - ops.pow(beta2, step)))
+    momentum = new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)) + product
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta3, step))) + eps
+    update = ops.div(lr * momentum, sqrt_plus_eps)
+    lr_times_weight_decay = lr * weight_decay
+    if variant.no_prox:
+        new_p = p * (1.0 - lr_times_weight_decay) - update
+    else:
+        new_p = (p - update) * ops.div(1.0, 1.0 + lr_times_weight_decay)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
+    frame.new["exp_avg_diff"] = new_exp_avg_diff
+    frame.new["neg_pre_grad"] = new_neg_pre_grad
     yield

@@ -45,18 +45,21 @@ static void od_scalars_0(const od_member member) {
     const double beta3 = member.numbers[12];
     const double beta3_warmup = member.numbers[15];
     const double alpha_warmup = member.numbers[18];
-    const double quotient = step / beta3_warmup;
-    const double lerp = od_lerp(REAL(1.0) / od_log(beta1), REAL(1.0) / od_log(beta3), quotient);
-    const double product = alpha * od_minimum(step / alpha_warmup, REAL(1.0));
-    const double slow_weight = IF_ALPHA_WARMUP_IS_NONE ? alpha : product;
-    const double choice = od_where(quotient < REAL(1.0), od_exp(REAL(1.0) / lerp), beta3);
-    const double choice_1 = IF_BETA3_WARMUP_IS_NONE ? beta3 : choice;
+    const double step_over_beta3_warmup = step / beta3_warmup;
+    const int condition = step_over_beta3_warmup < REAL(1.0);
+    const double inverse_log_start = REAL(1.0) / od_log(beta1);
+    const double inverse_log_end = REAL(1.0) / od_log(beta3);
+    const double lerp = od_lerp(inverse_log_start, inverse_log_end, step_over_beta3_warmup);
+    const double alpha_times_minimum = alpha * od_minimum(step / alpha_warmup, REAL(1.0));
+    const double slow_weight = IF_ALPHA_WARMUP_IS_NONE ? alpha : alpha_times_minimum;
+    const double choice_2 = od_where(condition, od_exp(REAL(1.0) / lerp), beta3);
+    const double choice = IF_BETA3_WARMUP_IS_NONE ? beta3 : choice_2;
     member.slots[1] = slow_weight;
-    if (!IF_BETA1_EQ_0) member.slots[2] = REAL(1.0) - beta1;
-    member.slots[3] = choice_1;
-    member.slots[4] = REAL(1.0) - choice_1;
+    if (!IF_BETA1_IS_0) member.slots[2] = REAL(1.0) - beta1;
+    member.slots[3] = choice;
+    member.slots[4] = REAL(1.0) - choice;
     member.slots[5] = REAL(1.0) - beta2;
-    if (!IF_BETA1_EQ_0) member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
+    if (!IF_BETA1_IS_0) member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
     member.slots[7] = REAL(1.0) - lr * weight_decay;
     member.slots[8] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     od_count_step(member);
@@ -65,54 +68,53 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg_fast, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_slow, 6, FORMAT_6);
-    OD_TENSOR(od_exp_avg_sq, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_fast_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_slow_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[5];
     const real beta1 = member.numbers[8];
     const real beta2 = member.numbers[10];
     const real slow_weight = member.slots[1];
-    const real difference = member.slots[2];
-    const real choice_1 = member.slots[3];
-    const real difference_1 = member.slots[4];
-    const real difference_2 = member.slots[5];
-    const real quotient_5 = member.slots[6];
-    const real difference_4 = member.slots[7];
-    const real quotient_6 = member.slots[8];
+    const real one_minus_beta1 = member.slots[2];
+    const real choice = member.slots[3];
+    const real difference = member.slots[4];
+    const real one_minus_beta2 = member.slots[5];
+    const real quotient = member.slots[6];
+    const real difference_1 = member.slots[7];
+    const real quotient_1 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_fast_at = od_open(od_exp_avg_fast, span, !IF_BETA1_EQ_0);
-            real *const od_exp_avg_slow_at = od_open(od_exp_avg_slow, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_fast_at = od_open(od_exp_avg_fast_tensor, span, !IF_BETA1_IS_0);
+            real *const od_exp_avg_slow_at = od_open(od_exp_avg_slow_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg_fast = !IF_BETA1_EQ_0 ? od_exp_avg_fast_at[i] : 0;
+                const real exp_avg_fast = !IF_BETA1_IS_0 ? od_exp_avg_fast_at[i] : 0;
                 const real exp_avg_slow = od_exp_avg_slow_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_fast_1 = beta1 * exp_avg_fast + difference * g;
-                const real exp_avg_fast_2 = exp_avg_fast_1;
-                const real exp_avg_slow_1 = choice_1 * exp_avg_slow + difference_1 * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_2 * (g * g);
-                const real choice_2 = IF_BETA1_EQ_0 ? g : exp_avg_fast_2 * quotient_5;
-                const real momentum = choice_2 + slow_weight * exp_avg_slow_1;
-                const real quotient_7 = lr * momentum / (od_sqrt(exp_avg_sq_1 * quotient_6) + eps);
-                const real p_1 = p * difference_4 - quotient_7;
-                od_parameter_at[i] = p_1;
-                if (!IF_BETA1_EQ_0) od_exp_avg_fast_at[i] = exp_avg_fast_2;
-                od_exp_avg_slow_at[i] = exp_avg_slow_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg_fast = beta1 * exp_avg_fast + one_minus_beta1 * g;
+                const real new_exp_avg_slow = choice * exp_avg_slow + difference * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real choice_1 = IF_BETA1_IS_0 ? g : new_exp_avg_fast * quotient;
+                const real momentum = choice_1 + slow_weight * new_exp_avg_slow;
+                const real quotient_2 = lr * momentum / (od_sqrt(new_exp_avg_sq * quotient_1) + eps);
+                const real new_p = p * difference_1 - quotient_2;
+                od_parameter_at[i] = new_p;
+                if (!IF_BETA1_IS_0) od_exp_avg_fast_at[i] = new_exp_avg_fast;
+                od_exp_avg_slow_at[i] = new_exp_avg_slow;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            if (!IF_BETA1_EQ_0) od_close(od_exp_avg_fast, span);
-            od_close(od_exp_avg_slow, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            if (!IF_BETA1_IS_0) od_close(od_exp_avg_fast_tensor, span);
+            od_close(od_exp_avg_slow_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -42,55 +42,35 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     alpha_warmup_is_none: bool
-    beta1_eq_0: bool
+    beta1_is_0: bool
     beta3_warmup_is_none: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    beta1 = values["beta1"]
-    beta3_warmup_is_none = values["beta3_warmup_is_none"]
-    alpha_warmup_is_none = values["alpha_warmup_is_none"]
     return Variant(
-        alpha_warmup_is_none=bool(alpha_warmup_is_none),
-        beta1_eq_0=bool(beta1 == 0.0),
-        beta3_warmup_is_none=bool(beta3_warmup_is_none),
+        alpha_warmup_is_none=bool(values["alpha_warmup_is_none"]),
+        beta1_is_0=bool(values["beta1"] == 0.0),
+        beta3_warmup_is_none=bool(values["beta3_warmup_is_none"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    alpha = values["alpha"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    betas_2_is_number = values["betas_2_is_number"]
-    beta3 = values["beta3"]
-    beta3_warmup_is_none = values["beta3_warmup_is_none"]
-    beta3_warmup_is_number = values["beta3_warmup_is_number"]
-    beta3_warmup = values["beta3_warmup"]
-    alpha_warmup_is_none = values["alpha_warmup_is_none"]
-    alpha_warmup_is_number = values["alpha_warmup_is_number"]
-    alpha_warmup = values["alpha_warmup"]
     return [
-        betas_length == 3.0,
-        lr >= 0.0,
-        alpha >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        betas_2_is_number,
-        0.0 <= beta3 and beta3 < 1.0,
-        beta3_warmup_is_none or beta3_warmup_is_number,
-        beta3_warmup_is_none or beta3_warmup > 0.0,
-        alpha_warmup_is_none or alpha_warmup_is_number,
-        alpha_warmup_is_none or alpha_warmup > 0.0,
+        values["betas_length"] == 3.0,
+        values["lr"] >= 0.0,
+        values["alpha"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["betas_2_is_number"],
+        0.0 <= values["beta3"] < 1.0,
+        values["beta3_warmup_is_none"] or values["beta3_warmup_is_number"],
+        values["beta3_warmup_is_none"] or values["beta3_warmup"] > 0.0,
+        values["alpha_warmup_is_none"] or values["alpha_warmup_is_number"],
+        values["alpha_warmup_is_none"] or values["alpha_warmup"] > 0.0,
     ]
 
 
@@ -99,7 +79,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     step = frame.step
-    if not variant.beta1_eq_0:
+    if not variant.beta1_is_0:
         exp_avg_fast = frame.state["exp_avg_fast"]
     exp_avg_slow = frame.state["exp_avg_slow"]
     exp_avg_sq = frame.state["exp_avg_sq"]
@@ -107,37 +87,32 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     alpha = frame.values["alpha"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
-    if not variant.beta1_eq_0 or not variant.beta3_warmup_is_none:
-        beta1 = frame.values["beta1"]
+    beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     beta3 = frame.values["beta3"]
+    beta3_warmup = frame.values["beta3_warmup"]
+    alpha_warmup = frame.values["alpha_warmup"]
     if not variant.beta3_warmup_is_none:
-        beta3_warmup = frame.values["beta3_warmup"]
-    if not variant.alpha_warmup_is_none:
-        alpha_warmup = frame.values["alpha_warmup"]
-    if not variant.beta3_warmup_is_none:
-        quotient = ops.div(step, beta3_warmup)
-        quotient_1 = ops.div(1.0, ops.log(beta1))
-        quotient_3 = ops.div(1.0, ops.lerp(quotient_1, ops.div(1.0, ops.log(beta3)), quotient))
-    if not variant.alpha_warmup_is_none:
-        product = alpha * ops.minimum(ops.div(step, alpha_warmup), 1.0)
-    slow_weight = alpha if variant.alpha_warmup_is_none else product
-    if not variant.beta1_eq_0:
-        exp_avg_fast_1 = beta1 * exp_avg_fast + (1.0 - beta1) * g
-        exp_avg_fast_2 = exp_avg_fast_1
-    if not variant.beta3_warmup_is_none:
-        choice = ops.where(quotient < 1.0, ops.exp(quotient_3), beta3)
-    choice_1 = beta3 if variant.beta3_warmup_is_none else choice
-    exp_avg_slow_1 = choice_1 * exp_avg_slow + (1.0 - choice_1) * g
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    if not variant.beta1_eq_0:
-        product_8 = exp_avg_fast_2 * ops.div(1.0, 1.0 - ops.pow(beta1, step))
-    momentum = (g if variant.beta1_eq_0 else product_8) + slow_weight * exp_avg_slow_1
-    sum = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    p_1 = p * (1.0 - lr * weight_decay) - ops.div(lr * momentum, sum)
-    frame.new_parameter = p_1
-    if not variant.beta1_eq_0:
-        frame.new["exp_avg_fast"] = exp_avg_fast_2
-    frame.new["exp_avg_slow"] = exp_avg_slow_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+        step_over_beta3_warmup = ops.div(step, beta3_warmup)
+        inverse_log_start = ops.div(1.0, ops.log(beta1))
+        inverse_log_end = ops.div(1.0, ops.log(beta3))
+        lerp = ops.lerp(inverse_log_start, inverse_log_end, step_over_beta3_warmup)
+    slow_weight = alpha if variant.alpha_warmup_is_none else alpha * ops.minimum(ops.div(step, alpha_warmup), 1.0)
+    if not variant.beta1_is_0:
+        new_exp_avg_fast = beta1 * exp_avg_fast + (1.0 - beta1) * g
+    if variant.beta3_warmup_is_none:
+        choice = beta3
+    else:
+        choice = ops.where(step_over_beta3_warmup < 1.0, ops.exp(ops.div(1.0, lerp)), beta3)
+    new_exp_avg_slow = choice * exp_avg_slow + (1.0 - choice) * g
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
+    choice_1 = g if variant.beta1_is_0 else new_exp_avg_fast * ops.div(1.0, 1.0 - ops.pow(beta1, step))
+    momentum = choice_1 + slow_weight * new_exp_avg_slow
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
+    new_p = p * (1.0 - lr * weight_decay) - ops.div(lr * momentum, sqrt_plus_eps)
+    frame.new_parameter = new_p
+    if not variant.beta1_is_0:
+        frame.new["exp_avg_fast"] = new_exp_avg_fast
+    frame.new["exp_avg_slow"] = new_exp_avg_slow
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

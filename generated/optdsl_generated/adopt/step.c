@@ -41,68 +41,67 @@ static void od_scalars_0(const od_member member) {
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
     const double clip_exp = member.numbers[13];
-    const int condition_11 = step > REAL(1.0);
+    const int step_above_one = step > REAL(1.0);
     const double bound = od_pow(step - REAL(1.0), clip_exp);
-    const double choice_1 = od_where(condition_11, beta2, REAL(0.0));
+    const double choice = od_where(step_above_one, beta2, REAL(0.0));
     if (!IF_DECOUPLE) member.slots[1] = weight_decay == REAL(0.0);
-    member.slots[2] = condition_11;
+    member.slots[2] = step_above_one;
     if (!IF_CLIP_EXP_IS_NONE) member.slots[3] = bound;
     if (!IF_CLIP_EXP_IS_NONE) member.slots[4] = od_neg(bound);
     member.slots[5] = REAL(1.0) - beta1;
     if (IF_DECOUPLE) member.slots[6] = REAL(1.0) - lr * weight_decay;
-    member.slots[7] = choice_1;
-    member.slots[8] = REAL(1.0) - choice_1;
+    member.slots[7] = choice;
+    member.slots[8] = REAL(1.0) - choice;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[7];
-    const int condition_10 = member.slots[1] != 0;
-    const int condition_11 = member.slots[2] != 0;
+    const int weight_decay_is_0 = member.slots[1] != 0;
+    const int step_above_one = member.slots[2] != 0;
     const real bound = member.slots[3];
-    const real neg = member.slots[4];
-    const real difference_1 = member.slots[5];
-    const real difference_2 = member.slots[6];
-    const real choice_1 = member.slots[7];
-    const real difference_3 = member.slots[8];
+    const real neg_bound = member.slots[4];
+    const real one_minus_beta1 = member.slots[5];
+    const real difference = member.slots[6];
+    const real choice = member.slots[7];
+    const real difference_1 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real g_1 = od_where(condition_10, g, g + weight_decay * p);
-                const real g_2 = IF_DECOUPLE ? g : g_1;
-                const real normalised = g_2 / od_maximum(od_sqrt(exp_avg_sq), eps);
-                const real normalised_1 = od_minimum(od_maximum(normalised, neg), bound);
-                const real normalised_2 = IF_CLIP_EXP_IS_NONE ? normalised : normalised_1;
-                const real exp_avg_1 = beta1 * exp_avg + difference_1 * normalised_2;
-                const real p_1 = (IF_DECOUPLE ? p * difference_2 : p) - lr * exp_avg_1;
-                const real exp_avg_2 = od_where(condition_11, exp_avg_1, exp_avg);
-                const real p_2 = od_where(condition_11, p_1, p);
-                const real exp_avg_sq_1 = choice_1 * exp_avg_sq + difference_3 * (g_2 * g_2);
-                od_parameter_at[i] = p_2;
-                od_exp_avg_at[i] = exp_avg_2;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real normalised = g_1 / od_maximum(od_sqrt(exp_avg_sq), eps);
+                const real normalised_2 = od_minimum(od_maximum(normalised, neg_bound), bound);
+                const real normalised_1 = IF_CLIP_EXP_IS_NONE ? normalised : normalised_2;
+                const real exp_avg_1 = beta1 * exp_avg + one_minus_beta1 * normalised_1;
+                const real p_1 = (IF_DECOUPLE ? p * difference : p) - lr * exp_avg_1;
+                const real new_exp_avg = od_where(step_above_one, exp_avg_1, exp_avg);
+                const real new_p = od_where(step_above_one, p_1, p);
+                const real new_exp_avg_sq = choice * exp_avg_sq + difference_1 * (g_1 * g_1);
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

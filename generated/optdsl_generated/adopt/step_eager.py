@@ -45,35 +45,23 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    decouple = values["decouple"]
-    clip_exp_is_none = values["clip_exp_is_none"]
     return Variant(
-        decouple=bool(decouple),
-        clip_exp_is_none=bool(clip_exp_is_none),
+        decouple=bool(values["decouple"]),
+        clip_exp_is_none=bool(values["clip_exp_is_none"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    clip_exp_is_none = values["clip_exp_is_none"]
-    clip_exp_is_number = values["clip_exp_is_number"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        clip_exp_is_none or clip_exp_is_number,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["clip_exp_is_none"] or values["clip_exp_is_number"],
     ]
 
 
@@ -89,24 +77,23 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if not variant.clip_exp_is_none:
-        clip_exp = frame.values["clip_exp"]
-    if not variant.decouple:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    g_2 = g if variant.decouple else g_1
-    condition_11 = step > 1.0
-    normalised = ops.div(g_2, ops.maximum(ops.sqrt(exp_avg_sq), eps))
+    clip_exp = frame.values["clip_exp"]
+    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    step_above_one = step > 1.0
+    normalised = ops.div(g_1, ops.maximum(ops.sqrt(exp_avg_sq), eps))
     if not variant.clip_exp_is_none:
         bound = ops.pow(step - 1.0, clip_exp)
+    else:
+        normalised_1 = normalised
+    if not variant.clip_exp_is_none:
         normalised_1 = ops.minimum(ops.maximum(normalised, ops.neg(bound)), bound)
-    normalised_2 = normalised if variant.clip_exp_is_none else normalised_1
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * normalised_2
+    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * normalised_1
     p_1 = (p * (1.0 - lr * weight_decay) if variant.decouple else p) - lr * exp_avg_1
-    exp_avg_2 = ops.where(condition_11, exp_avg_1, exp_avg)
-    p_2 = ops.where(condition_11, p_1, p)
-    choice_1 = ops.where(condition_11, beta2, 0.0)
-    exp_avg_sq_1 = choice_1 * exp_avg_sq + (1.0 - choice_1) * (g_2 * g_2)
-    frame.new_parameter = p_2
-    frame.new["exp_avg"] = exp_avg_2
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    new_exp_avg = ops.where(step_above_one, exp_avg_1, exp_avg)
+    new_p = ops.where(step_above_one, p_1, p)
+    choice = ops.where(step_above_one, beta2, 0.0)
+    new_exp_avg_sq = choice * exp_avg_sq + (1.0 - choice) * (g_1 * g_1)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -34,8 +34,8 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
             ),
             mentions={"eta": runtime.always, "mu": runtime.always, "ax": runtime.always},
             reads_step=runtime.always,
@@ -50,9 +50,9 @@ RULE = runtime.Rule(
             slots={
                 "eta_1": None,
                 "mu_1": None,
-                "difference": None,
-                "condition_2": None,
-                "condition_3": None,
+                "one_minus_eta_times_lambd": None,
+                "weight_decay_is_0": None,
+                "mu_is_one": None,
                 "eta_is_new": runtime.IsNew("eta"),
             },
             scratch={},

@@ -40,47 +40,48 @@ static void od_scalars_0(const od_member member) {
     const double t0 = member.numbers[6];
     const double eta_1 = od_where(eta_is_new, lr, eta);
     const double mu_1 = od_where(eta_is_new, REAL(1.0), mu);
-    const double eta_2 = lr / od_pow(REAL(1.0) + lambd * lr * step, alpha);
-    const double mu_2 = REAL(1.0) / od_maximum(REAL(1.0), step - t0);
+    const double new_eta = lr / od_pow(REAL(1.0) + lambd * lr * step, alpha);
+    const double new_mu = REAL(1.0) / od_maximum(REAL(1.0), step - t0);
     member.slots[1] = eta_1;
     member.slots[2] = mu_1;
     member.slots[3] = REAL(1.0) - eta_1 * lambd;
     member.slots[4] = weight_decay == REAL(0.0);
     member.slots[5] = mu_1 == REAL(1.0);
-    *od_scalar(member, 4) = eta_2;
-    *od_scalar(member, 6) = mu_2;
+    *od_scalar(member, 4) = new_eta;
+    *od_scalar(member, 6) = new_mu;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_ax, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_ax_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[3];
     const real eta_1 = member.slots[1];
     const real mu_1 = member.slots[2];
-    const real difference = member.slots[3];
-    const int condition_2 = member.slots[4] != 0;
-    const int condition_3 = member.slots[5] != 0;
+    const real one_minus_eta_times_lambd = member.slots[3];
+    const int weight_decay_is_0 = member.slots[4] != 0;
+    const int mu_is_one = member.slots[5] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_ax_at = od_open(od_ax, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_ax_at = od_open(od_ax_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real ax = od_ax_at[i];
-                const real p_1 = p * difference - eta_1 * od_where(condition_2, g, g + weight_decay * p);
-                const real ax_1 = od_where(condition_3, p_1, od_lerp(ax, p_1, mu_1));
-                od_parameter_at[i] = p_1;
-                od_ax_at[i] = ax_1;
+                const real eta_times_add_decay_g = eta_1 * od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_p = p * one_minus_eta_times_lambd - eta_times_add_decay_g;
+                const real new_ax = od_where(mu_is_one, new_p, od_lerp(ax, new_p, mu_1));
+                od_parameter_at[i] = new_p;
+                od_ax_at[i] = new_ax;
             }
-            od_close(od_parameter, span);
-            od_close(od_ax, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_ax_tensor, span);
         }
     }
 }

@@ -40,11 +40,9 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
     return [
-        lr >= 0.0,
-        weight_decay >= 0.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
     ]
 
 
@@ -64,13 +62,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     t0 = frame.values["t0"]
     eta_1 = ops.where(eta_is_new, lr, eta)
     mu_1 = ops.where(eta_is_new, 1.0, mu)
-    product_3 = eta_1 * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    p_1 = p * (1.0 - eta_1 * lambd) - product_3
-    ax_1 = ops.where(mu_1 == 1.0, p_1, ops.lerp(ax, p_1, mu_1))
-    eta_2 = ops.div(lr, ops.pow(1.0 + lambd * lr * step, alpha))
-    mu_2 = ops.div(1.0, ops.maximum(1.0, step - t0))
-    frame.new_parameter = p_1
-    frame.new["eta"] = eta_2
-    frame.new["mu"] = mu_2
-    frame.new["ax"] = ax_1
+    eta_times_add_decay_g = eta_1 * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    new_p = p * (1.0 - eta_1 * lambd) - eta_times_add_decay_g
+    new_ax = ops.where(mu_1 == 1.0, new_p, ops.lerp(ax, new_p, mu_1))
+    new_eta = ops.div(lr, ops.pow(1.0 + lambd * lr * step, alpha))
+    new_mu = ops.div(1.0, ops.maximum(1.0, step - t0))
+    frame.new_parameter = new_p
+    frame.new["eta"] = new_eta
+    frame.new["mu"] = new_mu
+    frame.new["ax"] = new_ax
     yield

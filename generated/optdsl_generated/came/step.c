@@ -49,12 +49,12 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg_sq, 14, FORMAT_14);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_sq_tensor, 14, FORMAT_14);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     real od_terms_2[OD_SPAN] OD_ALIGNED;
@@ -62,31 +62,31 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, !IF_NDIM_GE_2);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg_sq = !IF_NDIM_GE_2 ? od_exp_avg_sq_at[i] : 0;
-                const real product = g * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference * (product + eps1);
-                const real product_18 = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1));
-                if (IF_NDIM_GE_2) od_terms_0[i] = product;
-                if (IF_NDIM_GE_2) od_terms_1[i] = product;
-                if (!IF_NDIM_GE_2) od_terms_2[i] = product_18 * product_18;
+                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_exp_avg_sq_at[i] : 0;
+                const real g_squared = g * g;
+                const real exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1);
+                const real g_times_rsqrt_exp_avg_sq = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1));
+                if (IF_NDIM_AT_LEAST_2) od_terms_0[i] = g_squared;
+                if (IF_NDIM_AT_LEAST_2) od_terms_1[i] = g_squared;
+                if (!IF_NDIM_AT_LEAST_2) od_terms_2[i] = g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq;
             }
-            if (IF_NDIM_GE_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            if (IF_NDIM_GE_2) od_add_to_cols(OD_SUM, od_scratch(member, 12), od_terms_1, tile, row, span);
-            if (!IF_NDIM_GE_2) od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
+            if (IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
+            if (IF_NDIM_AT_LEAST_2) od_add_to_cols(OD_SUM, od_scratch(member, 12), od_terms_1, tile, row, span);
+            if (!IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
         }
-        if (IF_NDIM_GE_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
+        if (IF_NDIM_AT_LEAST_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
-    if (!IF_NDIM_GE_2) tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
+    if (!IF_NDIM_AT_LEAST_2) tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
 }
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (IF_NDIM_GE_2) od_combine_cols(OD_SUM, member, 12, 1);
-    if (!IF_NDIM_GE_2) member.slots[6] = od_combine(OD_SUM, member, od_domain, 2);
+    if (IF_NDIM_AT_LEAST_2) od_combine_cols(OD_SUM, member, 12, 1);
+    if (!IF_NDIM_AT_LEAST_2) member.slots[6] = od_combine(OD_SUM, member, od_domain, 2);
 }
 
 #define REAL(x) ((double)(x))
@@ -98,21 +98,21 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_row, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
     const real cols = member.slots[2];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row, span, 1);
+            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
-                const real reduced = od_in_0[i];
-                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + difference * (reduced / cols + eps1);
+                const real sum_g_squared = od_in_0[i];
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
                 od_terms_0[i] = exp_avg_sq_row_1;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -137,8 +137,8 @@ static void od_sweep_2_lead(const od_member member, const od_tile tile) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced_2 = od_in_2[i];
-                od_out_5[i] = od_maximum(reduced_2 / rows, REAL(0.0));
+                const real sum_exp_avg_sq_row = od_in_2[i];
+                od_out_5[i] = od_maximum(sum_exp_avg_sq_row / rows, REAL(0.0));
             }
         }
     }
@@ -147,22 +147,22 @@ static void od_sweep_2_lead(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_row, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
     const real cols = member.slots[2];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     OD_EACH_ROW(row, tile) {
-        const real maximum = od_scratch(member, 5)[row];
+        const real maximum_2 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row, span, 1);
+            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
-                const real reduced = od_in_0[i];
-                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + difference * (reduced / cols + eps1);
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum);
+                const real sum_g_squared = od_in_0[i];
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
+                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
             }
         }
     }
@@ -171,20 +171,20 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_col, 8, FORMAT_8);
+    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     const real rows = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col, span, 1);
+            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
-                const real reduced_1 = od_in_1[i];
-                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + difference * (reduced_1 / rows + eps1);
+                const real sum_g_squared_1 = od_in_1[i];
+                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
             }
         }
@@ -194,20 +194,20 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
-        const real quotient_4 = od_scratch(member, 3)[row];
+        const real rsqrt = od_scratch(member, 3)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real quotient_5 = od_in_4[i];
-                const real product_6 = g * (quotient_4 * quotient_5);
-                od_terms_0[i] = product_6 * product_6;
+                const real rsqrt_cols = od_in_4[i];
+                const real product_1 = g * (rsqrt * rsqrt_cols);
+                od_terms_0[i] = product_1 * product_1;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
@@ -225,10 +225,9 @@ static void od_scalars_3(const od_member member) {
     const double clip_threshold = member.numbers[9];
     const double beta1 = member.numbers[12];
     const double beta2 = member.numbers[14];
-    const double reduced_3 = member.slots[7];
+    const double reduced = member.slots[7];
     const double numel = member.slots[4];
-    const double maximum_1 = od_maximum(od_sqrt(reduced_3 / numel) / clip_threshold, REAL(1.0));
-    member.slots[8] = REAL(1.0) / maximum_1;
+    member.slots[8] = REAL(1.0) / od_maximum(od_sqrt(reduced / numel) / clip_threshold, REAL(1.0));
     member.slots[9] = REAL(1.0) - beta1;
     member.slots[5] = REAL(1.0) - beta2;
 }
@@ -242,8 +241,8 @@ static void od_sweep_3_lead(const od_member member, const od_tile tile) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced_2 = od_in_2[i];
-                od_out_5[i] = od_maximum(reduced_2 / rows, REAL(0.0));
+                const real sum_exp_avg_sq_row = od_in_2[i];
+                od_out_5[i] = od_maximum(sum_exp_avg_sq_row / rows, REAL(0.0));
             }
         }
     }
@@ -252,22 +251,22 @@ static void od_sweep_3_lead(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_row, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
     const real cols = member.slots[2];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     OD_EACH_ROW(row, tile) {
-        const real maximum = od_scratch(member, 5)[row];
+        const real maximum_2 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row, span, 1);
+            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
-                const real reduced = od_in_0[i];
-                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + difference * (reduced / cols + eps1);
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum);
+                const real sum_g_squared = od_in_0[i];
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
+                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
             }
         }
     }
@@ -276,20 +275,20 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_col, 8, FORMAT_8);
+    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
     const real eps1 = member.numbers[6];
     const real beta2 = member.numbers[14];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     const real rows = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col, span, 1);
+            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
-                const real reduced_1 = od_in_1[i];
-                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + difference * (reduced_1 / rows + eps1);
+                const real sum_g_squared_1 = od_in_1[i];
+                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
             }
         }
@@ -299,31 +298,31 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real beta1 = member.numbers[12];
-    const real quotient_8 = member.slots[8];
-    const real difference_1 = member.slots[9];
+    const real inverse_maximum = member.slots[8];
+    const real one_minus_beta1 = member.slots[9];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     OD_EACH_ROW(row, tile) {
-        const real quotient_4 = od_scratch(member, 3)[row];
+        const real rsqrt = od_scratch(member, 3)[row];
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const real quotient_5 = od_in_4[i];
-                const real update = g * (quotient_4 * quotient_5) * quotient_8;
-                const real exp_avg_1 = beta1 * exp_avg + difference_1 * update;
+                const real rsqrt_cols = od_in_4[i];
+                const real update = g * (rsqrt * rsqrt_cols) * inverse_maximum;
+                const real exp_avg_1 = beta1 * exp_avg + one_minus_beta1 * update;
                 const real residual = update - exp_avg_1;
-                const real product_10 = residual * residual;
-                od_terms_0[i] = product_10;
-                od_terms_1[i] = product_10;
+                const real residual_squared = residual * residual;
+                od_terms_0[i] = residual_squared;
+                od_terms_1[i] = residual_squared;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             od_add_to_cols(OD_SUM, od_scratch(member, 13), od_terms_1, tile, row, span);
@@ -346,21 +345,22 @@ static void od_scalars_4(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_4_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_res_row, 10, FORMAT_10);
+    OD_TENSOR(od_exp_avg_res_row_tensor, 10, FORMAT_10);
     const real eps2 = member.numbers[8];
     const real beta3 = member.numbers[16];
     const real cols = member.slots[2];
-    const real difference_2 = member.slots[10];
+    const real one_minus_beta3 = member.slots[10];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row, span, 1);
+            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row_tensor, span, 1);
             const real *const od_in_6 = od_scratch(member, 6) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_res_row = od_exp_avg_res_row_at[i];
-                const real reduced_4 = od_in_6[i];
-                const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + difference_2 * (reduced_4 / cols + eps2);
+                const real sum_residual_squared = od_in_6[i];
+                const real product_2 = one_minus_beta3 * (sum_residual_squared / cols + eps2);
+                const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2;
                 od_terms_0[i] = exp_avg_res_row_1;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -378,17 +378,16 @@ static void od_scalars_5(const od_member member) {
     const double beta1 = member.numbers[12];
     const double beta2 = member.numbers[14];
     const double beta3 = member.numbers[16];
-    const double reduced_3 = member.slots[7];
+    const double reduced = member.slots[7];
     const double numel = member.slots[4];
-    const double reduced_7 = member.slots[6];
-    const double maximum_1 = od_maximum(od_sqrt(reduced_3 / numel) / clip_threshold, REAL(1.0));
-    const double maximum_3 = od_maximum(od_sqrt(reduced_7 / numel) / clip_threshold, REAL(1.0));
+    const double reduced_1 = member.slots[6];
+    const double maximum_1 = od_maximum(od_sqrt(reduced_1 / numel) / clip_threshold, REAL(1.0));
     member.slots[5] = REAL(1.0) - beta2;
-    if (IF_NDIM_GE_2) member.slots[8] = REAL(1.0) / maximum_1;
+    if (IF_NDIM_AT_LEAST_2) member.slots[8] = REAL(1.0) / od_maximum(od_sqrt(reduced / numel) / clip_threshold, REAL(1.0));
     member.slots[9] = REAL(1.0) - beta1;
-    if (!IF_NDIM_GE_2) member.slots[11] = REAL(1.0) / maximum_3;
+    if (!IF_NDIM_AT_LEAST_2) member.slots[11] = REAL(1.0) / maximum_1;
     member.slots[12] = REAL(1.0) - lr * weight_decay;
-    if (IF_NDIM_GE_2) member.slots[10] = REAL(1.0) - beta3;
+    if (IF_NDIM_AT_LEAST_2) member.slots[10] = REAL(1.0) - beta3;
     od_count_step(member);
 }
 #undef REAL
@@ -403,10 +402,10 @@ static void od_sweep_5_lead(const od_member member, const od_tile tile) {
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             real *const od_out_11 = od_scratch(member, 11) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real reduced_2 = od_in_2[i];
-                const real reduced_6 = od_in_8[i];
-                od_out_5[i] = od_maximum(reduced_2 / rows, REAL(0.0));
-                od_out_11[i] = od_maximum(reduced_6 / rows, REAL(0.0));
+                const real sum_exp_avg_sq_row = od_in_2[i];
+                const real sum_exp_avg_res_row = od_in_8[i];
+                od_out_5[i] = od_maximum(sum_exp_avg_sq_row / rows, REAL(0.0));
+                od_out_11[i] = od_maximum(sum_exp_avg_res_row / rows, REAL(0.0));
             }
         }
     }
@@ -415,21 +414,21 @@ static void od_sweep_5_lead(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_5_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_row, 6, FORMAT_6);
-    OD_TENSOR(od_exp_avg_res_row, 10, FORMAT_10);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_res_row_tensor, 10, FORMAT_10);
     const real eps1 = member.numbers[6];
     const real eps2 = member.numbers[8];
     const real beta2 = member.numbers[14];
     const real beta3 = member.numbers[16];
     const real cols = member.slots[2];
-    const real difference = member.slots[5];
-    const real difference_2 = member.slots[10];
+    const real one_minus_beta2 = member.slots[5];
+    const real one_minus_beta3 = member.slots[10];
     OD_EACH_ROW(row, tile) {
-        const real maximum = od_scratch(member, 5)[row];
-        const real maximum_2 = od_scratch(member, 11)[row];
+        const real maximum_2 = od_scratch(member, 5)[row];
+        const real maximum_3 = od_scratch(member, 11)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row, span, 1);
-            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row, span, 1);
+            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
+            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             const real *const od_in_6 = od_scratch(member, 6) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
@@ -437,19 +436,18 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
                 const real exp_avg_res_row = od_exp_avg_res_row_at[i];
-                const real reduced = od_in_0[i];
-                const real reduced_4 = od_in_6[i];
-                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + difference * (reduced / cols + eps1);
-                const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + difference_2 * (reduced_4 / cols + eps2);
-                const real exp_avg_sq_row_2 = exp_avg_sq_row_1;
-                const real exp_avg_res_row_2 = exp_avg_res_row_1;
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum);
-                od_out_9[i] = REAL(1.0) / od_sqrt(exp_avg_res_row_1 / maximum_2);
-                od_exp_avg_sq_row_at[i] = exp_avg_sq_row_2;
-                od_exp_avg_res_row_at[i] = exp_avg_res_row_2;
+                const real sum_g_squared = od_in_0[i];
+                const real sum_residual_squared = od_in_6[i];
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
+                const real product_2 = one_minus_beta3 * (sum_residual_squared / cols + eps2);
+                const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2;
+                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
+                od_out_9[i] = REAL(1.0) / od_sqrt(exp_avg_res_row_1 / maximum_3);
+                od_exp_avg_sq_row_at[i] = exp_avg_sq_row_1;
+                od_exp_avg_res_row_at[i] = exp_avg_res_row_1;
             }
-            od_close(od_exp_avg_sq_row, span);
-            od_close(od_exp_avg_res_row, span);
+            od_close(od_exp_avg_sq_row_tensor, span);
+            od_close(od_exp_avg_res_row_tensor, span);
         }
     }
 }
@@ -457,19 +455,19 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_5_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_col, 8, FORMAT_8);
-    OD_TENSOR(od_exp_avg_res_col, 12, FORMAT_12);
+    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
+    OD_TENSOR(od_exp_avg_res_col_tensor, 12, FORMAT_12);
     const real eps1 = member.numbers[6];
     const real eps2 = member.numbers[8];
     const real beta2 = member.numbers[14];
     const real beta3 = member.numbers[16];
-    const real difference = member.slots[5];
+    const real one_minus_beta2 = member.slots[5];
     const real rows = member.slots[3];
-    const real difference_2 = member.slots[10];
+    const real one_minus_beta3 = member.slots[10];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col, span, 1);
-            real *const od_exp_avg_res_col_at = od_open(od_exp_avg_res_col, span, 1);
+            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
+            real *const od_exp_avg_res_col_at = od_open(od_exp_avg_res_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             const real *const od_in_7 = od_scratch(member, 7) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
@@ -477,19 +475,18 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
                 const real exp_avg_res_col = od_exp_avg_res_col_at[i];
-                const real reduced_1 = od_in_1[i];
-                const real reduced_5 = od_in_7[i];
-                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + difference * (reduced_1 / rows + eps1);
-                const real exp_avg_res_col_1 = beta3 * exp_avg_res_col + difference_2 * (reduced_5 / rows + eps2);
-                const real exp_avg_sq_col_2 = exp_avg_sq_col_1;
-                const real exp_avg_res_col_2 = exp_avg_res_col_1;
+                const real sum_g_squared_1 = od_in_1[i];
+                const real sum_residual_squared_1 = od_in_7[i];
+                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
+                const real product_3 = one_minus_beta3 * (sum_residual_squared_1 / rows + eps2);
+                const real exp_avg_res_col_1 = beta3 * exp_avg_res_col + product_3;
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
                 od_out_10[i] = REAL(1.0) / od_sqrt(exp_avg_res_col_1);
-                od_exp_avg_sq_col_at[i] = exp_avg_sq_col_2;
-                od_exp_avg_res_col_at[i] = exp_avg_res_col_2;
+                od_exp_avg_sq_col_at[i] = exp_avg_sq_col_1;
+                od_exp_avg_res_col_at[i] = exp_avg_res_col_1;
             }
-            od_close(od_exp_avg_sq_col, span);
-            od_close(od_exp_avg_res_col, span);
+            od_close(od_exp_avg_sq_col_tensor, span);
+            od_close(od_exp_avg_res_col_tensor, span);
         }
     }
 }
@@ -497,55 +494,53 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_5_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 14, FORMAT_14);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 14, FORMAT_14);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[4];
     const real eps1 = member.numbers[6];
     const real beta1 = member.numbers[12];
     const real beta2 = member.numbers[14];
-    const real difference = member.slots[5];
-    const real quotient_8 = member.slots[8];
-    const real difference_1 = member.slots[9];
-    const real quotient_18 = member.slots[11];
-    const real difference_3 = member.slots[12];
+    const real one_minus_beta2 = member.slots[5];
+    const real inverse_maximum = member.slots[8];
+    const real one_minus_beta1 = member.slots[9];
+    const real inverse_maximum_1 = member.slots[11];
+    const real difference = member.slots[12];
     OD_EACH_ROW(row, tile) {
-        const real quotient_4 = IF_NDIM_GE_2 ? od_scratch(member, 3)[row] : 0;
-        const real quotient_13 = IF_NDIM_GE_2 ? od_scratch(member, 9)[row] : 0;
+        const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
+        const real rsqrt_1 = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 9)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, !IF_NDIM_GE_2);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             const real *const od_in_10 = od_scratch(member, 10) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = !IF_NDIM_GE_2 ? od_exp_avg_sq_at[i] : 0;
-                const real quotient_5 = IF_NDIM_GE_2 ? od_in_4[i] : 0;
-                const real quotient_14 = IF_NDIM_GE_2 ? od_in_10[i] : 0;
-                const real update = g * (quotient_4 * quotient_5) * quotient_8;
-                const real product_8 = beta1 * exp_avg;
-                const real exp_avg_1 = product_8 + difference_1 * update;
-                const real update_1 = exp_avg_1 * (quotient_13 * quotient_14);
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference * (g * g + eps1);
-                const real product_21 = difference_1 * (g * (REAL(1.0) / od_sqrt(exp_avg_sq_1)) * quotient_18);
-                const real exp_avg_2 = product_8 + product_21;
-                const real update_2 = IF_NDIM_GE_2 ? update_1 : exp_avg_2;
-                const real exp_avg_3 = IF_NDIM_GE_2 ? exp_avg_1 : exp_avg_2;
-                const real exp_avg_sq_2 = exp_avg_sq_1;
-                const real p_1 = p * difference_3 - lr * update_2;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_3;
-                if (!IF_NDIM_GE_2) od_exp_avg_sq_at[i] = exp_avg_sq_2;
+                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_exp_avg_sq_at[i] : 0;
+                const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
+                const real rsqrt_cols_1 = IF_NDIM_AT_LEAST_2 ? od_in_10[i] : 0;
+                const real update = g * (rsqrt * rsqrt_cols) * inverse_maximum;
+                const real beta1_times_exp_avg = beta1 * exp_avg;
+                const real exp_avg_1 = beta1_times_exp_avg + one_minus_beta1 * update;
+                const real exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g * g + eps1);
+                const real clip_rms = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1)) * inverse_maximum_1;
+                const real exp_avg_2 = beta1_times_exp_avg + one_minus_beta1 * clip_rms;
+                const real update_1 = IF_NDIM_AT_LEAST_2 ? exp_avg_1 * (rsqrt_1 * rsqrt_cols_1) : exp_avg_2;
+                const real new_exp_avg = IF_NDIM_AT_LEAST_2 ? exp_avg_1 : exp_avg_2;
+                const real new_p = p * difference - lr * update_1;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                if (!IF_NDIM_AT_LEAST_2) od_exp_avg_sq_at[i] = exp_avg_sq_1;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            if (!IF_NDIM_GE_2) od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            if (!IF_NDIM_AT_LEAST_2) od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }
@@ -553,36 +548,36 @@ static void od_sweep_5_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if (!IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_0);
+        if (!IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_0);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_1);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_1);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_1_rows, NULL);
     }
     if (stage == 2) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_2);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_LEAD, od_sweep_2_lead, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_COLS, od_sweep_2_cols, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, od_sweep_2_elements_combine);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_2);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_2_lead, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_2_cols, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, od_sweep_2_elements_combine);
     }
     if (stage == 3) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_3);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, od_sweep_3_elements_combine);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_3);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, od_sweep_3_elements_combine);
     }
     if (stage == 4) {
-        if (IF_NDIM_GE_2) od_run_scalars(launch, od_scalars_4);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_4_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_4);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_4_rows, NULL);
     }
     if (stage == 5) {
         od_run_scalars(launch, od_scalars_5);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_LEAD, od_sweep_5_lead, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_ROWS, od_sweep_5_rows, NULL);
-        if (IF_NDIM_GE_2) od_run_sweep(launch, OD_COLS, od_sweep_5_cols, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_5_lead, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_5_rows, NULL);
+        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_5_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_5_elements, NULL);
     }
 }

@@ -47,50 +47,33 @@ from optdsl.runtime.eager import ops
 class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
-    ndim_ge_2: bool
+    ndim_at_least_2: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    ndim = values["ndim"]
     return Variant(
-        ndim_ge_2=bool(ndim >= 2.0),
+        ndim_at_least_2=bool(values["ndim"] >= 2.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    eps_length = values["eps_length"]
-    lr = values["lr"]
-    eps_0_is_number = values["eps_0_is_number"]
-    eps1 = values["eps1"]
-    eps_1_is_number = values["eps_1_is_number"]
-    eps2 = values["eps2"]
-    clip_threshold = values["clip_threshold"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    betas_2_is_number = values["betas_2_is_number"]
-    beta3 = values["beta3"]
-    ndim = values["ndim"]
     return [
-        betas_length == 3.0,
-        eps_length == 2.0,
-        lr >= 0.0,
-        eps_0_is_number,
-        eps1 >= 0.0,
-        eps_1_is_number,
-        eps2 >= 0.0,
-        clip_threshold > 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 <= 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        betas_2_is_number,
-        0.0 <= beta3 and beta3 < 1.0,
-        not (ndim >= 2.0) or ndim >= 1.0,
+        values["betas_length"] == 3.0,
+        values["eps_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps_0_is_number"],
+        values["eps1"] >= 0.0,
+        values["eps_1_is_number"],
+        values["eps2"] >= 0.0,
+        values["clip_threshold"] > 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] <= 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["betas_2_is_number"],
+        0.0 <= values["beta3"] < 1.0,
+        not (values["ndim"] >= 2.0) or values["ndim"] >= 1.0,
     ]
 
 
@@ -99,101 +82,99 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     exp_avg = frame.state["exp_avg"]
-    if variant.ndim_ge_2:
+    if variant.ndim_at_least_2:
         exp_avg_sq_row = frame.state["exp_avg_sq_row"]
         exp_avg_sq_col = frame.state["exp_avg_sq_col"]
         exp_avg_res_row = frame.state["exp_avg_res_row"]
         exp_avg_res_col = frame.state["exp_avg_res_col"]
-    if not variant.ndim_ge_2:
+    else:
         exp_avg_sq = frame.state["exp_avg_sq"]
     lr = frame.values["lr"]
     eps1 = frame.values["eps1"]
-    if variant.ndim_ge_2:
-        eps2 = frame.values["eps2"]
+    eps2 = frame.values["eps2"]
     clip_threshold = frame.values["clip_threshold"]
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.ndim_ge_2:
-        beta3 = frame.values["beta3"]
-        cols = frame.values["cols"]
-        rows = frame.values["rows"]
+    beta3 = frame.values["beta3"]
+    cols = frame.values["cols"]
+    rows = frame.values["rows"]
     numel = frame.values["numel"]
-    product = g * g
-    difference = 1.0 - beta2
-    product_8 = beta1 * exp_avg
-    difference_1 = 1.0 - beta1
-    if variant.ndim_ge_2:
-        difference_2 = 1.0 - beta3
-    if not variant.ndim_ge_2:
-        exp_avg_sq_1 = beta2 * exp_avg_sq + difference * (product + eps1)
-        product_18 = g * ops.div(1.0, ops.sqrt(exp_avg_sq_1))
-        exp_avg_sq_2 = exp_avg_sq_1
-    if variant.ndim_ge_2:
-        frame.values["reduced"] = ops.sum(product, -1)
-        frame.values["reduced_1"] = ops.sum(product, -2)
-    if not variant.ndim_ge_2:
-        frame.values["reduced_7"] = ops.sum(product_18 * product_18, None)
+    g_squared = g * g
+    one_minus_beta2 = 1.0 - beta2
+    beta1_times_exp_avg = beta1 * exp_avg
+    one_minus_beta1 = 1.0 - beta1
+    if variant.ndim_at_least_2:
+        one_minus_beta3 = 1.0 - beta3
+    else:
+        exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1)
+        g_times_rsqrt_exp_avg_sq = g * ops.div(1.0, ops.sqrt(exp_avg_sq_1))
+        product_5 = g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq
+    if variant.ndim_at_least_2:
+        frame.values["sum_g_squared"] = ops.sum(g_squared, -1)
+        frame.values["sum_g_squared_1"] = ops.sum(g_squared, -2)
+    else:
+        frame.values["reduced_1"] = ops.sum(product_5, None)
     yield
-    if variant.ndim_ge_2:
-        reduced = frame.values["reduced"]
+    if variant.ndim_at_least_2:
+        sum_g_squared = frame.values["sum_g_squared"]
+        sum_g_squared_1 = frame.values["sum_g_squared_1"]
+    else:
         reduced_1 = frame.values["reduced_1"]
-    if not variant.ndim_ge_2:
-        reduced_7 = frame.values["reduced_7"]
-    if variant.ndim_ge_2:
-        exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + difference * (ops.div(reduced, cols) + eps1)
-        exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + difference * (ops.div(reduced_1, rows) + eps1)
-        quotient_5 = ops.div(1.0, ops.sqrt(exp_avg_sq_col_1))
-    if not variant.ndim_ge_2:
-        quotient_17 = ops.div(ops.sqrt(ops.div(reduced_7, numel)), clip_threshold)
-        product_21 = difference_1 * (product_18 * ops.div(1.0, ops.maximum(quotient_17, 1.0)))
-        exp_avg_2 = product_8 + product_21
-    if variant.ndim_ge_2:
-        exp_avg_sq_row_2 = exp_avg_sq_row_1
-        exp_avg_sq_col_2 = exp_avg_sq_col_1
-        frame.values["reduced_2"] = ops.sum(exp_avg_sq_row_1, -2)
+    if variant.ndim_at_least_2:
+        exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(sum_g_squared, cols) + eps1)
+        product = one_minus_beta2 * (ops.div(sum_g_squared_1, rows) + eps1)
+        exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + product
+    else:
+        maximum_1 = ops.maximum(ops.div(ops.sqrt(ops.div(reduced_1, numel)), clip_threshold), 1.0)
+        product_4 = one_minus_beta1 * (g_times_rsqrt_exp_avg_sq * ops.div(1.0, maximum_1))
+        exp_avg_2 = beta1_times_exp_avg + product_4
+    if variant.ndim_at_least_2:
+        frame.values["sum_exp_avg_sq_row"] = ops.sum(exp_avg_sq_row_1, -2)
     yield
-    if variant.ndim_ge_2:
-        reduced_2 = frame.values["reduced_2"]
-        quotient_3 = ops.div(exp_avg_sq_row_1, ops.maximum(ops.div(reduced_2, rows), 0.0))
-        product_6 = g * (ops.div(1.0, ops.sqrt(quotient_3)) * quotient_5)
-        frame.values["reduced_3"] = ops.sum(product_6 * product_6, None)
+    if variant.ndim_at_least_2:
+        sum_exp_avg_sq_row = frame.values["sum_exp_avg_sq_row"]
+        exp_avg_sq_row_over_maximum = ops.div(exp_avg_sq_row_1, ops.maximum(ops.div(sum_exp_avg_sq_row, rows), 0.0))
+        rsqrt = ops.div(1.0, ops.sqrt(exp_avg_sq_row_over_maximum))
+        product_1 = g * (rsqrt * ops.div(1.0, ops.sqrt(exp_avg_sq_col_1)))
+        frame.values["reduced"] = ops.sum(product_1 * product_1, None)
     yield
-    if variant.ndim_ge_2:
-        reduced_3 = frame.values["reduced_3"]
-        quotient_7 = ops.div(ops.sqrt(ops.div(reduced_3, numel)), clip_threshold)
-        update = product_6 * ops.div(1.0, ops.maximum(quotient_7, 1.0))
-        exp_avg_1 = product_8 + difference_1 * update
+    if variant.ndim_at_least_2:
+        reduced = frame.values["reduced"]
+        maximum = ops.maximum(ops.div(ops.sqrt(ops.div(reduced, numel)), clip_threshold), 1.0)
+        update = product_1 * ops.div(1.0, maximum)
+        exp_avg_1 = beta1_times_exp_avg + one_minus_beta1 * update
         residual = update - exp_avg_1
-        product_10 = residual * residual
-    exp_avg_3 = exp_avg_1 if variant.ndim_ge_2 else exp_avg_2
-    if variant.ndim_ge_2:
-        frame.values["reduced_4"] = ops.sum(product_10, -1)
-        frame.values["reduced_5"] = ops.sum(product_10, -2)
+        residual_squared = residual * residual
+    new_exp_avg = exp_avg_1 if variant.ndim_at_least_2 else exp_avg_2
+    if variant.ndim_at_least_2:
+        frame.values["sum_residual_squared"] = ops.sum(residual_squared, -1)
+        frame.values["sum_residual_squared_1"] = ops.sum(residual_squared, -2)
     yield
-    if variant.ndim_ge_2:
-        reduced_4 = frame.values["reduced_4"]
-        reduced_5 = frame.values["reduced_5"]
-        exp_avg_res_row_1 = beta3 * exp_avg_res_row + difference_2 * (ops.div(reduced_4, cols) + eps2)
-        exp_avg_res_col_1 = beta3 * exp_avg_res_col + difference_2 * (ops.div(reduced_5, rows) + eps2)
-        quotient_14 = ops.div(1.0, ops.sqrt(exp_avg_res_col_1))
-        exp_avg_res_row_2 = exp_avg_res_row_1
-        exp_avg_res_col_2 = exp_avg_res_col_1
-        frame.values["reduced_6"] = ops.sum(exp_avg_res_row_1, -2)
+    if variant.ndim_at_least_2:
+        sum_residual_squared = frame.values["sum_residual_squared"]
+        sum_residual_squared_1 = frame.values["sum_residual_squared_1"]
+        product_2 = one_minus_beta3 * (ops.div(sum_residual_squared, cols) + eps2)
+        exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2
+        product_3 = one_minus_beta3 * (ops.div(sum_residual_squared_1, rows) + eps2)
+        exp_avg_res_col_1 = beta3 * exp_avg_res_col + product_3
+        frame.values["sum_exp_avg_res_row"] = ops.sum(exp_avg_res_row_1, -2)
     yield
-    if variant.ndim_ge_2:
-        reduced_6 = frame.values["reduced_6"]
-        quotient_12 = ops.div(exp_avg_res_row_1, ops.maximum(ops.div(reduced_6, rows), 0.0))
-        update_1 = exp_avg_1 * (ops.div(1.0, ops.sqrt(quotient_12)) * quotient_14)
-    update_2 = update_1 if variant.ndim_ge_2 else exp_avg_2
-    p_1 = p * (1.0 - lr * weight_decay) - lr * update_2
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_3
-    if variant.ndim_ge_2:
-        frame.new["exp_avg_sq_row"] = exp_avg_sq_row_2
-        frame.new["exp_avg_sq_col"] = exp_avg_sq_col_2
-        frame.new["exp_avg_res_row"] = exp_avg_res_row_2
-        frame.new["exp_avg_res_col"] = exp_avg_res_col_2
-    if not variant.ndim_ge_2:
-        frame.new["exp_avg_sq"] = exp_avg_sq_2
+    if variant.ndim_at_least_2:
+        sum_exp_avg_res_row = frame.values["sum_exp_avg_res_row"]
+        exp_avg_res_row_over_maximum = ops.div(exp_avg_res_row_1, ops.maximum(ops.div(sum_exp_avg_res_row, rows), 0.0))
+        rsqrt_1 = ops.div(1.0, ops.sqrt(exp_avg_res_row_over_maximum))
+        update_1 = exp_avg_1 * (rsqrt_1 * ops.div(1.0, ops.sqrt(exp_avg_res_col_1)))
+    else:
+        update_1 = exp_avg_2
+    new_p = p * (1.0 - lr * weight_decay) - lr * update_1
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    if variant.ndim_at_least_2:
+        frame.new["exp_avg_sq_row"] = exp_avg_sq_row_1
+        frame.new["exp_avg_sq_col"] = exp_avg_sq_col_1
+        frame.new["exp_avg_res_row"] = exp_avg_res_row_1
+        frame.new["exp_avg_res_col"] = exp_avg_res_col_1
+    else:
+        frame.new["exp_avg_sq"] = exp_avg_sq_1
     yield

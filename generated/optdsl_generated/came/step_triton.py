@@ -90,7 +90,8 @@ def sweep_0_elements(
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                     ops.add_to_cols(ops.SUM, block, row, span, scratch__12, g_squared)
                 if not IF_NDIM_AT_LEAST_2:
-                    lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq)  # noqa: E501  # fmt: skip
+                    value__0 = g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq
+                    lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, value__0)
         if IF_NDIM_AT_LEAST_2:
             ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
     if not IF_NDIM_AT_LEAST_2:
@@ -143,7 +144,8 @@ def sweep_2_lead(tables, LAYOUT: tl.constexpr):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             sum_exp_avg_sq_row = ops.load_elements(span, scratch__2)
-            ops.store_elements(span, scratch__5, ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0)))
+            value__0 = ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0))
+            ops.store_elements(span, scratch__5, value__0)
 
 
 @ops.kernel
@@ -233,7 +235,8 @@ def sweep_3_lead(tables, LAYOUT: tl.constexpr):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             sum_exp_avg_sq_row = ops.load_elements(span, scratch__2)
-            ops.store_elements(span, scratch__5, ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0)))
+            value__0 = ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0))
+            ops.store_elements(span, scratch__5, value__0)
 
 
 @ops.kernel
@@ -362,7 +365,8 @@ def scalars_5(tables, LAYOUT: tl.constexpr, IF_NDIM_AT_LEAST_2: tl.constexpr):
         ops.store_slot(block, 8, ops.div(ops.real(block, 1.0), ops.maximum(quotient, ops.real(block, 1.0))))
     ops.store_slot(block, 9, 1.0 - beta1)
     if not IF_NDIM_AT_LEAST_2:
-        ops.store_slot(block, 11, ops.div(ops.real(block, 1.0), ops.maximum(quotient_1, ops.real(block, 1.0))))
+        value__0 = ops.div(ops.real(block, 1.0), ops.maximum(quotient_1, ops.real(block, 1.0)))
+        ops.store_slot(block, 11, value__0)
     ops.store_slot(block, 12, 1.0 - lr * weight_decay)
     if IF_NDIM_AT_LEAST_2:
         ops.store_slot(block, 10, 1.0 - beta3)
@@ -382,8 +386,10 @@ def sweep_5_lead(tables, LAYOUT: tl.constexpr):
             span = ops.span(block, row, col, LAYOUT, False)
             sum_exp_avg_sq_row = ops.load_elements(span, scratch__2)
             sum_exp_avg_res_row = ops.load_elements(span, scratch__8)
-            ops.store_elements(span, scratch__5, ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0)))
-            ops.store_elements(span, scratch__11, ops.maximum(ops.div(sum_exp_avg_res_row, rows), ops.real(block, 0.0)))
+            value__0 = ops.maximum(ops.div(sum_exp_avg_sq_row, rows), ops.real(block, 0.0))
+            ops.store_elements(span, scratch__5, value__0)
+            value__1 = ops.maximum(ops.div(sum_exp_avg_res_row, rows), ops.real(block, 0.0))
+            ops.store_elements(span, scratch__11, value__1)
 
 
 @ops.kernel
@@ -419,12 +425,10 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
             product_2 = one_minus_beta3 * (ops.div(sum_residual_squared, cols) + eps2)
             exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2
             root_1 = ops.sqrt(ops.div(exp_avg_res_row_1, maximum_3))
-            new_exp_avg_sq_row = exp_avg_sq_row_1
-            new_exp_avg_res_row = exp_avg_res_row_1
             ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), root))
             ops.store_elements(span, scratch__9, ops.div(ops.real(block, 1.0), root_1))
-            ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, False, new_exp_avg_sq_row)
-            ops.store(block, span, exp_avg_res_row__at, FORMAT_10, False, new_exp_avg_res_row)
+            ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, False, exp_avg_sq_row_1)
+            ops.store(block, span, exp_avg_res_row__at, FORMAT_10, False, exp_avg_res_row_1)
 
 
 @ops.kernel
@@ -454,12 +458,10 @@ def sweep_5_cols(tables, LAYOUT: tl.constexpr, FORMAT_12: tl.constexpr, FORMAT_8
             exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + product
             product_3 = one_minus_beta3 * (ops.div(sum_residual_squared_1, rows) + eps2)
             exp_avg_res_col_1 = beta3 * exp_avg_res_col + product_3
-            new_exp_avg_sq_col = exp_avg_sq_col_1
-            new_exp_avg_res_col = exp_avg_res_col_1
             ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1)))
             ops.store_elements(span, scratch__10, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_res_col_1)))
-            ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, False, new_exp_avg_sq_col)
-            ops.store(block, span, exp_avg_res_col__at, FORMAT_12, False, new_exp_avg_res_col)
+            ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, False, exp_avg_sq_col_1)
+            ops.store(block, span, exp_avg_res_col__at, FORMAT_12, False, exp_avg_res_col_1)
 
 
 @ops.kernel
@@ -523,10 +525,8 @@ def sweep_5_elements(
                     exp_avg_2 = beta1_times_exp_avg + product_4
                 update_1 = exp_avg_1 * (rsqrt_1 * rsqrt_cols_1) if IF_NDIM_AT_LEAST_2 else exp_avg_2
                 new_exp_avg = exp_avg_1 if IF_NDIM_AT_LEAST_2 else exp_avg_2
-                if not IF_NDIM_AT_LEAST_2:
-                    new_exp_avg_sq = exp_avg_sq_1
                 new_p = p * difference - lr * update_1
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 if not IF_NDIM_AT_LEAST_2:
-                    ops.store(block, span, exp_avg_sq__at, FORMAT_14, aligned, new_exp_avg_sq)
+                    ops.store(block, span, exp_avg_sq__at, FORMAT_14, aligned, exp_avg_sq_1)

@@ -35,22 +35,22 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real beta1 = member.numbers[7];
-    const real difference = member.slots[2];
+    const real one_minus_beta1 = member.slots[2];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const int agrees = exp_avg_1 * g > REAL(0.0);
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const int agrees = new_exp_avg * g > REAL(0.0);
                 od_terms_0[i] = REAL(agrees);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -71,11 +71,11 @@ static void od_scalars_1(const od_member member) {
     const double weight_decay = member.numbers[5];
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
-    const double reduced = member.slots[3];
+    const double sum_indicator_agrees = member.slots[3];
     const double numel = member.slots[1];
     member.slots[2] = REAL(1.0) - beta1;
     member.slots[4] = REAL(1.0) - beta2;
-    member.slots[5] = REAL(1.0) / od_maximum(reduced / numel, REAL(0.001));
+    member.slots[5] = REAL(1.0) / od_maximum(sum_indicator_agrees / numel, REAL(0.001));
     member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
     member.slots[7] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     member.slots[8] = REAL(1.0) - lr * weight_decay;
@@ -85,45 +85,45 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
-    const real difference = member.slots[2];
-    const real difference_1 = member.slots[4];
-    const real quotient_1 = member.slots[5];
-    const real quotient_2 = member.slots[6];
-    const real quotient_3 = member.slots[7];
-    const real difference_4 = member.slots[8];
+    const real one_minus_beta1 = member.slots[2];
+    const real one_minus_beta2 = member.slots[4];
+    const real inverse_maximum = member.slots[5];
+    const real quotient = member.slots[6];
+    const real quotient_1 = member.slots[7];
+    const real difference = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const int agrees = exp_avg_1 * g > REAL(0.0);
-                const real product_8 = exp_avg_1 * REAL(agrees) * quotient_1 * quotient_2;
-                const real update = product_8 / (od_sqrt(exp_avg_sq_1 * quotient_3) + eps);
-                const real p_1 = p * difference_4 - lr * update;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const int agrees = new_exp_avg * g > REAL(0.0);
+                const real debias = new_exp_avg * REAL(agrees) * inverse_maximum * quotient;
+                const real update = debias / (od_sqrt(new_exp_avg_sq * quotient_1) + eps);
+                const real new_p = p * difference - lr * update;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -39,23 +39,15 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -72,19 +64,20 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     numel = frame.values["numel"]
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    agrees = exp_avg_1 * g > 0.0
-    indicator = frame.indicator(agrees)
-    quotient_2 = ops.div(1.0, 1.0 - ops.pow(beta1, step))
-    sum = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    frame.values["reduced"] = ops.sum(indicator, None)
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
+    agrees = new_exp_avg * g > 0.0
+    indicator_agrees = frame.indicator(agrees)
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
+    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, None)
     yield
-    reduced = frame.values["reduced"]
-    quotient_1 = ops.div(1.0, ops.maximum(ops.div(reduced, numel), 0.001))
-    update = ops.div(exp_avg_1 * indicator * quotient_1 * quotient_2, sum)
-    p_1 = p * (1.0 - lr * weight_decay) - lr * update
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    sum_indicator_agrees = frame.values["sum_indicator_agrees"]
+    inverse_maximum = ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001))
+    cautious_exp_avg = new_exp_avg * indicator_agrees * inverse_maximum
+    debias = cautious_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step))
+    update = ops.div(debias, sqrt_plus_eps)
+    new_p = p * (1.0 - lr * weight_decay) - lr * update
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

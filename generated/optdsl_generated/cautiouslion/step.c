@@ -29,21 +29,21 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real beta1 = member.numbers[6];
-    const real difference_1 = member.slots[2];
+    const real one_minus_beta1 = member.slots[2];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const int agrees = od_sign(beta1 * exp_avg + difference_1 * g) * g > REAL(0.0);
+                const int agrees = od_sign(beta1 * exp_avg + one_minus_beta1 * g) * g > REAL(0.0);
                 od_terms_0[i] = REAL(agrees);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -63,11 +63,11 @@ static void od_scalars_1(const od_member member) {
     const double weight_decay = member.numbers[4];
     const double beta1 = member.numbers[6];
     const double beta2 = member.numbers[8];
-    const double reduced = member.slots[3];
+    const double sum_indicator_agrees = member.slots[3];
     const double numel = member.slots[1];
     member.slots[4] = REAL(1.0) - lr * weight_decay;
     member.slots[2] = REAL(1.0) - beta1;
-    member.slots[5] = REAL(1.0) / od_maximum(reduced / numel, REAL(0.001));
+    member.slots[5] = REAL(1.0) / od_maximum(sum_indicator_agrees / numel, REAL(0.001));
     member.slots[6] = REAL(1.0) - beta2;
     od_count_step(member);
 }
@@ -75,35 +75,35 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real beta1 = member.numbers[6];
     const real beta2 = member.numbers[8];
     const real difference = member.slots[4];
-    const real difference_1 = member.slots[2];
-    const real quotient_1 = member.slots[5];
-    const real difference_2 = member.slots[6];
+    const real one_minus_beta1 = member.slots[2];
+    const real inverse_maximum = member.slots[5];
+    const real one_minus_beta2 = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const real sign = od_sign(beta1 * exp_avg + difference_1 * g);
+                const real sign = od_sign(beta1 * exp_avg + one_minus_beta1 * g);
                 const int agrees = sign * g > REAL(0.0);
-                const real p_1 = p * difference - lr * (sign * REAL(agrees) * quotient_1);
-                const real exp_avg_1 = beta2 * exp_avg + difference_2 * g;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
+                const real new_p = p * difference - lr * (sign * REAL(agrees) * inverse_maximum);
+                const real new_exp_avg = beta2 * exp_avg + one_minus_beta2 * g;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
         }
     }
 }

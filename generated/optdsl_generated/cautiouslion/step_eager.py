@@ -33,21 +33,14 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -63,13 +56,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     numel = frame.values["numel"]
     sign = ops.sign(beta1 * exp_avg + (1.0 - beta1) * g)
     agrees = sign * g > 0.0
-    indicator = frame.indicator(agrees)
-    exp_avg_1 = beta2 * exp_avg + (1.0 - beta2) * g
-    frame.values["reduced"] = ops.sum(indicator, None)
+    indicator_agrees = frame.indicator(agrees)
+    new_exp_avg = beta2 * exp_avg + (1.0 - beta2) * g
+    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, None)
     yield
-    reduced = frame.values["reduced"]
-    product_6 = sign * indicator * ops.div(1.0, ops.maximum(ops.div(reduced, numel), 0.001))
-    p_1 = p * (1.0 - lr * weight_decay) - lr * product_6
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
+    sum_indicator_agrees = frame.values["sum_indicator_agrees"]
+    inverse_maximum = ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001))
+    new_p = p * (1.0 - lr * weight_decay) - lr * (sign * indicator_agrees * inverse_maximum)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
     yield

@@ -45,41 +45,42 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
-    const real difference = member.slots[1];
-    const real difference_1 = member.slots[2];
+    const real one_minus_beta1 = member.slots[1];
+    const real one_minus_beta2 = member.slots[2];
     const real quotient = member.slots[3];
     const real quotient_1 = member.slots[4];
-    const int condition_10 = member.slots[5] != 0;
+    const int weight_decay_is_0 = member.slots[5] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const real m = IF_BIAS_CORRECTION ? exp_avg_1 * quotient : exp_avg_1;
-                const real v = IF_BIAS_CORRECTION ? exp_avg_sq_1 * quotient_1 : exp_avg_sq_1;
-                const real quotient_2 = m / (od_sqrt(v) + eps);
-                const real update = od_where(condition_10, quotient_2, quotient_2 + weight_decay * p);
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real m = IF_BIAS_CORRECTION ? new_exp_avg * quotient : new_exp_avg;
+                const real v = IF_BIAS_CORRECTION ? new_exp_avg_sq * quotient_1 : new_exp_avg_sq;
+                const real m_over_sqrt_v_plus_eps = m / (od_sqrt(v) + eps);
+                const real added = m_over_sqrt_v_plus_eps + weight_decay * p;
+                const real update = od_where(weight_decay_is_0, m_over_sqrt_v_plus_eps, added);
                 od_terms_0[i] = p * p;
                 od_terms_1[i] = update * update;
             }
@@ -104,71 +105,70 @@ static void od_scalars_1(const od_member member) {
     const double weight_decay = member.numbers[5];
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
-    const double reduced = member.slots[6];
-    const double reduced_1 = member.slots[7];
-    const double scale_clip_0 = member.numbers[15];
-    const double scale_clip_1 = member.numbers[17];
-    const double scale_clip = member.numbers[21];
-    const double root_1 = od_sqrt(reduced);
-    const double root_2 = od_sqrt(reduced_1);
-    const double choice = IF_SCALE_CLIP_0_IS_NONE ? root_1 : od_maximum(root_1, scale_clip_0);
-    const double weight_norm = IF_SCALE_CLIP_1_IS_NONE ? choice : od_minimum(choice, scale_clip_1);
-    const double weight_norm_1 = od_minimum(root_1, IF_SCALE_CLIP_IS_NONE ? REAL(10.0) : scale_clip);
-    const double choice_2 = IF_SCALE_CLIP_IS_TUPLE ? weight_norm : weight_norm_1;
-    const double weight_norm_2 = IF_SCALE_CLIP_IS_NONE ? weight_norm_1 : choice_2;
-    const int condition_33 = od_either(weight_norm_2 == REAL(0.0), root_2 == REAL(0.0));
+    const double sum_p_squared = member.slots[6];
+    const double sum_update_squared = member.slots[7];
+    const double scale_clip_0 = member.numbers[16];
+    const double scale_clip_1 = member.numbers[18];
+    const double scale_clip = member.numbers[19];
+    const double norm_p = od_sqrt(sum_p_squared);
+    const double norm_update = od_sqrt(sum_update_squared);
+    const double weight_norm_1 = od_minimum(od_maximum(norm_p, scale_clip_0), scale_clip_1);
+    const double weight_norm_2 = od_minimum(norm_p, IF_SCALE_CLIP_IS_NONE ? REAL(10.0) : scale_clip);
+    const double weight_norm = IF_SCALE_CLIP_IS_TUPLE ? weight_norm_1 : weight_norm_2;
+    const int condition_2 = od_either(weight_norm == REAL(0.0), norm_update == REAL(0.0));
     member.slots[1] = REAL(1.0) - beta1;
     member.slots[2] = REAL(1.0) - beta2;
     if (IF_BIAS_CORRECTION) member.slots[3] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
     if (IF_BIAS_CORRECTION) member.slots[4] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     member.slots[5] = weight_decay == REAL(0.0);
-    member.slots[8] = lr * od_where(condition_33, REAL(1.0), weight_norm_2 / root_2);
+    member.slots[8] = lr * od_where(condition_2, REAL(1.0), weight_norm / norm_update);
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
-    const real difference = member.slots[1];
-    const real difference_1 = member.slots[2];
+    const real one_minus_beta1 = member.slots[1];
+    const real one_minus_beta2 = member.slots[2];
     const real quotient = member.slots[3];
     const real quotient_1 = member.slots[4];
-    const int condition_10 = member.slots[5] != 0;
-    const real product_10 = member.slots[8];
+    const int weight_decay_is_0 = member.slots[5] != 0;
+    const real layerwise_rate_p = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const real m = IF_BIAS_CORRECTION ? exp_avg_1 * quotient : exp_avg_1;
-                const real v = IF_BIAS_CORRECTION ? exp_avg_sq_1 * quotient_1 : exp_avg_sq_1;
-                const real quotient_2 = m / (od_sqrt(v) + eps);
-                const real update = od_where(condition_10, quotient_2, quotient_2 + weight_decay * p);
-                const real p_1 = p - product_10 * update;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real m = IF_BIAS_CORRECTION ? new_exp_avg * quotient : new_exp_avg;
+                const real v = IF_BIAS_CORRECTION ? new_exp_avg_sq * quotient_1 : new_exp_avg_sq;
+                const real m_over_sqrt_v_plus_eps = m / (od_sqrt(v) + eps);
+                const real added = m_over_sqrt_v_plus_eps + weight_decay * p;
+                const real update = od_where(weight_decay_is_0, m_over_sqrt_v_plus_eps, added);
+                const real new_p = p - layerwise_rate_p * update;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

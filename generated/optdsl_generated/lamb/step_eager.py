@@ -37,64 +37,37 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     bias_correction: bool
-    scale_clip_0_is_none: bool
-    scale_clip_1_is_none: bool
     scale_clip_is_none: bool
     scale_clip_is_tuple: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    bias_correction = values["bias_correction"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_0_is_none = values["scale_clip_0_is_none"]
-    scale_clip_1_is_none = values["scale_clip_1_is_none"]
     return Variant(
-        bias_correction=bool(bias_correction),
-        scale_clip_0_is_none=bool(scale_clip_0_is_none),
-        scale_clip_1_is_none=bool(scale_clip_1_is_none),
-        scale_clip_is_none=bool(scale_clip_is_none),
-        scale_clip_is_tuple=bool(scale_clip_is_tuple),
+        bias_correction=bool(values["bias_correction"]),
+        scale_clip_is_none=bool(values["scale_clip_is_none"]),
+        scale_clip_is_tuple=bool(values["scale_clip_is_tuple"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_length = values["scale_clip_length"]
-    scale_clip_0_is_number = values["scale_clip_0_is_number"]
-    scale_clip_0 = values["scale_clip_0"]
-    scale_clip_1_is_number = values["scale_clip_1_is_number"]
-    scale_clip_1 = values["scale_clip_1"]
-    scale_clip_is_number = values["scale_clip_is_number"]
-    scale_clip = values["scale_clip"]
-    condition_12 = not scale_clip_is_none and scale_clip_is_tuple
-    condition_15 = not scale_clip_is_tuple or scale_clip_is_none
+    not_scale_clip_is_tuple = not values["scale_clip_is_tuple"]
+    condition = values["scale_clip_is_tuple"] or values["scale_clip_is_none"]
+    condition_1 = (10.0 if values["scale_clip_is_none"] else values["scale_clip"]) >= 0.0
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        condition_15 or scale_clip_length == 2.0,
-        condition_15 or scale_clip_length >= 1.0,
-        condition_15 or scale_clip_length >= 2.0,
-        condition_15 or scale_clip_0_is_number,
-        condition_15 or scale_clip_1_is_number,
-        condition_15 or (0.0 <= scale_clip_0 and scale_clip_0 <= scale_clip_1),
-        condition_12 or scale_clip_is_none or scale_clip_is_number,
-        condition_12 or ops.where(scale_clip_is_none, 10.0, scale_clip) >= 0.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        not_scale_clip_is_tuple or values["scale_clip_length"] == 2.0,
+        not_scale_clip_is_tuple or values["scale_clip_0_is_number"],
+        not_scale_clip_is_tuple or values["scale_clip_1_is_number"],
+        not_scale_clip_is_tuple or 0.0 <= values["scale_clip_0"] <= values["scale_clip_1"],
+        condition or values["scale_clip_is_number"],
+        values["scale_clip_is_tuple"] or condition_1,
     ]
 
 
@@ -102,8 +75,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     """New values for one parameter. Each `yield` ends a stage, and the runtime completes what was handed over."""
     p = frame.parameter
     g = frame.gradient
-    if variant.bias_correction:
-        step = frame.step
+    step = frame.step
     exp_avg = frame.state["exp_avg"]
     exp_avg_sq = frame.state["exp_avg_sq"]
     lr = frame.values["lr"]
@@ -111,46 +83,30 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if not variant.scale_clip_0_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        scale_clip_0 = frame.values["scale_clip_0"]
-    if not variant.scale_clip_1_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        scale_clip_1 = frame.values["scale_clip_1"]
-    if not variant.scale_clip_is_none and not variant.scale_clip_is_tuple:
-        scale_clip = frame.values["scale_clip"]
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    if variant.bias_correction:
-        product_5 = exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step))
-    m = product_5 if variant.bias_correction else exp_avg_1
-    if variant.bias_correction:
-        product_6 = exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))
-    v = product_6 if variant.bias_correction else exp_avg_sq_1
-    quotient_2 = ops.div(m, ops.sqrt(v) + eps)
-    update = ops.where(weight_decay == 0.0, quotient_2, quotient_2 + weight_decay * p)
-    frame.values["reduced"] = ops.sum(p * p, None)
-    frame.values["reduced_1"] = ops.sum(update * update, None)
+    scale_clip_0 = frame.values["scale_clip_0"]
+    scale_clip_1 = frame.values["scale_clip_1"]
+    scale_clip = frame.values["scale_clip"]
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
+    m = new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)) if variant.bias_correction else new_exp_avg
+    v = new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step)) if variant.bias_correction else new_exp_avg_sq
+    m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v) + eps)
+    added = m_over_sqrt_v_plus_eps + weight_decay * p
+    update = ops.where(weight_decay == 0.0, m_over_sqrt_v_plus_eps, added)
+    frame.values["sum_p_squared"] = ops.sum(p * p, None)
+    frame.values["sum_update_squared"] = ops.sum(update * update, None)
     yield
-    reduced = frame.values["reduced"]
-    reduced_1 = frame.values["reduced_1"]
-    root_1 = ops.sqrt(reduced)
-    root_2 = ops.sqrt(reduced_1)
-    if not variant.scale_clip_0_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        maximum = ops.maximum(root_1, scale_clip_0)
-    if not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        choice = root_1 if variant.scale_clip_0_is_none else maximum
-    if not variant.scale_clip_1_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        minimum = ops.minimum(choice, scale_clip_1)
-    if not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        weight_norm = choice if variant.scale_clip_1_is_none else minimum
-    if variant.scale_clip_is_none or not variant.scale_clip_is_tuple:
-        weight_norm_1 = ops.minimum(root_1, 10.0 if variant.scale_clip_is_none else scale_clip)
-    if not variant.scale_clip_is_none:
-        choice_2 = weight_norm if variant.scale_clip_is_tuple else weight_norm_1
-    weight_norm_2 = weight_norm_1 if variant.scale_clip_is_none else choice_2
-    condition_33 = ops.either(weight_norm_2 == 0.0, root_2 == 0.0)
-    product_11 = lr * ops.where(condition_33, 1.0, ops.div(weight_norm_2, root_2)) * update
-    p_1 = p - product_11
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    sum_p_squared = frame.values["sum_p_squared"]
+    sum_update_squared = frame.values["sum_update_squared"]
+    norm_p = ops.sqrt(sum_p_squared)
+    norm_update = ops.sqrt(sum_update_squared)
+    if variant.scale_clip_is_tuple:
+        weight_norm = ops.minimum(ops.maximum(norm_p, scale_clip_0), scale_clip_1)
+    else:
+        weight_norm = ops.minimum(norm_p, 10.0 if variant.scale_clip_is_none else scale_clip)
+    condition_2 = ops.either(weight_norm == 0.0, norm_update == 0.0)
+    new_p = p - lr * ops.where(condition_2, 1.0, ops.div(weight_norm, norm_update)) * update
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -29,14 +29,14 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have 2 items", ("betas",), False, False),
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("eps >= 0 must hold", ("eps",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
-                runtime.Check("betas[0] must be a number", ("betas",), False, False),
-                runtime.Check("0 <= beta1 < 1 must hold", ("betas",), False, True),
-                runtime.Check("betas[1] must be a number", ("betas",), False, False),
-                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), False, True),
+                runtime.Check("betas must have 2 items", ("betas",)),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("eps >= 0 must hold", ("eps",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
+                runtime.Check("betas[0] must be a number", ("betas",)),
+                runtime.Check("0 <= beta1 < 1 must hold", ("betas",), is_assertion=True),
+                runtime.Check("betas[1] must be a number", ("betas",)),
+                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), is_assertion=True),
             ),
             mentions={
                 "exp_avg": runtime.always,
@@ -56,7 +56,13 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "beta2": runtime.Question("betas", (1,)),
             },
-            slots={"difference": None, "difference_1": None, "quotient": None, "choice": None, "difference_3": None},
+            slots={
+                "one_minus_beta1": None,
+                "one_minus_beta2": None,
+                "inverse_exp_avg_lr_2": None,
+                "choice": None,
+                "difference": None,
+            },
             scratch={},
             stages=(
                 runtime.Stage(

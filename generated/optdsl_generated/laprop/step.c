@@ -35,59 +35,59 @@ static void od_scalars_0(const od_member member) {
     const double weight_decay = member.numbers[5];
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
-    const double difference = REAL(1.0) - beta1;
-    const double exp_avg_lr_1_1 = beta1 * exp_avg_lr_1 + difference * lr;
-    const double difference_1 = REAL(1.0) - beta2;
-    const double exp_avg_lr_2_1 = beta2 * exp_avg_lr_2 + difference_1 * REAL(1.0);
-    member.slots[1] = difference;
-    member.slots[2] = difference_1;
-    member.slots[3] = REAL(1.0) / exp_avg_lr_2_1;
-    member.slots[4] = od_where(exp_avg_lr_1_1 == REAL(0.0), REAL(0.0), lr / exp_avg_lr_1_1);
+    const double one_minus_beta1 = REAL(1.0) - beta1;
+    const double new_exp_avg_lr_1 = beta1 * exp_avg_lr_1 + one_minus_beta1 * lr;
+    const double one_minus_beta2 = REAL(1.0) - beta2;
+    const double new_exp_avg_lr_2 = beta2 * exp_avg_lr_2 + one_minus_beta2 * REAL(1.0);
+    member.slots[1] = one_minus_beta1;
+    member.slots[2] = one_minus_beta2;
+    member.slots[3] = REAL(1.0) / new_exp_avg_lr_2;
+    member.slots[4] = od_where(new_exp_avg_lr_1 == REAL(0.0), REAL(0.0), lr / new_exp_avg_lr_1);
     member.slots[5] = REAL(1.0) - lr * weight_decay;
-    *od_scalar(member, 8) = exp_avg_lr_1_1;
-    *od_scalar(member, 10) = exp_avg_lr_2_1;
+    *od_scalar(member, 8) = new_exp_avg_lr_1;
+    *od_scalar(member, 10) = new_exp_avg_lr_2;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real beta1 = member.numbers[7];
     const real beta2 = member.numbers[9];
-    const real difference = member.slots[1];
-    const real difference_1 = member.slots[2];
-    const real quotient = member.slots[3];
+    const real one_minus_beta1 = member.slots[1];
+    const real one_minus_beta2 = member.slots[2];
+    const real inverse_exp_avg_lr_2 = member.slots[3];
     const real choice = member.slots[4];
-    const real difference_3 = member.slots[5];
+    const real difference = member.slots[5];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g);
-                const real product_10 = difference * (lr * g / (od_sqrt(exp_avg_sq_1 * quotient) + eps));
-                const real exp_avg_1 = beta1 * exp_avg + product_10;
-                const real p_1 = (p - choice * exp_avg_1) * difference_3;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
+                const real quotient = lr * g / (od_sqrt(new_exp_avg_sq * inverse_exp_avg_lr_2) + eps);
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * quotient;
+                const real new_p = (p - choice * new_exp_avg) * difference;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -40,23 +40,15 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -73,18 +65,18 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    difference = 1.0 - beta1
-    exp_avg_lr_1_1 = beta1 * exp_avg_lr_1 + difference * lr
-    difference_1 = 1.0 - beta2
-    exp_avg_lr_2_1 = beta2 * exp_avg_lr_2 + difference_1 * 1.0
-    exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g)
-    quotient_1 = ops.div(lr * g, ops.sqrt(exp_avg_sq_1 * ops.div(1.0, exp_avg_lr_2_1)) + eps)
-    exp_avg_1 = beta1 * exp_avg + difference * quotient_1
-    choice = ops.where(exp_avg_lr_1_1 == 0.0, 0.0, ops.div(lr, exp_avg_lr_1_1))
-    p_1 = (p - choice * exp_avg_1) * (1.0 - lr * weight_decay)
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
-    frame.new["exp_avg_lr_1"] = exp_avg_lr_1_1
-    frame.new["exp_avg_lr_2"] = exp_avg_lr_2_1
+    one_minus_beta1 = 1.0 - beta1
+    new_exp_avg_lr_1 = beta1 * exp_avg_lr_1 + one_minus_beta1 * lr
+    one_minus_beta2 = 1.0 - beta2
+    new_exp_avg_lr_2 = beta2 * exp_avg_lr_2 + one_minus_beta2 * 1.0
+    new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
+    quotient = ops.div(lr * g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, new_exp_avg_lr_2)) + eps)
+    new_exp_avg = beta1 * exp_avg + one_minus_beta1 * quotient
+    choice = ops.where(new_exp_avg_lr_1 == 0.0, 0.0, ops.div(lr, new_exp_avg_lr_1))
+    new_p = (p - choice * new_exp_avg) * (1.0 - lr * weight_decay)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
+    frame.new["exp_avg_lr_1"] = new_exp_avg_lr_1
+    frame.new["exp_avg_lr_2"] = new_exp_avg_lr_2
     yield

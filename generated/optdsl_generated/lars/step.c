@@ -21,7 +21,8 @@
 //         ratio = trust_ratio(weight_norm, (norm(g) + weight_decay * weight_norm) / trust_coefficient, scale_clip)
 //         update = ratio * add_decay(g, p, weight_decay) if scale_before_momentum else add_decay(g, p, weight_decay)
 //         if momentum != 0:
-//             momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) * update
+//             momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) *
+//                 update
 //             update = update + momentum * momentum_buffer if nesterov else momentum_buffer
 //         p = p - (lr if scale_before_momentum else lr * ratio) * update
 //
@@ -31,8 +32,8 @@
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
@@ -40,8 +41,8 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
@@ -68,24 +69,21 @@ static void od_scalars_1(const od_member member) {
     const double weight_decay = member.numbers[4];
     const double trust_coefficient = member.numbers[5];
     const double dampening = member.numbers[7];
-    const double reduced = member.slots[1];
-    const double reduced_1 = member.slots[2];
-    const double scale_clip_0 = member.numbers[11];
-    const double scale_clip_1 = member.numbers[13];
-    const double scale_clip = member.numbers[18];
-    const double weight_norm = od_sqrt(reduced);
-    const double quotient = (od_sqrt(reduced_1) + weight_decay * weight_norm) / trust_coefficient;
-    const double maximum = od_maximum(weight_norm, scale_clip_0);
-    const double choice = IF_SCALE_CLIP_0_IS_NONE ? weight_norm : maximum;
-    const double weight_norm_1 = IF_SCALE_CLIP_1_IS_NONE ? choice : od_minimum(choice, scale_clip_1);
-    const double weight_norm_2 = od_minimum(weight_norm, scale_clip);
-    const double weight_norm_3 = IF_SCALE_CLIP_IS_NONE ? weight_norm : weight_norm_2;
-    const double weight_norm_4 = IF_SCALE_CLIP_IS_TUPLE ? weight_norm_1 : weight_norm_3;
-    const int condition_28 = od_either(weight_norm_4 == REAL(0.0), quotient == REAL(0.0));
-    const double ratio = od_where(condition_28, REAL(1.0), weight_norm_4 / quotient);
+    const double sum_p_squared = member.slots[1];
+    const double sum_g_squared = member.slots[2];
+    const double scale_clip_0 = member.numbers[13];
+    const double scale_clip_1 = member.numbers[15];
+    const double scale_clip = member.numbers[16];
+    const double weight_norm = od_sqrt(sum_p_squared);
+    const double quotient = (od_sqrt(sum_g_squared) + weight_decay * weight_norm) / trust_coefficient;
+    const double weight_norm_4 = od_minimum(od_maximum(weight_norm, scale_clip_0), scale_clip_1);
+    const double weight_norm_1 = IF_SCALE_CLIP_IS_NONE ? weight_norm : od_minimum(weight_norm, scale_clip);
+    const double weight_norm_2 = IF_SCALE_CLIP_IS_TUPLE ? weight_norm_4 : weight_norm_1;
+    const int condition_1 = od_either(weight_norm_2 == REAL(0.0), quotient == REAL(0.0));
+    const double ratio = od_where(condition_1, REAL(1.0), weight_norm_2 / quotient);
     if (IF_SCALE_BEFORE_MOMENTUM) member.slots[3] = ratio;
     member.slots[4] = weight_decay == REAL(0.0);
-    if (!IF_MOMENTUM_EQ_0) member.slots[6] = REAL(1.0) - dampening;
+    if (!IF_MOMENTUM_IS_0) member.slots[6] = REAL(1.0) - dampening;
     member.slots[7] = IF_SCALE_BEFORE_MOMENTUM ? lr : lr * ratio;
     od_count_step(member);
 }
@@ -93,39 +91,38 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[3];
     const real weight_decay = member.numbers[4];
     const real ratio = member.slots[3];
-    const int condition_29 = member.slots[4] != 0;
+    const int weight_decay_is_0 = member.slots[4] != 0;
     const int momentum_buffer_is_new = member.slots[5] != 0;
-    const real difference = member.slots[6];
-    const real choice_2 = member.slots[7];
+    const real one_minus_dampening = member.slots[6];
+    const real choice = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, !IF_MOMENTUM_EQ_0);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = !IF_MOMENTUM_EQ_0 ? od_momentum_buffer_at[i] : 0;
-                const real choice_1 = od_where(condition_29, g, g + weight_decay * p);
-                const real update = IF_SCALE_BEFORE_MOMENTUM ? ratio * choice_1 : choice_1;
-                const real sum_2 = momentum * momentum_buffer + difference * update;
-                const real momentum_buffer_1 = od_where(momentum_buffer_is_new, update, sum_2);
-                const real update_1 = IF_NESTEROV ? update + momentum * momentum_buffer_1 : momentum_buffer_1;
-                const real momentum_buffer_2 = momentum_buffer_1;
-                const real update_2 = IF_MOMENTUM_EQ_0 ? update : update_1;
-                const real p_1 = p - choice_2 * update_2;
-                od_parameter_at[i] = p_1;
-                if (!IF_MOMENTUM_EQ_0) od_momentum_buffer_at[i] = momentum_buffer_2;
+                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_momentum_buffer_at[i] : 0;
+                const real add_decay_g = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real update = IF_SCALE_BEFORE_MOMENTUM ? ratio * add_decay_g : add_decay_g;
+                const real added = momentum * momentum_buffer + one_minus_dampening * update;
+                const real momentum_buffer_1 = od_where(momentum_buffer_is_new, update, added);
+                const real update_2 = IF_NESTEROV ? update + momentum * momentum_buffer_1 : momentum_buffer_1;
+                const real update_1 = IF_MOMENTUM_IS_0 ? update : update_2;
+                const real new_p = p - choice * update_1;
+                od_parameter_at[i] = new_p;
+                if (!IF_MOMENTUM_IS_0) od_momentum_buffer_at[i] = momentum_buffer_1;
             }
-            od_close(od_parameter, span);
-            if (!IF_MOMENTUM_EQ_0) od_close(od_momentum_buffer, span);
+            od_close(od_parameter_tensor, span);
+            if (!IF_MOMENTUM_IS_0) od_close(od_momentum_buffer_tensor, span);
         }
     }
 }

@@ -22,7 +22,8 @@
 #         ratio = trust_ratio(weight_norm, (norm(g) + weight_decay * weight_norm) / trust_coefficient, scale_clip)
 #         update = ratio * add_decay(g, p, weight_decay) if scale_before_momentum else add_decay(g, p, weight_decay)
 #         if momentum != 0:
-#             momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) * update
+#             momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) *
+#                 update
 #             update = update + momentum * momentum_buffer if nesterov else momentum_buffer
 #         p = p - (lr if scale_before_momentum else lr * ratio) * update
 
@@ -36,66 +37,38 @@ from optdsl.runtime.eager import ops
 class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
-    scale_clip_0_is_none: bool
-    scale_clip_1_is_none: bool
     scale_clip_is_none: bool
     scale_clip_is_tuple: bool
     scale_before_momentum: bool
     nesterov: bool
-    momentum_eq_0: bool
+    momentum_is_0: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    momentum = values["momentum"]
-    nesterov = values["nesterov"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_0_is_none = values["scale_clip_0_is_none"]
-    scale_clip_1_is_none = values["scale_clip_1_is_none"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_before_momentum = values["scale_before_momentum"]
     return Variant(
-        scale_clip_0_is_none=bool(scale_clip_0_is_none),
-        scale_clip_1_is_none=bool(scale_clip_1_is_none),
-        scale_clip_is_none=bool(scale_clip_is_none),
-        scale_clip_is_tuple=bool(scale_clip_is_tuple),
-        scale_before_momentum=bool(scale_before_momentum),
-        nesterov=bool(nesterov),
-        momentum_eq_0=bool(momentum == 0.0),
+        scale_clip_is_none=bool(values["scale_clip_is_none"]),
+        scale_clip_is_tuple=bool(values["scale_clip_is_tuple"]),
+        scale_before_momentum=bool(values["scale_before_momentum"]),
+        nesterov=bool(values["nesterov"]),
+        momentum_is_0=bool(values["momentum"] == 0.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    momentum = values["momentum"]
-    weight_decay = values["weight_decay"]
-    trust_coefficient = values["trust_coefficient"]
-    nesterov = values["nesterov"]
-    dampening = values["dampening"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_length = values["scale_clip_length"]
-    scale_clip_0_is_number = values["scale_clip_0_is_number"]
-    scale_clip_0 = values["scale_clip_0"]
-    scale_clip_1_is_number = values["scale_clip_1_is_number"]
-    scale_clip_1 = values["scale_clip_1"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_clip_is_number = values["scale_clip_is_number"]
-    scale_clip = values["scale_clip"]
-    condition_10 = not scale_clip_is_tuple
-    condition_22 = scale_clip_is_tuple or scale_clip_is_none
+    not_scale_clip_is_tuple = not values["scale_clip_is_tuple"]
+    condition = values["scale_clip_is_tuple"] or values["scale_clip_is_none"]
     return [
-        lr >= 0.0,
-        momentum >= 0.0,
-        weight_decay >= 0.0,
-        trust_coefficient > 0.0,
-        not nesterov or (momentum > 0.0 and dampening == 0.0),
-        condition_10 or scale_clip_length == 2.0,
-        condition_10 or scale_clip_length >= 1.0,
-        condition_10 or scale_clip_length >= 2.0,
-        condition_10 or scale_clip_0_is_number,
-        condition_10 or scale_clip_1_is_number,
-        condition_10 or (0.0 <= scale_clip_0 and scale_clip_0 <= scale_clip_1),
-        condition_22 or scale_clip_is_number,
-        condition_22 or scale_clip >= 0.0,
+        values["lr"] >= 0.0,
+        values["momentum"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["trust_coefficient"] > 0.0,
+        not values["nesterov"] or (values["momentum"] > 0.0 and values["dampening"] == 0.0),
+        not_scale_clip_is_tuple or values["scale_clip_length"] == 2.0,
+        not_scale_clip_is_tuple or values["scale_clip_0_is_number"],
+        not_scale_clip_is_tuple or values["scale_clip_1_is_number"],
+        not_scale_clip_is_tuple or 0.0 <= values["scale_clip_0"] <= values["scale_clip_1"],
+        condition or values["scale_clip_is_number"],
+        condition or values["scale_clip"] >= 0.0,
     ]
 
 
@@ -103,58 +76,44 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     """New values for one parameter. Each `yield` ends a stage, and the runtime completes what was handed over."""
     p = frame.parameter
     g = frame.gradient
-    if not variant.momentum_eq_0:
+    if not variant.momentum_is_0:
         momentum_buffer = frame.state["momentum_buffer"]
     lr = frame.values["lr"]
-    if not variant.momentum_eq_0:
-        momentum = frame.values["momentum"]
+    momentum = frame.values["momentum"]
     weight_decay = frame.values["weight_decay"]
     trust_coefficient = frame.values["trust_coefficient"]
-    if not variant.momentum_eq_0:
-        dampening = frame.values["dampening"]
-    if not variant.scale_clip_0_is_none and variant.scale_clip_is_tuple:
-        scale_clip_0 = frame.values["scale_clip_0"]
-    if not variant.scale_clip_1_is_none and variant.scale_clip_is_tuple:
-        scale_clip_1 = frame.values["scale_clip_1"]
-    if not variant.scale_clip_is_none and not variant.scale_clip_is_tuple:
-        scale_clip = frame.values["scale_clip"]
-    if not variant.momentum_eq_0:
+    dampening = frame.values["dampening"]
+    scale_clip_0 = frame.values["scale_clip_0"]
+    scale_clip_1 = frame.values["scale_clip_1"]
+    scale_clip = frame.values["scale_clip"]
+    if not variant.momentum_is_0:
         momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
-    choice_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    frame.values["reduced"] = ops.sum(p * p, None)
-    frame.values["reduced_1"] = ops.sum(g * g, None)
+    add_decay_g = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    frame.values["sum_p_squared"] = ops.sum(p * p, None)
+    frame.values["sum_g_squared"] = ops.sum(g * g, None)
     yield
-    reduced = frame.values["reduced"]
-    reduced_1 = frame.values["reduced_1"]
-    weight_norm = ops.sqrt(reduced)
-    quotient = ops.div(ops.sqrt(reduced_1) + weight_decay * weight_norm, trust_coefficient)
-    if not variant.scale_clip_0_is_none and variant.scale_clip_is_tuple:
-        maximum = ops.maximum(weight_norm, scale_clip_0)
-    if variant.scale_clip_is_tuple:
-        choice = weight_norm if variant.scale_clip_0_is_none else maximum
-    if not variant.scale_clip_1_is_none and variant.scale_clip_is_tuple:
-        minimum = ops.minimum(choice, scale_clip_1)
-    if variant.scale_clip_is_tuple:
-        weight_norm_1 = choice if variant.scale_clip_1_is_none else minimum
-    if not variant.scale_clip_is_none and not variant.scale_clip_is_tuple:
-        weight_norm_2 = ops.minimum(weight_norm, scale_clip)
+    sum_p_squared = frame.values["sum_p_squared"]
+    sum_g_squared = frame.values["sum_g_squared"]
+    weight_norm = ops.sqrt(sum_p_squared)
+    quotient = ops.div(ops.sqrt(sum_g_squared) + weight_decay * weight_norm, trust_coefficient)
     if not variant.scale_clip_is_tuple:
-        weight_norm_3 = weight_norm if variant.scale_clip_is_none else weight_norm_2
-    weight_norm_4 = weight_norm_1 if variant.scale_clip_is_tuple else weight_norm_3
-    condition_28 = ops.either(weight_norm_4 == 0.0, quotient == 0.0)
-    ratio = ops.where(condition_28, 1.0, ops.div(weight_norm_4, quotient))
-    update = ratio * choice_1 if variant.scale_before_momentum else choice_1
-    if not variant.momentum_eq_0:
-        sum_2 = momentum * momentum_buffer + (1.0 - dampening) * update
-        momentum_buffer_1 = ops.where(momentum_buffer_is_new, update, sum_2)
-    if variant.nesterov and not variant.momentum_eq_0:
-        sum_3 = update + momentum * momentum_buffer_1
-    if not variant.momentum_eq_0:
-        update_1 = sum_3 if variant.nesterov else momentum_buffer_1
-        momentum_buffer_2 = momentum_buffer_1
-    update_2 = update if variant.momentum_eq_0 else update_1
-    p_1 = p - (lr if variant.scale_before_momentum else lr * ratio) * update_2
-    frame.new_parameter = p_1
-    if not variant.momentum_eq_0:
-        frame.new["momentum_buffer"] = momentum_buffer_2
+        weight_norm_1 = weight_norm if variant.scale_clip_is_none else ops.minimum(weight_norm, scale_clip)
+    else:
+        weight_norm_2 = ops.minimum(ops.maximum(weight_norm, scale_clip_0), scale_clip_1)
+    if not variant.scale_clip_is_tuple:
+        weight_norm_2 = weight_norm_1
+    condition_1 = ops.either(weight_norm_2 == 0.0, quotient == 0.0)
+    ratio = ops.where(condition_1, 1.0, ops.div(weight_norm_2, quotient))
+    update = ratio * add_decay_g if variant.scale_before_momentum else add_decay_g
+    if not variant.momentum_is_0:
+        added = momentum * momentum_buffer + (1.0 - dampening) * update
+        momentum_buffer_1 = ops.where(momentum_buffer_is_new, update, added)
+    else:
+        update_1 = update
+    if not variant.momentum_is_0:
+        update_1 = update + momentum * momentum_buffer_1 if variant.nesterov else momentum_buffer_1
+    new_p = p - (lr if variant.scale_before_momentum else lr * ratio) * update_1
+    frame.new_parameter = new_p
+    if not variant.momentum_is_0:
+        frame.new["momentum_buffer"] = momentum_buffer_1
     yield

@@ -139,9 +139,8 @@ def sweep_1_elements(
                     added = momentum * momentum_buffer + one_minus_dampening * update
                     momentum_buffer_1 = ops.where(momentum_buffer_is_new, update, added)
                     update_2 = update + momentum * momentum_buffer_1 if IF_NESTEROV else momentum_buffer_1
-                    new_momentum_buffer = momentum_buffer_1
                 update_1 = update if IF_MOMENTUM_IS_0 else update_2
                 new_p = p - choice * update_1
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_MOMENTUM_IS_0:
-                    ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
+                    ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, momentum_buffer_1)

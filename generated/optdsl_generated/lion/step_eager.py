@@ -34,21 +34,14 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -62,8 +55,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     direction = ops.sign(beta1 * exp_avg + (1.0 - beta1) * g)
-    p_1 = p * (1.0 - lr * weight_decay) - lr * direction
-    exp_avg_1 = beta2 * exp_avg + (1.0 - beta2) * g
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
+    new_p = p * (1.0 - lr * weight_decay) - lr * direction
+    new_exp_avg = beta2 * exp_avg + (1.0 - beta2) * g
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
     yield

@@ -19,7 +19,8 @@
 //         weight_decay_1d: float = 0.1,
 //         eps: float = 1e-8,
 //     ) -> None:
-//         assert lr >= 0 and gamma >= 0 and lr_1d_factor >= 0 and weight_decay >= 0 and weight_decay_1d >= 0 and eps >= 0
+//         assert lr >= 0 and gamma >= 0 and lr_1d_factor >= 0 and weight_decay >= 0 and weight_decay_1d >= 0 and eps
+//             >= 0
 //         assert 0 <= betas[0] < 1 and 0 <= betas[1] < 1 and 0 <= betas_1d[0] < 1 and 0 <= betas_1d[1] < 1
 //         assert mars_type in ("adamw", "lion")
 //
@@ -54,16 +55,16 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_last_grad, 8, FORMAT_8);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_last_grad_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real quotient = member.slots[2];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_last_grad_at = od_open(od_last_grad, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_last_grad_at = od_open(od_last_grad_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real last_grad = od_last_grad_at[i];
@@ -83,7 +84,7 @@ static void od_sweep_0_elements_combine(const od_member member, const int od_dom
 
 #define REAL(x) ((double)(x))
 static void od_scalars_1(const od_member member) {
-    const double step = (!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION ? *od_scalar(member, 3) + 1 : 0;
+    const double step = !IF_CORRECTS_AND_MARS_TYPE_IS_LION ? *od_scalar(member, 3) + 1 : 0;
     const double lr = member.numbers[2];
     const double gamma = member.numbers[3];
     const double lr_1d_factor = member.numbers[4];
@@ -93,81 +94,73 @@ static void od_scalars_1(const od_member member) {
     const double beta2 = member.numbers[12];
     const double beta1_1 = member.numbers[15];
     const double beta2_1 = member.numbers[17];
-    const double reduced = member.slots[3];
-    const double lr_1 = lr * lr_1d_factor;
-    const double lr_2 = IF_OPTIMIZE_1D ? lr : IF_NDIM_GE_2 ? lr : lr_1;
-    const double choice_3 = IF_NDIM_GE_2 ? weight_decay : weight_decay_1d;
-    const double weight_decay_1 = IF_OPTIMIZE_1D ? weight_decay : choice_3;
-    const double choice_5 = IF_OPTIMIZE_1D ? beta1 : IF_NDIM_GE_2 ? beta1 : beta1_1;
-    const double choice_7 = IF_OPTIMIZE_1D ? beta2 : IF_NDIM_GE_2 ? beta2 : beta2_1;
-    if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) member.slots[2] = gamma * beta1 / (REAL(1.0) - beta1);
-    if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) member.slots[4] = REAL(1.0) / od_maximum(od_sqrt(reduced), REAL(1.0));
-    member.slots[5] = lr_2;
-    member.slots[6] = choice_5;
-    member.slots[7] = REAL(1.0) - choice_5;
-    if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) member.slots[8] = choice_7;
-    if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) member.slots[9] = REAL(1.0) - choice_7;
-    if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) member.slots[10] = REAL(1.0) / (REAL(1.0) - od_pow(choice_5, step));
-    if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) member.slots[11] = REAL(1.0) / (REAL(1.0) - od_pow(choice_7, step));
-    member.slots[12] = REAL(1.0) - lr_2 * weight_decay_1;
+    const double sum_corrected_squared = member.slots[3];
+    const double lr_1 = IF_CORRECTS ? lr : lr * lr_1d_factor;
+    const double weight_decay_1 = IF_CORRECTS ? weight_decay : weight_decay_1d;
+    const double beta1_2 = IF_CORRECTS ? beta1 : beta1_1;
+    const double beta2_2 = IF_CORRECTS ? beta2 : beta2_1;
+    if (IF_CORRECTS) member.slots[2] = gamma * beta1 / (REAL(1.0) - beta1);
+    if (IF_CORRECTS) member.slots[4] = REAL(1.0) / od_maximum(od_sqrt(sum_corrected_squared), REAL(1.0));
+    member.slots[5] = lr_1;
+    member.slots[6] = beta1_2;
+    member.slots[7] = REAL(1.0) - beta1_2;
+    if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) member.slots[8] = beta2_2;
+    if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) member.slots[9] = REAL(1.0) - beta2_2;
+    if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) member.slots[10] = REAL(1.0) / (REAL(1.0) - od_pow(beta1_2, step));
+    if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) member.slots[11] = REAL(1.0) / (REAL(1.0) - od_pow(beta2_2, step));
+    member.slots[12] = REAL(1.0) - lr_1 * weight_decay_1;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
-    OD_TENSOR(od_last_grad, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_last_grad_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[7];
     const real quotient = member.slots[2];
-    const real quotient_1 = member.slots[4];
-    const real lr_2 = member.slots[5];
-    const real choice_5 = member.slots[6];
-    const real difference_2 = member.slots[7];
-    const real choice_7 = member.slots[8];
-    const real difference_3 = member.slots[9];
-    const real quotient_2 = member.slots[10];
-    const real quotient_3 = member.slots[11];
-    const real difference_6 = member.slots[12];
+    const real inverse_maximum = member.slots[4];
+    const real lr_1 = member.slots[5];
+    const real beta1_2 = member.slots[6];
+    const real one_minus_beta1 = member.slots[7];
+    const real beta2_2 = member.slots[8];
+    const real one_minus_beta2 = member.slots[9];
+    const real quotient_1 = member.slots[10];
+    const real quotient_2 = member.slots[11];
+    const real difference = member.slots[12];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, (!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION);
-            real *const od_last_grad_at = od_open(od_last_grad, span, IF_NDIM_GE_2 || IF_OPTIMIZE_1D);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_CORRECTS_AND_MARS_TYPE_IS_LION);
+            real *const od_last_grad_at = od_open(od_last_grad_tensor, span, IF_CORRECTS);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = (!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION ? od_exp_avg_sq_at[i] : 0;
-                const real last_grad = IF_NDIM_GE_2 || IF_OPTIMIZE_1D ? od_last_grad_at[i] : 0;
+                const real exp_avg_sq = !IF_CORRECTS_AND_MARS_TYPE_IS_LION ? od_exp_avg_sq_at[i] : 0;
+                const real last_grad = IF_CORRECTS ? od_last_grad_at[i] : 0;
                 const real corrected = g + quotient * (g - last_grad);
-                const real g_1 = corrected * quotient_1;
-                const real last_grad_1 = IF_OPTIMIZE_1D ? g : g;
-                const real g_2 = IF_OPTIMIZE_1D ? g_1 : IF_NDIM_GE_2 ? g_1 : g;
-                const real exp_avg_1 = choice_5 * exp_avg + difference_2 * g_2;
-                const real update = od_sign(exp_avg_1);
-                const real exp_avg_sq_1 = choice_7 * exp_avg_sq + difference_3 * (g_2 * g_2);
-                const real update_1 = exp_avg_1 * quotient_2 / (od_sqrt(exp_avg_sq_1 * quotient_3) + eps);
-                const real choice_8 = IF_MARS_TYPE_EQUALS_LION ? update : update_1;
-                const real update_2 = IF_OPTIMIZE_1D ? choice_8 : IF_NDIM_GE_2 ? choice_8 : update_1;
-                const real choice_10 = exp_avg_sq_1;
-                const real exp_avg_sq_2 = IF_OPTIMIZE_1D ? choice_10 : IF_NDIM_GE_2 ? choice_10 : exp_avg_sq_1;
-                const real p_1 = p * difference_6 - lr_2 * update_2;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) od_exp_avg_sq_at[i] = exp_avg_sq_2;
-                if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) od_last_grad_at[i] = last_grad_1;
+                const real g_1 = IF_CORRECTS ? corrected * inverse_maximum : g;
+                const real new_exp_avg = beta1_2 * exp_avg + one_minus_beta1 * g_1;
+                const real exp_avg_sq_1 = beta2_2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
+                const real update_1 = new_exp_avg * quotient_1 / (od_sqrt(exp_avg_sq_1 * quotient_2) + eps);
+                const real update = IF_CORRECTS_AND_MARS_TYPE_IS_LION ? od_sign(new_exp_avg) : update_1;
+                const real new_p = p * difference - lr_1 * update;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                if (IF_CORRECTS) od_last_grad_at[i] = g;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            if ((!IF_NDIM_GE_2 && !IF_OPTIMIZE_1D) || !IF_MARS_TYPE_EQUALS_LION) od_close(od_exp_avg_sq, span);
-            if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) od_close(od_last_grad, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) od_close(od_exp_avg_sq_tensor, span);
+            if (IF_CORRECTS) od_close(od_last_grad_tensor, span);
         }
     }
 }
@@ -175,8 +168,8 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) od_run_scalars(launch, od_scalars_0);
-        if (IF_NDIM_GE_2 || IF_OPTIMIZE_1D) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
+        if (IF_CORRECTS) od_run_scalars(launch, od_scalars_0);
+        if (IF_CORRECTS) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
         od_run_scalars(launch, od_scalars_1);

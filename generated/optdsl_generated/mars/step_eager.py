@@ -20,7 +20,8 @@
 #         weight_decay_1d: float = 0.1,
 #         eps: float = 1e-8,
 #     ) -> None:
-#         assert lr >= 0 and gamma >= 0 and lr_1d_factor >= 0 and weight_decay >= 0 and weight_decay_1d >= 0 and eps >= 0
+#         assert lr >= 0 and gamma >= 0 and lr_1d_factor >= 0 and weight_decay >= 0 and weight_decay_1d >= 0 and eps
+#             >= 0
 #         assert 0 <= betas[0] < 1 and 0 <= betas[1] < 1 and 0 <= betas_1d[0] < 1 and 0 <= betas_1d[1] < 1
 #         assert mars_type in ("adamw", "lion")
 #
@@ -51,67 +52,43 @@ from optdsl.runtime.eager import ops
 class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
-    ndim_ge_2: bool
-    optimize_1d: bool
-    mars_type_equals_lion: bool
+    corrects: bool
+    corrects_and_mars_type_is_lion: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    mars_type_equals_lion = values["mars_type_equals_lion"]
-    optimize_1d = values["optimize_1d"]
-    ndim = values["ndim"]
+    corrects = values["optimize_1d"] or values["ndim"] >= 2.0
     return Variant(
-        ndim_ge_2=bool(ndim >= 2.0),
-        optimize_1d=bool(optimize_1d),
-        mars_type_equals_lion=bool(mars_type_equals_lion),
+        corrects=bool(corrects),
+        corrects_and_mars_type_is_lion=bool(corrects and values["mars_type_is_lion"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    gamma = values["gamma"]
-    lr_1d_factor = values["lr_1d_factor"]
-    weight_decay = values["weight_decay"]
-    weight_decay_1d = values["weight_decay_1d"]
-    eps = values["eps"]
-    betas_length = values["betas_length"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    betas_1d_length = values["betas_1d_length"]
-    betas_1d_0_is_number = values["betas_1d_0_is_number"]
-    beta1_1 = values["beta1_1"]
-    betas_1d_1_is_number = values["betas_1d_1_is_number"]
-    beta2_1 = values["beta2_1"]
-    mars_type_equals_adamw = values["mars_type_equals_adamw"]
-    mars_type_equals_lion = values["mars_type_equals_lion"]
-    optimize_1d = values["optimize_1d"]
-    ndim = values["ndim"]
-    condition_23 = ndim >= 2.0
-    corrects = optimize_1d or condition_23
+    ndim_at_least_2 = values["ndim"] >= 2.0
+    corrects = values["optimize_1d"] or ndim_at_least_2
     return [
-        lr >= 0.0,
-        gamma >= 0.0,
-        lr_1d_factor >= 0.0,
-        weight_decay >= 0.0,
-        weight_decay_1d >= 0.0,
-        eps >= 0.0,
-        betas_length >= 1.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_length >= 2.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        betas_1d_length >= 1.0,
-        betas_1d_0_is_number,
-        0.0 <= beta1_1 and beta1_1 < 1.0,
-        betas_1d_length >= 2.0,
-        betas_1d_1_is_number,
-        0.0 <= beta2_1 and beta2_1 < 1.0,
-        mars_type_equals_adamw or mars_type_equals_lion,
-        not corrects or betas_length == 2.0,
-        condition_23 or optimize_1d or betas_1d_length == 2.0,
+        values["lr"] >= 0.0,
+        values["gamma"] >= 0.0,
+        values["lr_1d_factor"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["weight_decay_1d"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["betas_length"] >= 1.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_length"] >= 2.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["betas_1d_length"] >= 1.0,
+        values["betas_1d_0_is_number"],
+        0.0 <= values["beta1_1"] < 1.0,
+        values["betas_1d_length"] >= 2.0,
+        values["betas_1d_1_is_number"],
+        0.0 <= values["beta2_1"] < 1.0,
+        values["mars_type_is_adamw"] or values["mars_type_is_lion"],
+        not corrects or values["betas_length"] == 2.0,
+        ndim_at_least_2 or values["optimize_1d"] or values["betas_1d_length"] == 2.0,
     ]
 
 
@@ -119,74 +96,48 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     """New values for one parameter. Each `yield` ends a stage, and the runtime completes what was handed over."""
     p = frame.parameter
     g = frame.gradient
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        step = frame.step
+    step = frame.step
     exp_avg = frame.state["exp_avg"]
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
+    if not variant.corrects_and_mars_type_is_lion:
         exp_avg_sq = frame.state["exp_avg_sq"]
-    if variant.ndim_ge_2 or variant.optimize_1d:
+    if variant.corrects:
         last_grad = frame.state["last_grad"]
     lr = frame.values["lr"]
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        gamma = frame.values["gamma"]
-    if not variant.ndim_ge_2 and not variant.optimize_1d:
-        lr_1d_factor = frame.values["lr_1d_factor"]
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        weight_decay = frame.values["weight_decay"]
-    if not variant.ndim_ge_2 and not variant.optimize_1d:
-        weight_decay_1d = frame.values["weight_decay_1d"]
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        eps = frame.values["eps"]
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        beta1 = frame.values["beta1"]
-    if (variant.ndim_ge_2 and not variant.mars_type_equals_lion) or (variant.optimize_1d and not variant.mars_type_equals_lion):
-        beta2 = frame.values["beta2"]
-    if not variant.ndim_ge_2 and not variant.optimize_1d:
-        beta1_1 = frame.values["beta1_1"]
-        beta2_1 = frame.values["beta2_1"]
-    if variant.ndim_ge_2 or variant.optimize_1d:
+    gamma = frame.values["gamma"]
+    lr_1d_factor = frame.values["lr_1d_factor"]
+    weight_decay = frame.values["weight_decay"]
+    weight_decay_1d = frame.values["weight_decay_1d"]
+    eps = frame.values["eps"]
+    beta1 = frame.values["beta1"]
+    beta2 = frame.values["beta2"]
+    beta1_1 = frame.values["beta1_1"]
+    beta2_1 = frame.values["beta2_1"]
+    if variant.corrects:
         corrected = g + ops.div(gamma * beta1, 1.0 - beta1) * (g - last_grad)
-    if not variant.ndim_ge_2 and not variant.optimize_1d:
-        lr_1 = lr * lr_1d_factor
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        last_grad_1 = g if variant.optimize_1d else g
-    lr_2 = lr if variant.optimize_1d else lr if variant.ndim_ge_2 else lr_1
-    if not variant.optimize_1d:
-        choice_3 = weight_decay if variant.ndim_ge_2 else weight_decay_1d
-    weight_decay_1 = weight_decay if variant.optimize_1d else choice_3
-    choice_5 = beta1 if variant.optimize_1d else beta1 if variant.ndim_ge_2 else beta1_1
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        choice_7 = beta2 if variant.optimize_1d else beta2 if variant.ndim_ge_2 else beta2_1
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        frame.values["reduced"] = ops.sum(corrected * corrected, None)
+    lr_1 = lr if variant.corrects else lr * lr_1d_factor
+    weight_decay_1 = weight_decay if variant.corrects else weight_decay_1d
+    beta1_2 = beta1 if variant.corrects else beta1_1
+    if not variant.corrects_and_mars_type_is_lion:
+        beta2_2 = beta2 if variant.corrects else beta2_1
+    if variant.corrects:
+        frame.values["sum_corrected_squared"] = ops.sum(corrected * corrected, None)
     yield
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        reduced = frame.values["reduced"]
-        g_1 = corrected * ops.div(1.0, ops.maximum(ops.sqrt(reduced), 1.0))
-    g_2 = g_1 if variant.optimize_1d else g_1 if variant.ndim_ge_2 else g
-    exp_avg_1 = choice_5 * exp_avg + (1.0 - choice_5) * g_2
-    if (variant.ndim_ge_2 and variant.mars_type_equals_lion) or (variant.optimize_1d and variant.mars_type_equals_lion):
-        update = ops.sign(exp_avg_1)
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        exp_avg_sq_1 = choice_7 * exp_avg_sq + (1.0 - choice_7) * (g_2 * g_2)
-        sum = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(choice_7, step))) + eps
-        update_1 = ops.div(exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(choice_5, step)), sum)
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        choice_8 = update if variant.mars_type_equals_lion else update_1
-    if not variant.optimize_1d:
-        choice_9 = choice_8 if variant.ndim_ge_2 else update_1
-    update_2 = choice_8 if variant.optimize_1d else choice_9
-    if (variant.ndim_ge_2 and not variant.mars_type_equals_lion) or (variant.optimize_1d and not variant.mars_type_equals_lion):
-        choice_10 = exp_avg_sq_1
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or (not variant.optimize_1d and not variant.mars_type_equals_lion):
-        choice_11 = choice_10 if variant.ndim_ge_2 else exp_avg_sq_1
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        exp_avg_sq_2 = choice_10 if variant.optimize_1d else choice_11
-    p_1 = p * (1.0 - lr_2 * weight_decay_1) - lr_2 * update_2
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    if (not variant.ndim_ge_2 and not variant.optimize_1d) or not variant.mars_type_equals_lion:
-        frame.new["exp_avg_sq"] = exp_avg_sq_2
-    if variant.ndim_ge_2 or variant.optimize_1d:
-        frame.new["last_grad"] = last_grad_1
+    if variant.corrects:
+        sum_corrected_squared = frame.values["sum_corrected_squared"]
+    g_1 = corrected * ops.div(1.0, ops.maximum(ops.sqrt(sum_corrected_squared), 1.0)) if variant.corrects else g
+    new_exp_avg = beta1_2 * exp_avg + (1.0 - beta1_2) * g_1
+    if not variant.corrects_and_mars_type_is_lion:
+        exp_avg_sq_1 = beta2_2 * exp_avg_sq + (1.0 - beta2_2) * (g_1 * g_1)
+        sqrt_plus_eps = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2_2, step))) + eps
+    else:
+        update = ops.sign(new_exp_avg)
+    if not variant.corrects_and_mars_type_is_lion:
+        update = ops.div(new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1_2, step)), sqrt_plus_eps)
+    new_p = p * (1.0 - lr_1 * weight_decay_1) - lr_1 * update
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    if not variant.corrects_and_mars_type_is_lion:
+        frame.new["exp_avg_sq"] = exp_avg_sq_1
+    if variant.corrects:
+        frame.new["last_grad"] = g
     yield

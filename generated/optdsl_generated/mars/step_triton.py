@@ -169,19 +169,16 @@ def sweep_1_elements(
                 if IF_CORRECTS:
                     last_grad = ops.load(block, span, last_grad__at, FORMAT_8, aligned)
                     corrected = g + quotient * (g - last_grad)
-                    new_last_grad = g
                 g_1 = corrected * inverse_maximum if IF_CORRECTS else g
                 new_exp_avg = beta1_2 * exp_avg + one_minus_beta1 * g_1
                 if not IF_CORRECTS_AND_MARS_TYPE_IS_LION:
                     exp_avg_sq_1 = beta2_2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1)
                     update_1 = ops.div(new_exp_avg * quotient_1, ops.sqrt(exp_avg_sq_1 * quotient_2) + eps)
                 update = ops.sign(new_exp_avg) if IF_CORRECTS_AND_MARS_TYPE_IS_LION else update_1
-                if not IF_CORRECTS_AND_MARS_TYPE_IS_LION:
-                    new_exp_avg_sq = exp_avg_sq_1
                 new_p = p * difference - lr_1 * update
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 if not IF_CORRECTS_AND_MARS_TYPE_IS_LION:
-                    ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)
+                    ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, exp_avg_sq_1)
                 if IF_CORRECTS:
-                    ops.store(block, span, last_grad__at, FORMAT_8, aligned, new_last_grad)
+                    ops.store(block, span, last_grad__at, FORMAT_8, aligned, g)

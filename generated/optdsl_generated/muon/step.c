@@ -36,22 +36,23 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[4];
-    const real difference = member.slots[4];
+    const real one_minus_momentum = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
             real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real momentum_buffer = od_momentum_buffer_at[i];
-                const real product_1 = difference * g;
-                const real momentum_buffer_1 = momentum * momentum_buffer + product_1;
-                const real direction = IF_NESTEROV ? momentum * momentum_buffer_1 + product_1 : momentum_buffer_1;
+                const real one_minus_momentum_times_g = one_minus_momentum * g;
+                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g;
+                const real ema_momentum_buffer = momentum * new_momentum_buffer + one_minus_momentum_times_g;
+                const real direction = IF_NESTEROV ? ema_momentum_buffer : new_momentum_buffer;
                 od_out_1[i] = direction;
             }
         }
@@ -66,43 +67,43 @@ static void od_scalars_1(const od_member member) {
     const double momentum = member.numbers[4];
     const double rows = member.slots[2];
     const double cols = member.slots[3];
-    const double product_9 = REAL(0.2) * od_sqrt(od_maximum(rows, cols));
-    const double root_2 = od_sqrt(od_maximum(REAL(1.0), rows / cols));
+    const double product = REAL(0.2) * od_sqrt(od_maximum(rows, cols));
+    const double sqrt = od_sqrt(od_maximum(REAL(1.0), rows / cols));
     member.slots[4] = REAL(1.0) - momentum;
     member.slots[5] = REAL(1.0) - lr * weight_decay;
-    member.slots[6] = lr * (IF_ADJUST_LR_FN_EQUALS_MATCH_RM ? product_9 : root_2);
+    member.slots[6] = lr * (IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW ? product : sqrt);
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[4];
-    const real difference = member.slots[4];
-    const real difference_1 = member.slots[5];
-    const real product_10 = member.slots[6];
+    const real one_minus_momentum = member.slots[4];
+    const real difference = member.slots[5];
+    const real lr_times_shape_factor_p = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real momentum_buffer = od_momentum_buffer_at[i];
                 const real update = od_in_0[i];
-                const real momentum_buffer_1 = momentum * momentum_buffer + difference * g;
-                const real p_1 = p * difference_1 - product_10 * update;
-                od_parameter_at[i] = p_1;
-                od_momentum_buffer_at[i] = momentum_buffer_1;
+                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
+                const real new_p = p * difference - lr_times_shape_factor_p * update;
+                od_parameter_at[i] = new_p;
+                od_momentum_buffer_at[i] = new_momentum_buffer;
             }
-            od_close(od_parameter, span);
-            od_close(od_momentum_buffer, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_momentum_buffer_tensor, span);
         }
     }
 }

@@ -36,50 +36,33 @@ class Variant(NamedTuple):
 
     nesterov: bool
     tall: bool
-    adjust_lr_fn_equals_match_rm: bool
+    adjust_lr_fn_is_match_rms_adamw: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    adjust_lr_fn_equals_match_rm = values["adjust_lr_fn_equals_match_rm"]
-    nesterov = values["nesterov"]
-    rows = values["rows"]
-    cols = values["cols"]
-    tall = rows > cols
+    tall = values["rows"] > values["cols"]
     return Variant(
-        nesterov=bool(nesterov),
+        nesterov=bool(values["nesterov"]),
         tall=bool(tall),
-        adjust_lr_fn_equals_match_rm=bool(adjust_lr_fn_equals_match_rm),
+        adjust_lr_fn_is_match_rms_adamw=bool(values["adjust_lr_fn_is_match_rms_adamw"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    ndim = values["ndim"]
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
-    momentum = values["momentum"]
-    eps = values["eps"]
-    ns_steps = values["ns_steps"]
-    adjust_lr_fn_is_none = values["adjust_lr_fn_is_none"]
-    adjust_lr_fn_equals_original = values["adjust_lr_fn_equals_original"]
-    adjust_lr_fn_equals_match_rm = values["adjust_lr_fn_equals_match_rm"]
-    ns_coefficients_length = values["ns_coefficients_length"]
-    ns_coefficients_0_is_number = values["ns_coefficients_0_is_number"]
-    ns_coefficients_1_is_number = values["ns_coefficients_1_is_number"]
-    ns_coefficients_2_is_number = values["ns_coefficients_2_is_number"]
-    condition_8 = adjust_lr_fn_is_none or adjust_lr_fn_equals_original
+    condition = values["adjust_lr_fn_is_none"] or values["adjust_lr_fn_is_original"]
     return [
-        ndim >= 2.0,
-        lr >= 0.0,
-        weight_decay >= 0.0,
-        momentum >= 0.0,
-        eps >= 0.0,
-        0.0 <= ns_steps and ns_steps < 100.0,
-        condition_8 or adjust_lr_fn_equals_match_rm,
-        ns_coefficients_length == 3.0,
-        ops.mod(ns_steps, 1.0) == 0.0,
-        ns_coefficients_0_is_number,
-        ns_coefficients_1_is_number,
-        ns_coefficients_2_is_number,
+        values["ndim"] >= 2.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["momentum"] >= 0.0,
+        values["eps"] >= 0.0,
+        0.0 <= values["ns_steps"] < 100.0,
+        condition or values["adjust_lr_fn_is_match_rms_adamw"],
+        values["ns_coefficients_length"] == 3.0,
+        ops.mod(values["ns_steps"], 1.0) == 0.0,
+        values["ns_coefficients_0_is_number"],
+        values["ns_coefficients_1_is_number"],
+        values["ns_coefficients_2_is_number"],
     ]
 
 
@@ -93,22 +76,19 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     momentum = frame.values["momentum"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
-    product_1 = (1.0 - momentum) * g
-    momentum_buffer_1 = momentum * momentum_buffer + product_1
-    if variant.nesterov:
-        sum = momentum * momentum_buffer_1 + product_1
-    direction = sum if variant.nesterov else momentum_buffer_1
-    if variant.adjust_lr_fn_equals_match_rm:
-        product_9 = 0.2 * ops.sqrt(ops.maximum(rows, cols))
-    if not variant.adjust_lr_fn_equals_match_rm:
-        root_2 = ops.sqrt(ops.maximum(1.0, ops.div(rows, cols)))
-    product_10 = lr * (product_9 if variant.adjust_lr_fn_equals_match_rm else root_2)
+    one_minus_momentum_times_g = (1.0 - momentum) * g
+    new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
+    direction = momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
+    if variant.adjust_lr_fn_is_match_rms_adamw:
+        shape_factor_p = 0.2 * ops.sqrt(ops.maximum(rows, cols))
+    else:
+        shape_factor_p = ops.sqrt(ops.maximum(1.0, ops.div(rows, cols)))
     frame.values["direction"] = direction
     yield
     update = frame.values["update"]
-    p_1 = p * (1.0 - lr * weight_decay) - product_10 * update
-    frame.new_parameter = p_1
-    frame.new["momentum_buffer"] = momentum_buffer_1
+    new_p = p * (1.0 - lr * weight_decay) - lr * shape_factor_p * update
+    frame.new_parameter = new_p
+    frame.new["momentum_buffer"] = new_momentum_buffer
     yield
 
 
@@ -120,18 +100,14 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     a = frame.values["a"]
     b = frame.values["b"]
     c = frame.values["c"]
-    bfloat16 = ops.to_bfloat16(direction)
+    bfloat16_direction = ops.to_bfloat16(direction)
+    x = ops.transpose(bfloat16_direction) if variant.tall else bfloat16_direction
+    x_3 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), eps))
+    x_1 = x_3
+    for _ in ops.turns(ns_steps):
+        gram = ops.matmul(x_1, ops.transpose(x_1))
+        x_1 = a * x_1 + ops.matmul(b * gram + c * ops.matmul(gram, gram), x_1)
     if variant.tall:
-        x = ops.transpose(bfloat16)
-    x_1 = x if variant.tall else bfloat16
-    x_2 = ops.div(x_1, ops.maximum(ops.sqrt(ops.sum(x_1 * x_1, None)), eps))
-    x_3 = x_2
-    for v__ in ops.turns(ns_steps):  # noqa: B007, RUF100
-        gram = ops.matmul(x_3, ops.transpose(x_3))
-        x_4 = a * x_3 + ops.matmul(b * gram + c * ops.matmul(gram, gram), x_3)
-        x_3 = x_4
-    x_5 = x_3
-    if variant.tall:
-        x_6 = ops.transpose(x_5)
-    update = x_6 if variant.tall else frame.spread(x_5, "elements")
+        x_2 = ops.transpose(x_1)
+    update = x_2 if variant.tall else frame.spread(x_1, "elements")
     frame.values["update"] = update

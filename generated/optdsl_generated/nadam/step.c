@@ -46,66 +46,65 @@ static void od_scalars_0(const od_member member) {
     const double beta2 = member.numbers[10];
     const int mu_product_is_new = member.slots[8] != 0;
     const double mu = beta1 * (REAL(1.0) - REAL(0.5) * od_pow(REAL(0.96), step * momentum_decay));
-    const double product_5 = REAL(0.5) * od_pow(REAL(0.96), (step + REAL(1.0)) * momentum_decay);
-    const double mu_next = beta1 * (REAL(1.0) - product_5);
-    const double mu_product_1 = od_where(mu_product_is_new, mu, mu_product * mu);
+    const double product_1 = REAL(0.5) * od_pow(REAL(0.96), (step + REAL(1.0)) * momentum_decay);
+    const double mu_next = beta1 * (REAL(1.0) - product_1);
+    const double new_mu_product = od_where(mu_product_is_new, mu, mu_product * mu);
     if (IF_DECOUPLED_WEIGHT_DECAY) member.slots[1] = REAL(1.0) - lr * weight_decay;
     if (!IF_DECOUPLED_WEIGHT_DECAY) member.slots[2] = weight_decay == REAL(0.0);
     member.slots[3] = REAL(1.0) - beta1;
     member.slots[4] = REAL(1.0) - beta2;
-    member.slots[5] = mu_next / (REAL(1.0) - mu_product_1 * mu_next);
-    member.slots[6] = (REAL(1.0) - mu) / (REAL(1.0) - mu_product_1);
+    member.slots[5] = mu_next / (REAL(1.0) - new_mu_product * mu_next);
+    member.slots[6] = (REAL(1.0) - mu) / (REAL(1.0) - new_mu_product);
     member.slots[7] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
-    *od_scalar(member, 4) = mu_product_1;
+    *od_scalar(member, 4) = new_mu_product;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 6, FORMAT_6);
-    OD_TENSOR(od_exp_avg_sq, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[8];
     const real beta2 = member.numbers[10];
-    const real difference = member.slots[1];
-    const int condition_11 = member.slots[2] != 0;
-    const real difference_3 = member.slots[3];
-    const real difference_4 = member.slots[4];
+    const real difference_1 = member.slots[1];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real one_minus_beta1 = member.slots[3];
+    const real one_minus_beta2 = member.slots[4];
     const real quotient = member.slots[5];
     const real quotient_1 = member.slots[6];
     const real quotient_2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real p_1 = p * difference;
-                const real g_1 = od_where(condition_11, g, g + weight_decay * p);
-                const real p_2 = IF_DECOUPLED_WEIGHT_DECAY ? p_1 : p;
-                const real g_2 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_1;
-                const real exp_avg_1 = beta1 * exp_avg + difference_3 * g_2;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_4 * (g_2 * g_2);
-                const real ahead = quotient * exp_avg_1 + quotient_1 * g_2;
-                const real p_3 = p_2 - lr * ahead / (od_sqrt(exp_avg_sq_1 * quotient_2) + eps);
-                od_parameter_at[i] = p_3;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real p_1 = IF_DECOUPLED_WEIGHT_DECAY ? p * difference_1 : p;
+                const real g_1 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_2;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
+                const real ahead = quotient * new_exp_avg + quotient_1 * g_1;
+                const real new_p = p_1 - lr * ahead / (od_sqrt(new_exp_avg_sq * quotient_2) + eps);
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

@@ -46,32 +46,22 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    decoupled_weight_decay = values["decoupled_weight_decay"]
     return Variant(
-        decoupled_weight_decay=bool(decoupled_weight_decay),
+        decoupled_weight_decay=bool(values["decoupled_weight_decay"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    momentum_decay = values["momentum_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        momentum_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["momentum_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -90,23 +80,19 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     mu_product_is_new = frame.values["mu_product_is_new"]
-    if variant.decoupled_weight_decay:
-        p_1 = p * (1.0 - lr * weight_decay)
-    if not variant.decoupled_weight_decay:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    p_2 = p_1 if variant.decoupled_weight_decay else p
-    g_2 = g if variant.decoupled_weight_decay else g_1
+    p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     mu = beta1 * (1.0 - 0.5 * ops.pow(0.96, step * momentum_decay))
     mu_next = beta1 * (1.0 - 0.5 * ops.pow(0.96, (step + 1.0) * momentum_decay))
-    mu_product_1 = ops.where(mu_product_is_new, mu, mu_product * mu)
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g_2
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g_2 * g_2)
-    product_13 = ops.div(mu_next, 1.0 - mu_product_1 * mu_next) * exp_avg_1
-    ahead = product_13 + ops.div(1.0 - mu, 1.0 - mu_product_1) * g_2
-    sum_2 = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    p_3 = p_2 - ops.div(lr * ahead, sum_2)
-    frame.new_parameter = p_3
-    frame.new["mu_product"] = mu_product_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    new_mu_product = ops.where(mu_product_is_new, mu, mu_product * mu)
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1)
+    product = ops.div(mu_next, 1.0 - new_mu_product * mu_next) * new_exp_avg
+    ahead = product + ops.div(1.0 - mu, 1.0 - new_mu_product) * g_1
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
+    new_p = p_1 - ops.div(lr * ahead, sqrt_plus_eps)
+    frame.new_parameter = new_p
+    frame.new["mu_product"] = new_mu_product
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -19,7 +19,8 @@
 //         assert 0 <= momentum < 1 and 0 <= beta2 < 1 and 0 <= ns_steps < 100
 //
 //         momentum_buffer = ema(momentum_buffer, g, momentum)
-//         orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer), ns_steps)
+//         orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+//             ns_steps)
 //         second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
 //         update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
 //         p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
@@ -37,22 +38,23 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[5];
-    const real difference = member.slots[4];
+    const real one_minus_momentum = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
             real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real momentum_buffer = od_momentum_buffer_at[i];
-                const real product_1 = difference * g;
-                const real momentum_buffer_1 = momentum * momentum_buffer + product_1;
-                od_out_1[i] = IF_NESTEROV ? momentum * momentum_buffer_1 + product_1 : momentum_buffer_1;
+                const real one_minus_momentum_times_g = one_minus_momentum * g;
+                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g;
+                const real ema_momentum_buffer = momentum * new_momentum_buffer + one_minus_momentum_times_g;
+                od_out_1[i] = IF_NESTEROV ? ema_momentum_buffer : new_momentum_buffer;
             }
         }
     }
@@ -70,9 +72,9 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real orthogonal = od_in_0[i];
-                const real product_7 = orthogonal * orthogonal;
-                od_terms_0[i] = product_7;
-                od_terms_1[i] = product_7;
+                const real orthogonal_squared = orthogonal * orthogonal;
+                od_terms_0[i] = orthogonal_squared;
+                od_terms_1[i] = orthogonal_squared;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
@@ -96,21 +98,22 @@ static void od_scalars_2(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_second_momentum_buffer, 6, FORMAT_6);
+    OD_TENSOR(od_second_momentum_buffer_tensor, 6, FORMAT_6);
     const real eps = member.numbers[4];
     const real beta2 = member.numbers[6];
     const real cols = member.slots[3];
-    const real difference_1 = member.slots[7];
+    const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer, span, 1);
+            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer_tensor, span, 1);
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real second_momentum_buffer = od_second_momentum_buffer_at[i];
-                const real reduced_1 = od_in_2[i];
-                const real second_momentum_buffer_1 = beta2 * second_momentum_buffer + difference_1 * (reduced_1 / cols);
-                od_out_3[i] = REAL(1.0) / (od_sqrt(second_momentum_buffer_1) + eps);
+                const real sum_orthogonal_squared = od_in_2[i];
+                const real one_minus_beta2_times_mean = one_minus_beta2 * (sum_orthogonal_squared / cols);
+                const real new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean;
+                od_out_3[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
             }
         }
     }
@@ -122,12 +125,12 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
-        const real quotient_1 = od_scratch(member, 3)[row];
+        const real quotient = od_scratch(member, 3)[row];
         OD_EACH_SPAN(span, tile, row) {
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real orthogonal = od_in_0[i];
-                const real update = orthogonal * quotient_1;
+                const real update = orthogonal * quotient;
                 od_terms_0[i] = update * update;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -150,12 +153,13 @@ static void od_scalars_3(const od_member member) {
     const double beta2 = member.numbers[6];
     const double rows = member.slots[2];
     const double cols = member.slots[3];
-    const double reduced_2 = member.slots[5];
-    const double reduced_3 = member.slots[6];
-    const double product_13 = lr * od_sqrt(od_maximum(REAL(1.0), rows / cols)) * od_sqrt(reduced_2);
+    const double sum_orthogonal_squared_1 = member.slots[5];
+    const double sum_update_squared = member.slots[6];
+    const double lr_times_shape_factor_p = lr * od_sqrt(od_maximum(REAL(1.0), rows / cols));
+    const double product = lr_times_shape_factor_p * od_sqrt(sum_orthogonal_squared_1);
     member.slots[4] = REAL(1.0) - momentum;
     member.slots[8] = REAL(1.0) - lr * weight_decay;
-    member.slots[9] = product_13 / (od_sqrt(reduced_3) + eps);
+    member.slots[9] = product / (od_sqrt(sum_update_squared) + eps);
     member.slots[7] = REAL(1.0) - beta2;
     od_count_step(member);
 }
@@ -163,24 +167,25 @@ static void od_scalars_3(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_second_momentum_buffer, 6, FORMAT_6);
+    OD_TENSOR(od_second_momentum_buffer_tensor, 6, FORMAT_6);
     const real eps = member.numbers[4];
     const real beta2 = member.numbers[6];
     const real cols = member.slots[3];
-    const real difference_1 = member.slots[7];
+    const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer, span, 1);
+            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer_tensor, span, 1);
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real second_momentum_buffer = od_second_momentum_buffer_at[i];
-                const real reduced_1 = od_in_2[i];
-                const real second_momentum_buffer_1 = beta2 * second_momentum_buffer + difference_1 * (reduced_1 / cols);
-                od_out_3[i] = REAL(1.0) / (od_sqrt(second_momentum_buffer_1) + eps);
-                od_second_momentum_buffer_at[i] = second_momentum_buffer_1;
+                const real sum_orthogonal_squared = od_in_2[i];
+                const real one_minus_beta2_times_mean = one_minus_beta2 * (sum_orthogonal_squared / cols);
+                const real new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean;
+                od_out_3[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
+                od_second_momentum_buffer_at[i] = new_second_momentum_buffer;
             }
-            od_close(od_second_momentum_buffer, span);
+            od_close(od_second_momentum_buffer_tensor, span);
         }
     }
 }
@@ -188,34 +193,34 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[5];
-    const real difference = member.slots[4];
-    const real difference_2 = member.slots[8];
-    const real quotient_3 = member.slots[9];
+    const real one_minus_momentum = member.slots[4];
+    const real difference = member.slots[8];
+    const real quotient_1 = member.slots[9];
     OD_EACH_ROW(row, tile) {
-        const real quotient_1 = od_scratch(member, 3)[row];
+        const real quotient = od_scratch(member, 3)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real momentum_buffer = od_momentum_buffer_at[i];
                 const real orthogonal = od_in_0[i];
-                const real momentum_buffer_1 = momentum * momentum_buffer + difference * g;
-                const real update = orthogonal * quotient_1;
-                const real p_1 = p * difference_2 - quotient_3 * update;
-                od_parameter_at[i] = p_1;
-                od_momentum_buffer_at[i] = momentum_buffer_1;
+                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
+                const real update = orthogonal * quotient;
+                const real new_p = p * difference - quotient_1 * update;
+                od_parameter_at[i] = new_p;
+                od_momentum_buffer_at[i] = new_momentum_buffer;
             }
-            od_close(od_parameter, span);
-            od_close(od_momentum_buffer, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_momentum_buffer_tensor, span);
         }
     }
 }

@@ -20,7 +20,8 @@
 #         assert 0 <= momentum < 1 and 0 <= beta2 < 1 and 0 <= ns_steps < 100
 #
 #         momentum_buffer = ema(momentum_buffer, g, momentum)
-#         orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer), ns_steps)
+#         orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+#             ns_steps)
 #         second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
 #         update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
 #         p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
@@ -40,33 +41,23 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    nesterov = values["nesterov"]
-    rows = values["rows"]
-    cols = values["cols"]
-    tall = rows > cols
+    tall = values["rows"] > values["cols"]
     return Variant(
-        nesterov=bool(nesterov),
+        nesterov=bool(values["nesterov"]),
         tall=bool(tall),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    ndim = values["ndim"]
-    lr = values["lr"]
-    weight_decay = values["weight_decay"]
-    eps = values["eps"]
-    momentum = values["momentum"]
-    beta2 = values["beta2"]
-    ns_steps = values["ns_steps"]
     return [
-        ndim >= 2.0,
-        lr >= 0.0,
-        weight_decay >= 0.0,
-        eps >= 0.0,
-        0.0 <= momentum and momentum < 1.0,
-        0.0 <= beta2 and beta2 < 1.0,
-        0.0 <= ns_steps and ns_steps < 100.0,
-        ops.mod(ns_steps, 1.0) == 0.0,
+        values["ndim"] >= 2.0,
+        values["lr"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["eps"] >= 0.0,
+        0.0 <= values["momentum"] < 1.0,
+        0.0 <= values["beta2"] < 1.0,
+        0.0 <= values["ns_steps"] < 100.0,
+        ops.mod(values["ns_steps"], 1.0) == 0.0,
     ]
 
 
@@ -83,30 +74,31 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta2 = frame.values["beta2"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
-    product_1 = (1.0 - momentum) * g
-    momentum_buffer_1 = momentum * momentum_buffer + product_1
-    if variant.nesterov:
-        sum = momentum * momentum_buffer_1 + product_1
-    frame.values["choice"] = sum if variant.nesterov else momentum_buffer_1
+    one_minus_momentum_times_g = (1.0 - momentum) * g
+    new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
+    choice = momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
+    lr_times_shape_factor_p = lr * ops.sqrt(ops.maximum(1.0, ops.div(rows, cols)))
+    frame.values["choice"] = choice
     yield
     orthogonal = frame.values["orthogonal"]
-    product_7 = orthogonal * orthogonal
-    frame.values["reduced_1"] = ops.sum(product_7, -1)
-    frame.values["reduced_2"] = ops.sum(product_7, None)
+    orthogonal_squared = orthogonal * orthogonal
+    frame.values["sum_orthogonal_squared"] = ops.sum(orthogonal_squared, -1)
+    frame.values["sum_orthogonal_squared_1"] = ops.sum(orthogonal_squared, None)
     yield
-    reduced_1 = frame.values["reduced_1"]
-    reduced_2 = frame.values["reduced_2"]
-    second_momentum_buffer_1 = beta2 * second_momentum_buffer + (1.0 - beta2) * ops.div(reduced_1, cols)
-    update = orthogonal * ops.div(1.0, ops.sqrt(second_momentum_buffer_1) + eps)
-    product_13 = lr * ops.sqrt(ops.maximum(1.0, ops.div(rows, cols))) * ops.sqrt(reduced_2)
-    frame.values["reduced_3"] = ops.sum(update * update, None)
+    sum_orthogonal_squared = frame.values["sum_orthogonal_squared"]
+    sum_orthogonal_squared_1 = frame.values["sum_orthogonal_squared_1"]
+    one_minus_beta2_times_mean = (1.0 - beta2) * ops.div(sum_orthogonal_squared, cols)
+    new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean
+    update = orthogonal * ops.div(1.0, ops.sqrt(new_second_momentum_buffer) + eps)
+    product = lr_times_shape_factor_p * ops.sqrt(sum_orthogonal_squared_1)
+    frame.values["sum_update_squared"] = ops.sum(update * update, None)
     yield
-    reduced_3 = frame.values["reduced_3"]
-    product_15 = ops.div(product_13, ops.sqrt(reduced_3) + eps) * update
-    p_1 = p * (1.0 - lr * weight_decay) - product_15
-    frame.new_parameter = p_1
-    frame.new["momentum_buffer"] = momentum_buffer_1
-    frame.new["second_momentum_buffer"] = second_momentum_buffer_1
+    sum_update_squared = frame.values["sum_update_squared"]
+    product_1 = ops.div(product, ops.sqrt(sum_update_squared) + eps) * update
+    new_p = p * (1.0 - lr * weight_decay) - product_1
+    frame.new_parameter = new_p
+    frame.new["momentum_buffer"] = new_momentum_buffer
+    frame.new["second_momentum_buffer"] = new_second_momentum_buffer
     yield
 
 
@@ -115,18 +107,13 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ns_steps = frame.values["ns_steps"]
     choice = frame.values["choice"]
     bfloat16 = ops.to_bfloat16(choice)
+    x = ops.transpose(bfloat16) if variant.tall else bfloat16
+    x_3 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), 1e-07))
+    x_1 = x_3
+    for _ in ops.turns(ns_steps):
+        gram = ops.matmul(x_1, ops.transpose(x_1))
+        x_1 = 3.4445 * x_1 + ops.matmul(-4.775 * gram + 2.0315 * ops.matmul(gram, gram), x_1)
     if variant.tall:
-        x = ops.transpose(bfloat16)
-    x_1 = x if variant.tall else bfloat16
-    x_2 = ops.div(x_1, ops.maximum(ops.sqrt(ops.sum(x_1 * x_1, None)), 1e-07))
-    x_3 = x_2
-    for v__ in ops.turns(ns_steps):  # noqa: B007, RUF100
-        gram = ops.matmul(x_3, ops.transpose(x_3))
-        matmul_1 = ops.matmul(-4.775 * gram + 2.0315 * ops.matmul(gram, gram), x_3)
-        x_4 = 3.4445 * x_3 + matmul_1
-        x_3 = x_4
-    x_5 = x_3
-    if variant.tall:
-        x_6 = ops.transpose(x_5)
-    orthogonal = x_6 if variant.tall else frame.spread(x_5, "elements")
+        x_2 = ops.transpose(x_1)
+    orthogonal = x_2 if variant.tall else frame.spread(x_1, "elements")
     frame.values["orthogonal"] = orthogonal

@@ -112,7 +112,8 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             sum_orthogonal_squared = ops.load_elements(span, scratch__2)
             one_minus_beta2_times_mean = one_minus_beta2 * ops.div(sum_orthogonal_squared, cols)
             new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean
-            ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps))  # noqa: E501  # fmt: skip
+            value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
+            ops.store_elements(span, scratch__3, value__0)
 
 
 @ops.kernel
@@ -170,7 +171,8 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             sum_orthogonal_squared = ops.load_elements(span, scratch__2)
             one_minus_beta2_times_mean = one_minus_beta2 * ops.div(sum_orthogonal_squared, cols)
             new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean
-            ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps))  # noqa: E501  # fmt: skip
+            value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
+            ops.store_elements(span, scratch__3, value__0)
             ops.store(block, span, second_momentum_buffer__at, FORMAT_6, False, new_second_momentum_buffer)
 
 

@@ -33,13 +33,13 @@
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 od_terms_0[i] = g * g;
@@ -64,54 +64,53 @@ static void od_scalars_1(const od_member member) {
     const double beta1 = member.numbers[7];
     const double beta2 = member.numbers[9];
     const int grads_ema_is_new = member.slots[6] != 0;
-    const double reduced = member.slots[1];
+    const double dot_g = member.slots[1];
     const int moments_is_new = member.slots[7] != 0;
-    const double sum = beta2 * grads_ema + (REAL(1.0) - beta2) * reduced;
-    const double grads_ema_1 = od_where(grads_ema_is_new, reduced, sum);
+    const double ema_grads_ema = beta2 * grads_ema + (REAL(1.0) - beta2) * dot_g;
+    const double new_grads_ema = od_where(grads_ema_is_new, dot_g, ema_grads_ema);
     const double choice_1 = od_where(moments_is_new, REAL(1.0), REAL(1.0) - beta1);
-    member.slots[2] = REAL(1.0) / (od_sqrt(grads_ema_1) + eps);
+    member.slots[2] = REAL(1.0) / (od_sqrt(new_grads_ema) + eps);
     if (IF_WEIGHT_DECOUPLE) member.slots[3] = REAL(1.0) - (IF_FIXED_DECAY ? REAL(1.0) : lr) * weight_decay;
     if (!IF_WEIGHT_DECOUPLE) member.slots[4] = weight_decay == REAL(0.0);
     member.slots[5] = IF_GRAD_AVERAGING ? choice_1 : REAL(1.0);
-    *od_scalar(member, 6) = grads_ema_1;
+    *od_scalar(member, 6) = new_grads_ema;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_moments, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_moments_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real weight_decay = member.numbers[5];
     const real beta1 = member.numbers[7];
     const real quotient = member.slots[2];
-    const real difference_1 = member.slots[3];
-    const int condition_10 = member.slots[4] != 0;
-    const real choice_2 = member.slots[5];
+    const real difference = member.slots[3];
+    const int weight_decay_is_0 = member.slots[4] != 0;
+    const real choice = member.slots[5];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_moments_at = od_open(od_moments, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_moments_at = od_open(od_moments_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real moments = od_moments_at[i];
                 const real update = g * quotient;
-                const real p_1 = p * difference_1;
-                const real update_1 = od_where(condition_10, update, update + weight_decay * p);
-                const real p_2 = IF_WEIGHT_DECOUPLE ? p_1 : p;
-                const real update_2 = IF_WEIGHT_DECOUPLE ? update : update_1;
-                const real moments_1 = beta1 * moments + choice_2 * update_2;
-                const real p_3 = p_2 - lr * moments_1;
-                od_parameter_at[i] = p_3;
-                od_moments_at[i] = moments_1;
+                const real update_2 = od_where(weight_decay_is_0, update, update + weight_decay * p);
+                const real p_1 = IF_WEIGHT_DECOUPLE ? p * difference : p;
+                const real update_1 = IF_WEIGHT_DECOUPLE ? update : update_2;
+                const real new_moments = beta1 * moments + choice * update_1;
+                const real new_p = p_1 - lr * new_moments;
+                od_parameter_at[i] = new_p;
+                od_moments_at[i] = new_moments;
             }
-            od_close(od_parameter, span);
-            od_close(od_moments, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_moments_tensor, span);
         }
     }
 }

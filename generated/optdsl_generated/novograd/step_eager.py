@@ -44,34 +44,23 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    weight_decouple = values["weight_decouple"]
-    fixed_decay = values["fixed_decay"]
-    grad_averaging = values["grad_averaging"]
     return Variant(
-        fixed_decay=bool(fixed_decay),
-        weight_decouple=bool(weight_decouple),
-        grad_averaging=bool(grad_averaging),
+        fixed_decay=bool(values["fixed_decay"]),
+        weight_decouple=bool(values["weight_decouple"]),
+        grad_averaging=bool(values["grad_averaging"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -89,23 +78,17 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     grads_ema_is_new = frame.values["grads_ema_is_new"]
     if variant.grad_averaging:
         moments_is_new = frame.values["moments_is_new"]
-    if variant.weight_decouple:
-        p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay)
-    p_2 = p_1 if variant.weight_decouple else p
-    if variant.grad_averaging:
-        choice_1 = ops.where(moments_is_new, 1.0, 1.0 - beta1)
-    frame.values["reduced"] = ops.sum(g * g, None)
+    p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay) if variant.weight_decouple else p
+    choice = ops.where(moments_is_new, 1.0, 1.0 - beta1) if variant.grad_averaging else 1.0
+    frame.values["dot_g"] = ops.sum(g * g, None)
     yield
-    reduced = frame.values["reduced"]
-    sum = beta2 * grads_ema + (1.0 - beta2) * reduced
-    grads_ema_1 = ops.where(grads_ema_is_new, reduced, sum)
-    update = g * ops.div(1.0, ops.sqrt(grads_ema_1) + eps)
-    if not variant.weight_decouple:
-        update_1 = ops.where(weight_decay == 0.0, update, update + weight_decay * p)
-    update_2 = update if variant.weight_decouple else update_1
-    moments_1 = beta1 * moments + (choice_1 if variant.grad_averaging else 1.0) * update_2
-    p_3 = p_2 - lr * moments_1
-    frame.new_parameter = p_3
-    frame.new["moments"] = moments_1
-    frame.new["grads_ema"] = grads_ema_1
+    dot_g = frame.values["dot_g"]
+    new_grads_ema = ops.where(grads_ema_is_new, dot_g, beta2 * grads_ema + (1.0 - beta2) * dot_g)
+    update = g * ops.div(1.0, ops.sqrt(new_grads_ema) + eps)
+    update_1 = update if variant.weight_decouple else ops.where(weight_decay == 0.0, update, update + weight_decay * p)
+    new_moments = beta1 * moments + choice * update_1
+    new_p = p_1 - lr * new_moments
+    frame.new_parameter = new_p
+    frame.new["moments"] = new_moments
+    frame.new["grads_ema"] = new_grads_ema
     yield

@@ -83,39 +83,37 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_s, 8, FORMAT_8);
-    OD_TENSOR(od_p0, 10, FORMAT_10);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_s_tensor, 8, FORMAT_8);
+    OD_TENSOR(od_p0_tensor, 10, FORMAT_10);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[9];
     const int p0_is_new = member.slots[1] != 0;
-    const int condition_18 = member.slots[2] != 0;
-    const int condition_19 = member.slots[3] != 0;
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const int lr_above_0 = member.slots[3] != 0;
     const real choice_1 = member.slots[4];
-    const real product_9 = member.slots[5];
+    const real product_3 = member.slots[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_s_at = od_open(od_s, span, 1);
-            real *const od_p0_at = od_open(od_p0, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_s_at = od_open(od_s_tensor, span, 1);
+            real *const od_p0_at = od_open(od_p0_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real s = od_s_at[i];
                 const real p0 = od_p0_at[i];
-                const real p0_1 = od_where(p0_is_new, p, p0);
-                const real g_1 = od_where(condition_18, g, g + weight_decay * p);
-                const real g_2 = IF_DECOUPLE ? g : g_1;
-                const real s_1 = choice_1 * s + product_9 * g_2;
-                const real s_2 = od_where(condition_19, s_1, s);
-                od_terms_0[i] = g_2 * (p0_1 - p);
-                od_terms_1[i] = od_abs(s_2);
+                const real new_p0 = od_where(p0_is_new, p, p0);
+                const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_s = od_where(lr_above_0, choice_1 * s + product_3 * g_1, s);
+                od_terms_0[i] = g_1 * (new_p0 - p);
+                od_terms_1[i] = od_abs(new_s);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
@@ -140,14 +138,14 @@ static void od_scalars_1(const od_member member) {
     const double beta1 = member.numbers[14];
     const double beta2 = member.numbers[16];
     const int d_is_new = member.numbers[20] != 0;
-    const double reduced = member.slots[6];
-    const double reduced_1 = member.slots[7];
+    const double dot_g = member.slots[6];
+    const double sum = member.slots[7];
     const double d_1 = od_where(d_is_new, d0, d);
     const double k_1 = k + REAL(1.0);
     const double quotient = od_sqrt(REAL(1.0) - od_pow(beta2, k_1)) / (REAL(1.0) - od_pow(beta1, k_1));
     const double rate = d_1 * lr * (IF_USE_BIAS_CORRECTION ? quotient : REAL(1.0));
-    member.slots[8] = d_1 / d0 * rate * reduced;
-    member.slots[9] = REAL(lr > REAL(0.0)) * reduced_1;
+    member.slots[8] = d_1 / d0 * rate * dot_g;
+    member.slots[9] = REAL(lr > REAL(0.0)) * sum;
 }
 #undef REAL
 
@@ -178,18 +176,18 @@ static void od_scalars_2(const od_member member) {
     const double d_numerator_1 = choice_1 * d_numerator + progress;
     const double estimate = d_coef * d_numerator_1 / d_denom;
     const double d_max_2 = od_maximum(d_max_1, estimate);
-    const double product_17 = od_where(d_1 == d0, od_maximum(d_1, estimate), d_1) * growth_rate;
-    const double d_2 = od_minimum(d_max_2, product_17);
+    const double product = od_where(d_1 == d0, od_maximum(d_1, estimate), d_1) * growth_rate;
+    const double d_2 = od_minimum(d_max_2, product);
     member.slots[10] = d_1;
     if (!IF_DECOUPLE) member.slots[2] = weight_decay == REAL(0.0);
     member.slots[11] = rate;
     member.slots[3] = lr > REAL(0.0);
-    if (IF_BETA1_GT_0) member.slots[12] = REAL(1.0) - beta1;
+    if (IF_BETA1_ABOVE_0) member.slots[12] = REAL(1.0) - beta1;
     member.slots[13] = REAL(1.0) - beta2;
     member.slots[4] = choice_1;
     member.slots[5] = d_1 / d0 * (IF_SAFEGUARD_WARMUP ? d_1 : rate);
     member.slots[14] = d_denom == REAL(0.0);
-    if (!IF_BETA1_GT_0) member.slots[15] = d_2;
+    if (!IF_BETA1_ABOVE_0) member.slots[15] = d_2;
     member.slots[16] = d_2 * eps;
     if (IF_DECOUPLE) member.slots[17] = REAL(1.0) - rate * weight_decay;
     od_count_step(member);
@@ -198,70 +196,66 @@ static void od_scalars_2(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
-    OD_TENSOR(od_s, 8, FORMAT_8);
-    OD_TENSOR(od_p0, 10, FORMAT_10);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_s_tensor, 8, FORMAT_8);
+    OD_TENSOR(od_p0_tensor, 10, FORMAT_10);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[9];
     const real beta1 = member.numbers[14];
     const real beta2 = member.numbers[16];
     const real d_1 = member.slots[10];
     const int p0_is_new = member.slots[1] != 0;
-    const int condition_18 = member.slots[2] != 0;
+    const int weight_decay_is_0 = member.slots[2] != 0;
     const real rate = member.slots[11];
-    const int condition_19 = member.slots[3] != 0;
-    const real difference_2 = member.slots[12];
-    const real difference_3 = member.slots[13];
+    const int lr_above_0 = member.slots[3] != 0;
+    const real one_minus_beta1 = member.slots[12];
+    const real one_minus_beta2 = member.slots[13];
     const real choice_1 = member.slots[4];
-    const real product_9 = member.slots[5];
-    const int condition_21 = member.slots[14] != 0;
+    const real product_3 = member.slots[5];
+    const int d_denom_is_0 = member.slots[14] != 0;
     const real d_2 = member.slots[15];
-    const real product_19 = member.slots[16];
-    const real difference_5 = member.slots[17];
+    const real d_times_eps = member.slots[16];
+    const real difference = member.slots[17];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, IF_BETA1_GT_0);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
-            real *const od_s_at = od_open(od_s, span, 1);
-            real *const od_p0_at = od_open(od_p0, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, IF_BETA1_ABOVE_0);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            real *const od_s_at = od_open(od_s_tensor, span, 1);
+            real *const od_p0_at = od_open(od_p0_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = IF_BETA1_GT_0 ? od_exp_avg_at[i] : 0;
+                const real exp_avg = IF_BETA1_ABOVE_0 ? od_exp_avg_at[i] : 0;
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
                 const real s = od_s_at[i];
                 const real p0 = od_p0_at[i];
-                const real p0_1 = od_where(p0_is_new, p, p0);
-                const real g_1 = od_where(condition_18, g, g + weight_decay * p);
-                const real g_2 = IF_DECOUPLE ? g : g_1;
-                const real product_2 = d_1 * g_2;
-                const real exp_avg_1 = beta1 * exp_avg + difference_2 * product_2;
-                const real exp_avg_2 = exp_avg_1;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_3 * (product_2 * product_2);
-                const real s_1 = choice_1 * s + product_9 * g_2;
-                const real exp_avg_sq_2 = od_where(condition_19, exp_avg_sq_1, exp_avg_sq);
-                const real s_2 = od_where(condition_19, s_1, s);
-                const real exp_avg_3 = od_where(condition_19, exp_avg_2, exp_avg);
-                const real choice_4 = IF_BETA1_GT_0 ? exp_avg_3 : d_2 * g_2;
-                const real update = choice_4 / (od_sqrt(exp_avg_sq_2) + product_19);
-                const real p_1 = (IF_DECOUPLE ? p * difference_5 : p) - rate * update;
-                const real p_2 = od_where(condition_21, p, p_1);
-                od_parameter_at[i] = p_2;
-                if (IF_BETA1_GT_0) od_exp_avg_at[i] = exp_avg_3;
-                od_exp_avg_sq_at[i] = exp_avg_sq_2;
-                od_s_at[i] = s_2;
-                od_p0_at[i] = p0_1;
+                const real new_p0 = od_where(p0_is_new, p, p0);
+                const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real d_times_g = d_1 * g_1;
+                const real exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (d_times_g * d_times_g);
+                const real new_exp_avg_sq = od_where(lr_above_0, exp_avg_sq_1, exp_avg_sq);
+                const real new_s = od_where(lr_above_0, choice_1 * s + product_3 * g_1, s);
+                const real new_exp_avg = od_where(lr_above_0, beta1 * exp_avg + one_minus_beta1 * d_times_g, exp_avg);
+                const real choice_2 = IF_BETA1_ABOVE_0 ? new_exp_avg : d_2 * g_1;
+                const real update = choice_2 / (od_sqrt(new_exp_avg_sq) + d_times_eps);
+                const real p_1 = (IF_DECOUPLE ? p * difference : p) - rate * update;
+                const real new_p = od_where(d_denom_is_0, p, p_1);
+                od_parameter_at[i] = new_p;
+                if (IF_BETA1_ABOVE_0) od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_s_at[i] = new_s;
+                od_p0_at[i] = new_p0;
             }
-            od_close(od_parameter, span);
-            if (IF_BETA1_GT_0) od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
-            od_close(od_s, span);
-            od_close(od_p0, span);
+            od_close(od_parameter_tensor, span);
+            if (IF_BETA1_ABOVE_0) od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
+            od_close(od_s_tensor, span);
+            od_close(od_p0_tensor, span);
         }
     }
 }

@@ -68,55 +68,36 @@ class Variant(NamedTuple):
 
     decouple: bool
     use_bias_correction: bool
-    beta1_gt_0: bool
+    beta1_above_0: bool
     beta3_is_none: bool
     safeguard_warmup: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    beta1 = values["beta1"]
-    beta3_is_none = values["beta3_is_none"]
-    decouple = values["decouple"]
-    use_bias_correction = values["use_bias_correction"]
-    safeguard_warmup = values["safeguard_warmup"]
     return Variant(
-        decouple=bool(decouple),
-        use_bias_correction=bool(use_bias_correction),
-        beta1_gt_0=bool(beta1 > 0.0),
-        beta3_is_none=bool(beta3_is_none),
-        safeguard_warmup=bool(safeguard_warmup),
+        decouple=bool(values["decouple"]),
+        use_bias_correction=bool(values["use_bias_correction"]),
+        beta1_above_0=bool(values["beta1"] > 0.0),
+        beta3_is_none=bool(values["beta3_is_none"]),
+        safeguard_warmup=bool(values["safeguard_warmup"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    d0 = values["d0"]
-    d_coef = values["d_coef"]
-    growth_rate = values["growth_rate"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    beta3_is_none = values["beta3_is_none"]
-    beta3_is_number = values["beta3_is_number"]
-    beta3 = values["beta3"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps > 0.0,
-        weight_decay >= 0.0,
-        d0 > 0.0,
-        d_coef > 0.0,
-        growth_rate >= 1.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        beta3_is_none or beta3_is_number,
-        beta3_is_none or (0.0 <= beta3 and beta3 <= 1.0),
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] > 0.0,
+        values["weight_decay"] >= 0.0,
+        values["d0"] > 0.0,
+        values["d_coef"] > 0.0,
+        values["growth_rate"] >= 1.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        values["beta3_is_none"] or values["beta3_is_number"],
+        values["beta3_is_none"] or 0.0 <= values["beta3"] <= 1.0,
     ]
 
 
@@ -124,7 +105,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     """New values for one parameter. Each `yield` ends a stage, and the runtime completes what was handed over."""
     p = frame.parameter
     g = frame.gradient
-    if variant.beta1_gt_0:
+    if variant.beta1_above_0:
         exp_avg = frame.state["exp_avg"]
     exp_avg_sq = frame.state["exp_avg_sq"]
     s = frame.state["s"]
@@ -140,62 +121,56 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     d0 = frame.values["d0"]
     d_coef = frame.values["d_coef"]
     growth_rate = frame.values["growth_rate"]
-    if variant.use_bias_correction or variant.beta1_gt_0:
-        beta1 = frame.values["beta1"]
+    beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if not variant.beta3_is_none:
-        beta3 = frame.values["beta3"]
+    beta3 = frame.values["beta3"]
     d_is_new = frame.values["d_is_new"]
     p0_is_new = frame.values["p0_is_new"]
     d_1 = ops.where(d_is_new, d0, d)
     d_max_1 = ops.where(d_is_new, d0, d_max)
-    p0_1 = ops.where(p0_is_new, p, p0)
-    if not variant.decouple:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    g_2 = g if variant.decouple else g_1
+    new_p0 = ops.where(p0_is_new, p, p0)
+    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     if variant.use_bias_correction:
         k_1 = k + 1.0
-        quotient = ops.div(ops.sqrt(1.0 - ops.pow(beta2, k_1)), 1.0 - ops.pow(beta1, k_1))
-    rate = d_1 * lr * (quotient if variant.use_bias_correction else 1.0)
-    condition_19 = lr > 0.0
-    product_2 = d_1 * g_2
-    if variant.beta1_gt_0:
-        exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * product_2
-        exp_avg_2 = exp_avg_1
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (product_2 * product_2)
+        choice = ops.div(ops.sqrt(1.0 - ops.pow(beta2, k_1)), 1.0 - ops.pow(beta1, k_1))
+    else:
+        choice = 1.0
+    rate = d_1 * lr * choice
+    lr_above_0 = lr > 0.0
+    d_times_g = d_1 * g_1
+    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (d_times_g * d_times_g)
     choice_1 = ops.sqrt(beta2) if variant.beta3_is_none else beta3
-    quotient_1 = ops.div(d_1, d0)
-    product_10 = quotient_1 * (d_1 if variant.safeguard_warmup else rate) * g_2
-    s_1 = choice_1 * s + product_10
-    exp_avg_sq_2 = ops.where(condition_19, exp_avg_sq_1, exp_avg_sq)
-    s_2 = ops.where(condition_19, s_1, s)
-    if variant.beta1_gt_0:
-        exp_avg_3 = ops.where(condition_19, exp_avg_2, exp_avg)
-    frame.values["reduced"] = ops.sum(g_2 * (p0_1 - p), None)
-    frame.values["reduced_1"] = ops.sum(ops.abs(s_2), None)
+    d_over_d0 = ops.div(d_1, d0)
+    s_1 = choice_1 * s + d_over_d0 * (d_1 if variant.safeguard_warmup else rate) * g_1
+    new_exp_avg_sq = ops.where(lr_above_0, exp_avg_sq_1, exp_avg_sq)
+    new_s = ops.where(lr_above_0, s_1, s)
+    if variant.beta1_above_0:
+        new_exp_avg = ops.where(lr_above_0, beta1 * exp_avg + (1.0 - beta1) * d_times_g, exp_avg)
+    frame.values["dot_g"] = ops.sum(g_1 * (new_p0 - p), None)
+    frame.values["sum"] = ops.sum(ops.abs(new_s), None)
     yield
-    reduced = frame.values["reduced"]
-    reduced_1 = frame.values["reduced_1"]
-    frame.values["product_13"] = quotient_1 * rate * reduced
-    frame.values["product_14"] = ops.indicator(condition_19) * reduced_1
+    dot_g = frame.values["dot_g"]
+    sum = frame.values["sum"]
+    frame.values["product_1"] = d_over_d0 * rate * dot_g
+    frame.values["product_2"] = ops.indicator(lr_above_0) * sum
     yield
     progress = frame.values["progress"]
     d_denom = frame.values["d_denom"]
     d_numerator_1 = choice_1 * d_numerator + progress
     estimate = ops.div(d_coef * d_numerator_1, d_denom)
     d_max_2 = ops.maximum(d_max_1, estimate)
-    product_17 = ops.where(d_1 == d0, ops.maximum(d_1, estimate), d_1) * growth_rate
-    d_2 = ops.minimum(d_max_2, product_17)
-    choice_4 = exp_avg_3 if variant.beta1_gt_0 else d_2 * g_2
-    update = ops.div(choice_4, ops.sqrt(exp_avg_sq_2) + d_2 * eps)
+    product = ops.where(d_1 == d0, ops.maximum(d_1, estimate), d_1) * growth_rate
+    d_2 = ops.minimum(d_max_2, product)
+    choice_2 = new_exp_avg if variant.beta1_above_0 else d_2 * g_1
+    update = ops.div(choice_2, ops.sqrt(new_exp_avg_sq) + d_2 * eps)
     p_1 = (p * (1.0 - rate * weight_decay) if variant.decouple else p) - rate * update
-    p_2 = ops.where(d_denom == 0.0, p, p_1)
-    frame.new_parameter = p_2
-    if variant.beta1_gt_0:
-        frame.new["exp_avg"] = exp_avg_3
-    frame.new["exp_avg_sq"] = exp_avg_sq_2
-    frame.new["s"] = s_2
-    frame.new["p0"] = p0_1
+    new_p = ops.where(d_denom == 0.0, p, p_1)
+    frame.new_parameter = new_p
+    if variant.beta1_above_0:
+        frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
+    frame.new["s"] = new_s
+    frame.new["p0"] = new_p0
     yield
 
 
@@ -208,28 +183,23 @@ def update_shared(variant: Variant, frame: runtime.Frame) -> None:
     d0 = frame.values["d0"]
     d_coef = frame.values["d_coef"]
     growth_rate = frame.values["growth_rate"]
-    if variant.beta3_is_none:
-        beta2 = frame.values["beta2"]
-    if not variant.beta3_is_none:
-        beta3 = frame.values["beta3"]
+    beta2 = frame.values["beta2"]
+    beta3 = frame.values["beta3"]
     d_is_new = frame.values["d_is_new"]
     progress = frame.values["progress"]
     d_denom = frame.values["d_denom"]
     d_1 = ops.where(d_is_new, d0, d)
     d_max_1 = ops.where(d_is_new, d0, d_max)
-    k_1 = k + 1.0
-    condition_21 = d_denom == 0.0
-    product_15 = (ops.sqrt(beta2) if variant.beta3_is_none else beta3) * d_numerator
-    d_numerator_1 = product_15 + progress
+    d_denom_is_0 = d_denom == 0.0
+    d_numerator_1 = (ops.sqrt(beta2) if variant.beta3_is_none else beta3) * d_numerator + progress
     estimate = ops.div(d_coef * d_numerator_1, d_denom)
     d_max_2 = ops.maximum(d_max_1, estimate)
-    product_17 = ops.where(d_1 == d0, ops.maximum(d_1, estimate), d_1) * growth_rate
-    d_2 = ops.minimum(d_max_2, product_17)
-    k_2 = ops.where(condition_21, k, k_1)
-    d_numerator_2 = ops.where(condition_21, d_numerator, d_numerator_1)
-    d_max_3 = ops.where(condition_21, d_max_1, d_max_2)
-    d_3 = ops.where(condition_21, d_1, d_2)
-    frame.new["d"] = d_3
-    frame.new["d_max"] = d_max_3
-    frame.new["d_numerator"] = d_numerator_2
-    frame.new["k"] = k_2
+    product = ops.where(d_1 == d0, ops.maximum(d_1, estimate), d_1) * growth_rate
+    new_k = ops.where(d_denom_is_0, k, k + 1.0)
+    new_d_numerator = ops.where(d_denom_is_0, d_numerator, d_numerator_1)
+    new_d_max = ops.where(d_denom_is_0, d_max_1, d_max_2)
+    new_d = ops.where(d_denom_is_0, d_1, ops.minimum(d_max_2, product))
+    frame.new["d"] = new_d
+    frame.new["d_max"] = new_d_max
+    frame.new["d_numerator"] = new_d_numerator
+    frame.new["k"] = new_k

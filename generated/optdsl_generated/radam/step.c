@@ -42,32 +42,32 @@ static void od_scalars_0(const od_member member) {
     const double rho_threshold = member.numbers[6];
     const double beta1 = member.numbers[8];
     const double beta2 = member.numbers[10];
-    const double difference_2 = REAL(1.0) - beta2;
-    const double rho_inf = REAL(2.0) / difference_2 - REAL(1.0);
-    const double pow_1 = od_pow(beta2, step);
-    const double difference_4 = REAL(1.0) - pow_1;
-    const double rho = rho_inf - REAL(2.0) * step * pow_1 / difference_4;
-    const double product_12 = (rho_inf - REAL(4.0)) * (rho_inf - REAL(2.0)) * rho;
-    const double root = od_sqrt((rho - REAL(4.0)) * (rho - REAL(2.0)) * rho_inf / product_12);
-    const double rectifier = od_where(rho > rho_threshold, root, REAL(0.0));
+    const double one_minus_beta2 = REAL(1.0) - beta2;
+    const double rho_inf = REAL(2.0) / one_minus_beta2 - REAL(1.0);
+    const double beta2_to_step = od_pow(beta2, step);
+    const double one_minus_beta2_to_step = REAL(1.0) - beta2_to_step;
+    const double rho = rho_inf - REAL(2.0) * step * beta2_to_step / one_minus_beta2_to_step;
+    const double product = (rho_inf - REAL(4.0)) * (rho_inf - REAL(2.0)) * rho;
+    const double sqrt = od_sqrt((rho - REAL(4.0)) * (rho - REAL(2.0)) * rho_inf / product);
+    const double rectifier = od_where(rho > rho_threshold, sqrt, REAL(0.0));
     if (IF_DECOUPLED_WEIGHT_DECAY) member.slots[1] = REAL(1.0) - lr * weight_decay;
     if (!IF_DECOUPLED_WEIGHT_DECAY) member.slots[2] = weight_decay == REAL(0.0);
     member.slots[3] = REAL(1.0) - beta1;
-    member.slots[4] = difference_2;
+    member.slots[4] = one_minus_beta2;
     member.slots[5] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
     member.slots[6] = rectifier;
     member.slots[7] = rectifier > REAL(0.0);
-    member.slots[8] = REAL(1.0) / difference_4;
+    member.slots[8] = REAL(1.0) / one_minus_beta2_to_step;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
@@ -75,41 +75,40 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta1 = member.numbers[8];
     const real beta2 = member.numbers[10];
     const real difference = member.slots[1];
-    const int condition_11 = member.slots[2] != 0;
-    const real difference_1 = member.slots[3];
-    const real difference_2 = member.slots[4];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real one_minus_beta1 = member.slots[3];
+    const real one_minus_beta2 = member.slots[4];
     const real quotient = member.slots[5];
     const real rectifier = member.slots[6];
-    const int condition_13 = member.slots[7] != 0;
-    const real quotient_4 = member.slots[8];
+    const int rectifier_above_0 = member.slots[7] != 0;
+    const real quotient_1 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real p_1 = p * difference;
-                const real g_1 = od_where(condition_11, g, g + weight_decay * p);
-                const real p_2 = IF_DECOUPLED_WEIGHT_DECAY ? p_1 : p;
-                const real g_2 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_1;
-                const real exp_avg_1 = beta1 * exp_avg + difference_1 * g_2;
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_2 * (g_2 * g_2);
-                const real update = exp_avg_1 * quotient;
-                const real update_1 = rectifier * update / (od_sqrt(exp_avg_sq_1 * quotient_4) + eps);
-                const real update_2 = od_where(condition_13, update_1, update);
-                const real p_3 = p_2 - lr * update_2;
-                od_parameter_at[i] = p_3;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real p_1 = IF_DECOUPLED_WEIGHT_DECAY ? p * difference : p;
+                const real g_1 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_2;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
+                const real update = new_exp_avg * quotient;
+                const real update_2 = rectifier * update / (od_sqrt(new_exp_avg_sq * quotient_1) + eps);
+                const real update_1 = od_where(rectifier_above_0, update_2, update);
+                const real new_p = p_1 - lr * update_1;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

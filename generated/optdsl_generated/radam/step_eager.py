@@ -45,32 +45,22 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    decoupled_weight_decay = values["decoupled_weight_decay"]
     return Variant(
-        decoupled_weight_decay=bool(decoupled_weight_decay),
+        decoupled_weight_decay=bool(values["decoupled_weight_decay"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    rho_threshold = values["rho_threshold"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        rho_threshold >= 4.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["rho_threshold"] >= 4.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -87,28 +77,23 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     rho_threshold = frame.values["rho_threshold"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.decoupled_weight_decay:
-        p_1 = p * (1.0 - lr * weight_decay)
-    if not variant.decoupled_weight_decay:
-        g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    p_2 = p_1 if variant.decoupled_weight_decay else p
-    g_2 = g if variant.decoupled_weight_decay else g_1
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g_2
-    difference_2 = 1.0 - beta2
-    exp_avg_sq_1 = beta2 * exp_avg_sq + difference_2 * (g_2 * g_2)
-    update = exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step))
-    rho_inf = ops.div(2.0, difference_2) - 1.0
-    pow_1 = ops.pow(beta2, step)
-    difference_4 = 1.0 - pow_1
-    rho = rho_inf - ops.div(2.0 * step * pow_1, difference_4)
-    product_12 = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
-    root = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product_12))
-    rectifier = ops.where(rho > rho_threshold, root, 0.0)
-    sum_1 = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, difference_4)) + eps
-    update_1 = ops.div(rectifier * update, sum_1)
-    update_2 = ops.where(rectifier > 0.0, update_1, update)
-    p_3 = p_2 - lr * update_2
-    frame.new_parameter = p_3
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    one_minus_beta2 = 1.0 - beta2
+    new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1)
+    update = new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step))
+    rho_inf = ops.div(2.0, one_minus_beta2) - 1.0
+    beta2_to_step = ops.pow(beta2, step)
+    one_minus_beta2_to_step = 1.0 - beta2_to_step
+    rho = rho_inf - ops.div(2.0 * step * beta2_to_step, one_minus_beta2_to_step)
+    product = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
+    sqrt = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product))
+    rectifier = ops.where(rho > rho_threshold, sqrt, 0.0)
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps
+    update_1 = ops.where(rectifier > 0.0, ops.div(rectifier * update, sqrt_plus_eps), update)
+    new_p = p_1 - lr * update_1
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

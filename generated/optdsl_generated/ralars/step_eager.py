@@ -39,64 +39,37 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     force_adaptive_momentum: bool
-    scale_clip_0_is_none: bool
-    scale_clip_1_is_none: bool
     scale_clip_is_none: bool
     scale_clip_is_tuple: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    force_adaptive_momentum = values["force_adaptive_momentum"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_0_is_none = values["scale_clip_0_is_none"]
-    scale_clip_1_is_none = values["scale_clip_1_is_none"]
     return Variant(
-        force_adaptive_momentum=bool(force_adaptive_momentum),
-        scale_clip_0_is_none=bool(scale_clip_0_is_none),
-        scale_clip_1_is_none=bool(scale_clip_1_is_none),
-        scale_clip_is_none=bool(scale_clip_is_none),
-        scale_clip_is_tuple=bool(scale_clip_is_tuple),
+        force_adaptive_momentum=bool(values["force_adaptive_momentum"]),
+        scale_clip_is_none=bool(values["scale_clip_is_none"]),
+        scale_clip_is_tuple=bool(values["scale_clip_is_tuple"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    scale_clip_is_none = values["scale_clip_is_none"]
-    scale_clip_is_tuple = values["scale_clip_is_tuple"]
-    scale_clip_length = values["scale_clip_length"]
-    scale_clip_0_is_number = values["scale_clip_0_is_number"]
-    scale_clip_0 = values["scale_clip_0"]
-    scale_clip_1_is_number = values["scale_clip_1_is_number"]
-    scale_clip_1 = values["scale_clip_1"]
-    scale_clip_is_number = values["scale_clip_is_number"]
-    scale_clip = values["scale_clip"]
-    condition_14 = not scale_clip_is_none and scale_clip_is_tuple
-    condition_17 = not scale_clip_is_tuple or scale_clip_is_none
+    not_scale_clip_is_tuple = not values["scale_clip_is_tuple"]
+    condition = values["scale_clip_is_tuple"] or values["scale_clip_is_none"]
+    condition_1 = (10.0 if values["scale_clip_is_none"] else values["scale_clip"]) >= 0.0
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        condition_17 or scale_clip_length == 2.0,
-        condition_17 or scale_clip_length >= 1.0,
-        condition_17 or scale_clip_length >= 2.0,
-        condition_17 or scale_clip_0_is_number,
-        condition_17 or scale_clip_1_is_number,
-        condition_17 or (0.0 <= scale_clip_0 and scale_clip_0 <= scale_clip_1),
-        condition_14 or scale_clip_is_none or scale_clip_is_number,
-        condition_14 or ops.where(scale_clip_is_none, 10.0, scale_clip) >= 0.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        not_scale_clip_is_tuple or values["scale_clip_length"] == 2.0,
+        not_scale_clip_is_tuple or values["scale_clip_0_is_number"],
+        not_scale_clip_is_tuple or values["scale_clip_1_is_number"],
+        not_scale_clip_is_tuple or 0.0 <= values["scale_clip_0"] <= values["scale_clip_1"],
+        condition or values["scale_clip_is_number"],
+        values["scale_clip_is_tuple"] or condition_1,
     ]
 
 
@@ -112,53 +85,41 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if not variant.scale_clip_0_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        scale_clip_0 = frame.values["scale_clip_0"]
-    if not variant.scale_clip_1_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        scale_clip_1 = frame.values["scale_clip_1"]
-    if not variant.scale_clip_is_none and not variant.scale_clip_is_tuple:
-        scale_clip = frame.values["scale_clip"]
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    difference_1 = 1.0 - beta2
-    exp_avg_sq_1 = beta2 * exp_avg_sq + difference_1 * (g * g)
-    update = exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step))
-    rho_inf = ops.div(2.0, difference_1) - 1.0
-    pow_1 = ops.pow(beta2, step)
-    difference_3 = 1.0 - pow_1
-    rho = rho_inf - ops.div(2.0 * step * pow_1, difference_3)
-    product_10 = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
-    root = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product_10))
-    rectifier = ops.where(rho > 4.0, root, 0.0)
-    condition_11 = rectifier > 0.0
-    sum = ops.sqrt(exp_avg_sq_1 * ops.div(1.0, difference_3)) + eps
-    update_1 = ops.div(ops.where(condition_11, rectifier, 1.0) * update, sum)
-    choice_1 = update_1 if variant.force_adaptive_momentum else update
-    update_2 = ops.where(condition_11, update_1, choice_1)
+    scale_clip_0 = frame.values["scale_clip_0"]
+    scale_clip_1 = frame.values["scale_clip_1"]
+    scale_clip = frame.values["scale_clip"]
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    one_minus_beta2 = 1.0 - beta2
+    new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
+    update = new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step))
+    rho_inf = ops.div(2.0, one_minus_beta2) - 1.0
+    beta2_to_step = ops.pow(beta2, step)
+    one_minus_beta2_to_step = 1.0 - beta2_to_step
+    rho = rho_inf - ops.div(2.0 * step * beta2_to_step, one_minus_beta2_to_step)
+    product = (rho_inf - 4.0) * (rho_inf - 2.0) * rho
+    sqrt = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, product))
+    rectifier = ops.where(rho > 4.0, sqrt, 0.0)
+    rectifier_above_0 = rectifier > 0.0
+    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps
+    update_1 = ops.div(ops.where(rectifier_above_0, rectifier, 1.0) * update, sqrt_plus_eps)
+    choice = update_1 if variant.force_adaptive_momentum else update
+    update_2 = ops.where(rectifier_above_0, update_1, choice)
     update_3 = ops.where(weight_decay == 0.0, update_2, update_2 + weight_decay * p)
-    frame.values["reduced"] = ops.sum(p * p, None)
-    frame.values["reduced_1"] = ops.sum(update_3 * update_3, None)
+    frame.values["sum_p_squared"] = ops.sum(p * p, None)
+    frame.values["sum_update_squared"] = ops.sum(update_3 * update_3, None)
     yield
-    reduced = frame.values["reduced"]
-    reduced_1 = frame.values["reduced_1"]
-    root_2 = ops.sqrt(reduced)
-    root_3 = ops.sqrt(reduced_1)
-    if not variant.scale_clip_0_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        maximum = ops.maximum(root_2, scale_clip_0)
-    if not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        choice_2 = root_2 if variant.scale_clip_0_is_none else maximum
-    if not variant.scale_clip_1_is_none and not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        minimum = ops.minimum(choice_2, scale_clip_1)
-    if not variant.scale_clip_is_none and variant.scale_clip_is_tuple:
-        weight_norm = choice_2 if variant.scale_clip_1_is_none else minimum
-    if variant.scale_clip_is_none or not variant.scale_clip_is_tuple:
-        weight_norm_1 = ops.minimum(root_2, 10.0 if variant.scale_clip_is_none else scale_clip)
-    if not variant.scale_clip_is_none:
-        choice_4 = weight_norm if variant.scale_clip_is_tuple else weight_norm_1
-    weight_norm_2 = weight_norm_1 if variant.scale_clip_is_none else choice_4
-    condition_35 = ops.either(weight_norm_2 == 0.0, root_3 == 0.0)
-    product_17 = lr * ops.where(condition_35, 1.0, ops.div(weight_norm_2, root_3)) * update_3
-    p_1 = p - product_17
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    sum_p_squared = frame.values["sum_p_squared"]
+    sum_update_squared = frame.values["sum_update_squared"]
+    norm_p = ops.sqrt(sum_p_squared)
+    norm_update = ops.sqrt(sum_update_squared)
+    if variant.scale_clip_is_tuple:
+        weight_norm = ops.minimum(ops.maximum(norm_p, scale_clip_0), scale_clip_1)
+    else:
+        weight_norm = ops.minimum(norm_p, 10.0 if variant.scale_clip_is_none else scale_clip)
+    condition_2 = ops.either(weight_norm == 0.0, norm_update == 0.0)
+    product_1 = lr * ops.where(condition_2, 1.0, ops.div(weight_norm, norm_update)) * update_3
+    new_p = p - product_1
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -112,12 +112,7 @@ def sweep_0_elements(
 
 
 @ops.kernel
-def scalars_1(
-    tables,
-    LAYOUT: tl.constexpr,
-    IF_NOT_SCALE_CLIP_IS_NONE_AND_SCALE: tl.constexpr,
-    IF_SCALE_CLIP_IS_NONE: tl.constexpr,
-):
+def scalars_1(tables, LAYOUT: tl.constexpr, IF_SCALE_CLIP_IS_NONE: tl.constexpr, IF_SCALE_CLIP_IS_TUPLE: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
     lr = ops.number(block, 3)
@@ -126,10 +121,10 @@ def scalars_1(
     beta2 = ops.number(block, 9)
     sum_p_squared = ops.slot(block, 8)
     sum_update_squared = ops.slot(block, 9)
-    if IF_NOT_SCALE_CLIP_IS_NONE_AND_SCALE:
+    if IF_SCALE_CLIP_IS_TUPLE:
         scale_clip_0 = ops.number(block, 16)
         scale_clip_1 = ops.number(block, 18)
-    if not IF_SCALE_CLIP_IS_NONE and not IF_NOT_SCALE_CLIP_IS_NONE_AND_SCALE:
+    if not IF_SCALE_CLIP_IS_NONE and not IF_SCALE_CLIP_IS_TUPLE:
         scale_clip = ops.number(block, 19)
     one_minus_beta2 = 1.0 - beta2
     rho_inf = ops.div(ops.real(block, 2.0), one_minus_beta2) - 1.0
@@ -142,12 +137,11 @@ def scalars_1(
     rectifier_above_0 = rectifier > 0.0
     norm_p = ops.sqrt(sum_p_squared)
     norm_update = ops.sqrt(sum_update_squared)
-    if IF_NOT_SCALE_CLIP_IS_NONE_AND_SCALE:
+    if IF_SCALE_CLIP_IS_TUPLE:
         weight_norm_1 = ops.minimum(ops.maximum(norm_p, scale_clip_0), scale_clip_1)
     else:
         choice_2 = ops.real(block, 10.0) if IF_SCALE_CLIP_IS_NONE else scale_clip
-        weight_norm_2 = ops.minimum(norm_p, choice_2)
-    weight_norm = weight_norm_1 if IF_NOT_SCALE_CLIP_IS_NONE_AND_SCALE else weight_norm_2
+    weight_norm = weight_norm_1 if IF_SCALE_CLIP_IS_TUPLE else ops.minimum(norm_p, choice_2)
     condition_2 = ops.either(weight_norm == 0.0, norm_update == 0.0)
     weight_norm_over_norm_update = ops.div(weight_norm, norm_update)
     trust_ratio = ops.where(condition_2, ops.real(block, 1.0), weight_norm_over_norm_update)

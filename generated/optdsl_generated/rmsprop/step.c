@@ -42,51 +42,49 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_square_avg, 4, FORMAT_4);
-    OD_TENSOR(od_momentum_buffer, 6, FORMAT_6);
-    OD_TENSOR(od_grad_avg, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_square_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_momentum_buffer_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_grad_avg_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[2];
     const real alpha = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real momentum = member.numbers[6];
-    const int condition_7 = member.slots[1] != 0;
-    const real difference = member.slots[2];
+    const int weight_decay_is_0 = member.slots[1] != 0;
+    const real one_minus_alpha = member.slots[2];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_square_avg_at = od_open(od_square_avg, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, IF_MOMENTUM_GT_0);
-            real *const od_grad_avg_at = od_open(od_grad_avg, span, IF_CENTERED);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_square_avg_at = od_open(od_square_avg_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, IF_MOMENTUM_ABOVE_0);
+            real *const od_grad_avg_at = od_open(od_grad_avg_tensor, span, IF_CENTERED);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real square_avg = od_square_avg_at[i];
-                const real momentum_buffer = IF_MOMENTUM_GT_0 ? od_momentum_buffer_at[i] : 0;
+                const real momentum_buffer = IF_MOMENTUM_ABOVE_0 ? od_momentum_buffer_at[i] : 0;
                 const real grad_avg = IF_CENTERED ? od_grad_avg_at[i] : 0;
-                const real g_1 = od_where(condition_7, g, g + weight_decay * p);
-                const real square_avg_1 = alpha * square_avg + difference * (g_1 * g_1);
-                const real grad_avg_1 = alpha * grad_avg + difference * g_1;
-                const real grad_avg_2 = grad_avg_1;
-                const real maximum = od_maximum(square_avg_1 - grad_avg_2 * grad_avg_2, REAL(0.0));
-                const real update = g_1 / (od_sqrt(IF_CENTERED ? maximum : square_avg_1) + eps);
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1);
+                const real new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1;
+                const real maximum = od_maximum(new_square_avg - new_grad_avg * new_grad_avg, REAL(0.0));
+                const real update = g_1 / (od_sqrt(IF_CENTERED ? maximum : new_square_avg) + eps);
                 const real momentum_buffer_1 = momentum * momentum_buffer + update;
-                const real momentum_buffer_2 = momentum_buffer_1;
-                const real update_1 = IF_MOMENTUM_GT_0 ? momentum_buffer_1 : update;
-                const real p_1 = p - lr * update_1;
-                od_parameter_at[i] = p_1;
-                od_square_avg_at[i] = square_avg_1;
-                if (IF_MOMENTUM_GT_0) od_momentum_buffer_at[i] = momentum_buffer_2;
-                if (IF_CENTERED) od_grad_avg_at[i] = grad_avg_2;
+                const real update_1 = IF_MOMENTUM_ABOVE_0 ? momentum_buffer_1 : update;
+                const real new_p = p - lr * update_1;
+                od_parameter_at[i] = new_p;
+                od_square_avg_at[i] = new_square_avg;
+                if (IF_MOMENTUM_ABOVE_0) od_momentum_buffer_at[i] = momentum_buffer_1;
+                if (IF_CENTERED) od_grad_avg_at[i] = new_grad_avg;
             }
-            od_close(od_parameter, span);
-            od_close(od_square_avg, span);
-            if (IF_MOMENTUM_GT_0) od_close(od_momentum_buffer, span);
-            if (IF_CENTERED) od_close(od_grad_avg, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_square_avg_tensor, span);
+            if (IF_MOMENTUM_ABOVE_0) od_close(od_momentum_buffer_tensor, span);
+            if (IF_CENTERED) od_close(od_grad_avg_tensor, span);
         }
     }
 }

@@ -38,30 +38,23 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     centered: bool
-    momentum_gt_0: bool
+    momentum_above_0: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    momentum = values["momentum"]
-    centered = values["centered"]
     return Variant(
-        centered=bool(centered),
-        momentum_gt_0=bool(momentum > 0.0),
+        centered=bool(values["centered"]),
+        momentum_above_0=bool(values["momentum"] > 0.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    alpha = values["alpha"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    momentum = values["momentum"]
     return [
-        lr >= 0.0,
-        0.0 <= alpha and alpha <= 1.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        momentum >= 0.0,
+        values["lr"] >= 0.0,
+        0.0 <= values["alpha"] <= 1.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["momentum"] >= 0.0,
     ]
 
 
@@ -70,7 +63,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     square_avg = frame.state["square_avg"]
-    if variant.momentum_gt_0:
+    if variant.momentum_above_0:
         momentum_buffer = frame.state["momentum_buffer"]
     if variant.centered:
         grad_avg = frame.state["grad_avg"]
@@ -78,25 +71,22 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     alpha = frame.values["alpha"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
-    if variant.momentum_gt_0:
-        momentum = frame.values["momentum"]
+    momentum = frame.values["momentum"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    difference = 1.0 - alpha
-    square_avg_1 = alpha * square_avg + difference * (g_1 * g_1)
+    one_minus_alpha = 1.0 - alpha
+    new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1)
     if variant.centered:
-        grad_avg_1 = alpha * grad_avg + difference * g_1
-        grad_avg_2 = grad_avg_1
-        maximum = ops.maximum(square_avg_1 - grad_avg_2 * grad_avg_2, 0.0)
-    update = ops.div(g_1, ops.sqrt(maximum if variant.centered else square_avg_1) + eps)
-    if variant.momentum_gt_0:
+        new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1
+    choice = ops.maximum(new_square_avg - new_grad_avg * new_grad_avg, 0.0) if variant.centered else new_square_avg
+    update = ops.div(g_1, ops.sqrt(choice) + eps)
+    if variant.momentum_above_0:
         momentum_buffer_1 = momentum * momentum_buffer + update
-        momentum_buffer_2 = momentum_buffer_1
-    update_1 = momentum_buffer_1 if variant.momentum_gt_0 else update
-    p_1 = p - lr * update_1
-    frame.new_parameter = p_1
-    frame.new["square_avg"] = square_avg_1
-    if variant.momentum_gt_0:
-        frame.new["momentum_buffer"] = momentum_buffer_2
+    update_1 = momentum_buffer_1 if variant.momentum_above_0 else update
+    new_p = p - lr * update_1
+    frame.new_parameter = new_p
+    frame.new["square_avg"] = new_square_avg
+    if variant.momentum_above_0:
+        frame.new["momentum_buffer"] = momentum_buffer_1
     if variant.centered:
-        frame.new["grad_avg"] = grad_avg_2
+        frame.new["grad_avg"] = new_grad_avg
     yield

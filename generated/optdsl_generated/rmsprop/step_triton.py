@@ -94,12 +94,11 @@ def sweep_0_elements(
                 update = ops.div(g_1, ops.sqrt(maximum if IF_CENTERED else new_square_avg) + eps)
                 if IF_MOMENTUM_ABOVE_0:
                     momentum_buffer_1 = momentum * momentum_buffer + update
-                    new_momentum_buffer = momentum_buffer_1
                 update_1 = momentum_buffer_1 if IF_MOMENTUM_ABOVE_0 else update
                 new_p = p - lr * update_1
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, square_avg__at, FORMAT_4, aligned, new_square_avg)
                 if IF_MOMENTUM_ABOVE_0:
-                    ops.store(block, span, momentum_buffer__at, FORMAT_6, aligned, new_momentum_buffer)
+                    ops.store(block, span, momentum_buffer__at, FORMAT_6, aligned, momentum_buffer_1)
                 if IF_CENTERED:
                     ops.store(block, span, grad_avg__at, FORMAT_8, aligned, new_grad_avg)

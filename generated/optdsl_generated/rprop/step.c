@@ -11,11 +11,12 @@
 //         step_sizes: tuple[float, float] = (1e-6, 50.0),
 //     ) -> None:
 //         shrink, grow = etas
-//         assert lr >= 0 and 0 < shrink < 1 < grow
+//         smallest, largest = step_sizes
+//         assert lr >= 0 and 0 < shrink < 1 < grow and 0 <= smallest <= largest
 //
 //         trend = g * prev
 //         factor = where(trend > 0, grow, where(trend < 0, shrink, 1.0))
-//         step_size = clamp((lr if is_new(step_size) else step_size) * factor, *step_sizes)
+//         step_size = clamp((lr if is_new(step_size) else step_size) * factor, smallest, largest)
 //         prev = where(trend < 0, 0.0, g)
 //         p = p - step_size * sign(prev)
 //
@@ -31,43 +32,43 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_prev, 4, FORMAT_4);
-    OD_TENSOR(od_step_size, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_prev_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_step_size_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
-    const real lr = member.numbers[3];
-    const real shrink = member.numbers[5];
-    const real grow = member.numbers[7];
+    const real lr = member.numbers[4];
+    const real shrink = member.numbers[6];
+    const real grow = member.numbers[8];
+    const real smallest = member.numbers[10];
+    const real largest = member.numbers[12];
     const int step_size_is_new = member.slots[1] != 0;
-    const real step_sizes_0 = member.numbers[11];
-    const real step_sizes_1 = member.numbers[14];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_prev_at = od_open(od_prev, span, 1);
-            real *const od_step_size_at = od_open(od_step_size, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_prev_at = od_open(od_prev_tensor, span, 1);
+            real *const od_step_size_at = od_open(od_step_size_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real prev = od_prev_at[i];
                 const real step_size = od_step_size_at[i];
                 const real trend = g * prev;
-                const int condition_8 = trend < REAL(0.0);
-                const real choice_2 = od_where(trend > REAL(0.0), grow, od_where(condition_8, shrink, REAL(1.0)));
-                const real product = od_where(step_size_is_new, lr, step_size) * choice_2;
-                const real choice_3 = IF_STEP_SIZES_0_IS_NONE ? product : od_maximum(product, step_sizes_0);
-                const real step_size_1 = IF_STEP_SIZES_1_IS_NONE ? choice_3 : od_minimum(choice_3, step_sizes_1);
-                const real prev_1 = od_where(condition_8, REAL(0.0), g);
-                const real p_1 = p - step_size_1 * od_sign(prev_1);
-                od_parameter_at[i] = p_1;
-                od_prev_at[i] = prev_1;
-                od_step_size_at[i] = step_size_1;
+                const int trend_below_0 = trend < REAL(0.0);
+                const real choice_1 = od_where(step_size_is_new, lr, step_size);
+                const real choice = od_where(trend_below_0, shrink, REAL(1.0));
+                const real maximum = od_maximum(choice_1 * od_where(trend > REAL(0.0), grow, choice), smallest);
+                const real new_step_size = od_minimum(maximum, largest);
+                const real new_prev = od_where(trend_below_0, REAL(0.0), g);
+                const real new_p = p - new_step_size * od_sign(new_prev);
+                od_parameter_at[i] = new_p;
+                od_prev_at[i] = new_prev;
+                od_step_size_at[i] = new_step_size;
             }
-            od_close(od_parameter, span);
-            od_close(od_prev, span);
-            od_close(od_step_size, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_prev_tensor, span);
+            od_close(od_step_size_tensor, span);
         }
     }
 }

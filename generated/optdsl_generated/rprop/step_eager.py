@@ -12,11 +12,12 @@
 #         step_sizes: tuple[float, float] = (1e-6, 50.0),
 #     ) -> None:
 #         shrink, grow = etas
-#         assert lr >= 0 and 0 < shrink < 1 < grow
+#         smallest, largest = step_sizes
+#         assert lr >= 0 and 0 < shrink < 1 < grow and 0 <= smallest <= largest
 #
 #         trend = g * prev
 #         factor = where(trend > 0, grow, where(trend < 0, shrink, 1.0))
-#         step_size = clamp((lr if is_new(step_size) else step_size) * factor, *step_sizes)
+#         step_size = clamp((lr if is_new(step_size) else step_size) * factor, smallest, largest)
 #         prev = where(trend < 0, 0.0, g)
 #         p = p - step_size * sign(prev)
 
@@ -30,40 +31,22 @@ from optdsl.runtime.eager import ops
 class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
-    step_sizes_0_is_none: bool
-    step_sizes_1_is_none: bool
-
 
 def variant_of(values: runtime.Values) -> Variant:
-    step_sizes_0_is_none = values["step_sizes_0_is_none"]
-    step_sizes_1_is_none = values["step_sizes_1_is_none"]
-    return Variant(
-        step_sizes_0_is_none=bool(step_sizes_0_is_none),
-        step_sizes_1_is_none=bool(step_sizes_1_is_none),
-    )
+    return Variant()
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    etas_length = values["etas_length"]
-    lr = values["lr"]
-    etas_0_is_number = values["etas_0_is_number"]
-    shrink = values["shrink"]
-    etas_1_is_number = values["etas_1_is_number"]
-    grow = values["grow"]
-    step_sizes_length = values["step_sizes_length"]
-    step_sizes_0_is_none = values["step_sizes_0_is_none"]
-    step_sizes_0_is_number = values["step_sizes_0_is_number"]
-    step_sizes_1_is_none = values["step_sizes_1_is_none"]
-    step_sizes_1_is_number = values["step_sizes_1_is_number"]
     return [
-        etas_length == 2.0,
-        lr >= 0.0,
-        etas_0_is_number,
-        etas_1_is_number,
-        0.0 < shrink and shrink < 1.0 and 1.0 < grow,
-        step_sizes_length == 2.0,
-        step_sizes_0_is_none or step_sizes_0_is_number,
-        step_sizes_1_is_none or step_sizes_1_is_number,
+        values["etas_length"] == 2.0,
+        values["step_sizes_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["etas_0_is_number"],
+        values["etas_1_is_number"],
+        0.0 < values["shrink"] < 1.0 and values["grow"] > 1.0,
+        values["step_sizes_0_is_number"],
+        values["step_sizes_1_is_number"],
+        0.0 <= values["smallest"] <= values["largest"],
     ]
 
 
@@ -76,25 +59,18 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lr = frame.values["lr"]
     shrink = frame.values["shrink"]
     grow = frame.values["grow"]
+    smallest = frame.values["smallest"]
+    largest = frame.values["largest"]
     step_size_is_new = frame.values["step_size_is_new"]
-    if not variant.step_sizes_0_is_none:
-        step_sizes_0 = frame.values["step_sizes_0"]
-    if not variant.step_sizes_1_is_none:
-        step_sizes_1 = frame.values["step_sizes_1"]
     trend = g * prev
-    condition_8 = trend < 0.0
-    choice = ops.where(step_size_is_new, frame.spread(lr, "elements"), step_size)
-    choice_1 = ops.where(condition_8, frame.spread(shrink, "elements"), frame.spread(1.0, "elements"))
-    product = choice * ops.where(trend > 0.0, frame.spread(grow, "elements"), choice_1)
-    if not variant.step_sizes_0_is_none:
-        maximum = ops.maximum(product, step_sizes_0)
-    choice_3 = product if variant.step_sizes_0_is_none else maximum
-    if not variant.step_sizes_1_is_none:
-        minimum = ops.minimum(choice_3, step_sizes_1)
-    step_size_1 = choice_3 if variant.step_sizes_1_is_none else minimum
-    prev_1 = ops.where(condition_8, frame.spread(0.0, "elements"), g)
-    p_1 = p - step_size_1 * ops.sign(prev_1)
-    frame.new_parameter = p_1
-    frame.new["prev"] = prev_1
-    frame.new["step_size"] = step_size_1
+    trend_below_0 = trend < 0.0
+    choice_1 = ops.where(step_size_is_new, frame.spread(lr, "elements"), step_size)
+    choice = ops.where(trend_below_0, frame.spread(shrink, "elements"), frame.spread(1.0, "elements"))
+    product = choice_1 * ops.where(trend > 0.0, frame.spread(grow, "elements"), choice)
+    new_step_size = ops.minimum(ops.maximum(product, smallest), largest)
+    new_prev = ops.where(trend_below_0, frame.spread(0.0, "elements"), g)
+    new_p = p - new_step_size * ops.sign(new_prev)
+    frame.new_parameter = new_p
+    frame.new["prev"] = new_prev
+    frame.new["step_size"] = new_step_size
     yield

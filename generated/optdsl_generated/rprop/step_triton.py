@@ -11,11 +11,12 @@
 #         step_sizes: tuple[float, float] = (1e-6, 50.0),
 #     ) -> None:
 #         shrink, grow = etas
-#         assert lr >= 0 and 0 < shrink < 1 < grow
+#         smallest, largest = step_sizes
+#         assert lr >= 0 and 0 < shrink < 1 < grow and 0 <= smallest <= largest
 #
 #         trend = g * prev
 #         factor = where(trend > 0, grow, where(trend < 0, shrink, 1.0))
-#         step_size = clamp((lr if is_new(step_size) else step_size) * factor, *step_sizes)
+#         step_size = clamp((lr if is_new(step_size) else step_size) * factor, smallest, largest)
 #         prev = where(trend < 0, 0.0, g)
 #         p = p - step_size * sign(prev)
 #
@@ -42,8 +43,6 @@ def sweep_0_elements(
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
-    IF_STEP_SIZES_0_IS_NONE: tl.constexpr,
-    IF_STEP_SIZES_1_IS_NONE: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
@@ -51,14 +50,12 @@ def sweep_0_elements(
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     prev__at = ops.tensor(block, 4, FORMAT_4)
     step_size__at = ops.tensor(block, 6, FORMAT_6)
-    lr = ops.number(block, 3)
-    shrink = ops.number(block, 5)
-    grow = ops.number(block, 7)
+    lr = ops.number(block, 4)
+    shrink = ops.number(block, 6)
+    grow = ops.number(block, 8)
+    smallest = ops.number(block, 10)
+    largest = ops.number(block, 12)
     step_size_is_new = ops.slot(block, 1) != 0
-    if not IF_STEP_SIZES_0_IS_NONE:
-        step_sizes_0 = ops.number(block, 11)
-    if not IF_STEP_SIZES_1_IS_NONE:
-        step_sizes_1 = ops.number(block, 14)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
             for col in range(0, ops.width(block, aligned), LAYOUT.cols):
@@ -71,9 +68,8 @@ def sweep_0_elements(
                 trend_below_0 = trend < 0.0
                 choice_1 = ops.where(step_size_is_new, lr, step_size)
                 choice = ops.where(trend_below_0, shrink, ops.real(block, 1.0))
-                product = choice_1 * ops.where(trend > 0.0, grow, choice)
-                choice_2 = product if IF_STEP_SIZES_0_IS_NONE else ops.maximum(product, step_sizes_0)
-                new_step_size = choice_2 if IF_STEP_SIZES_1_IS_NONE else ops.minimum(choice_2, step_sizes_1)
+                maximum = ops.maximum(choice_1 * ops.where(trend > 0.0, grow, choice), smallest)
+                new_step_size = ops.minimum(maximum, largest)
                 new_prev = ops.where(trend_below_0, ops.real(block, 0.0), g)
                 new_p = p - new_step_size * ops.sign(new_prev)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)

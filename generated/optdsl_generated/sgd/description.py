@@ -30,17 +30,16 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("momentum >= 0 must hold", ("momentum",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("momentum >= 0 must hold", ("momentum",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
                 runtime.Check(
                     "not nesterov or (momentum > 0 and dampening == 0) must hold",
                     ("momentum", "nesterov", "dampening"),
-                    False,
-                    True,
+                    is_assertion=True,
                 ),
             ),
-            mentions={"momentum_buffer": lambda v: not v.momentum_eq_0},
+            mentions={"momentum_buffer": lambda v: not v.momentum_is_0},
             reads_step=runtime.never,
             needs_axes=runtime.never,
             numbers={
@@ -50,7 +49,11 @@ RULE = runtime.Rule(
                 "nesterov": runtime.Question("nesterov", (), "truth"),
                 "dampening": runtime.Question("dampening"),
             },
-            slots={"condition_8": None, "momentum_buffer_is_new": runtime.IsNew("momentum_buffer"), "difference": None},
+            slots={
+                "weight_decay_is_0": None,
+                "momentum_buffer_is_new": runtime.IsNew("momentum_buffer"),
+                "one_minus_dampening": None,
+            },
             scratch={},
             stages=(
                 runtime.Stage(
@@ -62,9 +65,9 @@ RULE = runtime.Rule(
                             loads={
                                 "p": runtime.always,
                                 "g": runtime.always,
-                                "momentum_buffer": lambda v: not v.momentum_eq_0,
+                                "momentum_buffer": lambda v: not v.momentum_is_0,
                             },
-                            stores={"p": runtime.always, "momentum_buffer": lambda v: not v.momentum_eq_0},
+                            stores={"p": runtime.always, "momentum_buffer": lambda v: not v.momentum_is_0},
                         ),
                     ),
                 ),

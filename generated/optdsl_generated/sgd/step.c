@@ -29,44 +29,43 @@ static void od_scalars_0(const od_member member) {
     const double weight_decay = member.numbers[4];
     const double dampening = member.numbers[6];
     member.slots[1] = weight_decay == REAL(0.0);
-    if (!IF_MOMENTUM_EQ_0) member.slots[3] = REAL(1.0) - dampening;
+    if (!IF_MOMENTUM_IS_0) member.slots[3] = REAL(1.0) - dampening;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer, 4, FORMAT_4);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[2];
     const real momentum = member.numbers[3];
     const real weight_decay = member.numbers[4];
-    const int condition_8 = member.slots[1] != 0;
+    const int weight_decay_is_0 = member.slots[1] != 0;
     const int momentum_buffer_is_new = member.slots[2] != 0;
-    const real difference = member.slots[3];
+    const real one_minus_dampening = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer, span, !IF_MOMENTUM_EQ_0);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = !IF_MOMENTUM_EQ_0 ? od_momentum_buffer_at[i] : 0;
-                const real g_1 = od_where(condition_8, g, g + weight_decay * p);
-                const real sum_1 = momentum * momentum_buffer + difference * g_1;
-                const real momentum_buffer_1 = od_where(momentum_buffer_is_new, g_1, sum_1);
-                const real g_2 = IF_NESTEROV ? g_1 + momentum * momentum_buffer_1 : momentum_buffer_1;
-                const real momentum_buffer_2 = momentum_buffer_1;
-                const real g_3 = IF_MOMENTUM_EQ_0 ? g_1 : g_2;
-                const real p_1 = p - lr * g_3;
-                od_parameter_at[i] = p_1;
-                if (!IF_MOMENTUM_EQ_0) od_momentum_buffer_at[i] = momentum_buffer_2;
+                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_momentum_buffer_at[i] : 0;
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real added = momentum * momentum_buffer + one_minus_dampening * g_1;
+                const real momentum_buffer_1 = od_where(momentum_buffer_is_new, g_1, added);
+                const real g_3 = IF_NESTEROV ? g_1 + momentum * momentum_buffer_1 : momentum_buffer_1;
+                const real g_2 = IF_MOMENTUM_IS_0 ? g_1 : g_3;
+                const real new_p = p - lr * g_2;
+                od_parameter_at[i] = new_p;
+                if (!IF_MOMENTUM_IS_0) od_momentum_buffer_at[i] = momentum_buffer_1;
             }
-            od_close(od_parameter, span);
-            if (!IF_MOMENTUM_EQ_0) od_close(od_momentum_buffer, span);
+            od_close(od_parameter_tensor, span);
+            if (!IF_MOMENTUM_IS_0) od_close(od_momentum_buffer_tensor, span);
         }
     }
 }

@@ -32,29 +32,22 @@ class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
     nesterov: bool
-    momentum_eq_0: bool
+    momentum_is_0: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    momentum = values["momentum"]
-    nesterov = values["nesterov"]
     return Variant(
-        nesterov=bool(nesterov),
-        momentum_eq_0=bool(momentum == 0.0),
+        nesterov=bool(values["nesterov"]),
+        momentum_is_0=bool(values["momentum"] == 0.0),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    momentum = values["momentum"]
-    weight_decay = values["weight_decay"]
-    nesterov = values["nesterov"]
-    dampening = values["dampening"]
     return [
-        lr >= 0.0,
-        momentum >= 0.0,
-        weight_decay >= 0.0,
-        not nesterov or (momentum > 0.0 and dampening == 0.0),
+        values["lr"] >= 0.0,
+        values["momentum"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        not values["nesterov"] or (values["momentum"] > 0.0 and values["dampening"] == 0.0),
     ]
 
 
@@ -62,27 +55,24 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     """New values for one parameter. Each `yield` ends a stage, and the runtime completes what was handed over."""
     p = frame.parameter
     g = frame.gradient
-    if not variant.momentum_eq_0:
+    if not variant.momentum_is_0:
         momentum_buffer = frame.state["momentum_buffer"]
     lr = frame.values["lr"]
-    if not variant.momentum_eq_0:
-        momentum = frame.values["momentum"]
+    momentum = frame.values["momentum"]
     weight_decay = frame.values["weight_decay"]
-    if not variant.momentum_eq_0:
-        dampening = frame.values["dampening"]
+    dampening = frame.values["dampening"]
+    if not variant.momentum_is_0:
         momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    if not variant.momentum_eq_0:
-        sum_1 = momentum * momentum_buffer + (1.0 - dampening) * g_1
-        momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_1, sum_1)
-    if variant.nesterov and not variant.momentum_eq_0:
-        sum_2 = g_1 + momentum * momentum_buffer_1
-    if not variant.momentum_eq_0:
-        g_2 = sum_2 if variant.nesterov else momentum_buffer_1
-        momentum_buffer_2 = momentum_buffer_1
-    g_3 = g_1 if variant.momentum_eq_0 else g_2
-    p_1 = p - lr * g_3
-    frame.new_parameter = p_1
-    if not variant.momentum_eq_0:
-        frame.new["momentum_buffer"] = momentum_buffer_2
+    if not variant.momentum_is_0:
+        added = momentum * momentum_buffer + (1.0 - dampening) * g_1
+        momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_1, added)
+    else:
+        g_2 = g_1
+    if not variant.momentum_is_0:
+        g_2 = g_1 + momentum * momentum_buffer_1 if variant.nesterov else momentum_buffer_1
+    new_p = p - lr * g_2
+    frame.new_parameter = new_p
+    if not variant.momentum_is_0:
+        frame.new["momentum_buffer"] = momentum_buffer_1
     yield

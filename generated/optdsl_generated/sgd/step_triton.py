@@ -78,9 +78,8 @@ def sweep_0_elements(
                     added = momentum * momentum_buffer + one_minus_dampening * g_1
                     momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_1, added)
                     g_3 = g_1 + momentum * momentum_buffer_1 if IF_NESTEROV else momentum_buffer_1
-                    new_momentum_buffer = momentum_buffer_1
                 g_2 = g_1 if IF_MOMENTUM_IS_0 else g_3
                 new_p = p - lr * g_2
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_MOMENTUM_IS_0:
-                    ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
+                    ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, momentum_buffer_1)

@@ -35,10 +35,10 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("0 < momentum < 1 must hold", ("momentum",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
-                runtime.Check("warmup_steps >= 0 must hold", ("warmup_steps",), False, True),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("0 < momentum < 1 must hold", ("momentum",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
+                runtime.Check("warmup_steps >= 0 must hold", ("warmup_steps",), is_assertion=True),
             ),
             mentions={"z": runtime.always, "lr_max": runtime.always, "weight_sum": runtime.always},
             reads_step=runtime.always,
@@ -54,9 +54,9 @@ RULE = runtime.Rule(
             slots={
                 "rate": None,
                 "z_is_new": runtime.IsNew("z"),
-                "condition_7": None,
+                "weight_decay_is_0": None,
                 "share": None,
-                "difference_1": None,
+                "difference": None,
             },
             scratch={},
             stages=(
@@ -88,7 +88,7 @@ RULE = runtime.Rule(
             reads_step=runtime.never,
             needs_axes=runtime.never,
             numbers={"momentum": runtime.Question("momentum")},
-            slots={"difference": None},
+            slots={"one_minus_inverse_momentum": None},
             scratch={},
             stages=(
                 runtime.Stage(
@@ -118,7 +118,7 @@ RULE = runtime.Rule(
             reads_step=runtime.never,
             needs_axes=runtime.never,
             numbers={"momentum": runtime.Question("momentum")},
-            slots={"difference": None},
+            slots={"one_minus_momentum": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -40,15 +40,11 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    lr = values["lr"]
-    momentum = values["momentum"]
-    weight_decay = values["weight_decay"]
-    warmup_steps = values["warmup_steps"]
     return [
-        lr >= 0.0,
-        0.0 < momentum and momentum < 1.0,
-        weight_decay >= 0.0,
-        warmup_steps >= 0.0,
+        values["lr"] >= 0.0,
+        0.0 < values["momentum"] < 1.0,
+        values["weight_decay"] >= 0.0,
+        values["warmup_steps"] >= 0.0,
     ]
 
 
@@ -68,16 +64,17 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_lr_power = frame.values["weight_lr_power"]
     z_is_new = frame.values["z_is_new"]
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
-    lr_max_1 = ops.maximum(lr_max, rate)
-    weight = ops.pow(step, r) * ops.pow(lr_max_1, weight_lr_power)
-    weight_sum_1 = weight_sum + weight
+    new_lr_max = ops.maximum(lr_max, rate)
+    weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
+    new_weight_sum = weight_sum + weight
     choice = ops.where(z_is_new, p, z)
-    product_2 = rate * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    share = ops.where(weight_sum_1 == 0.0, 0.0, ops.div(weight, weight_sum_1))
-    p_1 = ops.lerp(p, choice, share) - (1.0 - momentum * (1.0 - share)) * product_2
-    z_1 = choice - product_2
-    frame.new_parameter = p_1
-    frame.new["z"] = z_1
-    frame.new["lr_max"] = lr_max_1
-    frame.new["weight_sum"] = weight_sum_1
+    rate_times_add_decay_g = rate * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
+    product = (1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
+    new_p = ops.lerp(p, choice, share) - product
+    new_z = choice - rate_times_add_decay_g
+    frame.new_parameter = new_p
+    frame.new["z"] = new_z
+    frame.new["lr_max"] = new_lr_max
+    frame.new["weight_sum"] = new_weight_sum
     yield

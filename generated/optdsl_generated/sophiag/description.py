@@ -30,15 +30,15 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have 2 items", ("betas",), False, False),
-                runtime.Check("lr >= 0 must hold", ("lr",), False, True),
-                runtime.Check("rho >= 0 must hold", ("rho",), False, True),
-                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), False, True),
-                runtime.Check("bs > 0 must hold", ("bs",), False, True),
-                runtime.Check("betas[0] must be a number", ("betas",), False, False),
-                runtime.Check("0 <= beta1 < 1 must hold", ("betas",), False, True),
-                runtime.Check("betas[1] must be a number", ("betas",), False, False),
-                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), False, True),
+                runtime.Check("betas must have 2 items", ("betas",)),
+                runtime.Check("lr >= 0 must hold", ("lr",), is_assertion=True),
+                runtime.Check("rho >= 0 must hold", ("rho",), is_assertion=True),
+                runtime.Check("weight_decay >= 0 must hold", ("weight_decay",), is_assertion=True),
+                runtime.Check("bs > 0 must hold", ("bs",), is_assertion=True),
+                runtime.Check("betas[0] must be a number", ("betas",)),
+                runtime.Check("0 <= beta1 < 1 must hold", ("betas",), is_assertion=True),
+                runtime.Check("betas[1] must be a number", ("betas",)),
+                runtime.Check("0 <= beta2 < 1 must hold", ("betas",), is_assertion=True),
             ),
             mentions={"exp_avg": runtime.always, "hessian": runtime.always},
             reads_step=runtime.never,
@@ -54,7 +54,7 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "beta2": runtime.Question("betas", (1,)),
             },
-            slots={"difference": None, "difference_1": None, "product_4": None},
+            slots={"one_minus_beta1": None, "difference": None, "rho_times_bs": None},
             scratch={},
             stages=(
                 runtime.Stage(
@@ -85,8 +85,8 @@ RULE = runtime.Rule(
             update_shared=None,
             shared_from=(),
             checks=(
-                runtime.Check("betas must have at least 2 items", ("betas",), False, False),
-                runtime.Check("betas[1] must be a number", ("betas",), False, False),
+                runtime.Check("betas must have at least 2 items", ("betas",)),
+                runtime.Check("betas[1] must be a number", ("betas",)),
             ),
             mentions={"hessian": runtime.always},
             reads_step=runtime.never,
@@ -96,7 +96,7 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "betas_1": runtime.Question("betas", (1,)),
             },
-            slots={"difference": None},
+            slots={"one_minus_betas_1": None},
             scratch={},
             stages=(
                 runtime.Stage(

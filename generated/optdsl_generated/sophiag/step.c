@@ -39,35 +39,35 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_hessian, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_hessian_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real beta1 = member.numbers[8];
-    const real difference = member.slots[1];
-    const real difference_1 = member.slots[2];
-    const real product_4 = member.slots[3];
+    const real one_minus_beta1 = member.slots[1];
+    const real difference = member.slots[2];
+    const real rho_times_bs = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_hessian_at = od_open(od_hessian, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_hessian_at = od_open(od_hessian_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real hessian = od_hessian_at[i];
-                const real exp_avg_1 = beta1 * exp_avg + difference * g;
-                const real maximum = od_maximum(exp_avg_1 / (product_4 * hessian + REAL(1e-15)), REAL(-1.0));
-                const real p_1 = p * difference_1 - lr * od_minimum(maximum, REAL(1.0));
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
+                const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
+                const real maximum = od_maximum(new_exp_avg / (rho_times_bs * hessian + REAL(1e-15)), REAL(-1.0));
+                const real new_p = p * difference - lr * od_minimum(maximum, REAL(1.0));
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
         }
     }
 }

@@ -36,25 +36,16 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    rho = values["rho"]
-    weight_decay = values["weight_decay"]
-    bs = values["bs"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        rho >= 0.0,
-        weight_decay >= 0.0,
-        bs > 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["rho"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["bs"] > 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -69,9 +60,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     bs = frame.values["bs"]
     beta1 = frame.values["beta1"]
-    exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * g
-    maximum = ops.maximum(ops.div(exp_avg_1, rho * bs * hessian + 1e-15), -1.0)
-    p_1 = p * (1.0 - lr * weight_decay) - lr * ops.minimum(maximum, 1.0)
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
+    new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g
+    maximum = ops.maximum(ops.div(new_exp_avg, rho * bs * hessian + 1e-15), -1.0)
+    new_p = p * (1.0 - lr * weight_decay) - lr * ops.minimum(maximum, 1.0)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
     yield

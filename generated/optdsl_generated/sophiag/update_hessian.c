@@ -16,22 +16,22 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_hessian, 6, FORMAT_6);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_hessian_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real betas_1 = member.numbers[4];
-    const real difference = member.slots[1];
+    const real one_minus_betas_1 = member.slots[1];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_hessian_at = od_open(od_hessian, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_hessian_at = od_open(od_hessian_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real hessian = od_hessian_at[i];
-                const real hessian_1 = betas_1 * hessian + difference * (g * g);
-                od_hessian_at[i] = hessian_1;
+                const real new_hessian = betas_1 * hessian + one_minus_betas_1 * (g * g);
+                od_hessian_at[i] = new_hessian;
             }
-            od_close(od_hessian, span);
+            od_close(od_hessian_tensor, span);
         }
     }
 }

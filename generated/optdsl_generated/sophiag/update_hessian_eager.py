@@ -19,11 +19,9 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    betas_1_is_number = values["betas_1_is_number"]
     return [
-        betas_length >= 2.0,
-        betas_1_is_number,
+        values["betas_length"] >= 2.0,
+        values["betas_1_is_number"],
     ]
 
 
@@ -32,6 +30,6 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     g = frame.gradient
     hessian = frame.state["hessian"]
     betas_1 = frame.values["betas_1"]
-    hessian_1 = betas_1 * hessian + (1.0 - betas_1) * (g * g)
-    frame.new["hessian"] = hessian_1
+    new_hessian = betas_1 * hessian + (1.0 - betas_1) * (g * g)
+    frame.new["hessian"] = new_hessian
     yield

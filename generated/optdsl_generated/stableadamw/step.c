@@ -22,7 +22,8 @@
 //         exp_avg = ema(exp_avg, g, debiased_beta(beta1, step))
 //         exp_avg_sq = ema(exp_avg_sq, g * g, debiased_beta(beta2, step))
 //         rate = lr / maximum(1.0, sqrt(mean(g * g / maximum(exp_avg_sq, eps * eps))))
-//         p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) + eps)
+//         p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) +
+//             eps)
 //
 // The runtime defines `real`, an IF_ macro for each flag of the variant, and a FORMAT_ for each column of pointers.
 
@@ -33,34 +34,34 @@ static void od_scalars_0(const od_member member) {
     const double step = *od_scalar(member, 3) + 1;
     const double eps = member.numbers[4];
     const double beta2 = member.numbers[9];
-    const double pow_1 = od_pow(beta2, step);
-    const double quotient_1 = (beta2 - pow_1) / (REAL(1.0) - pow_1);
-    member.slots[2] = quotient_1;
-    member.slots[3] = REAL(1.0) - quotient_1;
+    const double beta2_to_step = od_pow(beta2, step);
+    const double debiased_beta_beta2 = (beta2 - beta2_to_step) / (REAL(1.0) - beta2_to_step);
+    member.slots[2] = debiased_beta_beta2;
+    member.slots[3] = REAL(1.0) - debiased_beta_beta2;
     member.slots[4] = eps * eps;
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
-    const real quotient_1 = member.slots[2];
-    const real difference_5 = member.slots[3];
-    const real product_5 = member.slots[4];
+    const real debiased_beta_beta2 = member.slots[2];
+    const real difference_1 = member.slots[3];
+    const real eps_squared = member.slots[4];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real product_2 = g * g;
-                const real exp_avg_sq_1 = quotient_1 * exp_avg_sq + difference_5 * product_2;
-                od_terms_0[i] = product_2 / od_maximum(exp_avg_sq_1, product_5);
+                const real g_squared = g * g;
+                const real new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * g_squared;
+                od_terms_0[i] = g_squared / od_maximum(new_exp_avg_sq, eps_squared);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
@@ -83,15 +84,15 @@ static void od_scalars_1(const od_member member) {
     const double max_lr = member.numbers[13];
     const double reduced = member.slots[5];
     const double numel = member.slots[1];
-    const double pow = od_pow(beta1, step);
-    const double quotient = (beta1 - pow) / (REAL(1.0) - pow);
-    const double pow_1 = od_pow(beta2, step);
-    const double quotient_1 = (beta2 - pow_1) / (REAL(1.0) - pow_1);
+    const double beta1_to_step = od_pow(beta1, step);
+    const double debiased_beta_beta1 = (beta1 - beta1_to_step) / (REAL(1.0) - beta1_to_step);
+    const double beta2_to_step = od_pow(beta2, step);
+    const double debiased_beta_beta2 = (beta2 - beta2_to_step) / (REAL(1.0) - beta2_to_step);
     const double rate = lr / od_maximum(REAL(1.0), od_sqrt(reduced / numel));
-    member.slots[6] = quotient;
-    member.slots[7] = REAL(1.0) - quotient;
-    member.slots[2] = quotient_1;
-    member.slots[3] = REAL(1.0) - quotient_1;
+    member.slots[6] = debiased_beta_beta1;
+    member.slots[7] = REAL(1.0) - debiased_beta_beta1;
+    member.slots[2] = debiased_beta_beta2;
+    member.slots[3] = REAL(1.0) - debiased_beta_beta2;
     member.slots[8] = rate;
     member.slots[9] = REAL(1.0) - (IF_DECOUPLE_LR ? rate / max_lr : rate) * weight_decay;
     od_count_step(member);
@@ -100,39 +101,39 @@ static void od_scalars_1(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
-    const real quotient = member.slots[6];
+    const real debiased_beta_beta1 = member.slots[6];
     const real difference_2 = member.slots[7];
-    const real quotient_1 = member.slots[2];
-    const real difference_5 = member.slots[3];
+    const real debiased_beta_beta2 = member.slots[2];
+    const real difference_1 = member.slots[3];
     const real rate = member.slots[8];
-    const real difference_6 = member.slots[9];
+    const real difference = member.slots[9];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_1 = quotient * exp_avg + difference_2 * g;
-                const real exp_avg_sq_1 = quotient_1 * exp_avg_sq + difference_5 * (g * g);
-                const real p_1 = p * difference_6 - rate * exp_avg_1 / (od_sqrt(exp_avg_sq_1) + eps);
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                const real new_exp_avg = debiased_beta_beta1 * exp_avg + difference_2 * g;
+                const real new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * (g * g);
+                const real new_p = p * difference - rate * new_exp_avg / (od_sqrt(new_exp_avg_sq) + eps);
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }

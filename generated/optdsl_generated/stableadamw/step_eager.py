@@ -23,7 +23,8 @@
 #         exp_avg = ema(exp_avg, g, debiased_beta(beta1, step))
 #         exp_avg_sq = ema(exp_avg_sq, g * g, debiased_beta(beta2, step))
 #         rate = lr / maximum(1.0, sqrt(mean(g * g / maximum(exp_avg_sq, eps * eps))))
-#         p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) + eps)
+#         p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) +
+#             eps)
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,38 +40,25 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    decouple_lr = values["decouple_lr"]
     return Variant(
-        decouple_lr=bool(decouple_lr),
+        decouple_lr=bool(values["decouple_lr"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
-    decouple_lr = values["decouple_lr"]
-    max_lr_is_none = values["max_lr_is_none"]
-    max_lr_is_number = values["max_lr_is_number"]
-    max_lr = values["max_lr"]
-    condition_10 = not decouple_lr
+    not_decouple_lr = not values["decouple_lr"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        betas_0_is_number,
-        0.0 <= beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
-        condition_10 or max_lr_is_none or max_lr_is_number,
-        condition_10 or (not max_lr_is_none and max_lr > 0.0),
-        condition_10 or max_lr_is_number,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["betas_0_is_number"],
+        0.0 <= values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
+        not_decouple_lr or values["max_lr_is_none"] or values["max_lr_is_number"],
+        not_decouple_lr or (not values["max_lr_is_none"] and values["max_lr"] > 0.0),
+        not_decouple_lr or values["max_lr_is_number"],
     ]
 
 
@@ -86,24 +74,23 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
-    if variant.decouple_lr:
-        max_lr = frame.values["max_lr"]
+    max_lr = frame.values["max_lr"]
     numel = frame.values["numel"]
-    pow = ops.pow(beta1, step)
-    quotient = ops.div(beta1 - pow, 1.0 - pow)
-    exp_avg_1 = quotient * exp_avg + (1.0 - quotient) * g
-    product_2 = g * g
-    pow_1 = ops.pow(beta2, step)
-    quotient_1 = ops.div(beta2 - pow_1, 1.0 - pow_1)
-    exp_avg_sq_1 = quotient_1 * exp_avg_sq + (1.0 - quotient_1) * product_2
-    frame.values["reduced"] = ops.sum(ops.div(product_2, ops.maximum(exp_avg_sq_1, eps * eps)), None)
+    beta1_to_step = ops.pow(beta1, step)
+    debiased_beta_beta1 = ops.div(beta1 - beta1_to_step, 1.0 - beta1_to_step)
+    new_exp_avg = debiased_beta_beta1 * exp_avg + (1.0 - debiased_beta_beta1) * g
+    g_squared = g * g
+    beta2_to_step = ops.pow(beta2, step)
+    debiased_beta_beta2 = ops.div(beta2 - beta2_to_step, 1.0 - beta2_to_step)
+    new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + (1.0 - debiased_beta_beta2) * g_squared
+    quotient = ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps * eps))
+    frame.values["reduced"] = ops.sum(quotient, None)
     yield
     reduced = frame.values["reduced"]
     rate = ops.div(lr, ops.maximum(1.0, ops.sqrt(ops.div(reduced, numel))))
-    product_6 = (ops.div(rate, max_lr) if variant.decouple_lr else rate) * weight_decay
-    quotient_5 = ops.div(rate * exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
-    p_1 = p * (1.0 - product_6) - quotient_5
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    difference = 1.0 - (ops.div(rate, max_lr) if variant.decouple_lr else rate) * weight_decay
+    new_p = p * difference - ops.div(rate * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     yield

@@ -65,7 +65,8 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
                 exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 g_squared = g * g
                 new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * g_squared
-                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps_squared)))  # noqa: E501  # fmt: skip
+                value__0 = ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps_squared))
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, value__0)
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
 

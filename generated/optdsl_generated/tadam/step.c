@@ -45,30 +45,30 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
-    const int condition_13 = member.slots[2] != 0;
+    const int weight_decay_is_0 = member.slots[2] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real g_1 = od_where(condition_13, g, g + weight_decay * p);
-                const real difference = g_1 - exp_avg;
-                od_terms_0[i] = difference * difference / (exp_avg_sq + eps);
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real g_minus_exp_avg = g_1 - exp_avg;
+                od_terms_0[i] = g_minus_exp_avg * g_minus_exp_avg / (exp_avg_sq + eps);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
@@ -90,68 +90,67 @@ static void od_scalars_1(const od_member member) {
     const double beta1 = member.numbers[10];
     const double beta2 = member.numbers[12];
     const double numel = member.slots[1];
-    const double reduced = member.slots[3];
+    const double sum = member.slots[3];
     const int w_t_is_new = member.slots[8] != 0;
     const double choice = IF_DOF_IS_NONE ? od_maximum(numel, REAL(1.0)) : dof;
-    const double weight = (choice + numel) / (choice + reduced);
+    const double weight = (choice + numel) / (choice + sum);
     const double past_weight = od_where(w_t_is_new, beta1 / (REAL(1.0) - beta1), v_w_t_);
-    const double v_w_t__1 = (REAL(2.0) * beta1 - REAL(1.0)) / beta1 * past_weight + weight;
+    const double v_new_w_t_ = (REAL(2.0) * beta1 - REAL(1.0)) / beta1 * past_weight + weight;
     member.slots[2] = weight_decay == REAL(0.0);
     member.slots[4] = weight / (past_weight + weight);
     member.slots[5] = REAL(1.0) - beta2;
     member.slots[6] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
     member.slots[7] = REAL(1.0) / (REAL(1.0) - od_pow(beta1, step));
-    *od_scalar(member, 10) = v_w_t__1;
+    *od_scalar(member, 10) = v_new_w_t_;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_parameter, 0, FORMAT_0);
-    OD_TENSOR(od_gradient, 2, FORMAT_2);
-    OD_TENSOR(od_exp_avg, 4, FORMAT_4);
-    OD_TENSOR(od_exp_avg_sq, 6, FORMAT_6);
-    OD_TENSOR(od_max_exp_avg_sq, 8, FORMAT_8);
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_max_exp_avg_sq_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[3];
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta2 = member.numbers[12];
-    const int condition_13 = member.slots[2] != 0;
-    const real quotient_2 = member.slots[4];
-    const real difference_3 = member.slots[5];
-    const real quotient_4 = member.slots[6];
-    const real quotient_5 = member.slots[7];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real quotient_1 = member.slots[4];
+    const real one_minus_beta2 = member.slots[5];
+    const real quotient_2 = member.slots[6];
+    const real quotient_3 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter, span, 1);
-            real *const od_gradient_at = od_open(od_gradient, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq, span, 1);
-            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq, span, IF_AMSGRAD);
+            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
+            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_parameter_at[i];
                 const real g = od_gradient_at[i] * od_gradient_factor;
                 const real exp_avg = od_exp_avg_at[i];
                 const real exp_avg_sq = od_exp_avg_sq_at[i];
                 const real max_exp_avg_sq = IF_AMSGRAD ? od_max_exp_avg_sq_at[i] : 0;
-                const real g_1 = od_where(condition_13, g, g + weight_decay * p);
-                const real exp_avg_1 = od_lerp(exp_avg, g_1, quotient_2);
-                const real exp_avg_sq_1 = beta2 * exp_avg_sq + difference_3 * (g_1 * g_1);
-                const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, exp_avg_sq_1);
-                const real max_exp_avg_sq_2 = max_exp_avg_sq_1;
-                const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : exp_avg_sq_1) * quotient_4) + eps;
-                const real p_1 = p - lr * (exp_avg_1 * quotient_5) / denominator;
-                od_parameter_at[i] = p_1;
-                od_exp_avg_at[i] = exp_avg_1;
-                od_exp_avg_sq_at[i] = exp_avg_sq_1;
-                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_2;
+                const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
+                const real new_exp_avg = od_lerp(exp_avg, g_1, quotient_1);
+                const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
+                const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, new_exp_avg_sq);
+                const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : new_exp_avg_sq) * quotient_2) + eps;
+                const real new_p = p - lr * (new_exp_avg * quotient_3) / denominator;
+                od_parameter_at[i] = new_p;
+                od_exp_avg_at[i] = new_exp_avg;
+                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_1;
             }
-            od_close(od_parameter, span);
-            od_close(od_exp_avg, span);
-            od_close(od_exp_avg_sq, span);
-            if (IF_AMSGRAD) od_close(od_max_exp_avg_sq, span);
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_tensor, span);
+            if (IF_AMSGRAD) od_close(od_max_exp_avg_sq_tensor, span);
         }
     }
 }

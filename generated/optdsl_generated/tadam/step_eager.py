@@ -48,37 +48,24 @@ class Variant(NamedTuple):
 
 
 def variant_of(values: runtime.Values) -> Variant:
-    dof_is_none = values["dof_is_none"]
-    amsgrad = values["amsgrad"]
     return Variant(
-        dof_is_none=bool(dof_is_none),
-        amsgrad=bool(amsgrad),
+        dof_is_none=bool(values["dof_is_none"]),
+        amsgrad=bool(values["amsgrad"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
-    betas_length = values["betas_length"]
-    lr = values["lr"]
-    eps = values["eps"]
-    weight_decay = values["weight_decay"]
-    dof_is_none = values["dof_is_none"]
-    dof_is_number = values["dof_is_number"]
-    dof = values["dof"]
-    betas_0_is_number = values["betas_0_is_number"]
-    beta1 = values["beta1"]
-    betas_1_is_number = values["betas_1_is_number"]
-    beta2 = values["beta2"]
     return [
-        betas_length == 2.0,
-        lr >= 0.0,
-        eps >= 0.0,
-        weight_decay >= 0.0,
-        dof_is_none or dof_is_number,
-        dof_is_none or dof > 0.0,
-        betas_0_is_number,
-        0.0 < beta1 and beta1 < 1.0,
-        betas_1_is_number,
-        0.0 <= beta2 and beta2 < 1.0,
+        values["betas_length"] == 2.0,
+        values["lr"] >= 0.0,
+        values["eps"] >= 0.0,
+        values["weight_decay"] >= 0.0,
+        values["dof_is_none"] or values["dof_is_number"],
+        values["dof_is_none"] or values["dof"] > 0.0,
+        values["betas_0_is_number"],
+        0.0 < values["beta1"] < 1.0,
+        values["betas_1_is_number"],
+        0.0 <= values["beta2"] < 1.0,
     ]
 
 
@@ -95,34 +82,33 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lr = frame.values["lr"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
-    if not variant.dof_is_none:
-        dof = frame.values["dof"]
+    dof = frame.values["dof"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     numel = frame.values["numel"]
     w_t_is_new = frame.values["w_t_is_new"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     choice = ops.maximum(numel, 1.0) if variant.dof_is_none else dof
-    difference = g_1 - exp_avg
+    g_minus_exp_avg = g_1 - exp_avg
+    quotient = ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps)
     past_weight = ops.where(w_t_is_new, ops.div(beta1, 1.0 - beta1), v_w_t_)
-    exp_avg_sq_1 = beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1)
+    new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1)
     if variant.amsgrad:
-        max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, exp_avg_sq_1)
-        max_exp_avg_sq_2 = max_exp_avg_sq_1
-    choice_1 = max_exp_avg_sq_1 if variant.amsgrad else exp_avg_sq_1
+        max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, new_exp_avg_sq)
+    choice_1 = max_exp_avg_sq_1 if variant.amsgrad else new_exp_avg_sq
     denominator = ops.sqrt(choice_1 * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    frame.values["reduced"] = ops.sum(ops.div(difference * difference, exp_avg_sq + eps), None)
+    frame.values["sum"] = ops.sum(quotient, None)
     yield
-    reduced = frame.values["reduced"]
-    weight = ops.div(choice + numel, choice + reduced)
-    exp_avg_1 = ops.lerp(exp_avg, g_1, ops.div(weight, past_weight + weight))
-    v_w_t__1 = ops.div(2.0 * beta1 - 1.0, beta1) * past_weight + weight
-    product_9 = lr * (exp_avg_1 * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
-    p_1 = p - ops.div(product_9, denominator)
-    frame.new_parameter = p_1
-    frame.new["exp_avg"] = exp_avg_1
-    frame.new["exp_avg_sq"] = exp_avg_sq_1
+    sum = frame.values["sum"]
+    weight = ops.div(choice + numel, choice + sum)
+    new_exp_avg = ops.lerp(exp_avg, g_1, ops.div(weight, past_weight + weight))
+    v_new_w_t_ = ops.div(2.0 * beta1 - 1.0, beta1) * past_weight + weight
+    lr_times_debias_exp_avg = lr * (new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
+    new_p = p - ops.div(lr_times_debias_exp_avg, denominator)
+    frame.new_parameter = new_p
+    frame.new["exp_avg"] = new_exp_avg
+    frame.new["exp_avg_sq"] = new_exp_avg_sq
     if variant.amsgrad:
-        frame.new["max_exp_avg_sq"] = max_exp_avg_sq_2
-    frame.new["W_t"] = v_w_t__1
+        frame.new["max_exp_avg_sq"] = max_exp_avg_sq_1
+    frame.new["W_t"] = v_new_w_t_
     yield

@@ -77,7 +77,8 @@ def sweep_0_elements(
                 exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 g_1 = ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 g_minus_exp_avg = g_1 - exp_avg
-                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps))  # noqa: E501  # fmt: skip
+                value__0 = ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps)
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, value__0)
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
 
@@ -150,7 +151,6 @@ def sweep_1_elements(
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1)
                 if IF_AMSGRAD:
                     max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, new_exp_avg_sq)
-                    new_max_exp_avg_sq = max_exp_avg_sq_1
                 sqrt = ops.sqrt((max_exp_avg_sq_1 if IF_AMSGRAD else new_exp_avg_sq) * quotient_2)
                 denominator = sqrt + eps
                 new_p = p - ops.div(lr * (new_exp_avg * quotient_3), denominator)
@@ -158,4 +158,4 @@ def sweep_1_elements(
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)
                 if IF_AMSGRAD:
-                    ops.store(block, span, max_exp_avg_sq__at, FORMAT_8, aligned, new_max_exp_avg_sq)
+                    ops.store(block, span, max_exp_avg_sq__at, FORMAT_8, aligned, max_exp_avg_sq_1)

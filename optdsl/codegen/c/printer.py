@@ -122,10 +122,10 @@ class _Printer:
         for column in sorted({*reads, *writes}):
             name = self._tensors[column]
             is_read = self._conditions.text(reads[column].when if column in reads else 0, block.when)
-            lines["tile"].append(f"OD_TENSOR(od_{name}, {column}, FORMAT_{column});")
-            lines["open"].append(f"real *const od_{name}_at = od_open(od_{name}, span, {is_read});")
+            lines["tile"].append(f"OD_TENSOR(od_{name}_tensor, {column}, FORMAT_{column});")
+            lines["open"].append(f"real *const od_{name}_at = od_open(od_{name}_tensor, span, {is_read});")
             if column in writes:
-                lines["close"].append(self._when(block, writes[column], f"od_close(od_{name}, span);"))
+                lines["close"].append(self._when(block, writes[column], f"od_close(od_{name}_tensor, span);"))
         if GRADIENT_COLUMN in reads:
             lines["tile"].append("const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];")
 

@@ -1,23 +1,37 @@
 """How the eager back end spells values, and lays out loops."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from sympy import Symbol
 
 from optdsl.codegen.conditions import Conditions, Logic
 from optdsl.codegen.expressions import Expressions, Text
-from optdsl.codegen.text import literal
+from optdsl.codegen.text import LINE_LENGTH, literal
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.levels import Level
-from optdsl.compiler.operations import Binding
+from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.rule import Statement
 
 LOGIC = Logic("variant.{lower}")
 Line = tuple[Guard, str]
 
+_MIRRORED = {op.LT: op.GT, op.LE: op.GE, op.GT: op.LT, op.GE: op.LE, op.EQ: op.EQ, op.NE: op.NE}
+
 
 class EagerExpressions(Expressions):
+    width = 80
+
+    def print(self, statement: Statement) -> Text:
+        if statement.op in _MIRRORED and self.plan.method[statement.args[0]].op is op.CONSTANT:
+            statement = replace(statement, expr=_MIRRORED[statement.op].node(*statement.args[::-1], evaluate=False))
+        return super().print(statement)
+
+    def fitted(self, statement: Statement) -> Text:
+        """A long choice between variants becomes an `if` statement, and needs no variables for its sides."""
+        return self.print(statement) if self.plan.variants.is_static(statement) else super().fitted(statement)
+
     def constant(self, value: float | bool) -> Text:
         return Text(literal(value))
 
@@ -45,18 +59,24 @@ class EagerExpressions(Expressions):
 
     def lines(self, symbols: Iterable[Symbol], loops: tuple[Symbol, ...] = ()) -> list[Line]:
         """Assignments for those of `symbols` that have a variable, directly inside these loops."""
-        method, names, lines = self.plan.method, self.names, []
+        method, lines = self.plan.method, []
         symbols = list(symbols)
         for statement in (method[symbol] for symbol in symbols if method[symbol].loops == loops):
             symbol, guard = statement.symbol, self._live[statement.symbol]
             if symbol in self.definitions:
-                lines.append((guard, f"{names[symbol]} = {self.definitions[symbol]}"))
+                lines += self._assignment(statement)
             elif statement.op is op.LOOP:
                 lines += [(guard, text) for text in self._loop(statement, symbols)]
-            elif statement.op is op.LOOP_RESULT:
-                carry = method[statement.args[0]].args[1 + 2 * statement.detail]
-                lines.append((guard, f"{names[symbol]} = {names[carry]}"))
         return lines
+
+    def _assignment(self, statement: Statement) -> list[Line]:
+        variants, name, guard = self.plan.variants, self.names[statement.symbol], self._live[statement.symbol]
+        line = f"{name} = {self.definitions[statement.symbol]}"
+        depth = 1 + len(statement.loops) + (guard != variants.guards.always)
+        if not variants.is_static(statement) or 4 * depth + len(line) <= LINE_LENGTH:
+            return [(guard, line)]
+        sides = enumerate(variants.operands(statement, guard), 1)
+        return [(part, f"{name} = {self.operand(statement, side).code}") for side, (_, part) in sides if part]
 
     def _loop(self, loop: Statement, symbols: list[Symbol]) -> list[str]:
         method, names = self.plan.method, self.names
@@ -66,15 +86,39 @@ class EagerExpressions(Expressions):
         body = Conditions(self.plan, names, LOGIC).guarded(inside, self._live[loop.symbol])
         following = (self.spread(symbol, c.level).code for c, symbol in zip(carries, loop.args[2::2], strict=True))
         body.append(f"{', '.join(names[c.symbol] for c in carries)} = {', '.join(following)}")
-        header = f"for {names[index.symbol]} in ops.turns({self.use(index.args[0])}):  # noqa: B007, RUF100"
+        counted = (method[symbol] for symbol in symbols if method[symbol].op.kind is Kind.ELEMENTWISE)
+        is_used = index.symbol in loop.args[2::2] or any(index.symbol in s.args for s in counted)
+        is_used |= any(method[s].op is op.LOOP_CARRY and method[s].args[1] == index.symbol for s in symbols)
+        header = f"for {names[index.symbol] if is_used else '_'} in ops.turns({self.use(index.args[0])}):"
         return [*start, header, *(f"    {text}" for text in body)]
 
 
 class HostExpressions(EagerExpressions):
     """Values that are Python's own, so that conditions can use Python's words."""
 
+    width = 90
+
+    def text(self, symbol: Symbol) -> Text:
+        is_given = self.plan.method[symbol].op in (op.QUESTION, op.FACT)
+        return Text(f"values[{literal(self.names[symbol])}]") if is_given else super().text(symbol)
+
+    def _chained(self, statement: Statement) -> Text | None:
+        """`0 <= beta < 1`, as the author wrote it."""
+        first, second = (self.plan.method[arg] for arg in statement.args)
+        if not (first.op in _MIRRORED and second.op in _MIRRORED and first.args[1] == second.args[0]):
+            return None
+        if not all(arg in self._inline for arg in statement.args):
+            return None
+        low, middle, high = (self.text(arg).within(Binding.SUM) for arg in (*first.args, second.args[1]))
+        return Text(second.op.eager.format(first.op.eager.format(low, middle), high), Binding.NOT)
+
     def print(self, statement: Statement) -> Text:
         operands = [self.text(arg) for arg in statement.args]
+        if statement.op is op.BOTH and (chain := self._chained(statement)):
+            return chain
+        if statement.op is op.SELECT:
+            test, if_true, if_false = (text.within(Binding.OR) for text in operands)
+            return Text(f"{if_true} if {test} else {if_false}", Binding.CHOICE)
         if statement.op is op.NEGATE:
             return Text(f"not {operands[0].within(Binding.ATOM)}", Binding.NOT)
         if statement.op in (op.BOTH, op.EITHER):

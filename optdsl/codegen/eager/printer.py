@@ -16,6 +16,8 @@ from optdsl.compiler.plan import Block, Plan
 from optdsl.compiler.rule import Statement
 from optdsl.compiler.variants import Variants
 
+_HANDED_WIDTH = 48  # leaves room for the key and the reduction around it
+
 
 def print_eager(plan: Plan, names: Names) -> str:
     printer = _Printer(plan, names)
@@ -37,6 +39,10 @@ def shared_results(plan: Plan) -> dict[str, Guard]:
     return {name: plan.variants.stored[name] for name in names if plan.variants.stored.get(name)}
 
 
+def _is_always_there(statement: Statement) -> bool:
+    return statement.op in (op.PARAMETER, op.GRADIENT, op.STEP, op.QUESTION, op.FACT)
+
+
 class _Printer:
     def __init__(self, plan: Plan, names: Names) -> None:
         self._plan = plan
@@ -45,19 +51,18 @@ class _Printer:
         self._conditions = Conditions(plan, names, LOGIC)
         self._always = plan.variants.guards.always
 
-    def _load(self, statement: Statement, values: str) -> str:
+    def _load(self, statement: Statement) -> str:
         name = self._names[statement.symbol]
-        return f"{name} = {values}[{literal(name)}]"
+        return f"{name} = frame.values[{literal(name)}]"
 
     def _host(self, roots: list[Symbol]) -> tuple[list[str], list[str]]:
         """Lines that compute `roots` before any variant is known, and the text of each root."""
         variants = Variants(self._method, ())
         plan = replace(self._plan, variants=variants)
         live = variants.needed((root, variants.guards.always) for root in roots)
-        given = [self._method[s] for s in live if self._method[s].op in (op.QUESTION, op.FACT)]
-        expressions = HostExpressions(plan, self._names, live, (s.symbol for s in given), roots)
-        lines = [self._load(statement, "values") for statement in given]
-        return lines + [text for _, text in expressions.lines(live)], [expressions.use(root) for root in roots]
+        given = [s for s in live if self._method[s].op in (op.QUESTION, op.FACT)]
+        expressions = HostExpressions(plan, self._names, live, given, roots)
+        return [text for _, text in expressions.lines(live)], [expressions.use(root) for root in roots]
 
     def variant(self) -> list[str]:
         lines, texts = self._host(list(self._names.flags))
@@ -76,7 +81,7 @@ class _Printer:
         lines = []
         for read in block.reads:
             statement = self._method[read.symbol]
-            lines.append((read.when, self._load(statement, "frame.values") + " != 0" * statement.is_condition))
+            lines.append((read.when, self._load(statement) + " != 0" * statement.is_condition))
         lines += expressions.lines(block.live)
         lines += [(w.when, self._hand_over(w.symbol, expressions.use(w.symbol))) for w in block.writes]
         return self._conditions.guarded(lines, block.when)
@@ -94,7 +99,8 @@ class _Printer:
         )
         given = [symbol for symbol in live if symbol in self._plan.numbers]
         expressions = self._sliced(live, given, list(results.values()))
-        lines = [(live[symbol], self._load(self._method[symbol], "frame.values")) for symbol in given]
+        loads = (self._method[symbol] for symbol in given)
+        lines = [(self._always if _is_always_there(s) else live[s.symbol], self._load(s)) for s in loads]
         lines += expressions.lines(live)
         lines += [(stored[name], f"frame.new[{literal(name)}] = {expressions.use(s)}") for name, s in results.items()]
         return self._conditions.guarded(lines, self._always)
@@ -115,10 +121,14 @@ class _Printer:
         given = [s for s in live if plan.placement.arrives(method[s]) and method[s].op is not op.CONSTANT]
         expressions = self._sliced(live, given, [symbol for symbol, _ in roots])
 
+        for symbol, _ in roots:
+            expressions.shorten(symbol, _HANDED_WIDTH)
+
         lines: list[Line] = []
         for index, handed in enumerate(leaving):
             lines += [(self._always, "yield")] * (index > 0)
-            lines += [(live[s], self._input(method[s])) for s in given if plan.placement.ready[s] == index]
+            loads = [method[s] for s in given if plan.placement.ready[s] == index]
+            lines += [(self._always if _is_always_there(s) else live[s.symbol], self._input(s)) for s in loads]
             lines += expressions.lines(s for s in live if plan.placement.ready[s] == index and s not in given)
             for key, symbol, when in handed:
                 text = expressions.use(symbol)
@@ -139,6 +149,6 @@ class _Printer:
 
     def _input(self, statement: Statement) -> str:
         if self._is_in_values(statement):
-            return self._load(statement, "frame.values")
+            return self._load(statement)
         source = f"state[{literal(statement.detail.name)}]" if statement.op is op.STATE else statement.op.name
         return f"{self._names[statement.symbol]} = frame.{source}"

@@ -92,7 +92,8 @@ class _Describer:
     def _check(self, check: Check) -> Call:
         sources = self._method.ancestors(check.condition)
         involved = tuple(dict.fromkeys(s.detail.hyperparameter for s in sources if s.op is op.QUESTION))
-        return Call("runtime.Check", check.text, involved, any(s.op is op.FACT for s in sources), check.is_assertion)
+        marks = {"uses_shape": any(s.op is op.FACT for s in sources), "is_assertion": check.is_assertion}
+        return Call("runtime.Check", check.text, involved, **{name: True for name, holds in marks.items() if holds})
 
     def _stage(self, index: int, stage: Stage) -> Call:
         live, names = self._plan.variants.live, self._names

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from optdsl.codegen.text import literal
-
-_WIDTH = 120
+from optdsl.codegen.text import LINE_LENGTH, literal
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def lay_out(value: Any, depth: int = 0, prefix: str = "") -> str:
     parts = [lay_out(item, depth + 1, label) for label, item in items]
     comma = "," * (isinstance(value, tuple) and len(parts) == 1)
     line = f"{prefix}{opening}{', '.join(parts)}{comma}{closing}"
-    if "\n" not in line and 4 * depth + len(line) < _WIDTH:
+    if "\n" not in line and 4 * depth + len(line) < LINE_LENGTH:
         return line
     indent = "    " * depth
     return "".join((f"{prefix}{opening}\n", *(f"{indent}    {part},\n" for part in parts), indent, closing))

@@ -1,6 +1,7 @@
 """Prints a whole package: one folder a rule, each with its class, its description and its three back ends."""
 
 import keyword
+import re
 from collections.abc import Sequence
 
 from optdsl.codegen.c.printer import print_c
@@ -21,7 +22,9 @@ def print_package(rules: Sequence[Compiled]) -> dict[str, str]:
     # A folder must not share a class's name: importing it would replace the class in the package.
     namer = Namer(frozenset((*keyword.kwlist, "importlib", "typing", *(compiled.rule.name for compiled in ordered))))
     folders = {compiled.rule.name: namer.fresh(compiled.rule.name) for compiled in ordered}
-    files = {"__init__.py": render("package/templates/package.py.j2", folders=folders), "py.typed": f"# {MARK}\n"}
+    exported = sorted(folders, key=lambda name: not name.isupper())  # the order that linters expect of `__all__`
+    index = render("package/templates/package.py.j2", folders=folders, exported=exported)
+    files = {"__init__.py": index, "py.typed": f"# {MARK}\n"}
     for compiled in ordered:
         files |= {f"{folders[compiled.rule.name]}/{name}": text for name, text in print_rule(compiled).items()}
     return files
@@ -58,10 +61,10 @@ def _print_class(rule: Rule) -> str:
     own = [hyperparameter.name for hyperparameter in rule.hyperparameters]
     # The author may call a hyperparameter, the rule or a method anything, so our own names give way.
     taken = {*own, rule.name, *(method.name for method in rule.methods)}
-    ours = {name: name + "_" * (name in taken) for name in ("self", "runtime", "torch", "RULE")}
+    ours = {name: _other_than(taken, name) for name in ("self", "runtime", "torch", "typing", "RULE")}
 
     def spelled(annotation: str) -> str:
-        return annotation.replace("runtime.", f"{ours['runtime']}.").replace("torch.", f"{ours['torch']}.")
+        return re.sub(r"\b(runtime|torch|typing)(?=\.)", lambda module: ours[module[0]], annotation)
 
     arguments, has_default = [], False
     for hyperparameter in rule.hyperparameters:
@@ -84,4 +87,11 @@ def _print_class(rule: Rule) -> str:
         hyperparameters=own,
         options=list(options),
         uses_torch="torch" in "".join(options.values()),
+        uses_any=any("typing." in hyperparameter.annotation for hyperparameter in rule.hyperparameters),
     )
+
+
+def _other_than(taken: set[str], name: str) -> str:
+    while name in taken:
+        name += "_"
+    return name

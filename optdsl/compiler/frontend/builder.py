@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from sympy import Symbol
 
@@ -15,9 +15,10 @@ from optdsl.compiler.levels import Level
 from optdsl.compiler.operations import Operation
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Check, Statement
+from optdsl.interface import Question
 
-Number = Symbol | float
-Condition = Symbol | bool
+Number: TypeAlias = Symbol | float
+Condition: TypeAlias = Symbol | bool
 
 
 class Builder:
@@ -66,7 +67,15 @@ class Builder:
             loops = self.statements[args[0]].loops[:-1]
         expr = operation.node(*args, evaluate=False)
         is_condition = is_condition or operation.gives_condition
-        self.statements[symbol] = Statement(symbol, expr, level, self.span, is_condition, detail, loops=loops)
+        if operation is op.QUESTION:
+            is_discrete = detail.asks != "number"
+        elif operation is op.FACT:
+            is_discrete = detail.name == "ndim"
+        else:
+            is_discrete = level.is_host and all(self.statements[arg].is_discrete for arg in args)
+        self.statements[symbol] = Statement(
+            symbol, expr, level, self.span, is_condition, detail, is_discrete=is_discrete, loops=loops
+        )
         return symbol
 
     def name(self, symbol: Symbol, name: str, depth: int) -> None:
@@ -74,6 +83,11 @@ class Builder:
         if depth < self._name_depths.get(symbol, limits.INLINING + 1):
             self._name_depths[symbol] = depth
             self.statements[symbol] = replace(self.statements[symbol], name=name)
+
+    def hint(self, value: object, hint: str) -> None:
+        statement = self.statements[value] if isinstance(value, Symbol) else None
+        if statement and statement.args:
+            self.statements[value] = replace(statement, hint=hint)
 
     def apply(self, operation: Operation, *operands: Number | Condition) -> Any:
         if operation.fold and not any(isinstance(operand, Symbol) for operand in operands):
@@ -97,7 +111,16 @@ class Builder:
     def both(self, a: Condition, b: Condition) -> Condition:
         if a is False or b is False:
             return False
-        return b if a is True or a == b else a if b is True else self.apply(op.BOTH, a, b)
+        if a is True or a == b or self._rules_out(b, self.negate(a)):
+            return b
+        return a if b is True else self.apply(op.BOTH, a, b)
+
+    def _rules_out(self, a: Condition, b: Condition) -> bool:
+        """Whether the two say that one hyperparameter is of two kinds."""
+        first, second = (self.statements[x].detail if isinstance(x, Symbol) else None for x in (a, b))
+        if not (isinstance(first, Question) and isinstance(second, Question) and first.asks == "is"):
+            return False
+        return first != second and replace(first, argument=second.argument) == second
 
     def either(self, a: Condition, b: Condition) -> Condition:
         if a is True or b is True:
@@ -126,7 +149,7 @@ class Builder:
         if test.op is op.NEGATE:
             return self.select(test.args[0], b, a)
         # One choice per part, so that a flag picks a variant even beside a condition decided at run time.
-        if test.op in (op.BOTH, op.EITHER) and self._has_host_part(condition):
+        if test.op in (op.BOTH, op.EITHER) and not test.is_discrete and self._has_host_part(condition):
             first, second = test.args
             inner = self.select(second, a, b)
             return self.select(first, inner, b) if test.op is op.BOTH else self.select(first, a, inner)
@@ -153,6 +176,8 @@ class Builder:
         test = self.statements[condition]
         if test.op is op.NEGATE and test.args[0] in self.assumed:
             return not self.assumed[test.args[0]]
+        if test.op is op.QUESTION and any(holds and self._rules_out(s, condition) for s, holds in self.assumed.items()):
+            return False
         return self.assumed.get(condition, condition)
 
     @contextmanager
@@ -173,18 +198,24 @@ class Builder:
         finally:
             self.assumed = outer
 
-    def require(self, condition: Condition, text: str, *, is_assertion: bool = False) -> None:
-        """Record a check that applies wherever the enclosing branches are taken."""
-        condition = self.decide(condition)
-        branches = [
+    def _host_branches(self) -> list[tuple[Symbol, bool]]:
+        return [
             (symbol, holds)
             for symbol, holds in self.assumed.items()
             if self.level(symbol).is_host and self.statements[symbol].op is not (op.BOTH if holds else op.EITHER)
         ]
-        earlier = self._required.setdefault(condition, [])
-        if condition is True or any(others.issubset(branches) for others in earlier):
+
+    def is_required(self, condition: Condition) -> bool:
+        """Whether an earlier check makes sure of the condition here."""
+        return any(others.issubset(self._host_branches()) for others in self._required.get(condition, ()))
+
+    def require(self, condition: Condition, text: str, *, is_assertion: bool = False) -> None:
+        """Record a check that applies wherever the enclosing branches are taken."""
+        condition = self.decide(condition)
+        if condition is True or self.is_required(condition):
             return
-        earlier.append(set(branches))
+        branches = self._host_branches()
+        self._required.setdefault(condition, []).append(set(branches))
         excuses = (self.negate(symbol) if holds else symbol for symbol, holds in branches)
         condition = reduce(self.either, (*excuses, condition))
         if not isinstance(condition, Symbol):

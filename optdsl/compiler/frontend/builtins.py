@@ -167,10 +167,10 @@ class Builtins:
         if not (stride := self._semantics.whole_constant(step)):
             expected, advice = "a whole constant other than 0", "multiply the loop's index instead"
             raise FaultError(Problem.WRONG_KIND, expected=expected, found=describe(step), advice=advice)
-        bounds = (0.0, self._number(start)) if stop is None else (self._number(start), self._number(stop))
-        for bound in bounds:
+        first, last = (0.0, self._number(start)) if stop is None else (self._number(start), self._number(stop))
+        for bound in (first, last):
             if not (level := self._builder.level(bound)).is_host:
                 raise FaultError(Problem.LOOP_BOUND, what=level.describe())
             if isinstance(bound, float) and not bound.is_integer():
                 raise FaultError(Problem.LOOP_BOUND, what=f"{describe(bound)}, which is not whole")
-        return Count(*bounds, stride)
+        return Count(first, last, stride)

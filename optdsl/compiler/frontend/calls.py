@@ -45,8 +45,13 @@ class Calls:
                 shown = f"{name}({', '.join(signature.parameters)})"
                 raise FaultError(Problem.ARGUMENTS, reason=str(error), signature=shown) from None
             if isinstance(callee, Builtin):
-                return context.builtins.call(name, bound)
-            return self._inline(context, callee, bound)
+                result = context.builtins.call(name, bound)
+            else:
+                result = self._inline(context, callee, bound)
+            subject = [arg.id for arg in node.args[:1] if isinstance(arg, ast.Name)]
+            if result not in given and not context.builder.is_condition(result):
+                context.builder.hint(result, "_".join((name, *subject)))
+            return result
 
         return context.semantics.each(callee, call)
 

@@ -49,11 +49,12 @@ def live_function(function: Callable[..., Any]) -> Function:
     linecache.checkcache(code.co_filename)
     source = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)), code.co_filename)
     for node in ast.walk(source.tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if code.co_firstlineno in (node.lineno, *(decorator.lineno for decorator in node.decorator_list)):
-                parameters = inspect.signature(function).parameters.values()
-                defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-                return Function(node, LiveScope(function, source), defaults)
+        if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
+            continue
+        if code.co_firstlineno in (node.lineno, *(decorator.lineno for decorator in node.decorator_list)):
+            parameters = inspect.signature(function).parameters.values()
+            defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+            return Function(node, LiveScope(function, source), defaults)
     raise SpecError([diagnose(Problem.NO_SOURCE, Span(code.co_filename, code.co_firstlineno), name=name)])
 
 

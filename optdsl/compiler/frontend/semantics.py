@@ -1,7 +1,7 @@
 """What values mean: as numbers, as conditions, as tuples, and when two branches meet."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from sympy import Symbol
 
@@ -78,12 +78,18 @@ class Semantics:
             self.builder.name(symbol, setting.name, 0)
         return symbol
 
+    def _is_known(self, condition: Condition) -> bool:
+        return self.builder.decide(condition) is True or self.builder.is_required(condition)
+
     def is_kind(self, value: Value, kind: ValueKind) -> Condition:
         def test(value: Value) -> Condition:
             if isinstance(value, Setting):
                 kinds = value.hyperparameter.kinds
                 if not value.path and (kind not in kinds or len(kinds) == 1):
                     return kind in kinds
+                for other in get_args(ValueKind):
+                    if self._is_known(self.ask(value, "is", other)):
+                        return other == kind
                 return self.builder.decide(self.ask(value, "is", kind))
             if isinstance(value, Symbol | float | bool):
                 return kind == ("bool" if self.builder.is_condition(value) else "number")
@@ -102,7 +108,10 @@ class Semantics:
             advice = "test it with `is None` first" if value is None else "arithmetic needs numbers or tensors"
             raise FaultError(Problem.WRONG_KIND, expected="a number", found=describe(value), advice=advice)
 
-        return self.each(value, convert)
+        number = self.each(value, convert)
+        if isinstance(value, Choice) and value.name:
+            self.builder.hint(number, value.name)
+        return number
 
     def _require_kind(self, setting: Setting, kind: ValueKind) -> None:
         holds = self.is_kind(setting, kind)
@@ -166,9 +175,11 @@ class Semantics:
     def item(self, value: Value, index: int) -> Value:
         def pick(value: Value) -> Value:
             if isinstance(value, Setting):
-                needed = max(index + 1, -index)
-                enough = self.builder.apply(op.GE, self.length(value), float(needed))
-                self.builder.require(enough, f"{value} must have at least {needed} item{'s' * (needed > 1)}")
+                needed, length = max(index + 1, -index), self.length(value)
+                exact = (self.builder.apply(op.EQ, length, float(needed + more)) for more in range(3))
+                if not any(map(self._is_known, exact)):
+                    enough = self.builder.apply(op.GE, length, float(needed))
+                    self.builder.require(enough, f"{value} must have at least {needed} item{'s' * (needed > 1)}")
                 return Setting(value.hyperparameter, (*value.path, index))
             if not -len(self._tuple(value)) <= index < len(value):
                 raise FaultError(Problem.INDEX, reason=f"there is no item {index} in a tuple of {len(value)}")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 from optdsl import interface
+from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import FaultError, diagnose
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.statements import CALLS
@@ -68,7 +69,7 @@ def read_signature(function: Function, context: Context) -> Signature | None:
         attempt(arg, partial(_check_state_name, states[-1], [other.arg for other in state_args]), None)
     hyperparameters = []
     for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
-        lenient = Hyperparameter(arg.arg, tuple(_TYPES), "Any", False, None, function.span(arg))
+        lenient = Hyperparameter(arg.arg, tuple(_TYPES), "typing.Any", False, None, function.span(arg))
         hyperparameters.append(attempt(arg, partial(_hyperparameter, function, context, arg, default), lenient))
     return Signature(positional[0].arg, positional[1].arg, view == "Matrix", tuple(states), tuple(hyperparameters))
 
@@ -80,6 +81,10 @@ def check_arguments(function: Function, context: Context) -> bool:
     for arg in positional[len(positional) - len(args.defaults) :]:
         context.faults.append(diagnose(Problem.HYPERPARAMETER_BEFORE_STAR, function.span(arg), name=arg.arg))
     names = [arg.arg for arg in (*positional, *args.kwonlyargs)]
+    if len(names) > limits.ARGUMENTS:
+        fields = {"what": "the number of arguments", "limit": limits.ARGUMENTS, "advice": "group numbers in tuples"}
+        context.faults.append(diagnose(Problem.TOO_LARGE, function.span(), **fields))
+        return False
     faults = [(arg, "a rule names each of its arguments") for arg in (args.vararg, args.kwarg) if arg]
     for position, arg in enumerate((*positional, *args.kwonlyargs)):
         if arg.arg in names[:position]:
@@ -153,7 +158,7 @@ def _hyperparameter(function: Function, context: Context, arg: ast.arg, node: as
     if "Any" in names or not kinds or kinds == {"none"}:  # the rule's use of it decides
         kinds = set(get_args(ValueKind))
     ordered = tuple(kind for kind in _TYPES if kind in kinds)
-    annotation = "Any" if len(ordered) == len(_TYPES) else " | ".join(_TYPES[kind] for kind in ordered)
+    annotation = "typing.Any" if len(ordered) == len(_TYPES) else " | ".join(_TYPES[kind] for kind in ordered)
     return Hyperparameter(name, ordered, annotation, node is not None, default, function.span(arg))
 
 

@@ -8,14 +8,14 @@ from functools import partial
 from sympy import Symbol
 
 from optdsl.compiler import limits
-from optdsl.compiler.diagnostics import FaultError, LimitError
+from optdsl.compiler.diagnostics import FaultError, LimitError, Span
 from optdsl.compiler.frontend import habits
 from optdsl.compiler.frontend.builder import Condition
 from optdsl.compiler.frontend.calls import Calls
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.loops import counted_loop
-from optdsl.compiler.frontend.values import POISON, Count, Setting, Unassigned, Value, describe
+from optdsl.compiler.frontend.values import POISON, Choice, Count, Setting, Unassigned, Value, describe
 from optdsl.compiler.problems import Problem
 
 
@@ -60,6 +60,7 @@ class _Statements:
             for node in body:
                 if outcome.when is True:
                     break
+                self._count_as_read(node)  # also by a side that a constant rules out
                 later = self._context.attempt(self._frame, node, partial(self._statement, node), None)
                 if later is not None and later.when is not False:
                     value = self._semantics.merge(outcome.when, outcome.value, later.value)
@@ -105,6 +106,13 @@ class _Statements:
         for name in _assigned_names(node):
             self._frame.variables[name] = POISON
 
+    def _origin(self, target: ast.Name) -> tuple[str, Span]:
+        return target.id, self._frame.scope.source.span(target)
+
+    def _count_as_read(self, node: ast.AST) -> None:
+        for name in _names(node, ast.Load):
+            self._context.read.update(self._frame.origins.get(name.id, ()))
+
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
             depth = len(self._context.calls)
@@ -112,7 +120,7 @@ class _Statements:
                 value = replace(value, name=value.name or target.id)
             elif isinstance(value, Symbol) and self._builder.statements[value].args:
                 self._builder.name(value, target.id, depth)
-            origin = (target.id, self._frame.scope.source.span(target))
+            origin = self._origin(target)
             self._context.assigned[origin] = depth > 0
             self._frame.origins[target.id] = frozenset([origin])
             self._frame.variables[target.id] = value
@@ -127,7 +135,8 @@ class _Statements:
 
     def _if(self, node: ast.If) -> Outcome:
         frame, test = self._frame, self._evaluate(node.test)
-        condition = self._context.attempt(frame, node.test, partial(self._semantics.truth, test), POISON)
+        condition: Value = POISON
+        condition = self._context.attempt(frame, node.test, partial(self._semantics.truth, test), condition)
         if isinstance(condition, bool):
             return self.block(node.body if condition else node.orelse)
         before, sides = (frame.variables, frame.origins), []
@@ -149,14 +158,19 @@ class _Statements:
                 frame.origins[name] = a_origins.get(name, frozenset()) | b_origins.get(name, frozenset())
                 if isinstance(value, Symbol) and value not in values:
                     self._builder.name(value, name, len(self._context.calls))
+                elif isinstance(value, Choice):
+                    frame.variables[name] = replace(value, name=name)
         when = self._builder.select_condition(condition, a.when, b.when)
         if a.when is False or b.when is False:
             return Outcome(when, b.value if a.when is False else a.value)
         return Outcome(when, self._semantics.merge(condition, a.value, b.value))
 
     def _for(self, node: ast.For) -> Outcome:
-        items = self._context.attempt(self._frame, node.iter, partial(self._turns, node), (POISON,))
+        items: Count | tuple[Value, ...] = (POISON,)
+        items = self._context.attempt(self._frame, node.iter, partial(self._turns, node), items)
+        self._context.read.update(map(self._origin, _names(node.target, ast.Store)))  # an index may go unused
         if isinstance(items, Count):
+            origins = dict(self._frame.origins)
 
             def turn(index: Value) -> None:
                 self._assign(node.target, index)
@@ -164,6 +178,9 @@ class _Statements:
                     raise FaultError(Problem.NOT_IN_LOOP, what="`return`")
 
             counted_loop(self._context, self._frame, items, _assigned_names(node), turn)
+            self._count_as_read(node)  # by the next turn
+            for name, before in origins.items():  # there may be no turn
+                self._frame.origins[name] |= before
             return self.block(node.orelse)
         outcome = Outcome()
         for item in items:
@@ -198,6 +215,9 @@ class _Statements:
             self._builder.require(condition, text, is_assertion=True)
 
 
+def _names(node: ast.AST, use: type[ast.expr_context]) -> list[ast.Name]:
+    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, use)]
+
+
 def _assigned_names(node: ast.AST) -> list[str]:
-    stores = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    return list(dict.fromkeys(stores))
+    return list(dict.fromkeys(name.id for name in _names(node, ast.Store)))

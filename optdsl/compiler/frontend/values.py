@@ -59,6 +59,7 @@ class Choice:
     condition: Symbol
     if_true: Value
     if_false: Value
+    name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,10 @@ class Ranges:
     def hyperparameters(self) -> dict[Any, Interval]:
         """What the assertions say of each question, in every branch."""
         questions = (s for s in self._method.statements if s.op is op.QUESTION)
-        return {s.detail: self._asserted.get(s.symbol, ANYTHING) for s in questions}
+        return {s.detail: self.asserted(s.symbol) for s in questions}
+
+    def asserted(self, symbol: Symbol) -> Interval:
+        return self._asserted.get(symbol, ANYTHING)
 
     def _known(self, symbol: Symbol, facts: Facts) -> Interval:
         known = self._bounds.get(symbol, ANYTHING)
