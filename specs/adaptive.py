@@ -181,10 +181,11 @@ def Rprop(
         Algorithm". Follows `torch.optim.Rprop`, which does not undo the step before a turn.
     """
     shrink, grow = etas
-    assert lr >= 0 and 0 < shrink < 1 < grow
+    smallest, largest = step_sizes
+    assert lr >= 0 and 0 < shrink < 1 < grow and 0 <= smallest <= largest
 
     trend = g * prev
     factor = where(trend > 0, grow, where(trend < 0, shrink, 1.0))
-    step_size = clamp((lr if is_new(step_size) else step_size) * factor, *step_sizes)
+    step_size = clamp((lr if is_new(step_size) else step_size) * factor, smallest, largest)
     prev = where(trend < 0, 0.0, g)
     p = p - step_size * sign(prev)

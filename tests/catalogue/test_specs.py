@@ -59,8 +59,8 @@ def test_the_example_runs(name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_numeric_argument_is_checked(name):
-    # torch.optim accepts any value for the first five, and any power is meaningful for the rest.
-    unchecked = {"dampening", "lambd", "t0", "step_sizes", "ns_coefficients", "r", "weight_lr_power", "clip_exp"}
+    # torch.optim accepts any value for the first four, and any power is meaningful for the rest.
+    unchecked = {"dampening", "lambd", "t0", "ns_coefficients", "r", "weight_lr_power", "clip_exp"}
     cls = getattr(optim, name)
     for argument in {argument.arg for argument in RULES[name].args.kwonlyargs} - unchecked:
         default = inspect.signature(cls).parameters[argument].default
