@@ -7,7 +7,8 @@ from torch import Tensor
 
 from optdsl.optim.wrapper._shards import local
 
-CPU_TILE = 1 << 18
+# Smaller tiles are no faster, and every operation on one makes the threads wait for each other.
+CPU_TILE = 1 << 20
 # Large enough to hide the cost of a launch.
 ACCELERATOR_TILE = 1 << 24
 
