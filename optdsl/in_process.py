@@ -14,7 +14,7 @@ from typing import Any
 
 from optdsl.codegen.package.printer import print_rule
 from optdsl.compiler.diagnostics import SpecError
-from optdsl.compiler.driver import compile_rule
+from optdsl.compiler.driver import Compiled, compile_rule
 from optdsl.compiler.frontend.parse import parse_function
 
 Function = Callable[..., Any]
@@ -23,6 +23,16 @@ Function = Callable[..., Any]
 def compile_function(function: Function, positional: tuple[str, ...]) -> type:
     methods: dict[str, Function] = {}
     optimizer = _build(function, positional, methods)
+    start_afresh, run_method = optimizer._start_afresh, optimizer._run_method
+
+    def start_with_own_rule(self: Any) -> None:
+        self._rule = type(self)._rule  # a later cell may give the class another
+        start_afresh(self)
+
+    def run_own_method(self: Any, name: str) -> None:
+        if name not in self._rule.by_name:
+            raise RuntimeError(f"{self._rule.name}.{name} was defined after this optimizer was made: make a new one")
+        run_method(self, name)
 
     def method(further: Function) -> Function:
         """Add a method on the same state. Optimizers that exist already do not get it."""
@@ -35,7 +45,7 @@ def compile_function(function: Function, positional: tuple[str, ...]) -> type:
     # Pickle finds a class by these, as it would have found the function.
     optimizer.__module__, optimizer.__qualname__ = function.__module__, function.__qualname__
     optimizer.method = staticmethod(method)
-    optimizer._spec = function, positional, methods
+    optimizer._start_afresh, optimizer._run_method = start_with_own_rule, run_own_method
     return optimizer  # type: ignore[no-any-return]
 
 
@@ -44,6 +54,10 @@ def _build(function: Function, positional: tuple[str, ...], methods: dict[str, F
         compiled = compile_rule(parse_function(function, positional, list(methods.values())))
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
+    return load_class(compiled)
+
+
+def load_class(compiled: Compiled) -> Any:
     files = print_rule(compiled)
     # Triton reads a kernel's source from its file, so the package has to be on disk.
     name = "_optdsl_rule_" + hashlib.sha256(repr(files).encode()).hexdigest()[:16]

@@ -42,7 +42,7 @@ def compile_specs(paths: Sequence[Path]) -> list[Compiled]:
     compiled: dict[str, Compiled] = {}
     rule_counts: dict[Path, int] = {}
     for path in paths:
-        specs, faults_before = _spec_files(path), len(faults)
+        specs, faults_before = spec_files(path), len(faults)
         for spec in (spec for spec in specs if spec.resolve() not in rule_counts):
             try:
                 rule_counts[spec.resolve()] = 1
@@ -64,7 +64,7 @@ def compile_specs(paths: Sequence[Path]) -> list[Compiled]:
     return list(compiled.values())
 
 
-def _spec_files(path: Path) -> list[Path]:
+def spec_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = sorted(path.rglob("*.py"))

@@ -1,0 +1,97 @@
+"""`optdsl bench`: times a rule's step beside torch's fused AdamW, on a transformer's shapes."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import click
+import torch
+
+from optdsl.cli.console import counted, progress_bar, say, show_table
+from optdsl.cli.rules import find_rules
+from optdsl.report.costs import find_costs
+
+_WARM_UP = 3
+_ADAMW_BYTES = 28  # it reads the weight, the gradient and two states, and writes all but the gradient
+
+
+@dataclass
+class _Entrant:
+    title: str
+    optimizer: torch.optim.Optimizer
+    moved_bytes: float | None
+    seconds: list[float] = field(default_factory=list)
+
+
+def _shapes(layers: int, width: int) -> list[tuple[int, ...]]:
+    """GPT-2's blocks: four matrices with their biases, and two norms."""
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    return [*matrices, *(shape[:1] for shape in matrices), *[(width,)] * 4] * layers
+
+
+def _parameters(shapes: Sequence[tuple[int, ...]], device: torch.device) -> list[torch.nn.Parameter]:
+    params = [torch.nn.Parameter(0.02 * torch.randn(shape, device=device)) for shape in shapes]
+    for param in params:
+        param.grad = 0.01 * torch.randn_like(param)
+    return params
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        tensor = torch.ones(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        tensor.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise click.UsageError(f"cannot use the device '{name}': {str(error).splitlines()[0]}") from None
+    return tensor.device
+
+
+def _timed_step(optimizer: torch.optim.Optimizer, device: torch.device) -> float:
+    start = time.perf_counter()
+    optimizer.step()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
+def bench(texts: Sequence[str], *, layers: int, width: int, steps: int, backend: str, device: str | None) -> int:
+    rules, place = find_rules(*texts), _device(device)
+    for chosen in rules:
+        chosen.require_fit((width, width))
+    shapes = [shape for shape in _shapes(layers, width) if not any(chosen.refusal(shape) for chosen in rules)]
+    torch.manual_seed(0)
+    params = _parameters(shapes, place)
+    count = sum(param.numel() for param in params)
+    entrants = [_Entrant("torch AdamW(fused=True)", torch.optim.AdamW(params, fused=True), _ADAMW_BYTES * count)]
+    for chosen in rules:
+        options = {} if backend == "auto" else {"backend": backend}
+        optimizer = chosen.optimizer_class()(_parameters(shapes, place), **chosen.settings, **options)
+        costs = [find_costs(chosen.compiled.plans[0], chosen.values, shape) for shape in shapes]
+        moved = sum(cost.moved_bytes * param.numel() for cost, param in zip(costs, params, strict=True))
+        entrants.append(_Entrant(chosen.title, optimizer, None if any(cost.uses_torch for cost in costs) else moved))
+
+    # Taking turns spreads whatever else the machine does over all entrants.
+    with progress_bar() as progress:
+        for _ in progress.track(range(_WARM_UP + steps), description="Timing"):
+            for entrant in entrants:
+                try:
+                    entrant.seconds.append(_timed_step(entrant.optimizer, place))
+                except RuntimeError as error:
+                    raise click.ClickException(str(error)) from None
+
+    where = f"{place}, {counted(torch.get_num_threads(), 'thread')}" if place.type == "cpu" else str(place)
+    say(f"{count:,} float32 parameters in {len(params)} tensors on {where}; median of {counted(steps, 'step')}\n")
+    baseline = statistics.median(entrants[0].seconds[_WARM_UP:])
+    headings = ("optimizer", "back end", "ms per step", "speed", "bytes moved per parameter", "GB/s")
+    show_table(headings, [_row(entrant, baseline, count) for entrant in entrants], numbers=[2, 3, 4, 5])
+    return 0
+
+
+def _row(entrant: _Entrant, baseline: float, count: int) -> tuple[str, ...]:
+    seconds, backends = (
+        statistics.median(entrant.seconds[_WARM_UP:]),
+        getattr(entrant.optimizer, "backends_used", ["torch"]),
+    )
+    moved = None if "eager" in backends else entrant.moved_bytes  # eager makes temporaries that the Plan does not
+    traffic = (f"{moved / count:.0f}", f"{moved / seconds / 1e9:.1f}") if moved else ("-", "-")
+    return entrant.title, ", ".join(sorted(backends)), f"{seconds * 1e3:.2f}", f"{baseline / seconds:.2f}x", *traffic

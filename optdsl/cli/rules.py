@@ -1,0 +1,121 @@
+"""Reads a RULE argument: `AdamW`, `mine.py`, `mine.py:Name`, each with settings as in `AdamW(lr=0.01)`."""
+
+import ast
+import difflib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from optdsl.build.project import compile_specs
+from optdsl.compiler import host
+from optdsl.compiler.driver import Compiled
+from optdsl.report.specs import catalogue
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    name: str | None
+    settings: dict[str, Any]
+
+    def select(self, names: list[str]) -> list[str]:
+        if self.name is not None and self.name not in names:
+            raise click.UsageError(f"{self.path} has no rule '{self.name}', only {', '.join(names)}")
+        return [name for name in names if self.name in (None, name)]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    compiled: Compiled
+    settings: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+        return self.compiled.rule.name + f"({settings})" * bool(settings)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return host.defaults(self.compiled.rule) | self.settings
+
+    def optimizer_class(self) -> Any:
+        """Imports torch. The spec itself is never run."""
+        from optdsl.in_process import load_class
+
+        rule = self.compiled.rule
+        if missing := [own.name for own in rule.hyperparameters if own.name not in self.values]:
+            example = f"{rule.step.span.path}:{rule.name}({', '.join(f'{name}=...' for name in missing)})"
+            raise click.UsageError(f'{rule.name} has no default for {", ".join(missing)}: write "{example}"')
+        return load_class(self.compiled)
+
+    def refusal(self, shape: host.Shape) -> str | None:
+        """The first of the rule's checks that these settings or this shape fail."""
+        for method in self.compiled.rule.methods:
+            known = host.evaluate(self.compiled.rule, method, self.values, shape)
+            for check in method.checks:
+                if not known.get(check.condition, True):
+                    return check.text
+        return None
+
+    def require_fit(self, shape: host.Shape) -> None:
+        if refusal := self.refusal(shape):
+            raise click.UsageError(f"{self.title}, on a parameter of shape {shape}: {refusal}")
+
+
+def read_request(text: str) -> Request:
+    settings: dict[str, Any] = {}
+    if not os.path.exists(text) and (call := re.fullmatch(r"(.+?)(\(\s*\w+\s*=[^/]*|\([^/()]*\))", text, re.DOTALL)):
+        text, settings = call[1], _read_settings(call[2])
+    # A folder of built optimizers may well be called `lion`.
+    names = {name.lower(): name for name in catalogue()}
+    if text in catalogue() or (text.lower() in names and not os.path.exists(text)):
+        return Request(catalogue()[names[text.lower()]], names[text.lower()], settings)
+    path, _, name = text.rpartition(":")
+    if path and name.isidentifier() and not os.path.exists(text):
+        return Request(Path(path), name, settings)
+    if text.isidentifier() and not os.path.exists(text):
+        close = difflib.get_close_matches(text.lower(), names, 1)
+        advice = f"Did you mean {names[close[0]]}?" if close else "`optdsl list` names the catalogue's rules."
+        raise click.UsageError(f"'{text}' is neither a rule of the catalogue nor a spec file. {advice}")
+    return Request(Path(text), None, settings)
+
+
+def _read_settings(text: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"_{text}", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
+            return {str(keyword.arg): _setting(ast.literal_eval(keyword.value)) for keyword in call.keywords}
+    except (SyntaxError, ValueError, TypeError, RecursionError, OverflowError):
+        pass
+    raise click.UsageError(f"cannot read the settings {text}: write them as in (lr=0.01, betas=(0.9, 0.99))")
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_setting, value))
+    if value is not None and not isinstance(value, str):
+        float(value)
+    return value
+
+
+def with_settings(compiled: Compiled, settings: dict[str, Any]) -> Chosen:
+    kinds = {own.name: own.kinds for own in compiled.rule.hyperparameters}
+    for name, value in settings.items():
+        if name not in kinds:
+            raise click.UsageError(f"{compiled.rule.name} has no hyperparameter '{name}', only {', '.join(kinds)}")
+        if host.kind_of(value) not in kinds[name]:
+            expected = " or ".join("None" if kind == "none" else f"a {kind}" for kind in kinds[name])
+            raise click.UsageError(f"{compiled.rule.name}: {name} must be {expected}, but {name}={value!r}")
+    return Chosen(compiled, settings)
+
+
+def find_rules(*texts: str) -> list[Chosen]:
+    chosen = []
+    for request in map(read_request, texts):
+        found = {compiled.rule.name: compiled for compiled in compile_specs([request.path])}
+        chosen += [with_settings(found[name], request.settings) for name in request.select(list(found))]
+    return chosen

@@ -1,0 +1,1 @@
+"""What can be said of a rule without running it: where it is, what it costs, and the catalogue's page."""

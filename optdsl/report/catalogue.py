@@ -1,0 +1,87 @@
+"""Writes the manual's catalogue from the specs: `python -m optdsl.report.catalogue docs/catalogue.md`."""
+
+import sys
+from pathlib import Path
+
+from optdsl.build.project import compile_specs
+from optdsl.codegen.mathematics.pages import as_display
+from optdsl.compiler.driver import Compiled
+from optdsl.compiler.host import defaults
+from optdsl.report.costs import DEFAULT_SHAPE, Costs, amount, find_costs
+from optdsl.report.docstrings import read_docstring
+from optdsl.report.specs import specs_folder
+
+_OPENING = """\
+<!-- Written by `make docs` from specs/. Change a spec or optdsl/report/catalogue.py, not this page. -->
+# The catalogue
+
+{count} rules, each imported as in `from optdsl.optim import AdamW`. After its own arguments, every constructor takes
+the options that all rules share, such as `backend`, `max_grad_norm` and `state_dtype`.
+
+The equations are printed from the compiled rule, with its flags at their defaults. For another setting, run
+`optdsl explain "AdamW(amsgrad=True)"`; its [manual](commands.md#explain) has the notation. Bytes are per parameter,
+with the default arguments, for a float32 matrix of {rows} by {cols}. A plus sign stands for matrix products, which run
+in torch and are not counted.
+
+| Rule | State, bytes | Sweeps | Moved by a step, bytes | What it is |
+|---|--:|--:|--:|---|
+"""
+
+_LIMITS = """
+## What the language cannot yet express
+
+| Rules | What they need |
+|---|---|
+| Shampoo, SOAP, PSGD with Kronecker factors | square state, and `eigh`, QR or a triangular solve |
+| GaLore, APOLLO, Dion | state of a chosen rank, and an SVD, a QR or a random projection |
+| L-BFGS | a history of vectors, and a line search that calls the closure again |
+| AdaHessian | second derivatives: a rule sees only `.grad` |
+| SGLD and other noisy rules | random numbers |
+| SparseAdam | sparse gradients |
+| SM3 beyond matrices | reductions along any axis, not only the last two |
+"""
+
+
+def catalogue_page() -> str:
+    rules = sorted(compile_specs([specs_folder()]), key=lambda compiled: compiled.rule.name.lower())
+    costs = [find_costs(compiled.plans[0], defaults(compiled.rule)) for compiled in rules]
+    opening = _OPENING.format(count=len(rules), rows=DEFAULT_SHAPE[0], cols=DEFAULT_SHAPE[1])
+    return "".join((opening, *map(_row, rules, costs), _LIMITS, *map(_section, rules, costs)))
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", "\\|")
+
+
+def _row(compiled: Compiled, costs: Costs) -> str:
+    name, summary = compiled.rule.name, read_docstring(compiled.rule.step.docstring).summary
+    figures = f"{amount(costs.state_bytes)} | {costs.sweeps} | {amount(costs.moved_bytes)}{'+' * costs.uses_torch}"
+    return f"| [{name}](#{name.lower()}) | {figures} | {_cell(summary)} |\n"
+
+
+def _section(compiled: Compiled, costs: Costs) -> str:
+    rule = compiled.rule
+    about, file = read_docstring(rule.step.docstring), Path(rule.step.span.path).name
+    kept = [f"`{state.name}` ({state.kind})" for state in costs.states]
+    others = [f"`{state.name}`" for state in rule.states if state.name not in {own.name for own in costs.states}]
+    lines = [
+        *("", f"## {rule.name}", "", about.summary, ""),
+        *("```math", as_display(rule, defaults(rule)), "```", ""),
+        *("| Argument | Default | Meaning |", "|---|---|---|"),
+        *(
+            f"| `{own.name}` | {f'`{own.default!r}`' if own.has_default else 'none'} "
+            f"| {_cell(about.arguments.get(own.name, ''))} |"
+            for own in rule.hyperparameters
+        ),
+        "",
+        f"- State: {', '.join(kept) or 'none'}; {amount(costs.state_bytes)} bytes per parameter."
+        + f" With other arguments or shapes: {', '.join(others)}." * bool(others),
+        *(f"- `{method.name}()`: {read_docstring(method.docstring).summary}" for method in rule.methods[1:]),
+        f"- Paper: {about.reference}",
+        f"- Spec: [specs/{file}](../specs/{file})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(catalogue_page(), encoding="utf-8")
