@@ -131,7 +131,7 @@ def sweep_0_elements(
         product_2 = ops.slot(block, 8)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -159,6 +159,7 @@ def sweep_0_elements(
                     p_3 = p_1 - ops.div(product_2 * update, ops.sqrt(new_exp_avg_var) + eps)
                     p_2 = p_1 - lr_times_update if IF_DEGENERATED_TO_SGD else p_1
                 new_p = ops.where(rectifier_above_0, p_3, p_2) if IF_RECTIFY else p_4
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_var__at, FORMAT_6, aligned, new_exp_avg_var)

@@ -61,7 +61,7 @@ def sweep_0_elements(
     one_minus_rho = ops.slot(block, 2)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -72,6 +72,7 @@ def sweep_0_elements(
                 delta = ops.sqrt(ops.div(acc_delta + eps, new_square_avg + eps)) * g_1
                 new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta)
                 new_p = p - lr * delta
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, square_avg__at, FORMAT_4, aligned, new_square_avg)
                 ops.store(block, span, acc_delta__at, FORMAT_6, aligned, new_acc_delta)

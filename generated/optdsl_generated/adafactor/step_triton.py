@@ -58,7 +58,7 @@ def sweep_0_elements(
         if IF_NDIM_AT_LEAST_2:
             lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 if IF_NDIM_AT_LEAST_2:
@@ -192,7 +192,7 @@ def sweep_2_elements(
         if IF_NDIM_AT_LEAST_2:
             rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 if not IF_NDIM_AT_LEAST_2:
@@ -270,6 +270,7 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
             sum_g_squared = ops.load_elements(span, scratch__0)
             row_var_1 = ops.lerp(row_var, ops.div(sum_g_squared, cols), share)
+            ops.finish_loads(LAYOUT)
             value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, maximum_1)))
             ops.store_elements(span, scratch__3, value__0)
             ops.store(block, span, row_var__at, FORMAT_4, False, row_var_1)
@@ -289,6 +290,7 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             col_var = ops.load(block, span, col_var__at, FORMAT_6, False)
             sum_g_squared_1 = ops.load_elements(span, scratch__1)
             col_var_1 = ops.lerp(col_var, ops.div(sum_g_squared_1, rows), share)
+            ops.finish_loads(LAYOUT)
             ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(col_var_1)))
             ops.store(block, span, col_var__at, FORMAT_6, False, col_var_1)
 
@@ -321,7 +323,7 @@ def sweep_3_elements(
         if IF_NDIM_AT_LEAST_2:
             rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -334,6 +336,7 @@ def sweep_3_elements(
                     scale_1 = ops.div(ops.real(block, 1.0), ops.sqrt(variance_1))
                 scale = rsqrt * rsqrt_cols if IF_NDIM_AT_LEAST_2 else scale_1
                 new_p = p * difference - rate * (g * ops.minimum(scale, quotient) * inverse_maximum)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_NDIM_AT_LEAST_2:
                     ops.store(block, span, variance__at, FORMAT_8, aligned, variance_1)

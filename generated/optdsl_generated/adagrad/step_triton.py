@@ -60,7 +60,7 @@ def sweep_0_elements(
     quotient = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -68,5 +68,6 @@ def sweep_0_elements(
                 g_1 = ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 new_sum = ops.where(sum_is_new, initial_accumulator_value, sum) + g_1 * g_1
                 new_p = p - ops.div(quotient * g_1, ops.sqrt(new_sum) + eps)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, sum__at, FORMAT_4, aligned, new_sum)

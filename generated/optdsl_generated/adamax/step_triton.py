@@ -67,7 +67,7 @@ def sweep_0_elements(
     quotient = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -77,6 +77,7 @@ def sweep_0_elements(
                 new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1
                 new_exp_inf = ops.maximum(beta2 * exp_inf, ops.abs(g_1) + eps)
                 new_p = p - ops.div(lr * (new_exp_avg * quotient), new_exp_inf)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_inf__at, FORMAT_6, aligned, new_exp_inf)

@@ -79,7 +79,7 @@ def sweep_0_elements(
         lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
         lanes__3 = ops.start_lanes(ops.SUM, block, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -233,7 +233,7 @@ def sweep_2_elements(
         if IF_NDIM_AT_LEAST_2:
             radial_3 = ops.load_rows(block, row, scratch__4, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -248,6 +248,7 @@ def sweep_2_elements(
                 update = ops.div(choice, ops.sqrt(new_exp_avg_sq * quotient) + eps)
                 update_1 = update - radial_3 * p if IF_NDIM_AT_LEAST_2 else update
                 new_p = p * difference - lr * (update_1 * quotient_1)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

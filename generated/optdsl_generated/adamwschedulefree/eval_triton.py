@@ -27,9 +27,10 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMA
     one_minus_inverse_betas_0 = ops.slot(block, 1)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 z = ops.load(block, span, z__at, FORMAT_4, aligned)
                 new_p = ops.lerp(p, z, one_minus_inverse_betas_0)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)

@@ -99,7 +99,7 @@ def sweep_0_elements(
         quotient_3 = ops.slot(block, 9)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -116,6 +116,7 @@ def sweep_0_elements(
                 momentum = new_exp_avg * quotient + beta2 * (new_exp_avg_diff * quotient_1)
                 update = ops.div(lr * momentum, ops.sqrt(new_exp_avg_sq * quotient_2) + eps)
                 new_p = p * difference - update if IF_NO_PROX else (p - update) * quotient_3
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

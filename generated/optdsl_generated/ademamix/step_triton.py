@@ -121,7 +121,7 @@ def sweep_0_elements(
     quotient_1 = ops.slot(block, 8)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -137,6 +137,7 @@ def sweep_0_elements(
                 momentum = choice_1 + slow_weight * new_exp_avg_slow
                 quotient_2 = ops.div(lr * momentum, ops.sqrt(new_exp_avg_sq * quotient_1) + eps)
                 new_p = p * difference_1 - quotient_2
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_BETA1_IS_0:
                     ops.store(block, span, exp_avg_fast__at, FORMAT_4, aligned, new_exp_avg_fast)

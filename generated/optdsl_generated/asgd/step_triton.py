@@ -79,7 +79,7 @@ def sweep_0_elements(
     mu_is_one = ops.slot(block, 5) != 0
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -87,5 +87,6 @@ def sweep_0_elements(
                 eta_times_add_decay_g = eta_1 * ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 new_p = p * one_minus_eta_times_lambd - eta_times_add_decay_g
                 new_ax = ops.where(mu_is_one, new_p, ops.lerp(ax, new_p, mu_1))
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, ax__at, FORMAT_8, aligned, new_ax)

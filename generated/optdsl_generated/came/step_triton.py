@@ -77,7 +77,7 @@ def sweep_0_elements(
         if IF_NDIM_AT_LEAST_2:
             lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 if not IF_NDIM_AT_LEAST_2:
@@ -202,7 +202,7 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 rsqrt_cols = ops.load_cols(block, span, scratch__4)
@@ -299,7 +299,7 @@ def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
         rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
         lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
@@ -425,6 +425,7 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
             product_2 = one_minus_beta3 * (ops.div(sum_residual_squared, cols) + eps2)
             exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2
             root_1 = ops.sqrt(ops.div(exp_avg_res_row_1, maximum_3))
+            ops.finish_loads(LAYOUT)
             ops.store_elements(span, scratch__3, ops.div(ops.real(block, 1.0), root))
             ops.store_elements(span, scratch__9, ops.div(ops.real(block, 1.0), root_1))
             ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, False, exp_avg_sq_row_1)
@@ -458,6 +459,7 @@ def sweep_5_cols(tables, LAYOUT: tl.constexpr, FORMAT_12: tl.constexpr, FORMAT_8
             exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + product
             product_3 = one_minus_beta3 * (ops.div(sum_residual_squared_1, rows) + eps2)
             exp_avg_res_col_1 = beta3 * exp_avg_res_col + product_3
+            ops.finish_loads(LAYOUT)
             ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1)))
             ops.store_elements(span, scratch__10, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_res_col_1)))
             ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, False, exp_avg_sq_col_1)
@@ -504,7 +506,7 @@ def sweep_5_elements(
             rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
             rsqrt_1 = ops.load_rows(block, row, scratch__9, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -526,6 +528,7 @@ def sweep_5_elements(
                 update_1 = exp_avg_1 * (rsqrt_1 * rsqrt_cols_1) if IF_NDIM_AT_LEAST_2 else exp_avg_2
                 new_exp_avg = exp_avg_1 if IF_NDIM_AT_LEAST_2 else exp_avg_2
                 new_p = p * difference - lr * update_1
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 if not IF_NDIM_AT_LEAST_2:

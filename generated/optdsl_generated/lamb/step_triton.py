@@ -80,7 +80,7 @@ def sweep_0_elements(
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -170,7 +170,7 @@ def sweep_1_elements(
     layerwise_rate_p = ops.slot(block, 8)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -184,6 +184,7 @@ def sweep_1_elements(
                 added = m_over_sqrt_v_plus_eps + weight_decay * p
                 update = ops.where(weight_decay_is_0, m_over_sqrt_v_plus_eps, added)
                 new_p = p - layerwise_rate_p * update
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

@@ -83,7 +83,7 @@ def sweep_0_elements(
     difference = ops.slot(block, 5)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -93,6 +93,7 @@ def sweep_0_elements(
                 quotient = ops.div(lr * g, ops.sqrt(new_exp_avg_sq * inverse_exp_avg_lr_2) + eps)
                 new_exp_avg = beta1 * exp_avg + one_minus_beta1 * quotient
                 new_p = (p - choice * new_exp_avg) * difference
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

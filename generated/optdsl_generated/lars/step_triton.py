@@ -45,7 +45,7 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMA
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -127,7 +127,7 @@ def sweep_1_elements(
     choice = ops.slot(block, 7)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -141,6 +141,7 @@ def sweep_1_elements(
                     update_2 = update + momentum * momentum_buffer_1 if IF_NESTEROV else momentum_buffer_1
                 update_1 = update if IF_MOMENTUM_IS_0 else update_2
                 new_p = p - choice * update_1
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_MOMENTUM_IS_0:
                     ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, momentum_buffer_1)

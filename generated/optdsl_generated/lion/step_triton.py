@@ -60,7 +60,7 @@ def sweep_0_elements(
     one_minus_beta2 = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -68,5 +68,6 @@ def sweep_0_elements(
                 direction = ops.sign(beta1 * exp_avg + one_minus_beta1 * g)
                 new_p = p * difference - lr * direction
                 new_exp_avg = beta2 * exp_avg + one_minus_beta2 * g
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

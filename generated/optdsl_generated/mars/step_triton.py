@@ -68,7 +68,7 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 last_grad = ops.load(block, span, last_grad__at, FORMAT_8, aligned)
@@ -159,7 +159,7 @@ def sweep_1_elements(
     difference = ops.slot(block, 12)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -176,6 +176,7 @@ def sweep_1_elements(
                     update_1 = ops.div(new_exp_avg * quotient_1, ops.sqrt(exp_avg_sq_1 * quotient_2) + eps)
                 update = ops.sign(new_exp_avg) if IF_CORRECTS_AND_MARS_TYPE_IS_LION else update_1
                 new_p = p * difference - lr_1 * update
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 if not IF_CORRECTS_AND_MARS_TYPE_IS_LION:

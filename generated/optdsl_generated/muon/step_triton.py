@@ -56,7 +56,7 @@ def sweep_0_elements(
     one_minus_momentum = ops.slot(block, 4)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
@@ -106,7 +106,7 @@ def sweep_1_elements(
     lr_times_shape_factor_p = ops.slot(block, 6)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -114,5 +114,6 @@ def sweep_1_elements(
                 update = ops.load_elements(span, scratch__0)
                 new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g
                 new_p = p * difference - lr_times_shape_factor_p * update
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)

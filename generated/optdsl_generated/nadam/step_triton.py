@@ -102,7 +102,7 @@ def sweep_0_elements(
     quotient_2 = ops.slot(block, 7)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -116,6 +116,7 @@ def sweep_0_elements(
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1)
                 ahead = quotient * new_exp_avg + quotient_1 * g_1
                 new_p = p_1 - ops.div(lr * ahead, ops.sqrt(new_exp_avg_sq * quotient_2) + eps)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_6, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_8, aligned, new_exp_avg_sq)

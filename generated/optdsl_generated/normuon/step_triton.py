@@ -58,7 +58,7 @@ def sweep_0_elements(
     one_minus_momentum = ops.slot(block, 4)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
@@ -78,7 +78,7 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr):
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 orthogonal = ops.load_elements(span, scratch__0)
                 orthogonal_squared = orthogonal * orthogonal
@@ -125,7 +125,7 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr):
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         quotient = ops.load_rows(block, row, scratch__3, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 orthogonal = ops.load_elements(span, scratch__0)
                 update = orthogonal * quotient
@@ -171,6 +171,7 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             sum_orthogonal_squared = ops.load_elements(span, scratch__2)
             one_minus_beta2_times_mean = one_minus_beta2 * ops.div(sum_orthogonal_squared, cols)
             new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean
+            ops.finish_loads(LAYOUT)
             value__0 = ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
             ops.store_elements(span, scratch__3, value__0)
             ops.store(block, span, second_momentum_buffer__at, FORMAT_6, False, new_second_momentum_buffer)
@@ -198,7 +199,7 @@ def sweep_3_elements(
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         quotient = ops.load_rows(block, row, scratch__3, LAYOUT)
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -207,5 +208,6 @@ def sweep_3_elements(
                 new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g
                 update = orthogonal * quotient
                 new_p = p * difference - quotient_1 * update
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)

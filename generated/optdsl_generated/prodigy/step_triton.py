@@ -129,7 +129,7 @@ def sweep_0_elements(
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -274,7 +274,7 @@ def sweep_2_elements(
         difference = ops.slot(block, 17)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -297,6 +297,7 @@ def sweep_2_elements(
                 update = ops.div(choice_2, ops.sqrt(new_exp_avg_sq) + d_times_eps)
                 p_1 = (p * difference if IF_DECOUPLE else p) - rate * update
                 new_p = ops.where(d_denom_is_0, p, p_1)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if IF_BETA1_ABOVE_0:
                     ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

@@ -104,7 +104,7 @@ def sweep_0_elements(
     quotient_1 = ops.slot(block, 8)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -120,6 +120,7 @@ def sweep_0_elements(
                 update_2 = ops.div(rectifier * update, ops.sqrt(new_exp_avg_sq * quotient_1) + eps)
                 update_1 = ops.where(rectifier_above_0, update_2, update)
                 new_p = p_1 - lr * update_1
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

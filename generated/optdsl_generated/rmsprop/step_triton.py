@@ -76,7 +76,7 @@ def sweep_0_elements(
     one_minus_alpha = ops.slot(block, 2)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -96,6 +96,7 @@ def sweep_0_elements(
                     momentum_buffer_1 = momentum * momentum_buffer + update
                 update_1 = momentum_buffer_1 if IF_MOMENTUM_ABOVE_0 else update
                 new_p = p - lr * update_1
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, square_avg__at, FORMAT_4, aligned, new_square_avg)
                 if IF_MOMENTUM_ABOVE_0:

@@ -58,7 +58,7 @@ def sweep_0_elements(
     step_size_is_new = ops.slot(block, 1) != 0
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -72,6 +72,7 @@ def sweep_0_elements(
                 new_step_size = ops.minimum(maximum, largest)
                 new_prev = ops.where(trend_below_0, ops.real(block, 0.0), g)
                 new_p = p - new_step_size * ops.sign(new_prev)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, prev__at, FORMAT_4, aligned, new_prev)
                 ops.store(block, span, step_size__at, FORMAT_6, aligned, new_step_size)

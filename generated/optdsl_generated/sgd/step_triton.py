@@ -67,7 +67,7 @@ def sweep_0_elements(
         one_minus_dampening = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -80,6 +80,7 @@ def sweep_0_elements(
                     g_3 = g_1 + momentum * momentum_buffer_1 if IF_NESTEROV else momentum_buffer_1
                 g_2 = g_1 if IF_MOMENTUM_IS_0 else g_3
                 new_p = p - lr * g_2
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_MOMENTUM_IS_0:
                     ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, momentum_buffer_1)

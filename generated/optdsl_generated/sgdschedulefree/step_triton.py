@@ -81,7 +81,7 @@ def sweep_0_elements(
     difference = ops.slot(block, 5)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -90,5 +90,6 @@ def sweep_0_elements(
                 rate_times_add_decay_g = rate * ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 new_p = ops.lerp(p, choice, share) - difference * rate_times_add_decay_g
                 new_z = choice - rate_times_add_decay_g
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, z__at, FORMAT_4, aligned, new_z)

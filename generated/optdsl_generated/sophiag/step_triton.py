@@ -64,7 +64,7 @@ def sweep_0_elements(
     rho_times_bs = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -74,5 +74,6 @@ def sweep_0_elements(
                 quotient = ops.div(new_exp_avg, rho_times_bs * hessian + ops.real(block, 1e-15))
                 maximum = ops.maximum(quotient, ops.real(block, -1.0))
                 new_p = p * difference - lr * ops.minimum(maximum, ops.real(block, 1.0))
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

@@ -29,9 +29,10 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     one_minus_betas_1 = ops.slot(block, 1)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 hessian = ops.load(block, span, hessian__at, FORMAT_6, aligned)
                 new_hessian = betas_1 * hessian + one_minus_betas_1 * (g * g)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, hessian__at, FORMAT_6, aligned, new_hessian)

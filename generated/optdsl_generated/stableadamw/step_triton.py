@@ -59,7 +59,7 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
@@ -121,7 +121,7 @@ def sweep_1_elements(
     difference = ops.slot(block, 9)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols):
+            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -130,6 +130,7 @@ def sweep_1_elements(
                 new_exp_avg = debiased_beta_beta1 * exp_avg + difference_2 * g
                 new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * (g * g)
                 new_p = p * difference - ops.div(rate * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+                ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import count
 
 from sympy import Symbol
 
@@ -16,6 +17,8 @@ from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Bloc
 
 Lines = list[tuple[Guard, str]]
 _WIDTH = 120
+_DEEPEST_INDENT = 20
+_OVER_COLS = "for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):"
 
 
 def print_triton(plan: Plan, names: Names) -> str:
@@ -48,6 +51,7 @@ class _Printer:
         self._plan = plan
         self._names = names
         self._block = block
+        self._long_values = count()
         roots = (*(write.symbol for write in block.writes), *further)
         self._expressions = TritonExpressions(plan, names, block.live, (read.symbol for read in block.reads), roots)
 
@@ -59,6 +63,14 @@ class _Printer:
             read.when,
             f"{self._names[read.symbol]} = {source}{' != 0' * self._plan.method[read.symbol].is_condition}",
         )
+
+    def _using(self, when: Guard, call: str, symbol: Symbol) -> Lines:
+        """`call` with a value as its last argument."""
+        value = self._expressions.use(symbol)
+        if len(line := f"{call}, {value})") <= _WIDTH - _DEEPEST_INDENT or value.isidentifier():
+            return [(when, line)]
+        name = f"value__{next(self._long_values)}"
+        return [(when, f"{name} = {value}"), (when, f"{call}, {name})")]
 
     def _arithmetic(self) -> Lines:
         definitions, live = self._expressions.definitions, self._block.live
@@ -73,8 +85,7 @@ class _Scalars(_Printer):
             lines.append(self._load(read, f"ops.{_scalar_memory(read)}(block, {read.index})" + " + 1" * is_count))
         lines += self._arithmetic()
         for write in self._block.writes:
-            value = self._expressions.use(write.symbol)
-            lines.append((write.when, f"ops.store_{_scalar_memory(write)}(block, {write.index}, {value})"))
+            lines += self._using(write.when, f"ops.store_{_scalar_memory(write)}(block, {write.index}", write.symbol)
         return ["block = ops.members(tables, LAYOUT)", *self._guarded(lines), *["ops.count_step(block)"] * counts]
 
 
@@ -97,13 +108,14 @@ class _Sweep(_Printer):
             place, source = self._source(read)
             self._lines[place].append(self._load(read, source))
         self._lines["span"] += self._arithmetic()
+        if any(write.memory is Memory.TENSOR for write in self._block.writes):
+            self._lines["span"].append((self._block.when, "ops.finish_loads(LAYOUT)"))
         for write in self._block.writes:
-            value = self._expressions.use(write.symbol)
             if write.memory is Memory.TENSOR:
-                line = f"ops.store({self._tensor(write)}, {value})"
+                call = f"ops.store({self._tensor(write)}"
             else:
-                line = f"ops.store_elements(span, {self._scratch(write.index, write.when)}, {value})"
-            self._lines["span"].append((write.when, line))
+                call = f"ops.store_elements(span, {self._scratch(write.index, write.when)}"
+            self._lines["span"] += self._using(write.when, call, write.symbol)
         for position, reduction in enumerate(self._sweep.reductions):
             self._reduce(position, reduction)
         return self._loops()
@@ -115,7 +127,7 @@ class _Sweep(_Printer):
         )
         cols = _indented([f"span = ops.span(block, row, col, LAYOUT, {self._aligned})", *span])
         if self._sweep.domain is Domain.ELEMENTS:
-            cols = _indented(["for col in range(0, ops.width(block, aligned), LAYOUT.cols):", *cols])
+            cols = _indented([_OVER_COLS, *cols])
             cols.insert(0, "for aligned in tl.static_range(2):")
         else:
             cols.insert(0, "for col in range(0, block.width, LAYOUT.cols):")
@@ -156,17 +168,18 @@ class _Sweep(_Printer):
     def _reduce(self, position: int, reduction: Access) -> None:
         plan, statement = self._plan, self._plan.method[reduction.symbol]
         how, lanes = f"ops.{statement.op.name.upper()}", f"lanes__{position}"
-        term = self._expressions.use(statement.args[0])
+        steps = {}
         if reduction.role is Role.COL:
             by_tile = self._scratch(len(plan.scratch) + plan.column_reductions.index(reduction), reduction.when)
-            steps = {"span": f"ops.add_to_cols({how}, block, row, span, {by_tile}, {term})"}
+            call = f"ops.add_to_cols({how}, block, row, span, {by_tile}"
         else:
             start = f"{lanes} = ops.start_lanes({how}, block, LAYOUT)"
-            steps = {"span": f"{lanes} = ops.add_to_lanes({how}, span, {lanes}, {term})"}
+            call = f"{lanes} = ops.add_to_lanes({how}, span, {lanes}"
             if reduction.role is Role.ROW:
                 entry = self._scratch(reduction.index, reduction.when)
-                steps |= {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
+                steps = {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
             else:
-                steps |= {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
+                steps = {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
+        self._lines["span"] += self._using(reduction.when, call, statement.args[0])
         for place, line in steps.items():
             self._lines[place].append((reduction.when, line))

@@ -44,7 +44,9 @@ class Layout(NamedTuple):
     obeys_skip: bool
     rows: int  # of a span
     cols: int  # of a span, or the members of a scalar program
-    vector: int  # elements in 16 bytes of the narrowest tensor
+    unaligned_cols: int  # of a span in the loop that takes one element at a time
+    vector: int  # neighbouring elements that one thread loads at once
+    mixes_widths: bool  # so the thread that stores an element need not be the one that loaded it
 
 
 class Members(NamedTuple):
@@ -79,8 +81,8 @@ class Span(NamedTuple):
     col: Any  # the first
     stride: Any
     rows: Any
-    cols: Any
-    at: Any  # from the member's start
+    starts: Any  # of its rows, from the member's start
+    lanes: Any  # 32-bit offsets along a row, which cost no register each
     has_row: Any
     has_col: Any
     mask: Any
@@ -158,9 +160,10 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
     stride, stop = block.cols, block.width
     if aligned:  # changes no value, and lets the compiler see that vectors are whole
         stride, stop = stride // LAYOUT.vector * LAYOUT.vector, stop // LAYOUT.vector * LAYOUT.vector
-    rows, cols = rows_from(row, LAYOUT), tl.arange(0, LAYOUT.cols).to(tl.int64)[None, :] + col
-    has_row, has_col = rows < block.stop_row, cols < stop
-    return Span(col, stride, rows, cols, rows * stride + cols, has_row, has_col, has_row & has_col)
+    rows, lanes = rows_from(row, LAYOUT), tl.arange(0, LAYOUT.cols if aligned else LAYOUT.unaligned_cols)[None, :]
+    has_row, has_col = rows < block.stop_row, lanes < tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
+    mask = has_col if LAYOUT.rows == 1 else has_row & has_col
+    return Span(col, stride, rows, rows * stride + col, lanes, has_row, has_col, mask)
 
 
 @helper

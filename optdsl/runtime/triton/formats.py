@@ -41,9 +41,9 @@ def first_counter(identity, step, column, first_element):
 
 
 @helper
-def noise(counter, index):
-    """32 random bits for each index. The high ones are the good ones."""
-    return _mix(counter + index.to(tl.uint32) * 0x9E3779B1)
+def noise(counter, span):
+    """32 random bits for each element. The high ones are the good ones."""
+    return _mix(counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1)
 
 
 @helper

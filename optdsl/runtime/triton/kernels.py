@@ -21,21 +21,19 @@ _ROWS_FOR_COLUMNS = 32  # keeps the partial column sums small beside the paramet
 
 
 class Shapes(NamedTuple):
-    """What a program has in flight at once. The spans are (rows, cols)."""
+    """What a program has in flight at once."""
 
     members: int  # of a scalar program
-    flat_span: tuple[int, int]
-    row_span: tuple[int, int]
-    coded_span: tuple[int, int]
-    small_span: tuple[int, int]  # for values per row, column or matrix
+    threads: int  # of a sweep over elements, each with a vector of them
+    small_span: int  # of a sweep over values per row, column or matrix, one for each thread
     tile_combine: tuple[int, int]  # members, tiles
     col_combine: tuple[int, int]  # tiles, columns
 
 
-# With 128 threads, each has 16 bytes of the narrowest tensor. They are fixed, because tuning would step live weights.
-DEVICE_SHAPES = Shapes(32, (1, 1024), (4, storage.BLOCK), (8, storage.BLOCK), (1, 1024), (1, 512), (32, 32))
+# They are fixed, because tuning would step live weights.
+DEVICE_SHAPES = Shapes(32, 128, 512, (1, 512), (16, 32))
 # The interpreter pays by the operation, and hardly by the element.
-INTERPRETER_SHAPES = Shapes(256, (1, FLAT_BLOCK), (16, 512), (16, storage.BLOCK), (4, 512), (64, 16), (4, 1024))
+INTERPRETER_SHAPES = Shapes(256, 8192, 512, (64, 16), (4, 1024))
 SHAPES = INTERPRETER_SHAPES if INTERPRETED else DEVICE_SHAPES
 
 
@@ -55,8 +53,9 @@ class Kernel:
     pairs: tuple[int, ...] = field(default=())  # for `combine_tiles`
 
 
-def _options(warps: int) -> dict[str, Any]:
+def _options(threads: int) -> dict[str, Any]:
     """IEEE arithmetic with subnormals, and integers that wrap, as the generator for stochastic rounding needs."""
+    warps = max(threads // (64 if torch.version.hip else 32), 1)
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
     return options if torch.version.hip else options | {"enable_reflect_ftz": False}
 
@@ -85,32 +84,38 @@ class Kernels:
             if stage.scalars(variant):
                 kernels.append(self._kernel(getattr(module, f"scalars_{index}"), None, is_last))
             for sweep in (sweep for sweep in stage.sweeps if sweep.when(variant)):
-                kernels.append(self._kernel(getattr(module, f"sweep_{index}_{sweep.domain}"), sweep.domain, is_last))
-                kernels += self._combines(sweep)
+                function = getattr(module, f"sweep_{index}_{sweep.domain}")
+                reduces = any(reduction.when(variant) for reduction in sweep.reductions)
+                kernels += [self._kernel(function, sweep.domain, is_last, reduces), *self._combines(sweep)]
             self.stages.append(kernels)
         self.measure: list[Kernel] = []
         if method.takes_gradient:
-            squares = self._kernel(reductions.gradient_squares, "elements", False)
+            squares = self._kernel(reductions.gradient_squares, "elements", obeys_skip=False, reduces=True)
             self.measure = [squares, self._combine_tiles("elements", "sum", (0, 0))]
 
-    def _layout(self, domain: Domain | None, obeys_skip: bool) -> Layout:
-        shapes, formats = self.shapes, [form for _, form in self._work.formats]
-        is_flat = domain == "elements" and not self._work.in_rows
-        if domain != "elements":
-            span = shapes.small_span if domain else (1, shapes.members)
-        elif is_flat:
-            span = shapes.flat_span
-        else:
-            span = shapes.coded_span if any(form.code for form in formats) else shapes.row_span
-        narrowest = min(4, *(form.dtype.itemsize for form in formats)) if domain == "elements" else 16
+    def _layout(self, domain: Domain | None, obeys_skip: bool, reduces: bool) -> Layout:
         sizes = self._member_width, self._addresses, self._slot_count, self._partials_width
-        return Layout(*sizes, _tiling(domain) if domain else 0, is_flat, obeys_skip, *span, 16 // narrowest)
+        if domain != "elements":
+            tiling, cols = (_tiling(domain), self.shapes.small_span) if domain else (0, self.shapes.members)
+            return Layout(*sizes, tiling, False, obeys_skip, 1, cols, cols, 1, False)
+        threads, is_flat = self.shapes.threads, not self._work.in_rows
+        widths = {form.dtype.itemsize for _, form in self._work.formats}
+        vector = 16 // max(min(widths), 2)  # sixteen 8-bit codes to a thread would not fit in its registers
+        cols = min(threads * vector, FLAT_BLOCK if is_flat else storage.BLOCK)
+        rows = 1 if is_flat else min(threads * vector // cols, _ROWS_FOR_COLUMNS)
+        # A sum must not depend on where tensors lie, and a block of codes must be seen whole. Otherwise the rare loop
+        # is kept narrow, since it would set the number of registers for the common one too.
+        unaligned_cols = cols if reduces or 1 in widths else min(threads // rows, cols)
+        span = rows, cols, unaligned_cols
+        return Layout(*sizes, _tiling(domain), is_flat, obeys_skip, *span, vector, len(widths) > 1)
 
-    def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool) -> Kernel:
+    def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool, reduces: bool = False) -> Kernel:
         """A kernel gets only the constants that it names, so no other makes it compile again."""
-        constants = self._constants | {"LAYOUT": self._layout(domain, obeys_skip)}
+        layout = self._layout(domain, obeys_skip, reduces)
+        constants = self._constants | {"LAYOUT": layout}
         arguments = {name: constants.get(name) for name in function.arg_names[1:]}
-        return Kernel(function, arguments | _options(4 if domain else 1), domain or "members")
+        options = _options(self.shapes.threads if domain == "elements" else layout.cols)
+        return Kernel(function, arguments | options, domain or "members")
 
     def _combines(self, sweep: Sweep) -> list[Kernel]:
         method, kernels = self._work.method, []
@@ -127,7 +132,8 @@ class Kernels:
 
     def _combine(self, domain: Domain, operation: str) -> dict[str, Any]:
         how = reductions.SUM if operation == "sum" else reductions.AMAX
-        return {"member_width": self._member_width, "tiling": _tiling(domain), "HOW": how.value, **_options(4)}
+        arguments = {"member_width": self._member_width, "tiling": _tiling(domain), "HOW": how.value}
+        return arguments | _options(self.shapes.threads)
 
     def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> Kernel:
         members, tiles = self.shapes.tile_combine

@@ -11,8 +11,8 @@ SUM, AMAX = tl.constexpr(0), tl.constexpr(1)
 
 
 @helper
-def _neutral(HOW: tl.constexpr, shape: tl.constexpr, dtype: tl.constexpr):
-    return tl.full(shape, 0.0 if HOW == SUM else float("-inf"), dtype)
+def _neutral(HOW: tl.constexpr, rows: tl.constexpr, cols: tl.constexpr, dtype: tl.constexpr):
+    return tl.full((rows, cols), 0.0 if HOW == SUM else float("-inf"), dtype)
 
 
 @helper
@@ -38,7 +38,7 @@ def _along(HOW: tl.constexpr, lanes, axis: tl.constexpr):
 @helper
 def start_lanes(HOW: tl.constexpr, block, LAYOUT: tl.constexpr):
     """A running result for each place in a span. It takes the same terms whether or not the tensors are aligned."""
-    return _neutral(HOW, (LAYOUT.rows, LAYOUT.cols), block.zero.dtype)
+    return _neutral(HOW, LAYOUT.rows, LAYOUT.cols, block.zero.dtype)
 
 
 @helper
@@ -59,8 +59,8 @@ def finish_rows(HOW: tl.constexpr, block, row, entry, lanes, LAYOUT: tl.constexp
 
 @helper
 def add_to_cols(HOW: tl.constexpr, block, row, span, by_tile, terms):
-    neutral = _neutral(HOW, (), block.zero.dtype)
-    places = by_tile + block.index * span.stride + span.cols
+    neutral = tl.full((), 0.0 if HOW == SUM else float("-inf"), block.zero.dtype)
+    places = by_tile + block.index * span.stride + span.col + span.lanes
     above = tl.load(places, span.has_col & (block.first_row < row), neutral)
     result = _join(HOW, above, _along(HOW, tl.where(span.mask, terms, neutral), 0))
     # The thread that writes a column's result need not be the only one that reads it.
@@ -103,7 +103,7 @@ def combine_tiles(
     first = tl.load(tilings + blocks.FIRST_BLOCK, position < count, 0)
     tiles = tl.load(tilings + blocks.BLOCKS, position < count, 0)
     partials = tables.partials + tl.load(pair)
-    lanes = _neutral(HOW, (MEMBERS, TILES), tl.float64)
+    lanes = _neutral(HOW, MEMBERS, TILES, tl.float64)
     for start in range(0, tl.max(tiles), TILES):
         index = tl.arange(0, TILES)[None, :] + start
         terms = tl.load(partials + (first + index) * partials_width, index < tiles)
@@ -123,7 +123,7 @@ def combine_cols(
     target = tables.scratch + tl.load(geometry + blocks.SCRATCH_START + result)
     for first in range(tl.program_id(1) * COLS, lead * cols, tl.num_programs(1) * COLS):
         at = tl.arange(0, COLS).to(tl.int64)[None, :] + first
-        lanes = _neutral(HOW, (TILES, COLS), tl.float64)
+        lanes = _neutral(HOW, TILES, COLS, tl.float64)
         for start in range(0, tiles, TILES):
             index = tl.arange(0, TILES)[:, None] + start
             mask = (index < tiles) & (at < lead * cols)

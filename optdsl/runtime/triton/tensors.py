@@ -52,7 +52,7 @@ def tensor(block, column: tl.constexpr, FORMAT: tl.constexpr):
 @helper
 def _places(address, dtype: tl.constexpr, span, aligned: tl.constexpr):
     start = address.to(tl.pointer_type(dtype))
-    return (tl.multiple_of(start, 16) if aligned else start) + span.at
+    return (tl.multiple_of(start, 16) if aligned else start) + span.starts + span.lanes
 
 
 @helper
@@ -79,12 +79,18 @@ def load(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr):
 
 
 @helper
+def finish_loads(LAYOUT: tl.constexpr):
+    """Stores are in place, and Triton orders one after another thread's load only if it needs that value."""
+    if LAYOUT.mixes_widths:
+        tl.debug_barrier()
+
+
+@helper
 def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, value):
     if FORMAT.dtype != tl.float64:
         value = value.to(tl.float32)
     if FORMAT.dropped:
-        value, scale = formats.encode(tl.where(span.mask, value, 0.0), formats.noise(tensor.counter, span.at), FORMAT)
-        tl.debug_barrier()  # many threads read a scale, and one writes it
+        value, scale = formats.encode(tl.where(span.mask, value, 0.0), formats.noise(tensor.counter, span), FORMAT)
         tl.store(_scale_places(block, tensor, span), scale, span.has_row)
     elif FORMAT.rounding == "kahan":
         if FORMAT.dtype == tl.uint16:
@@ -94,9 +100,9 @@ def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, valu
         tl.store(_places(tensor.extra, tl.int16, span, aligned), remainder, span.mask)
     elif FORMAT.rounding == "stochastic":
         if FORMAT.dtype == tl.uint16:
-            value = formats.to_bfloat16_at_random(value, formats.noise(tensor.counter, span.at))
+            value = formats.to_bfloat16_at_random(value, formats.noise(tensor.counter, span))
         else:
-            value = formats.to_float16_at_random(value, formats.noise(tensor.counter, span.at))
+            value = formats.to_float16_at_random(value, formats.noise(tensor.counter, span))
     elif FORMAT.dtype == tl.uint16:
         value = formats.to_bfloat16(value)
     tl.store(_places(tensor.address, FORMAT.dtype, span, aligned), value.to(FORMAT.dtype), span.mask)
@@ -121,14 +127,14 @@ def load_rows(block, row, entry, LAYOUT: tl.constexpr):
 
 @helper
 def load_cols(block, span, entry):
-    return tl.load(entry + block.lead * span.stride + span.cols, span.has_col)
+    return tl.load(entry + block.lead * span.stride + span.col + span.lanes, span.has_col)
 
 
 @helper
 def load_elements(span, entry):
-    return tl.load(entry + span.at, span.mask)
+    return tl.load(entry + span.starts + span.lanes, span.mask)
 
 
 @helper
 def store_elements(span, entry, value):
-    tl.store(entry + span.at, value.to(entry.dtype.element_ty), span.mask)
+    tl.store(entry + span.starts + span.lanes, value.to(entry.dtype.element_ty), span.mask)

@@ -43,6 +43,7 @@ from optdsl.runtime.triton.blocks import (
 from optdsl.runtime.triton.jit import kernel
 from optdsl.runtime.triton.reductions import AMAX, SUM, add_to_cols, add_to_lanes, finish_rows, finish_tile, start_lanes
 from optdsl.runtime.triton.tensors import (
+    finish_loads,
     load,
     load_cols,
     load_elements,
@@ -69,6 +70,7 @@ __all__ = [
     "div",
     "either",
     "exp",
+    "finish_loads",
     "finish_rows",
     "finish_tile",
     "floordiv",
