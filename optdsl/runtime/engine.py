@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime import hyperparameters
+from optdsl.runtime import hyperparameters, shards
 from optdsl.runtime.backends import Backends
 from optdsl.runtime.description import IsNew, Method, Rule, SharedState, Values
 from optdsl.runtime.eager.frame import Frame
@@ -71,6 +71,15 @@ class Engine:
         return draw_up(
             self._method, everyone, states, [each | shared for each in values], self._backends, rehearse=rehearse
         )
+
+    def check(self, groups: Groups, states: States) -> None:
+        """Raise what `run` would raise, and change nothing. Shards are left out: a look at them may need all ranks."""
+        self._read(groups)
+        schedule = self._schedule
+        if schedule and (schedule.has_shards or schedule.look(groups, states, self._settings, self._shared(groups))):
+            return
+        if not any(shards.is_sharded(param) for group in groups for param in group["params"]):
+            self.roster(groups, states)
 
     def forget(self) -> None:
         self._schedule = None

@@ -1,0 +1,101 @@
+"""Finds what makes a gradient unfit for a step at the moment that autograd delivers it.
+
+Neither a `GradScaler` nor DDP leaves a mark on a parameter, and both would report too late: after the weights have
+moved. So their live instances are looked up, which reads and changes nothing of theirs.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+_SCALER = ("torch.amp", "GradScaler")
+_AVERAGERS = (
+    ("torch.nn.parallel", "DistributedDataParallel"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+)
+_ROOT_DEPTH = 4  # operations that may follow `scaler.scale(loss)`, such as a division by the number of micro-batches
+
+
+class _Instances:
+    """The live instances of some classes. The heap is searched only when their number may have changed."""
+
+    def __init__(self, *names: tuple[str, str]) -> None:
+        self._names = names
+        self._counts: list[int] = []
+        self._found: list[weakref.ref[Any]] = []
+
+    def _classes(self) -> list[type]:
+        # A module that nobody has imported has no instances.
+        classes = [getattr(sys.modules[module], name) for module, name in self._names if module in sys.modules]
+        for each in classes:
+            classes += each.__subclasses__()
+        return classes
+
+    def __iter__(self) -> Iterator[Any]:
+        classes = self._classes()
+        counts = list(map(sys.getrefcount, classes))  # every instance refers to its class
+        if counts != self._counts or any(found() is None for found in self._found):
+            self._found = [weakref.ref(each) for each in gc.get_referrers(*classes) if type(each) in classes]
+            self._counts = counts
+        return (instance for found in self._found if (instance := found()) is not None)
+
+
+_scalers, _averagers = _Instances(_SCALER), _Instances(*_AVERAGERS)
+
+
+def averaging_wrapper(param_ids: Collection[int]) -> str | None:
+    """The name of a wrapper that has yet to average one of these parameters' gradients when its hook runs."""
+
+    def search() -> str | None:
+        for wrapper in _averagers:
+            if "_modules" in vars(wrapper) and any(id(param) in param_ids for param in wrapper.parameters()):
+                return type(wrapper).__name__
+        return None
+
+    if search() is None:
+        return None
+    gc.collect()  # it may be one that was dropped
+    return search()
+
+
+def loss_is_scaled() -> bool:
+    """Whether some `GradScaler` is in use, and the running backward pass may be of a loss that it multiplied."""
+
+    def search() -> bool:
+        return any(getattr(scaler, "_scale", None) is not None for scaler in _scalers)
+
+    if not search() or not _loss_may_be_multiplied():
+        return False
+    gc.collect()
+    return search()
+
+
+def _loss_may_be_multiplied() -> bool:
+    """Tells this pass from that of another model's scaler. In doubt, yes."""
+    nodes = [getattr(root, "grad_fn", None) for root in _roots()]
+    if not nodes:
+        return True
+    for _ in range(_ROOT_DEPTH):
+        nodes = [node for node in nodes if node is not None]
+        for node in nodes:
+            is_scaling = node.name() == "MulBackward0" and node.next_functions[1][0] is None
+            if is_scaling or node.name() == "CompiledFunctionBackward":
+                return True
+        nodes = [parent for node in nodes for parent, _ in node.next_functions]
+    return False
+
+
+def _roots() -> Iterator[Any]:
+    """What `backward` was called on. Hooks of an accelerator's tensors run in another thread than that call."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_code is torch.autograd.backward.__code__:
+                roots = frame.f_locals.get("tensors", ())
+                yield from roots if isinstance(roots, tuple | list) else (roots,)
+            frame = frame.f_back

@@ -1,0 +1,220 @@
+"""Updates each parameter as soon as the backward pass has its gradient, and frees that gradient."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from optdsl.optim._backward_hazards import averaging_wrapper, loss_is_scaled
+from optdsl.optim.combined import Combined
+from optdsl.optim.wrapper import Lookahead
+from optdsl.runtime import layouts
+from optdsl.runtime.one_by_one import OneByOne
+from optdsl.runtime.optimizer import RuleOptimizer
+from optdsl.runtime.roster import check_groups
+
+
+def step_in_backward(optimizer: Optimizer) -> "StepInBackward":
+    """From now on `backward()` updates each parameter when its gradient is ready, and frees the gradient.
+
+    The weights are those of the ordinary step, bit for bit, and the gradients never all exist at once.
+    Keep `optimizer.step()` and `scheduler.step()` in the loop. It lasts until `remove()`, or for as long as
+    the optimizer or the handle is alive.
+
+    Args:
+        optimizer: a generated optimizer, or `Combined`, `Lookahead` or `Scout` of such.
+
+    Raises:
+        TypeError: for any other optimizer.
+        ValueError: for what needs all gradients at once (`max_grad_norm`, whole-model sums, shared state),
+            for DDP, and if it is installed already.
+        RuntimeError: from `backward()`, before any weight moves: for `GradScaler`, and for those if they come later.
+
+    Example:
+        >>> from optdsl.optim import SGD
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> handle = step_in_backward(SGD([w], lr=0.5))
+        >>> w.sum().backward()
+        >>> w.detach(), w.grad
+        (tensor([0.5000, 0.5000]), None)
+    """
+    return StepInBackward(optimizer)
+
+
+class StepInBackward:
+    """The handle that `step_in_backward` returns."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._hooks = _Hooks(optimizer)
+
+    def remove(self) -> None:
+        """Go back to ordinary steps."""
+        self._hooks.remove()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within the block gradients accumulate as usual. The next backward pass outside it steps with their sum."""
+        self._hooks.pauses += 1
+        try:
+            yield
+        finally:
+            self._hooks.pauses -= 1
+
+
+class _Hook:
+    """Sits on one parameter."""
+
+    def __init__(self, hooks: "_Hooks", owner: RuleOptimizer) -> None:
+        self.hooks = weakref.ref(hooks)
+        self._owner = weakref.ref(owner)
+
+    def __call__(self, param: Tensor) -> None:
+        if (hooks := self.hooks()) is not None and (owner := self._owner()) is not None:
+            hooks.step(owner, param)
+
+
+class _Hooks:
+    """Those of one optimizer, which keeps this alive. Every way back to it is weak, so that there is no cycle."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.pauses = 0
+        self._optimizer = weakref.ref(optimizer)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._pass: int | None = None  # autograd's number for the last one that was checked
+        self._seen: set[int] = set()  # the parameters of that pass
+        self._handles: dict[int, tuple[Tensor, RemovableHandle]] = {}
+        if (reason := _obstacle(optimizer) or self._overlap(optimizer)) is not None:
+            raise ValueError(f"step_in_backward: {reason}")
+        self._owners = weakref.WeakSet(_owners(optimizer))
+        for owner in self._owners:
+            owner._one_by_one = OneByOne(owner._rule, owner._options, owner._backends, self.cover)
+        weakref.finalize(optimizer, _remove_all, weakref.ref(self))
+        self.cover()
+
+    def _overlap(self, optimizer: Optimizer) -> str | None:
+        params = _params(optimizer)
+        hooks = (hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values())
+        is_hooked = any(isinstance(hook, _Hook) and hook.hooks() is not None for hook in hooks)
+        if is_hooked or any(owner._one_by_one is not None for owner in _owners(optimizer)):
+            return "it is already installed for these parameters; call remove() on the earlier handle first"
+        if layouts.sharing_memory((param, True) for param in params):
+            return "two parameters share memory, so one would move before the other's gradient is ready"
+        return None
+
+    def cover(self) -> None:
+        """Give each of the optimizer's parameters a hook, and no other tensor."""
+        former, self._handles = self._handles, {}
+        for owner in self._owners:
+            assert owner._one_by_one is not None
+            owner._one_by_one.seat(owner.param_groups)
+            for param in _params(owner):
+                self._handles[id(param)] = former.pop(id(param), None) or (param, _attach(param, _Hook(self, owner)))
+        for _, handle in former.values():
+            handle.remove()
+
+    def remove(self) -> None:
+        for _, handle in self._handles.values():
+            handle.remove()
+        self._handles = {}
+        for owner in self._owners:
+            owner._one_by_one = None
+        self._owners.clear()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, owner: RuleOptimizer, param: Tensor) -> None:
+        if self.pauses or param.grad is None or (optimizer := self._optimizer()) is None:
+            return
+        with self._lock:
+            # FSDP2 may call from outside any pass, where the number never changes.
+            if (this_pass := torch._C._current_graph_task_id()) != self._pass or id(param) in self._seen:
+                self._begin_pass(optimizer)
+                self._pass, self._seen = this_pass, set()
+            self._seen.add(id(param))
+            if owner._step_one(param):
+                param.grad = None
+
+    def _begin_pass(self, optimizer: Optimizer) -> None:
+        reason = _obstacle(optimizer)
+        if torch.is_grad_enabled():
+            reason = "backward(create_graph=True) needs the weights to stay as they are; run it inside paused()"
+        elif loss_is_scaled():
+            reason = (
+                "a GradScaler is in use, which must see every gradient before any parameter moves, to skip a step "
+                "that overflowed. Train in bfloat16 without one, and delete any that is left over"
+            )
+        if reason is not None:
+            raise RuntimeError(f"step_in_backward: {reason}")
+        self.cover()
+        for part in _parts(optimizer):
+            part._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns that it stepped first
+            if isinstance(part, Combined):
+                part._before_step()
+            elif isinstance(part, Lookahead):  # its first slow weights are those before the step
+                part._buffers = part._before_step()
+
+
+def _remove_all(reference: "weakref.ref[_Hooks]") -> None:
+    if (hooks := reference()) is not None:
+        hooks.remove()
+
+
+def _attach(param: Tensor, hook: _Hook) -> RemovableHandle:
+    """torch refuses a hook on a frozen parameter, which may yet be thawed."""
+    requires_grad = param.requires_grad
+    try:
+        handle: RemovableHandle = param.requires_grad_().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    finally:
+        param.requires_grad_(requires_grad)
+    return handle
+
+
+def _parts(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """`optimizer` and all that are inside it."""
+    yield optimizer
+    if isinstance(optimizer, Lookahead):
+        yield from _parts(optimizer.base_optimizer)
+    for member in optimizer.optimizers if isinstance(optimizer, Combined) else ():
+        yield from _parts(member)
+
+
+def _owners(optimizer: Optimizer) -> list[RuleOptimizer]:
+    return [part for part in _parts(optimizer) if isinstance(part, RuleOptimizer)]
+
+
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _obstacle(optimizer: Optimizer) -> str | None:
+    """Why the parameters cannot be stepped one at a time, if they cannot."""
+    for part in _parts(optimizer):
+        name = type(part).__name__
+        if not isinstance(part, RuleOptimizer | Combined | Lookahead):
+            raise TypeError(
+                f"step_in_backward: {type(part).__module__}.{name} cannot step one parameter at a time; "
+                "it takes optdsl's optimizers, alone or in Combined, Lookahead or Scout"
+            )
+        if not isinstance(part, Lookahead) and part.max_grad_norm is not None:
+            return f"{name} has max_grad_norm, and that norm is not known until the last gradient is ready"
+        if isinstance(part, RuleOptimizer) and (reason := _rule_obstacle(part)):
+            return f"{name} {reason}"
+    if wrapper := averaging_wrapper(set(map(id, _params(optimizer)))):
+        return f"{wrapper} averages gradients after the step would have used them; `fully_shard` (FSDP2) works"
+    return None
+
+
+def _rule_obstacle(optimizer: RuleOptimizer) -> str | None:
+    rule = optimizer._rule
+    if rule.shared_states:
+        return "has state that all parameters share, which needs every gradient before any parameter moves"
+    if rule.step.totals:
+        variants = {member.variant for member in check_groups(rule, optimizer.param_groups, assertions=False)}
+        if any(total.when(variant) for total in rule.step.totals for variant in variants):
+            return "takes a sum over the whole model with these settings, which needs every gradient first"
+    return None
