@@ -64,7 +64,9 @@ class Schedule:
         watch = Watch(assignment.members, self._method.takes_gradient)
         names = self._method.stored(assignment.work.variant)
         columns = [stored.column for stored in assignment.members[0].stored if stored.name in names]
-        return Bucket(assignment, runner, watch, [] if isinstance(runner, EagerRunner) else columns)
+        # torch counts an eager write by itself, but one to a shard is not one to its DTensor.
+        is_counted = isinstance(runner, EagerRunner) and assignment.members[0].sharding is None
+        return Bucket(assignment, runner, watch, [] if is_counted else columns)
 
     @property
     def has_totals(self) -> bool:
