@@ -54,11 +54,11 @@ def sweep_0_elements(
         scratch__0 = ops.scratch(block, 0)
         scratch__6 = ops.scratch(block, 6)
     lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 if IF_NDIM_AT_LEAST_2:
@@ -67,8 +67,8 @@ def sweep_0_elements(
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                     ops.add_to_cols(ops.SUM, block, row, span, scratch__6, g_squared)
                 lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, p * p)
-        if IF_NDIM_AT_LEAST_2:
-            ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
+            if IF_NDIM_AT_LEAST_2:
+                ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
     ops.finish_tile(ops.SUM, block, 2, lanes__2)
 
 
@@ -141,7 +141,7 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
     share = ops.slot(block, 7)
     cols = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        maximum_1 = ops.load_rows(block, row, scratch__5, LAYOUT)
+        maximum_1 = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
@@ -188,11 +188,11 @@ def sweep_2_elements(
         share = ops.slot(block, 7)
     quotient = ops.slot(block, 8)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 if not IF_NDIM_AT_LEAST_2:
@@ -264,7 +264,7 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
     share = ops.slot(block, 7)
     cols = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        maximum_1 = ops.load_rows(block, row, scratch__5, LAYOUT)
+        maximum_1 = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
@@ -319,11 +319,11 @@ def sweep_3_elements(
     difference = ops.slot(block, 12)
     quotient = ops.slot(block, 8)
     inverse_maximum = ops.slot(block, 13)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

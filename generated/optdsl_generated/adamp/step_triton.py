@@ -73,13 +73,13 @@ def sweep_0_elements(
     one_minus_beta1 = ops.slot(block, 4)
     one_minus_beta2 = ops.slot(block, 5)
     quotient = ops.slot(block, 6)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        lanes__3 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            lanes__3 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -97,10 +97,10 @@ def sweep_0_elements(
                 lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, g_squared)
                 lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, p * g)
                 lanes__3 = ops.add_to_lanes(ops.SUM, span, lanes__3, p * update)
-        ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
-        ops.finish_rows(ops.SUM, block, row, scratch__1, lanes__1, LAYOUT)
-        ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__2, LAYOUT)
-        ops.finish_rows(ops.SUM, block, row, scratch__3, lanes__3, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__1, lanes__1, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__2, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__3, lanes__3, LAYOUT)
 
 
 @ops.kernel
@@ -229,11 +229,11 @@ def sweep_2_elements(
     quotient = ops.slot(block, 6)
     difference = ops.slot(block, 12)
     quotient_1 = ops.slot(block, 13)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            radial_3 = ops.load_rows(block, row, scratch__4, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                radial_3 = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

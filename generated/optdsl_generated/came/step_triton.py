@@ -73,11 +73,11 @@ def sweep_0_elements(
         beta2 = ops.number(block, 14)
         one_minus_beta2 = ops.slot(block, 5)
         lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 if not IF_NDIM_AT_LEAST_2:
@@ -92,8 +92,8 @@ def sweep_0_elements(
                 if not IF_NDIM_AT_LEAST_2:
                     value__0 = g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq
                     lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, value__0)
-        if IF_NDIM_AT_LEAST_2:
-            ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
+            if IF_NDIM_AT_LEAST_2:
+                ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
     if not IF_NDIM_AT_LEAST_2:
         ops.finish_tile(ops.SUM, block, 2, lanes__2)
 
@@ -160,7 +160,7 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     cols = ops.slot(block, 2)
     one_minus_beta2 = ops.slot(block, 5)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT)
+        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, False)
@@ -199,10 +199,10 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     scratch__3 = ops.scratch(block, 3)
     scratch__4 = ops.scratch(block, 4)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 rsqrt_cols = ops.load_cols(block, span, scratch__4)
@@ -251,7 +251,7 @@ def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     cols = ops.slot(block, 2)
     one_minus_beta2 = ops.slot(block, 5)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT)
+        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, False)
@@ -295,11 +295,11 @@ def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     beta1 = ops.number(block, 12)
     inverse_maximum = ops.slot(block, 8)
     one_minus_beta1 = ops.slot(block, 9)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
-        lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
@@ -310,7 +310,7 @@ def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
                 residual_squared = residual * residual
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, residual_squared)
                 ops.add_to_cols(ops.SUM, block, row, span, scratch__13, residual_squared)
-        ops.finish_rows(ops.SUM, block, row, scratch__6, lanes__0, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__6, lanes__0, LAYOUT)
 
 
 @ops.kernel
@@ -411,8 +411,8 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
     one_minus_beta2 = ops.slot(block, 5)
     one_minus_beta3 = ops.slot(block, 10)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT)
-        maximum_3 = ops.load_rows(block, row, scratch__11, LAYOUT)
+        maximum_2 = ops.load_rows(block, row, scratch__5, LAYOUT, False)
+        maximum_3 = ops.load_rows(block, row, scratch__11, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, False)
@@ -501,12 +501,12 @@ def sweep_5_elements(
     if not IF_NDIM_AT_LEAST_2:
         inverse_maximum_1 = ops.slot(block, 11)
     difference = ops.slot(block, 12)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT)
-            rsqrt_1 = ops.load_rows(block, row, scratch__9, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                rsqrt = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+                rsqrt_1 = ops.load_rows(block, row, scratch__9, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

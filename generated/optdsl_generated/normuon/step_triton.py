@@ -56,9 +56,9 @@ def sweep_0_elements(
     scratch__1 = ops.scratch(block, 1)
     momentum = ops.number(block, 5)
     one_minus_momentum = ops.slot(block, 4)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
@@ -75,16 +75,16 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr):
     scratch__0 = ops.scratch(block, 0)
     scratch__2 = ops.scratch(block, 2)
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 orthogonal = ops.load_elements(span, scratch__0)
                 orthogonal_squared = orthogonal * orthogonal
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, orthogonal_squared)
                 lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, orthogonal_squared)
-        ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__0, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__0, LAYOUT)
     ops.finish_tile(ops.SUM, block, 1, lanes__1)
 
 
@@ -122,10 +122,10 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr):
     scratch__0 = ops.scratch(block, 0)
     scratch__3 = ops.scratch(block, 3)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        quotient = ops.load_rows(block, row, scratch__3, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            quotient = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 orthogonal = ops.load_elements(span, scratch__0)
                 update = orthogonal * quotient
@@ -196,10 +196,10 @@ def sweep_3_elements(
     one_minus_momentum = ops.slot(block, 4)
     difference = ops.slot(block, 8)
     quotient_1 = ops.slot(block, 9)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        quotient = ops.load_rows(block, row, scratch__3, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            quotient = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

@@ -67,9 +67,9 @@ def sweep_0_elements(
     weight_decay = ops.number(block, 5)
     weight_decay_is_0 = ops.slot(block, 2) != 0
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -136,9 +136,9 @@ def sweep_1_elements(
     one_minus_beta2 = ops.slot(block, 5)
     quotient_2 = ops.slot(block, 6)
     quotient_3 = ops.slot(block, 7)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

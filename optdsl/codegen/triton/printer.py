@@ -18,7 +18,6 @@ from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Bloc
 Lines = list[tuple[Guard, str]]
 _WIDTH = 120
 _DEEPEST_INDENT = 20
-_OVER_COLS = "for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):"
 
 
 def print_triton(plan: Plan, names: Names) -> str:
@@ -34,6 +33,10 @@ def print_triton(plan: Plan, names: Names) -> str:
 
 def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
+
+
+def _loop(head: str, body: list[str]) -> list[str]:
+    return [f"for {head}:", *_indented(body)]
 
 
 def _kernel(name: str, body: list[str]) -> list[str]:
@@ -125,14 +128,16 @@ class _Sweep(_Printer):
         tile, row, span, row_end, tile_end = (
             self._guarded(self._lines[place]) for place in ("tile", "row", "span", "row_end", "tile_end")
         )
-        cols = _indented([f"span = ops.span(block, row, col, LAYOUT, {self._aligned})", *span])
+        stop, height, width = "block.stop_row", "LAYOUT.rows", "LAYOUT.cols"
         if self._sweep.domain is Domain.ELEMENTS:
-            cols = _indented([_OVER_COLS, *cols])
-            cols.insert(0, "for aligned in tl.static_range(2):")
-        else:
-            cols.insert(0, "for col in range(0, block.width, LAYOUT.cols):")
-        rows = ["for row in range(block.first_row, block.stop_row, LAYOUT.rows):", *_indented([*row, *cols, *row_end])]
-        return ["block = ops.tile(tables, LAYOUT)", *tile, *rows, *tile_end]
+            stop = "ops.stop_row(block, aligned)"
+            height, width = (f"LAYOUT.{axis} if aligned else LAYOUT.slow_{axis}" for axis in ("rows", "cols"))
+        span.insert(0, f"span = ops.span(block, row, col, LAYOUT, {self._aligned})")
+        loops = _loop(f"col in range(0, block.width, {width})", span)
+        loops = _loop(f"row in range(block.first_row, {stop}, {height})", [*row, *loops, *row_end])
+        if self._sweep.domain is Domain.ELEMENTS:
+            loops = _loop("aligned in tl.static_range(2)", loops)
+        return ["block = ops.tile(tables, LAYOUT)", *tile, *loops, *tile_end]
 
     def _open(self, name: str, source: str, when: Guard) -> str:
         line = f"{name} = {source}"
@@ -160,7 +165,7 @@ class _Sweep(_Printer):
         entry = self._scratch(read.index, read.when)
         return {
             Role.LEAD: ("tile", f"ops.load_lead(block, {entry})"),
-            Role.ROW: ("row", f"ops.load_rows(block, row, {entry}, LAYOUT)"),
+            Role.ROW: ("row", f"ops.load_rows(block, row, {entry}, LAYOUT, {self._aligned})"),
             Role.COL: ("span", f"ops.load_cols(block, span, {entry})"),
             Role.ELEMENT: ("span", f"ops.load_elements(span, {entry})"),
         }[read.role]

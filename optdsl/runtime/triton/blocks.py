@@ -44,7 +44,8 @@ class Layout(NamedTuple):
     obeys_skip: bool
     rows: int  # of a span
     cols: int  # of a span, or the members of a scalar program
-    unaligned_cols: int  # of a span in the loop that takes one element at a time
+    slow_rows: int  # of a span in the loop that takes one element at a time
+    slow_cols: int
     vector: int  # neighbouring elements that one thread loads at once
     mixes_widths: bool  # so the thread that stores an element need not be the one that loaded it
 
@@ -113,16 +114,16 @@ def tile(tables, LAYOUT: tl.constexpr):
     tiling, addresses = geometry + LAYOUT.tiling, geometry + LAYOUT.addresses
     index, cols = block - tl.load(tiling + FIRST_BLOCK), tl.load(tiling + COLS)
     if LAYOUT.is_flat:
-        lead, first_row, stop_row = index * 0, index, index + 1
+        lead, first_row, stop = index * 0, index, index + 1
         width = tl.minimum(cols, tl.load(tiling + NUMEL) - index * cols)
     else:
         rows, tile_rows = tl.load(tiling + ROWS), tl.load(tiling + TILE_ROWS)
         per_matrix = (rows + tile_rows - 1) // tile_rows
         lead = index // per_matrix
         first_row = lead * rows + (index - lead * per_matrix) * tile_rows
-        stop_row, width = tl.minimum(first_row + tile_rows, (lead + 1) * rows), cols
+        stop, width = tl.minimum(first_row + tile_rows, (lead + 1) * rows), cols
     if LAYOUT.obeys_skip:
-        stop_row = tl.where(_is_skipped(tables), first_row, stop_row)
+        stop = tl.where(_is_skipped(tables), first_row, stop)
     gradient = tl.load(tables.gradients + position)
     is_aligned = (gradient | tl.load(addresses + GRADIENT_COLUMN)) & 15 | width % LAYOUT.vector == 0
     return Tile(
@@ -137,7 +138,7 @@ def tile(tables, LAYOUT: tl.constexpr):
         index,
         lead,
         first_row,
-        stop_row,
+        stop,
         cols,
         width,
         is_aligned,
@@ -145,14 +146,14 @@ def tile(tables, LAYOUT: tl.constexpr):
 
 
 @helper
-def width(block, aligned: tl.constexpr):
+def stop_row(block, aligned: tl.constexpr):
     """A sweep's loop is compiled twice, with and without 16-byte accesses. It is empty in the one that does not fit."""
-    return tl.where(block.is_aligned, block.width, 0) if aligned else tl.where(block.is_aligned, 0, block.width)
+    return tl.where(block.is_aligned.to(tl.int32) == aligned, block.stop_row, block.first_row)
 
 
 @helper
-def rows_from(row, LAYOUT: tl.constexpr):
-    return tl.arange(0, LAYOUT.rows).to(tl.int64)[:, None] + row
+def rows_from(row, LAYOUT: tl.constexpr, aligned: tl.constexpr):
+    return tl.arange(0, LAYOUT.rows if aligned else LAYOUT.slow_rows).to(tl.int64)[:, None] + row
 
 
 @helper
@@ -160,7 +161,8 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
     stride, stop = block.cols, block.width
     if aligned:  # changes no value, and lets the compiler see that vectors are whole
         stride, stop = stride // LAYOUT.vector * LAYOUT.vector, stop // LAYOUT.vector * LAYOUT.vector
-    rows, lanes = rows_from(row, LAYOUT), tl.arange(0, LAYOUT.cols if aligned else LAYOUT.unaligned_cols)[None, :]
+    rows = rows_from(row, LAYOUT, aligned)
+    lanes = tl.arange(0, LAYOUT.cols if aligned else LAYOUT.slow_cols)[None, :]
     has_row, has_col = rows < block.stop_row, lanes < tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
     return Span(col, stride, rows, rows * stride + col, lanes, has_row, has_col, mask)

@@ -18,6 +18,7 @@ from optdsl.runtime.triton.launcher import FLAT_BLOCK
 from optdsl.runtime.triton.tensors import format_constant
 
 _ROWS_FOR_COLUMNS = 32  # keeps the partial column sums small beside the parameter
+_MOST_REGISTERS = 168  # of a thread, so that three programs fit on a multiprocessor
 
 
 class Shapes(NamedTuple):
@@ -53,11 +54,14 @@ class Kernel:
     pairs: tuple[int, ...] = field(default=())  # for `combine_tiles`
 
 
-def _options(threads: int) -> dict[str, Any]:
+def _options(threads: int, is_heavy: bool = False) -> dict[str, Any]:
     """IEEE arithmetic with subnormals, and integers that wrap, as the generator for stochastic rounding needs."""
     warps = max(threads // (64 if torch.version.hip else 32), 1)
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
-    return options if torch.version.hip else options | {"enable_reflect_ftz": False}
+    if torch.version.hip:
+        return options
+    # Without a limit, ptxas spills a few registers of a heavy kernel to reach a round number.
+    return options | {"enable_reflect_ftz": False, "maxnreg": _MOST_REGISTERS if is_heavy else None}
 
 
 def _tiling(domain: Domain) -> int:
@@ -97,16 +101,18 @@ class Kernels:
         sizes = self._member_width, self._addresses, self._slot_count, self._partials_width
         if domain != "elements":
             tiling, cols = (_tiling(domain), self.shapes.small_span) if domain else (0, self.shapes.members)
-            return Layout(*sizes, tiling, False, obeys_skip, 1, cols, cols, 1, False)
+            return Layout(*sizes, tiling, False, obeys_skip, 1, cols, 1, cols, 1, False)
         threads, is_flat = self.shapes.threads, not self._work.in_rows
         widths = {form.dtype.itemsize for _, form in self._work.formats}
         vector = 16 // max(min(widths), 2)  # sixteen 8-bit codes to a thread would not fit in its registers
         cols = min(threads * vector, FLAT_BLOCK if is_flat else storage.BLOCK)
         rows = 1 if is_flat else min(threads * vector // cols, _ROWS_FOR_COLUMNS)
-        # A sum must not depend on where tensors lie, and a block of codes must be seen whole. Otherwise the rare loop
-        # is kept narrow, since it would set the number of registers for the common one too.
-        unaligned_cols = cols if reduces or 1 in widths else min(threads // rows, cols)
-        span = rows, cols, unaligned_cols
+        if reduces:  # a sum must not depend on where the tensors lie
+            slow = rows, cols
+        else:  # narrow, since this rare loop would set the number of registers for the common one too
+            narrow = cols if 1 in widths else min(threads, cols)  # a block of codes is seen whole
+            slow = max(min(threads // narrow, rows), 1), narrow
+        span = rows, cols, *slow
         return Layout(*sizes, _tiling(domain), is_flat, obeys_skip, *span, vector, len(widths) > 1)
 
     def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool, reduces: bool = False) -> Kernel:
@@ -114,7 +120,10 @@ class Kernels:
         layout = self._layout(domain, obeys_skip, reduces)
         constants = self._constants | {"LAYOUT": layout}
         arguments = {name: constants.get(name) for name in function.arg_names[1:]}
-        options = _options(self.shapes.threads if domain == "elements" else layout.cols)
+        if domain == "elements":
+            options = _options(self.shapes.threads, layout.mixes_widths or layout.vector != 4 or not layout.is_flat)
+        else:
+            options = _options(layout.cols)
         return Kernel(function, arguments | options, domain or "members")
 
     def _combines(self, sweep: Sweep) -> list[Kernel]:

@@ -32,11 +32,18 @@ def load(work: Work) -> _Loaded:
     if obstacle := _obstacle(work.device.type):
         raise UnavailableError(obstacle)
     if is_capturing(work.device):
-        raise RuntimeError(f"{work.rule.name}: take one ordinary step before capturing a step in a CUDA graph")
+        raise needs_warm_up(work)
     try:
         return _load(work)
     except Exception as error:
         raise UnavailableError(f"its kernels could not be loaded: {type(error).__name__}: {error}") from error
+
+
+def needs_warm_up(work: Work) -> RuntimeError:
+    return RuntimeError(
+        f"{work.rule.name}: take one ordinary step, with gradients for the same parameters, "
+        "before capturing a step in a CUDA graph"
+    )
 
 
 def _obstacle(device: str) -> str | None:

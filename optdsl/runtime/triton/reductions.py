@@ -53,7 +53,7 @@ def finish_tile(HOW: tl.constexpr, block, position, lanes):
 
 @helper
 def finish_rows(HOW: tl.constexpr, block, row, entry, lanes, LAYOUT: tl.constexpr):
-    rows = blocks.rows_from(row, LAYOUT)
+    rows = blocks.rows_from(row, LAYOUT, True)
     tl.store(entry + rows, _along(HOW, lanes, 1), rows < block.stop_row)
 
 
@@ -74,9 +74,9 @@ def gradient_squares(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     block = blocks.tile(tables, LAYOUT)
     gradient = tensors.tensor(block, blocks.GRADIENT_COLUMN, FORMAT_2)
     lanes = start_lanes(SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, blocks.width(block, aligned), LAYOUT.cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, blocks.stop_row(block, aligned), LAYOUT.rows):
+            for col in range(0, block.width, LAYOUT.cols):
                 span = blocks.span(block, row, col, LAYOUT, aligned)
                 g = tensors.load(block, span, gradient, FORMAT_2, aligned)
                 lanes = add_to_lanes(SUM, span, lanes, g * g)

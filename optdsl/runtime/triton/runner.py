@@ -17,6 +17,7 @@ from optdsl.runtime.runner import GRADIENT_COLUMN, Inputs, Work
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.kernels import TILER, Kernel, Kernels
+from optdsl.runtime.triton.launcher import needs_warm_up
 from optdsl.runtime.triton.uploads import ChangingTable, Uploader, is_capturing
 
 _MOST_PROGRAMS_FOR_COLUMNS = 128  # of one member
@@ -46,6 +47,8 @@ class TritonRunner(KernelRunner):
 
     def start(self, inputs: Inputs) -> None:
         self._uploader.is_capturing = is_capturing(self.work.device)
+        if self._uploader.is_capturing and any(member.new for member in self.members):
+            raise needs_warm_up(self.work)  # every replay would set that state to zero again
         super().start(inputs)
         if not self._is_resident:
             self._send_fixed_tables()

@@ -120,8 +120,8 @@ def load_lead(block, entry):
 
 
 @helper
-def load_rows(block, row, entry, LAYOUT: tl.constexpr):
-    rows = blocks.rows_from(row, LAYOUT)
+def load_rows(block, row, entry, LAYOUT: tl.constexpr, aligned: tl.constexpr):
+    rows = blocks.rows_from(row, LAYOUT, aligned)
     return tl.load(entry + rows, rows < block.stop_row)
 
 

@@ -35,10 +35,10 @@ from optdsl.runtime.triton.blocks import (
     scalar,
     slot,
     span,
+    stop_row,
     store_scalar,
     store_slot,
     tile,
-    width,
 )
 from optdsl.runtime.triton.jit import kernel
 from optdsl.runtime.triton.reductions import AMAX, SUM, add_to_cols, add_to_lanes, finish_rows, finish_tile, start_lanes
@@ -101,6 +101,7 @@ __all__ = [
     "span",
     "sqrt",
     "start_lanes",
+    "stop_row",
     "store",
     "store_elements",
     "store_scalar",
@@ -109,5 +110,4 @@ __all__ = [
     "tensor",
     "tile",
     "where",
-    "width",
 ]
