@@ -78,5 +78,10 @@ def load_class(compiled: Compiled) -> Any:
 @cache
 def _workshop(process: int) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="optdsl-rules-"))
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # a forked child inherits its parent's exit handlers
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder

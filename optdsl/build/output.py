@@ -28,7 +28,7 @@ def _is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.readline(2 * len(MARK)).strip().lstrip(b"#/ ") == MARK.encode()
+        return file.readline(2 * len(MARK)).strip().lstrip(b"#/% ") == MARK.encode()
 
 
 def find_changes(files: Mapping[str, str], folder: Path) -> Changes:

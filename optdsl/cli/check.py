@@ -9,9 +9,10 @@ from optdsl.compiler.diagnostics import Diagnostic, SpecError
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.parse import parse_file
 from optdsl.compiler.lints import lint
+from optdsl.compiler.rule import Rule
 
 
-def check(specs: Sequence[str], *, run: bool, strict: bool) -> int:
+def check(specs: Sequence[str], *, run: bool, backends: Sequence[str], strict: bool) -> int:
     requests = list(map(read_request, specs)) or [Request(path, None, {}) for path in read_project().specs]
     found: list[Diagnostic] = []
     rules: list[Chosen] = []
@@ -21,7 +22,7 @@ def check(specs: Sequence[str], *, run: bool, strict: bool) -> int:
         every, found = [], list(error.diagnostics)
     compiled = {one.rule.name: one for one in every}
     for request in requests:
-        parsed, is_whole = {}, True
+        parsed, is_whole = dict[str, Rule](), True
         for path in spec_files(request.path):
             try:
                 parsed |= {rule.name: rule for rule in parse_file(path, Files())}
@@ -45,5 +46,5 @@ def check(specs: Sequence[str], *, run: bool, strict: bool) -> int:
     if run:
         from optdsl.cli.trial import run_trials  # imports torch
 
-        passed &= run_trials(rules)
+        passed &= run_trials(rules, backends)
     return int(not passed)

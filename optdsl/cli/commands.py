@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 _PATH = click.Path(path_type=Path)
+_BACKENDS = ("eager", "triton", "c")
 _COUNT = click.IntRange(min=1)
 _RULE_FORMS = """\b
 RULE is a name from the catalogue, a spec file, or FILE:NAME.
@@ -33,15 +34,16 @@ def new(name: str, like: str | None, output: Path | None) -> int:
 @optdsl.command(epilog=_RULE_FORMS)
 @click.argument("specs", nargs=-1, metavar="[RULE or FOLDER]...")
 @click.option("--run", is_flag=True, help="Also run each back end against float64, and through the contract suite.")
+@click.option("--backend", type=click.Choice(_BACKENDS), multiple=True, help="Run only this one. May be repeated.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-def check(specs: tuple[str, ...], run: bool, strict: bool) -> int:
+def check(specs: tuple[str, ...], run: bool, backend: tuple[str, ...], strict: bool) -> int:
     """Find the faults of specs, and what is legal but suspect.
 
     With no argument, checks the specs that `optdsl build` would build.
     """
     from optdsl.cli.check import check
 
-    return check(specs, run=run, strict=strict)
+    return check(specs, run=run or bool(backend), backends=backend, strict=strict)
 
 
 @optdsl.command()
@@ -67,7 +69,7 @@ def _shape(context: click.Context, option: click.Parameter, text: str) -> tuple[
 @optdsl.command(epilog=_RULE_FORMS)
 @click.argument("rule")
 @click.option("--latex", is_flag=True, help="Print an algorithm block for a paper.")
-@click.option("--code", type=click.Choice(["eager", "triton", "c"]), help="Print the generated source.")
+@click.option("--code", type=click.Choice(_BACKENDS), help="Print the generated source.")
 @click.option(
     "--shape", default="1024,1024", metavar="SIZES", callback=_shape, help="The parameter to count bytes for."
 )
@@ -104,7 +106,7 @@ def compare(rules: tuple[str, ...], output: Path, steps: int) -> int:
 @click.option("--layers", type=_COUNT, default=4, metavar="N", help="Transformer blocks; GPT-2 has 12.")
 @click.option("--width", type=_COUNT, default=768, metavar="N", help="Their width.")
 @click.option("--steps", type=_COUNT, default=20, metavar="N", help="Steps to time.")
-@click.option("--backend", type=click.Choice(["auto", "eager", "triton", "c"]), default="auto", help="The rule's.")
+@click.option("--backend", type=click.Choice(["auto", *_BACKENDS]), default="auto", help="What runs the rule.")
 @click.option("--device", metavar="DEVICE", help="Where to run.  [default: cuda if there is one, else cpu]")
 def bench(rules: tuple[str, ...], layers: int, width: int, steps: int, backend: str, device: str | None) -> int:
     """Time a rule's step beside torch's fused AdamW."""

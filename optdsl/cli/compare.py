@@ -33,6 +33,11 @@ class _Entrant:
         rate = None if "lr" in self.chosen.settings else self.chosen.values.get("lr")
         return rate if isinstance(rate, int | float) and 0 < rate < math.inf else None
 
+    def rates(self, shape: tuple[int, ...]) -> Sequence[float | None]:
+        """Those to try on a surface."""
+        allowed = [rate for rate in _SURFACE_RATES if self.default_rate and self.takes(shape, rate)]
+        return allowed if allowed else [None]
+
     def maker(self, rate: float | None) -> MakeOptimizer:
         return partial(self.cls, **self.chosen.settings, **({} if rate is None else {"lr": rate}))
 
@@ -56,8 +61,7 @@ def compare(texts: Sequence[str], output: Path, steps: int) -> int:
             shape = (2,) if entrant.takes((2,), None) else (1, 2)
             for surface in SURFACES:
                 progress.update(task, description=f"{title} on {surface.name}")
-                rates = [rate for rate in _SURFACE_RATES if entrant.default_rate and entrant.takes(shape, rate)]
-                runs = {rate: descend(surface, entrant.maker(rate), shape, steps) for rate in rates or [None]}
+                runs = {rate: descend(surface, entrant.maker(rate), shape, steps) for rate in entrant.rates(shape)}
                 best = min(runs, key=lambda rate: runs[rate].score)
                 results[surface.name].append(Result(title, best or entrant.chosen.values.get("lr"), runs[best]))
                 progress.advance(task)

@@ -56,7 +56,7 @@ SURFACES = (
 def descend(surface: Surface, make_optimizer: MakeOptimizer, shape: tuple[int, ...], steps: int) -> Run:
     """The score is the mean height over the last tenth of the run, so that passing the minimum by luck does not win."""
     point = nn.Parameter(torch.tensor(surface.start, dtype=torch.float64).reshape(shape))
-    optimizer, losses, path = make_optimizer([point]), [], []
+    optimizer, losses, path = make_optimizer([point]), list[float](), list[Point]()
     for _ in range(steps + 1):
         optimizer.zero_grad()
         x, y = point.flatten()
@@ -110,7 +110,7 @@ def train(make_optimizer: MakeOptimizer, steps: int) -> Run:
     """Every run has the same first weights and the same batches. The score is the held-out loss."""
     torch.manual_seed(0)
     model, (training, held_out) = _Transformer(), _windows()
-    optimizer, losses = make_optimizer(list(model.parameters())), []
+    optimizer, losses = make_optimizer(list(model.parameters())), list[float]()
     for batch in torch.randint(len(training), (steps, _BATCH)):
         optimizer.zero_grad()
         loss = model(training[batch])

@@ -6,9 +6,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import click
 import torch
 
 from optdsl.cli.console import progress_bar, say
+from optdsl.cli.doctor import probe
 from optdsl.cli.rules import Chosen
 from optdsl.compiler import operations as op
 from optdsl.testing import Report, check_optimizer
@@ -18,12 +20,18 @@ _STEPS = 20
 # As shares of the distance moved. A product of bfloat16 matrices keeps about two digits.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 _BFLOAT16_TOLERANCE = 0.05
+# Triton's interpreter is slow, and leaves garbage of its own. It gets the checks that turn on the kernel itself.
+_INTERPRETED = {
+    "checks": ("missing_gradients", "layouts", "dtypes", "non_finite", "resume"),
+    "dtypes": (torch.float32, torch.bfloat16),
+}
 
 Weights = list[torch.Tensor]
 
 
-def run_trials(rules: Sequence[Chosen]) -> bool:
-    places, passed = _places(), True
+def run_trials(rules: Sequence[Chosen], backends: Sequence[str]) -> bool:
+    """`backends` must all run. If there are none, those at hand do."""
+    places, passed = _places(backends), True
     for chosen in rules:
         cls = chosen.optimizer_class()
         shapes = [shape for shape in _SHAPES if not chosen.refusal(shape)]
@@ -47,19 +55,21 @@ def run_trials(rules: Sequence[Chosen]) -> bool:
     return passed
 
 
-def _places() -> list[tuple[str, str]]:
+def _places(demanded: Sequence[str]) -> list[tuple[str, str]]:
     """The back ends at hand, with their devices."""
-    from optdsl.cli.doctor import probe
-
     has_gpu = torch.cuda.is_available()
     if not has_gpu and importlib.util.find_spec("triton"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
     places = []
     for backend, device in (("eager", "cpu"), ("c", "cpu"), ("triton", "cuda" if has_gpu else "cpu")):
-        if obstacle := probe(backend, device):
-            say(f"Left out {backend}: {obstacle}", "yellow")
-        else:
+        if demanded and backend not in demanded:
+            continue
+        if (obstacle := probe(backend, device)) is None:
             places.append((backend, device))
+        elif demanded:
+            raise click.ClickException(f"cannot run {backend}: {obstacle}")
+        else:
+            say(f"Left out {backend}: {obstacle}", "yellow")
     return places
 
 
@@ -107,7 +117,7 @@ def _try_backend(
     start: Weights,
     reference: Weights,
 ) -> list[tuple[bool, str]]:
-    moved, verdicts = _length(reference, start), []
+    moved, verdicts = _length(reference, start), list[tuple[bool, str]]()
     is_coarse = any(statement.op is op.BFLOAT16 for statement in chosen.compiled.rule.step.statements)
     for dtype, tolerance in _TOLERANCES.items():
         if (backend, dtype) == ("eager", torch.float64):
@@ -122,15 +132,9 @@ def _try_backend(
         allowed += _STEPS * torch.finfo(dtype).eps * _length(reference)
         share = f"{error / moved:.0e} of the distance moved" if moved and error else f"{error:g}"
         verdicts.append((error <= allowed, f"{name} is off eager float64 by {share}"))
-    report = check_optimizer(
-        cls, device=device, **_scope(backend, device), **chosen.settings, **_demand(chosen, backend)
-    )
+    scope: dict[str, Any] = _INTERPRETED if (backend, device) == ("triton", "cpu") else {}
+    report = check_optimizer(cls, device=device, **scope, **chosen.settings, **_demand(chosen, backend))
     return [*verdicts, (report.ok, _summary(report))]
-
-
-def _scope(backend: str, device: str) -> dict[str, Any]:
-    """Triton's interpreter is too slow for every dtype."""
-    return {"dtypes": [torch.float32]} if (backend, device) == ("triton", "cpu") else {}
 
 
 def _summary(report: Report) -> str:

@@ -12,7 +12,7 @@ from optdsl.compiler.rule import Rule
 
 Values = Mapping[str, Any]
 
-_WIDEST_CASES = 76  # characters
+_WIDEST_CASES = 64  # characters
 
 
 def _methods(rule: Rule, values: Values) -> dict[str, Equations]:
@@ -82,10 +82,11 @@ def as_algorithm(rule: Rule, values: Values) -> str:
     lines = [
         r"% \usepackage{amsmath, algorithm, algpseudocode}",
         r"\begin{algorithm}",
-        rf"\caption{{${upright(rule.name)}${f' with {settings}' * bool(settings)}}}",
-        r"\small",
+        rf"\caption{{${upright(rule.name)}$}}",
+        r"\small\raggedright",
         r"\begin{algorithmic}[1]",
         rf"\Require {', '.join([f'${Label(rule.parameter, time=str(0)).latex()}$', *given])}",
+        *[rf"\Statex with {settings}"] * bool(settings),
         *[rf"\State {', '.join(states)} $= 0$"] * bool(states),
     ]
     for name, equations in methods.items():

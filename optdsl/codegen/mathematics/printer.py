@@ -60,10 +60,7 @@ class _Printer:
         if term.op is not op.SELECT:
             return [(self._spell(term), None)]
         condition, a, b = term.args
-        first, second = (
-            self._cases(side) if self._equations.folded.get(side) is term else [(self._use(side), None)]
-            for side in (a, b)
-        )
+        first, second = self._branch(a, term), self._branch(b, term)
         forms, test = self._notation.forms, self._use(condition)
         is_exception = self._equations.folded.get(a) is not term and len(second) == 1  # reads better last
         if condition.op is op.EQ and condition not in self._labels and is_exception:
@@ -75,6 +72,9 @@ class _Printer:
                 when = self._fill(forms["either"], [earlier, when])
             cases.append((value, when))
         return cases
+
+    def _branch(self, side: Term, choice: Term) -> list[tuple[Form, Form | None]]:
+        return self._cases(side) if self._equations.folded.get(side) is choice else [(self._use(side), None)]
 
     def _use(self, term: Term) -> Form:
         if term not in self._labels:

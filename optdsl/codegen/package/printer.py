@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from optdsl.codegen.c.printer import print_c
 from optdsl.codegen.eager.printer import print_eager
+from optdsl.codegen.mathematics.pages import as_display
 from optdsl.codegen.names import Namer, Names
 from optdsl.codegen.package.description import describe_method
 from optdsl.codegen.package.layout import Call, Code, lay_out
 from optdsl.codegen.text import MARK, literal, render
 from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
+from optdsl.compiler.host import defaults
 from optdsl.compiler.rule import Rule
 from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
 
@@ -54,6 +56,7 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
     text = lay_out(description, prefix="RULE = ")
     files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)
     files["__init__.py"] = _print_class(rule)
+    files["mathematics.tex"] = f"% {MARK}\n{as_display(rule, defaults(rule))}\n"  # what a notebook shows
     return files
 
 
