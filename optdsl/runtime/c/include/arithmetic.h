@@ -12,14 +12,37 @@ OD_INLINE float od_float(const uint32_t bits) {
     return x;
 }
 
+#define OD_EXPONENT 0x7F800000u
+#define OD_MAGNITUDE 0x7FFFFFFFu
+
 #define OD_GENERIC(name, x) _Generic((x), float: od_##name##_float, default: od_##name##_double)
+
+// By masks: the compiler threads a chain of `?:` into branches, and then cannot vectorise the loop.
+#define OD_DEFINE_WHERE(type, integer)                                                \
+    OD_INLINE type od_where_##type(const int condition, const type a, const type b) { \
+        union { type value; integer bits; } x = {a}, y = {b};                         \
+        y.bits ^= (x.bits ^ y.bits) & -(integer)condition;                            \
+        return y.value;                                                               \
+    }                                                                                 \
+    OD_INLINE type od_or_nan_##type(const type result, const type operand) {          \
+        union { type value; integer bits; } x = {result};                             \
+        x.bits |= -(integer)(operand != operand);                                     \
+        return x.value;                                                               \
+    }
+
+OD_DEFINE_WHERE(float, int32_t)
+OD_DEFINE_WHERE(double, int64_t)
+OD_INLINE int od_where_int(const int condition, const int a, const int b) { return (condition & a) | (~condition & b); }
+
+#define od_where(condition, a, b) \
+    _Generic((a) + (b), float: od_where_float, double: od_where_double, default: od_where_int)(condition, a, b)
 
 #define OD_DEFINE_EXACT(type, f)                                                                               \
     OD_INLINE type od_sqrt_##type(const type x) { return sqrt##f(x); }                                         \
     OD_INLINE type od_abs_##type(const type x) { return fabs##f(x); }                                          \
-    OD_INLINE type od_sign_##type(const type x) { return (x > 0 ? (type)1 : 0) - (x < 0 ? (type)1 : 0); }      \
-    OD_INLINE type od_minimum_##type(const type a, const type b) { return a != a ? a : a < b ? a : b; }        \
-    OD_INLINE type od_maximum_##type(const type a, const type b) { return a != a ? a : a > b ? a : b; }        \
+    OD_INLINE type od_sign_##type(const type x) { return od_where(fabs##f(x) > 0, copysign##f(1, x), 0); }      \
+    OD_INLINE type od_minimum_##type(const type a, const type b) { return od_or_nan_##type(a < b ? a : b, a); }\
+    OD_INLINE type od_maximum_##type(const type a, const type b) { return od_or_nan_##type(a > b ? a : b, a); }\
     OD_INLINE type od_lerp_##type(const type a, const type b, const type w) { return a + w * (b - a); }        \
     OD_INLINE type od_pow_##type(const type a, const type b) { return pow##f(a, b); }                          \
     OD_INLINE type od_cos_##type(const type x) { return cos##f(x); }                                           \
@@ -33,7 +56,7 @@ OD_INLINE float od_float(const uint32_t bits) {
     }                                                                                                          \
     OD_INLINE type od_bfloat16_##type(const type x) {                                                          \
         const uint32_t bits = od_bits((float)x);                                                               \
-        return x != x ? x : od_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);                         \
+        return od_where(x != x, x, od_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000));                 \
     }
 
 OD_DEFINE_EXACT(float, f)
@@ -86,15 +109,13 @@ OD_INLINE float od_tanh_float(const float x) {
 OD_INLINE float od_atan2_float(const float y, const float x) {
     const float across = fabsf(x), up = fabsf(y);
     const float low = up < across ? up : across, high = up < across ? across : up;
-    // Beyond tan(pi/8) the angle is measured from the diagonal; the halves keep a sum of huge values finite.
-    const int is_diagonal = low > 0.41421356f * high;
-    const float half = high > 1 ? 0.5f : 1.0f;
-    const float t = (is_diagonal ? low * half - high * half : low) / (is_diagonal ? low * half + high * half : high);
-    const float z = t * t;
-    const float series = t + t * z * (-0.333329491f + z * (0.199777106f + z * (-0.138776856f + z * 0.0805374449f)));
-    const float eighth = low == high ? (high == 0 ? 0 : 0.785398163f) : series + (is_diagonal ? 0.785398163f : 0);
-    const float quarter = up > across ? 1.57079633f - eighth : eighth;
-    return copysignf((int32_t)od_bits(x) < 0 ? 3.14159265f - quarter : quarter, y);
+    const float t = od_where(low == high, od_where(high == 0, 0.0f, 1.0f), low / high), z = t * t, z2 = z * z;
+    // A minimax fit of atan on [0, 1], summed as a tree: the length of the chain is what bounds the loop.
+    const float first = (-0.333331527f + z * 0.199937726f) + z2 * (-0.142110528f + z * 0.106659936f);
+    const float last = (-0.0755218783f + z * 0.0432115153f) + z2 * (-0.0163676954f + z * 0.00292062909f);
+    const float eighth = t + t * z * (first + z2 * z2 * last);
+    const float quarter = od_where(up > across, 1.57079633f - eighth, eighth);
+    return copysignf(od_where((int32_t)od_bits(x) < 0, 3.14159265f - quarter, quarter), y);
 }
 
 #define od_sqrt(x) OD_GENERIC(sqrt, x)(x)
@@ -118,4 +139,3 @@ OD_INLINE float od_atan2_float(const float y, const float x) {
 #define od_both(a, b) ((a) & (b))
 #define od_either(a, b) ((a) | (b))
 #define od_negate(a) (!(a))
-#define od_where(condition, a, b) ((condition) ? (a) : (b))

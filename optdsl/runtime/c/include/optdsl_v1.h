@@ -18,6 +18,7 @@ typedef float real;
 
 #include "arithmetic.h"
 #include "launch.h"
+#include "widths.h"
 #include "formats.h"
 #include "tensors.h"
 #include "reductions.h"

@@ -23,33 +23,35 @@ OD_INLINE uint32_t od_first_counter(const od_member member, const int column) {
 }
 
 OD_INLINE void od_load_floats(const od_tensor tensor, const od_span span, float *out) {
-    const int type = OD_TYPE(tensor.format), has_remainder = OD_ROUNDING(tensor.format) == OD_KAHAN;
+    const int type = OD_TYPE(tensor.format), count = span.count;
     const uint16_t *halves = (const uint16_t *)tensor.data + span.at;
     if (type >= OD_SIGNED8) {
-        od_decode(type, out, tensor.data + span.at, ((const float *)tensor.extra)[span.block], span.count);
-    } else if (has_remainder) {
+        od_decode(type, out, (const int8_t *)tensor.data + span.at, ((const float *)tensor.extra)[span.block], count);
+    } else if (OD_ROUNDING(tensor.format) == OD_KAHAN) {
         const int16_t *remainders = (const int16_t *)tensor.extra + span.at;
-        (type == OD_BF16 ? od_load_bf16_with_remainder : od_load_f16_with_remainder)(out, halves, remainders, span.count);
+        (type == OD_BF16 ? od_load_bf16_with_remainder : od_load_f16_with_remainder)(out, halves, remainders, count);
+    } else if (type == OD_BF16) {
+        od_load_bf16(out, halves, count);
     } else {
-        (type == OD_BF16 ? od_load_bf16 : od_load_f16)(out, halves, span.count);
+        od_load_f16(out, halves, count);
     }
 }
 
 OD_INLINE void od_store_floats(const od_tensor tensor, const od_span span, float *in) {
-    const int type = OD_TYPE(tensor.format), rounding = OD_ROUNDING(tensor.format);
+    const int type = OD_TYPE(tensor.format), rounding = OD_ROUNDING(tensor.format), count = span.count;
     const uint32_t counter = tensor.counter + (uint32_t)span.at * OD_GOLDEN;
     uint16_t *halves = (uint16_t *)tensor.data + span.at;
     if (type >= OD_SIGNED8) {
-        ((float *)tensor.extra)[span.block] = od_encode(type, (uint8_t *)tensor.data + span.at, in, span.count, counter);
+        ((float *)tensor.extra)[span.block] = od_encode(type, (int8_t *)tensor.data + span.at, in, count, counter);
     } else if (rounding == OD_KAHAN) {
         int16_t *remainders = (int16_t *)tensor.extra + span.at;
-        (type == OD_BF16 ? od_store_bf16_with_remainder : od_store_f16_with_remainder)(halves, remainders, in, span.count);
-    } else if (rounding == OD_STOCHASTIC && type == OD_BF16) {
-        od_store_bf16_at_random(halves, in, span.count, counter);
+        (type == OD_BF16 ? od_store_bf16_with_remainder : od_store_f16_with_remainder)(halves, remainders, in, count);
     } else if (rounding == OD_STOCHASTIC) {
-        od_store_f16_at_random(halves, in, span.count, counter);
+        (type == OD_BF16 ? od_store_bf16_at_random : od_store_f16_at_random)(halves, in, count, counter);
+    } else if (type == OD_BF16) {
+        od_store_bf16(halves, in, count);
     } else {
-        (type == OD_BF16 ? od_store_bf16 : od_store_f16)(halves, in, span.count);
+        od_store_f16(halves, in, count);
     }
 }
 

@@ -1,0 +1,95 @@
+// Moves spans between 32-bit lanes and narrower storage. gcc's own code for this spends most of its time on shuffles.
+
+// The builtins, because reading <immintrin.h> takes longer than compiling a kernel.
+#if defined(__AVX2__) && defined(__F16C__) && defined(__GNUC__) && !defined(__clang__)
+#define OD_VECTOR(name, type, bytes) typedef type name __attribute__((vector_size(bytes), aligned(1), may_alias))
+OD_VECTOR(od_floats8, float, 32);
+OD_VECTOR(od_ints8, int, 32);
+OD_VECTOR(od_shorts8, short, 16);
+OD_VECTOR(od_longs4, long long, 32);
+OD_VECTOR(od_longs2, long long, 16);
+OD_VECTOR(od_chars16, char, 16);
+#define OD_AT(type, pointer) (*(type *)(pointer))
+// Does as much of a span as fills whole vectors, and leaves `i` at the rest.
+#define OD_IN_VECTORS(i, count, step, ...) \
+    _Pragma("GCC unroll 4") for (; i + step <= count; i += step) { __VA_ARGS__; }
+#else
+#define OD_IN_VECTORS(...)
+#endif
+
+// A buffer's elements as integers.
+typedef int32_t od_word __attribute__((may_alias));
+
+// Buffers hold a whole span, so work within one may run on to a round count, and needs no loop for the rest.
+#define OD_EACH_PADDED(i, count) OD_EACH(i, ((count) + 15) & -16)
+#define OD_EACH_LEFT(i, count) for (; i < (count); i++)
+
+// Puts each value in the high half of a lane.
+OD_SHARED void od_load_bf16(void *lanes, const uint16_t *in, const int count) {
+    od_word *const out = lanes;
+    int i = 0;
+    OD_IN_VECTORS(i, count, 8, OD_AT(od_ints8, out + i) = __builtin_ia32_pmovzxwd256(OD_AT(od_shorts8, in + i)) << 16)
+    OD_EACH_LEFT(i, count) out[i] = (uint32_t)in[i] << 16;
+}
+
+OD_INLINE void od_widen_bytes(od_word *out, const int8_t *in, const int count) {
+    int i = 0;
+    OD_IN_VECTORS(i, count, 8, {
+        long long eight;
+        memcpy(&eight, in + i, sizeof eight);
+        OD_AT(od_ints8, out + i) = __builtin_ia32_pmovsxbd256((od_chars16)(od_longs2){eight, 0});
+    })
+    OD_EACH_LEFT(i, count) out[i] = in[i];
+}
+
+// `in` holds values that fit 16 bits with a sign.
+OD_SHARED void od_narrow_to_halves(void *out, const od_word *in, const int count) {
+    int16_t *const halves = out;
+    int i = 0;
+    OD_IN_VECTORS(i, count, 16, {
+        const __auto_type packed = __builtin_ia32_packssdw256(OD_AT(od_ints8, in + i), OD_AT(od_ints8, in + i + 8));
+        OD_AT(od_longs4, halves + i) = __builtin_ia32_permdi256((od_longs4)packed, 0xD8);
+    })
+    OD_EACH_LEFT(i, count) halves[i] = in[i];
+}
+
+// `in` holds values that fit 8 bits, with a sign or without.
+OD_INLINE void od_narrow_to_bytes(const int has_sign, int8_t *out, const od_word *in, const int count) {
+    int i = 0;
+    OD_IN_VECTORS(i, count, 32, {
+        const od_ints8 *const from = (const od_ints8 *)(in + i);
+        const __auto_type low = __builtin_ia32_packssdw256(from[0], from[1]);
+        const __auto_type high = __builtin_ia32_packssdw256(from[2], from[3]);
+        const __auto_type packed =
+            has_sign ? __builtin_ia32_packsswb256(low, high) : __builtin_ia32_packuswb256(low, high);
+        OD_AT(od_ints8, out + i) = __builtin_ia32_permvarsi256((od_ints8)packed, (od_ints8){0, 4, 1, 5, 2, 6, 3, 7});
+    })
+    OD_EACH_LEFT(i, count) out[i] = in[i];
+}
+
+OD_INLINE float od_from_half(const uint16_t half) {
+    const uint32_t size = (uint32_t)(half & 0x7FFF) << 13;
+    const float subnormal = od_float(size + (113u << 23)) - 0x1p-14f;
+    const uint32_t bits = size < 1u << 23 ? od_bits(subnormal) : size + ((size < 31u << 23 ? 112u : 224u) << 23);
+    return od_float(bits | (uint32_t)(half & 0x8000) << 16);
+}
+
+OD_INLINE uint16_t od_to_half(const float x) {
+    const uint32_t size = od_bits(x) & OD_MAGNITUDE;
+    const uint32_t subnormal = od_bits(od_float(size) + 0.5f) - od_bits(0.5f);  // the addition rounds
+    const uint32_t normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    const uint32_t beyond = size > OD_EXPONENT ? 0x7E00 : 0x7C00;
+    return (size < 113u << 23 ? subnormal : size < 143u << 23 ? normal : beyond) | (od_bits(x) >> 16 & 0x8000);
+}
+
+OD_SHARED void od_load_f16(float *restrict out, const uint16_t *restrict in, const int count) {
+    int i = 0;
+    OD_IN_VECTORS(i, count, 8, OD_AT(od_floats8, out + i) = __builtin_ia32_vcvtph2ps256(OD_AT(od_shorts8, in + i)))
+    OD_EACH_LEFT(i, count) out[i] = od_from_half(in[i]);
+}
+
+OD_SHARED void od_store_f16(uint16_t *restrict out, const float *restrict in, const int count) {
+    int i = 0;
+    OD_IN_VECTORS(i, count, 8, OD_AT(od_shorts8, out + i) = __builtin_ia32_vcvtps2ph256(OD_AT(od_floats8, in + i), 0))
+    OD_EACH_LEFT(i, count) out[i] = od_to_half(in[i]);
+}

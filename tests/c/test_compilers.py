@@ -1,0 +1,78 @@
+"""The C kernels give the same bits from any compiler and instruction set, and their loops are vectorised."""
+
+import platform
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import optdsl_generated
+from optdsl.optim import AdamW
+from optdsl.runtime.c import launcher, toolchain
+
+needs_avx2_gcc = pytest.mark.skipif(
+    not shutil.which("gcc") or platform.machine() != "x86_64" or "avx2" not in toolchain.cpu_identity(),
+    reason="needs gcc and a CPU with AVX2",
+)
+OTHER_COMPILERS = [
+    pytest.param("gcc -mno-avx -mno-f16c", marks=needs_avx2_gcc),
+    pytest.param("clang", marks=pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")),
+]
+FORMATS = [
+    (torch.bfloat16, {}),
+    (torch.bfloat16, {"rounding": "kahan"}),
+    (torch.float16, {"rounding": "kahan", "state_dtype": torch.float16}),
+    (torch.float32, {"state_dtype": torch.int8}),
+]
+
+
+def train(dtype, options):
+    generator = torch.Generator().manual_seed(0)
+    # Rows that end within a vector, and values from subnormal to infinite.
+    param = (torch.randn(19, 301, generator=generator) * torch.logspace(-9, 3, 301)).to(dtype).requires_grad_()
+    optimizer = AdamW([param], amsgrad=True, backend="c", max_grad_norm=1e3, **options)
+    for step in range(3):
+        param.grad = (torch.randn(19, 301, generator=generator) * torch.logspace(-7, 1, 19)[:, None]).to(dtype)
+        if step == 2:
+            optimizer.max_grad_norm = None
+            param.grad[3, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+        optimizer.step()
+    return {"param": param.detach(), **optimizer.state[param]}
+
+
+@pytest.mark.parametrize("compiler", OTHER_COMPILERS)
+@pytest.mark.parametrize(("dtype", "options"), FORMATS)
+def test_portable_code_gives_the_same_bits(compiler, dtype, options, monkeypatch):
+    expected = train(dtype, options)
+    monkeypatch.setenv("CC", compiler)
+    torch.testing.assert_close(train(dtype, options), expected, rtol=0, atol=0, equal_nan=True)
+    assert expected["param"].isnan().sum() == 3
+
+
+@needs_avx2_gcc
+@pytest.mark.parametrize("name", optdsl_generated.__all__)
+def test_every_sweep_over_elements_is_vectorised(name, tmp_path, monkeypatch):
+    builds = []
+
+    def record(source, defines, compiler):
+        builds.append((source, defines))
+        raise launcher.UnavailableError("only its source is wanted")
+
+    monkeypatch.setattr(launcher, "_build", record)
+    param = torch.ones(4, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="only its source is wanted"):
+        getattr(optdsl_generated, name)([param], lr=0.01, backend="c").explain()
+    source, defines = builds[0]
+    (tmp_path / "kernel.c").write_text(source)
+    flags = [*toolchain._FLAGS, "-mavx2", "-mf16c", f"-I{toolchain.INCLUDE}", *defines]
+    command = ["gcc", *flags, "-fopt-info-vec-optimized-missed", "-S", "kernel.c"]
+    notes = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+
+    loops = {number for number, line in enumerate(source.splitlines(), 1) if "OD_EACH_ELEMENT" in line}
+    done, failed = (
+        loops & {int(number) for number in re.findall(rf"kernel\.c:(\d+):\d+: {verdict}", notes)}
+        for verdict in ("optimized: loop vectorized", "missed: couldn't vectorize loop")
+    )
+    assert done and not failed - done
