@@ -15,13 +15,14 @@ _HAND_WRITTEN = {
 }
 
 if TYPE_CHECKING:
+    from optdsl_generated import *  # noqa: F403
+
     from optdsl.optim.combined import Combined as Combined
     from optdsl.optim.in_backward import step_in_backward as step_in_backward
     from optdsl.optim.lr_scheduler import OneCycleScheduler as OneCycleScheduler
     from optdsl.optim.wrapper import Lookahead as Lookahead
     from optdsl.optim.wrapper import Scout as Scout
     from optdsl.runtime.base import OptimizerBase as OptimizerBase
-    from optdsl_generated import *  # noqa: F403
 else:
     __all__ = sorted((*_HAND_WRITTEN, *optdsl_generated.__all__))
 

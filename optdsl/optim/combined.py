@@ -90,6 +90,7 @@ class Combined(Delegate):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._check_later_members()
         if self.max_grad_norm is None:
             for member in self.optimizers:
                 member.step()
@@ -142,6 +143,13 @@ class Combined(Delegate):
                 for group in member.param_groups:
                     if "momentum" in group:
                         group["betas"] = (group["momentum"], *group["betas"][1:])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _check_later_members(self) -> None:
+        """So that a member's refusal comes before the first member has stepped. Only generated ones can be asked."""
+        for member in self.optimizers[1:]:
+            if check := getattr(innermost(member), "_check_step", None):
+                check()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_clipped(self, limit: float) -> None:

@@ -14,9 +14,7 @@ from optdsl.runtime.hyperparameters import Settings
 from optdsl.runtime.members import Member
 from optdsl.runtime.options import NOT_LOADED
 from optdsl.runtime.roster import check_groups, enlist
-
-FORMAT = 1
-TAG = "optdsl"  # the group key that holds "<rule>/<format>"
+from optdsl.runtime.state_dicts import FORMAT, TAG, check_outline
 
 Groups = Sequence[dict[str, Any]]
 States = MutableMapping[torch.Tensor, dict[str, Any]]
@@ -40,6 +38,8 @@ def plain(value: Any) -> Any:
         return "".join(value)
     if isinstance(value, Sequence):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -59,6 +59,10 @@ def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
 
 def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
     saved = {key: plain(value) for key, value in entries.items()}
+    for stored in member.stored if member.sharding else ():
+        # Neither gloo nor NCCL carries int16, so a remainder could not be gathered into a full checkpoint.
+        if stored.format.rounding == "kahan" and torch.is_tensor(remainder := saved.get(str(stored.extra_key))):
+            saved[str(stored.extra_key)] = remainder.int()
     step = saved.get("step", 0)
     if not (isinstance(step, torch.Tensor) and step.dtype is torch.float64):
         saved["step"] = torch.tensor(float(step), dtype=torch.float64)
@@ -70,21 +74,17 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
 
 def load(rule: Rule, saved: Any, groups: Groups, states: States) -> None:
     """Everything is checked and converted before anything changes."""
-    _check_outline(rule, saved, groups)
-    merged = [_merge_group(rule, group, theirs) for group, theirs in zip(groups, saved["param_groups"], strict=True)]
+    check_outline(rule, saved, groups)
+    their_groups = saved["param_groups"]
+    merged = [_merge_group(rule, group, theirs) for group, theirs in zip(groups, their_groups, strict=True)]
     members = check_groups(rule, merged, assertions=False)
-    listed = [number for group in saved["param_groups"] for number in group["params"]]
-    for number in saved["state"].keys() - set(listed):
-        raise ValueError(
-            f"{rule.name}: the state dict has state for parameter {number!r}, which none of its groups lists"
-        )
-    present = [
-        (m, saved["state"][n]) for m, n in zip(members, listed, strict=True) if saved["state"].get(n) is not None
-    ]
-    forms = [_forms(member, entries, TAG in saved["param_groups"][member.group]) for member, entries in present]
-
+    given = (saved["state"].get(key) for theirs in their_groups for key in theirs["params"])
+    present = [(member, entries) for member, entries in zip(members, given, strict=True) if entries is not None]
     loaded = {}
     with torch.inference_mode(False), torch.no_grad():
+        forms = [_forms(member, entries, _is_ours(their_groups[member.group])) for member, entries in present]
+        for member, entries in present:
+            _make_room(member, entries, states)
         for (member, entries), pairs in zip(present, forms, strict=True):
             if entries:
                 loaded[member.param] = _convert(member, entries, pairs)
@@ -94,50 +94,37 @@ def load(rule: Rule, saved: Any, groups: Groups, states: States) -> None:
     states.update(loaded)
 
 
-def _check_outline(rule: Rule, saved: Any, groups: Groups) -> None:
-    for key, kind in (("state", Mapping), ("param_groups", Sequence)):
-        if not isinstance(saved, Mapping) or not isinstance(saved.get(key), kind):
-            raise ValueError(f"{rule.name}: this is not an optimizer's state dict: it has no '{key}'")
-    for number, theirs in enumerate(saved["param_groups"]):
-        if not isinstance(theirs, Mapping) or not isinstance(theirs.get("params"), Sequence):
-            raise ValueError(f"{rule.name}: group {number} of the state dict has no 'params'")
-        name, _, version = str(theirs.get(TAG, f"{rule.name}/{FORMAT}")).rpartition("/")
-        if name != rule.name:
-            raise ValueError(f"{rule.name}: this checkpoint was saved by {name or theirs[TAG]}, another rule")
-        if not version.isdecimal() or int(version) > FORMAT:
-            raise ValueError(
-                f"{rule.name}: this checkpoint has format {version}, and this optdsl reads up to {FORMAT}; upgrade it"
-            )
-    sizes, their_sizes = ([len(group["params"]) for group in side] for side in (groups, saved["param_groups"]))
-    if sizes != their_sizes:
-        raise ValueError(
-            f"{rule.name}: the state dict's groups have {their_sizes} 'params', and the optimizer's {sizes}"
-        )
-    names, their_names = (
-        [n for group in side for n in group.get("param_names", ())] for side in (groups, saved["param_groups"])
-    )
-    if names != their_names and sorted(names) == sorted(their_names):
-        name, theirs = next(pair for pair in zip(names, their_names, strict=True) if pair[0] != pair[1])
-        raise ValueError(
-            f"{rule.name}: the state dict's 'param_names' are in another order: it has {theirs!r} for {name!r}"
-        )
+def _is_ours(group: Mapping[str, Any]) -> bool:
+    """A `torch.optim` class that has loaded one of ours passes the tag on, and adds its own options."""
+    return TAG in group and "foreach" not in group
+
+
+def _make_room(member: Member, entries: Mapping[str, Any], states: States) -> None:
+    """Old state waits on the host while a file's takes its place. If the load fails, the next step brings it back."""
+    is_from_host = all(value.is_cpu for value in entries.values() if isinstance(value, torch.Tensor))
+    if is_from_host and member.device.type not in ("cpu", "meta") and member.sharding is None:
+        old = states.get(member.param, {})
+        old.update({key: old[key].cpu() for key in old.keys() & _own_keys(member.rule) if torch.is_tensor(old[key])})
+
+
+def _own_keys(rule: Rule) -> set[str]:
+    return {"step", interface.PARAMETER_REMAINDER, *(key for name in rule.states for key in state.keys_of(name))}
 
 
 def _merge_group(rule: Rule, group: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {
-        "params",
-        TAG,
-        *(key for key in NOT_LOADED if key not in rule.hyperparameters),
-        *group.keys() & {"param_names"},
-    }
-    # Shared state is state: what the file lacks starts again.
-    merged = group | own_group_keys(rule, []) | copy.deepcopy({k: v for k, v in theirs.items() if k not in kept})
+    kept = {"params", TAG, *(set(NOT_LOADED) - rule.hyperparameters.keys()), *group.keys() & {"param_names"}}
+    # Shared state and the mode are state: what another library's file lacks starts again.
+    start = own_group_keys(rule, [])
+    if rule.shared_states and all(name in theirs for name in rule.shared_states):
+        start["shared_started"] = True
+    merged = group | start | copy.deepcopy({key: value for key, value in theirs.items() if key not in kept})
     for key, value in group.items():
         if isinstance(value, torch.Tensor) and key in rule.hyperparameters and isinstance(merged[key], torch.Tensor):
             merged[key] = merged[key].to(value.device)
-    for name in rule.shared_states:
-        if not isinstance(merged[name], numbers.Real) or (TAG in theirs and name not in theirs):
-            raise ValueError(f"{rule.name}: the state dict's groups must hold a number under '{name}'")
+    for key in start.keys() - {TAG}:
+        if not isinstance(merged[key], numbers.Real) or (TAG in theirs and key not in theirs):
+            kind = "a number" if key in rule.shared_states else "a bool"
+            raise ValueError(f"{rule.name}: the state dict's groups must hold {kind} under '{key}'")
     return merged
 
 
@@ -162,11 +149,15 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
 
 
 def _convert(member: Member, entries: Mapping[str, Any], pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-    ours = {"step", interface.PARAMETER_REMAINDER, *(key for name in member.rule.states for key in state.keys_of(name))}
-    converted = {}
+    converted: dict[str, Any] = {}
     for found, wanted in pairs:
         converted |= state.convert(member, found, entries, wanted) if found else state.create(member, wanted)
-    others = {key: value for key, value in entries.items() if key not in ours}
-    return converted | {
-        k: v.detach().clone() if isinstance(v, torch.Tensor) else copy.deepcopy(v) for k, v in others.items()
-    }
+    own_keys = _own_keys(member.rule)
+    for key, value in entries.items():
+        if key in own_keys:
+            continue
+        if isinstance(value, torch.Tensor):  # another program's; an accelerator may lack the dtype of a lone number
+            converted[key] = value.detach().to(member.device if value.ndim else value.device, copy=True)
+        else:
+            converted[key] = copy.deepcopy(value)
+    return converted

@@ -145,7 +145,8 @@ class Engine:
         self._method.update_shared(self._method.variant_of(frame.values), frame)
         for name, value in frame.new.items():
             previous = groups[0][name]
-            if isinstance(previous, torch.Tensor) and _is_capturing():  # each replay must read what the last one wrote
+            # A graph goes on reading and writing the tensor that it was captured with.
+            if isinstance(previous, torch.Tensor) and (self._captured or _is_capturing()):
                 frame.new[name] = previous.copy_(value) if isinstance(value, torch.Tensor) else previous.fill_(value)
             elif device := next((v.device for v in frame.values.values() if isinstance(v, torch.Tensor)), None):
                 frame.new[name] = as_float64(value, device).clone()

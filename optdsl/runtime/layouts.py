@@ -39,7 +39,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
             if _reach(tensor) < tensor.numel():
                 return True
             places = torch.arange(_reach(tensor)).as_strided(tensor.shape, tensor.stride())
-            return bool(places.unique().numel() < tensor.numel())
+            return bool(torch.unique(places).numel() < tensor.numel())
         reach += stride * (size - 1)
     return False
 

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 from optdsl.runtime import checkpoint
 from optdsl.runtime.backends import Backends
 from optdsl.runtime.base import OptimizerBase
 from optdsl.runtime.description import Rule
+from optdsl.runtime.display import ClassLatex
 from optdsl.runtime.engine import Engine, GradientPolicy
 from optdsl.runtime.explain import explain
 from optdsl.runtime.functional import Functional
+from optdsl.runtime.one_by_one import OneByOne
 from optdsl.runtime.options import GROUP_DEFAULTS, Options, check_max_grad_norm
 from optdsl.runtime.roster import Assignment, check_groups
 
@@ -20,6 +23,7 @@ Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str,
 
 class RuleOptimizer(OptimizerBase):
     _rule: ClassVar[Rule]
+    _repr_latex_ = ClassLatex()
 
     backends_used: set[str]
     """The back ends that the last step ran."""
@@ -39,7 +43,8 @@ class RuleOptimizer(OptimizerBase):
         super().__init__(params, defaults)
 
     def _start_afresh(self) -> None:
-        backends = Backends(self._options)
+        self._backends = backends = Backends(self._options)
+        self._one_by_one: OneByOne | None = None  # while `step_in_backward` is installed
         self._engines = {m.name: Engine(self._rule, m, self._options, backends) for m in self._rule.methods}
         self._last_step: list[Assignment] = []
         self._gradient_factor: torch.Tensor | float | None = None
@@ -68,6 +73,8 @@ class RuleOptimizer(OptimizerBase):
                 param_group.clear()
                 param_group.update(given)
             raise
+        if self._one_by_one:
+            self._one_by_one.on_new_group()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -77,11 +84,14 @@ class RuleOptimizer(OptimizerBase):
         self._step()
         return loss
 
-    # The kernels are already fused, and Dynamo cannot follow a table of pointers.
-    @torch._disable_dynamo
-    def _step(self) -> None:
+    def _require_train_mode(self) -> None:
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
             raise RuntimeError(f"{self._rule.name} is in eval mode: call optimizer.train() before a step")
+
+    # The kernels are already fused, and Dynamo cannot follow a table of pointers.
+    @_disable_dynamo
+    def _step(self) -> None:
+        self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
         policy = GradientPolicy(found_inf=getattr(self, "found_inf", None), max_norm=self.max_grad_norm)
         if (scale := getattr(self, "grad_scale", None)) is not None:
@@ -93,8 +103,27 @@ class RuleOptimizer(OptimizerBase):
         self.grad_norm = policy.norm
         self.backends_used = set(schedule.backends) if schedule else set()
         self._last_step = [bucket.assignment for bucket in schedule.buckets] if schedule else []
+        if early := self._one_by_one:
+            self.backends_used |= early.backends_used
+            self._last_step[:0] = early.assignments
+            early.end_step()
 
-    @torch._disable_dynamo
+    def _check_step(self) -> None:
+        """Raise what a step would, for a caller that has other optimizers to step first."""
+        self._require_train_mode()
+        with torch.no_grad():
+            self._engines["step"].check(self.param_groups, self.state)
+
+    def _step_one(self, param: torch.Tensor) -> bool:
+        """Returns whether `param` is still one of the optimizer's."""
+        assert self._one_by_one
+        self._require_train_mode()
+        with torch.no_grad():
+            has_stepped = self._one_by_one.step(param, self.param_groups, self.state)
+        self.backends_used = self._one_by_one.backends_used
+        return has_stepped
+
+    @_disable_dynamo
     def _gradient_squares(self) -> torch.Tensor:
         """The sum of squares of all gradients, on all ranks."""
         policy = GradientPolicy(measure_only=True)
@@ -103,7 +132,7 @@ class RuleOptimizer(OptimizerBase):
         assert policy.norm is not None
         return policy.norm.square()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _run_method(self, name: str) -> None:
         mode = {"train": True, "eval": False}.get(name) if self._rule.has_modes else None
         if mode is not None and self.param_groups[0]["train_mode"] == mode:
@@ -116,8 +145,9 @@ class RuleOptimizer(OptimizerBase):
 
     def explain(self) -> str:
         """Which parameters run on which back end, why, and the bytes that they take."""
+        last_step = (self._one_by_one.assignments if self._one_by_one else []) or self._last_step
         with torch.no_grad():
-            return explain(self._rule, self._engines["step"], self.param_groups, self.state, self._last_step)
+            return explain(self._rule, self._engines["step"], self.param_groups, self.state, last_step)
 
     def state_dict(self) -> dict[str, Any]:
         for before in self._optimizer_state_dict_pre_hooks.values():
@@ -127,7 +157,7 @@ class RuleOptimizer(OptimizerBase):
             saved = result if (result := after(self, saved)) is not None else saved
         return saved
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for before in self._optimizer_load_state_dict_pre_hooks.values():
@@ -135,6 +165,8 @@ class RuleOptimizer(OptimizerBase):
         checkpoint.load(self._rule, state_dict, self.param_groups, self.state)
         for engine in self._engines.values():
             engine.forget()
+        if self._one_by_one:
+            self._one_by_one.forget()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -13,9 +13,9 @@ BACKENDS = ("auto", "eager", "triton", "c")
 ROUNDINGS = ("nearest", "stochastic", "kahan")
 STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
-GROUP_DEFAULTS = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+GROUP_DEFAULTS: dict[str, Any] = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
-NOT_LOADED = ("fused", "foreach", "capturable", "differentiable", "state_dtype", "rounding")
+NOT_LOADED = ("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "state_dtype", "rounding")
 
 
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:

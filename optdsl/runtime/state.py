@@ -44,8 +44,20 @@ def find(wanted: Stored, entries: Entries) -> Stored | None:
 
 def check(member: Member, found: Stored, entries: Entries) -> None:
     for key, (shape, dtype) in storage.tensor_types(member.rule, found, member.shape, member.dtype).items():
-        if fault := _fault(entries.get(key), shape, dtype, found.domain is None):
+        fault = _fault(entries.get(key), shape, dtype, found.domain is None)
+        if not fault and getattr(entries[key], "is_meta", False) and member.device.type != "meta":
+            fault = "is on the meta device, and holds no values"
+        if fault:
             raise ValueError(f"{member.rule.name}: the state '{key}' of {member} {fault}")
+        if found.name == STEP.name and not _is_count(entries[key]):
+            raise ValueError(f"{member.rule.name}: the state '{key}' of {member} is {entries[key]}, not a count")
+
+
+def _is_count(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return True
+    count = float(shards.local(value.detach()) if isinstance(value, torch.Tensor) else value)
+    return count >= 0 and count.is_integer()
 
 
 def _fault(value: Any, shape: Shape, dtype: torch.dtype, is_scalar: bool) -> str | None:
@@ -57,14 +69,21 @@ def _fault(value: Any, shape: Shape, dtype: torch.dtype, is_scalar: bool) -> str
         return "is sparse"
     if value.numel() != 1 if is_scalar else tuple(value.shape) != shape:
         return f"has shape {tuple(value.shape)}, not {shape}"
-    is_same_kind = value.is_floating_point() if dtype.is_floating_point else value.is_complex() == dtype.is_complex
-    if not is_scalar and (
-        not is_same_kind or (not (dtype.is_floating_point or dtype.is_complex) and value.dtype != dtype)
-    ):
+    if not _can_convert(value.dtype, dtype, is_scalar):
         return f"has dtype {value.dtype}, not {dtype}"
     if layouts.has_lost_storage(shards.local(value)):
         return "has no storage: it was freed"
     return None
+
+
+def _can_convert(found: torch.dtype, wanted: torch.dtype, is_scalar: bool) -> bool:
+    if is_scalar:
+        return not found.is_complex
+    if wanted.is_complex:
+        return found.is_complex
+    if wanted is torch.int16:  # a remainder, which a sharded parameter saves in a type that collectives carry
+        return found in (torch.int16, torch.int32)
+    return found in storage.FLOAT_DTYPES if wanted.is_floating_point else found == wanted
 
 
 def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:

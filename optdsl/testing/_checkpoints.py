@@ -57,7 +57,7 @@ def resume(subject: Subject) -> None:
         with subject.case(f"after {stop} steps"):
             (run, schedulers), (fresh, new) = start(), start()
             advance(run, schedulers, stop)
-            saved, *rest = _through_a_file([each.state_dict() for each in (run.optimizer, *schedulers)], "cpu")
+            saved, *rest = _through_a_file([run.optimizer.state_dict(), *(s.state_dict() for s in schedulers)], "cpu")
             run.continued_in(fresh, saved)
             for scheduler, state in zip(new, rest, strict=True):
                 scheduler.load_state_dict(state)

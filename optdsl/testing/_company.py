@@ -135,6 +135,7 @@ def _require_flat(run: Run) -> None:
     def measure() -> tuple[int, int]:
         state = tensors_in(run.state_of(run.params[0]))
         require(all(tensor.grad_fn is None for tensor in state), "the state holds on to an autograd graph")
+        gc.collect(0)  # garbage is no leak, and Triton's interpreter makes some
         return sys.getallocatedblocks(), sum(tensor.nbytes for tensor in state)
 
     run.step(2)

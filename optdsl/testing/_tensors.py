@@ -115,7 +115,7 @@ def dtypes(subject: Subject) -> None:
             params = subject.params()
             params[0].data = params[0].data.cpu()
             params[1].data = params[1].data.to(f"{subject.device.type}:{torch.accelerator.device_count() - 1}")
-            run = subject.run(params, **({"backend": "auto"} if subject.has_backends else {})).step(3)
+            run = (subject.run(params, backend="auto") if subject.has_backends else subject.run(params)).step(3)
             require_close(run.params, subject.run().step(3).params, run.start, "it differs from one device")
 
 

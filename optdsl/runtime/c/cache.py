@@ -17,10 +17,14 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def cache_folder() -> Path | None:
     """None if there is no folder that only this user can write to: code is loaded from it."""
     with suppress(OSError, RuntimeError):
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        folder = Path(os.environ.get("OPTDSL_CACHE_DIR") or Path(home) / "optdsl").absolute() / "kernels"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder.stat()):
+        # `Path.home` raises for a user without an account, so it is asked last.
+        root = os.environ.get("OPTDSL_CACHE_DIR") or Path(
+            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "optdsl"
+        )
+        folder = Path(root).expanduser().absolute() / "kernels"
+        for each in (folder.parent, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(folder.stat()) and not _lets_anyone_rename(folder.parent.stat()):
             return folder
     return None
 
@@ -29,6 +33,11 @@ def _is_private(status: os.stat_result) -> bool:
     return not hasattr(os, "getuid") or (
         status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     )
+
+
+def _lets_anyone_rename(status: os.stat_result) -> bool:
+    """In such a folder ours could be swapped for another between the check of a library and its loading."""
+    return hasattr(os, "getuid") and bool(status.st_mode & stat.S_IWOTH) and not status.st_mode & stat.S_ISVTX
 
 
 def _seal(name: str, library: bytes) -> bytes:
@@ -40,7 +49,8 @@ def load_library(name: str, compile_to: Callable[[Path], None]) -> ctypes.CDLL:
     if folder is not None and (library := _load_sealed(folder / name)):
         return library
     try:
-        with tempfile.TemporaryDirectory(prefix="optdsl-") as temporary:
+        # On NFS a loaded library keeps its folder from being removed.
+        with tempfile.TemporaryDirectory(prefix="optdsl-", ignore_cleanup_errors=True) as temporary:
             built = Path(temporary) / name
             compile_to(built)
             if folder is not None:

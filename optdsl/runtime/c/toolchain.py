@@ -9,6 +9,7 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ INCLUDE = Path(__file__).parent / "include"
 _FLAGS = ("-O3", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 _NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64", "ppc64le") else "-march=native"
 _SECONDS = 300
+_CPU_INFO = "/proc/cpuinfo"
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa", "cpu\t")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,12 @@ class Compiler:
         try:
             for tuning in ([_NATIVE], []):
                 result = subprocess.run(
-                    [*arguments, *tuning], capture_output=True, text=True, errors="replace", timeout=_SECONDS
+                    [*arguments, *tuning],
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=_SECONDS,
                 )
                 if result.returncode == 0 and output.is_file():
                     return
@@ -45,7 +53,11 @@ class Compiler:
 
 def find_compiler() -> Compiler:
     chosen = os.environ.get("CC", "").strip()
-    for words in [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        candidates = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise UnavailableError(f"CC={chosen!r} is not a command: {error}") from None
+    for words in candidates:
         if path := shutil.which(words[0]):
             status = Path(path).stat()
             parts = (os.path.realpath(path), status.st_size, status.st_mtime_ns, words[1:], _FLAGS, cpu_identity())
@@ -58,13 +70,9 @@ def find_compiler() -> Compiler:
 @cache
 def cpu_identity() -> str:
     """A home folder may be shared by machines whose instruction sets differ."""
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        lines = []
-        for line in file:
-            if not line.strip():
-                return "".join(lines)
-            if line.startswith(("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa")):
-                lines.append(line)
+    with suppress(OSError), open(_CPU_INFO, errors="replace") as file:
+        if lines := [line for line in takewhile(str.strip, file) if line.startswith(_CPU_FIELDS)]:
+            return "".join(lines)
     return f"{platform.machine()} {platform.node()}"
 
 

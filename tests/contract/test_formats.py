@@ -1,0 +1,43 @@
+"""Every built rule with stochastic rounding, with remainders and with 8-bit state: one format in C, one in eager."""
+
+import pytest
+import torch
+
+from optdsl import optim
+from tests.contract.suite import IS_EXHAUSTIVE, RULES, assert_passes, share
+
+STOCHASTIC = {"rounding": "stochastic", "dtypes": [torch.bfloat16]}
+KAHAN = {"rounding": "kahan", "dtypes": [torch.bfloat16]}
+EIGHT_BITS = {"state_dtype": torch.int8}
+FORMATS = {
+    "stochastic": STOCHASTIC,
+    "stochastic-int8": STOCHASTIC | EIGHT_BITS,
+    "kahan": KAHAN,
+    "kahan-int8": KAHAN | EIGHT_BITS,
+    "stochastic-fp16": STOCHASTIC | {"dtypes": [torch.float16]},
+    "kahan-fp16": KAHAN | {"dtypes": [torch.float16]},
+}
+# (in C, in eager): each pair has all three.
+PAIRS = [
+    ("stochastic-int8", "kahan-fp16"),
+    ("kahan", "stochastic-int8"),
+    ("stochastic", "kahan-int8"),
+    ("kahan-int8", "stochastic-fp16"),
+    ("kahan-fp16", "stochastic-int8"),
+    ("stochastic-fp16", "kahan-int8"),
+]
+# The checks that a format bears on, divided between the two back ends.
+EAGER_CHECKS = ["dtypes", "non_finite", "resume", "loading"]
+C_CHECKS = ["layouts", "moved_tensors", "non_finite", "resume", "portability"]
+if IS_EXHAUSTIVE:
+    EAGER_CHECKS = C_CHECKS = None
+
+
+@pytest.mark.parametrize(("name", "form"), [(name, form) for name in RULES for form, _ in share(name, PAIRS)])
+def test_in_c(name, form):
+    assert_passes(getattr(optim, name), "c", checks=C_CHECKS, **FORMATS[form])
+
+
+@pytest.mark.parametrize(("name", "form"), sorted({(name, form) for name in RULES for _, form in share(name, PAIRS)}))
+def test_in_eager(name, form):
+    assert_passes(getattr(optim, name), "eager", checks=EAGER_CHECKS, **FORMATS[form])
