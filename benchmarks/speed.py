@@ -11,9 +11,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import optdsl_generated
 import torch
 
-import optdsl_generated
 from benchmarks import report
 from benchmarks.limit import BareLoop
 from benchmarks.peers import PEERS, SETTINGS

@@ -1,7 +1,7 @@
 """Runs one method of a rule over an optimizer's groups and state, keeping what it can from the last time."""
 
 import math
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from optdsl.runtime.options import Options
 from optdsl.runtime.placements import Aligner
 from optdsl.runtime.roster import Roster, draw_up, enlist
 from optdsl.runtime.runner import as_float64
-from optdsl.runtime.schedule import Schedule, Step, make_pending_state, restore_state
+from optdsl.runtime.schedule import Bucket, Schedule, Step, make_pending_state, restore_state
 
 Groups = Sequence[dict[str, Any]]
 States = MutableMapping[torch.Tensor, dict[str, Any]]
@@ -46,7 +46,7 @@ class Engine:
         self._first_index = first_index
         self._aligner = Aligner(rule.name)
         self._schedule: Schedule | None = None
-        self._captured: list[Schedule] = []  # a CUDA graph goes on using its schedule's tables
+        self._captured: set[Bucket] = set()  # a CUDA graph goes on using their tables
 
     def _read(self, groups: Groups) -> list[Values]:
         while len(self._settings) < len(groups):
@@ -65,11 +65,11 @@ class Engine:
                 shared[key] = not groups[0]["shared_started"]
         return shared
 
-    def roster(self, groups: Groups, states: States, *, rehearse: bool = False) -> Roster:
+    def roster(self, groups: Groups, states: States, *, supposed: Container[int] = ()) -> Roster:
         values, shared = self._read(groups), self._shared(groups)
         everyone = list(enlist(self._rule, self._method, groups, values, first_index=self._first_index))
         return draw_up(
-            self._method, everyone, states, [each | shared for each in values], self._backends, rehearse=rehearse
+            self._method, everyone, states, [each | shared for each in values], self._backends, supposed=supposed
         )
 
     def check(self, groups: Groups, states: States) -> None:
@@ -97,7 +97,9 @@ class Engine:
         schedule, self._schedule = self._schedule, None  # it is put back only after a step that ended well
         step = schedule.look(groups, states, self._settings, shared) if schedule else None
         if schedule is None or step is None:
-            roster = self.roster(groups, states)
+            # Those that come and go keep their places, or each return would cost a new roster.
+            resting = schedule.resting(groups, states, self._settings) if schedule else ()
+            roster = self.roster(groups, states, supposed=resting)
             if roster.pending and policy.found_inf is not None and policy.found_inf.item():
                 return None  # creating state would use up its `is_new`
             schedule = Schedule(self._rule, self._method, roster, groups)
@@ -115,8 +117,8 @@ class Engine:
             restore_state(former, states)
             return None
         self._schedule = schedule
-        if "triton" in schedule.backends and schedule not in self._captured and _is_capturing():
-            self._captured.append(schedule)
+        if "triton" in schedule.backends and _is_capturing():
+            self._captured.update(schedule.buckets)
         return schedule if has_run else None
 
     def _run(self, schedule: Schedule, step: Step, groups: Groups, policy: GradientPolicy, shared: Values) -> bool:

@@ -13,7 +13,8 @@ _MOST_NAMED = 8
 
 
 def explain(rule: Rule, engine: Engine, groups: Groups, states: States, last_step: list[Assignment]) -> str:
-    assignments = last_step or engine.roster(groups, states, rehearse=True).assignments
+    trainable = {id(param) for group in groups for param in group["params"] if param.requires_grad}
+    assignments = last_step or engine.roster(groups, states, supposed=trainable).assignments
     lines = [f"{rule.name}, {'in the last step' if last_step else 'once it has gradients'}:"]
     for assignment in assignments:
         members, work = assignment.members, assignment.work

@@ -3,7 +3,7 @@
 Nothing here changes the optimizer. It runs again whenever a tensor or a variant has changed.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +63,11 @@ def enlist(
             if id(param) in seen:
                 raise ValueError(f"{rule.name}: {member} is listed twice, and would be updated twice in a step")
             seen.add(id(param))
+            if member.is_dormant:
+                member.facts = shapes.facts(rule, method, member.shape, torch.float32)
+                member.variant = method.variant_of(values[number] | member.facts)
+                yield member
+                continue
             model = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
             if model is member:
                 _describe(member, method, group, values[number])
@@ -102,11 +107,12 @@ def draw_up(
     values: Sequence[Values],
     backends: Backends,
     *,
-    rehearse: bool = False,
+    supposed: Container[int] = (),
 ) -> Roster:
-    """To `rehearse` is to suppose that every trainable parameter has a gradient that lies as it does."""
+    """`supposed`: the ids of parameters to take as having a gradient that lies as they do, if they have none."""
     roster = Roster(everyone, [], [])
-    present = [m for m in everyone if takes_part(method, m.param, states) or (rehearse and m.param.requires_grad)]
+    present = [m for m in everyone if takes_part(method, m.param, states) or id(m.param) in supposed]
+    present = [member for member in present if not member.is_dormant]
     tensors = {member: _inspect(member, method, states.get(member.param, {}), roster) for member in present}
     written = ((t, m) for m, columns in tensors.items() for column, t in columns.items() if column != GRADIENT_COLUMN)
     overlapping = set(layouts.sharing_memory(written))

@@ -1,8 +1,9 @@
 """A roster made ready to run: its state created, a runner for each bucket, and the stages that join them."""
 
 from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -14,24 +15,38 @@ from optdsl.runtime.description import Method, Rule, Values
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.exchange import GRADIENT_STAGE, Exchange
 from optdsl.runtime.hyperparameters import Settings
+from optdsl.runtime.members import Member
 from optdsl.runtime.options import group_options
 from optdsl.runtime.roster import Assignment, Group, Roster, takes_part
 from optdsl.runtime.runner import GRADIENT_SQUARES, Inputs, Runner, as_float64
 from optdsl.runtime.watch import States, Watch
 
 
-@dataclass
+@dataclass(eq=False)
 class Bucket:
     assignment: Assignment
-    runner: Runner
     watch: Watch
     written_columns: list[int]
+    _part: "tuple[list[bool], Bucket] | None" = None
+
+    @cached_property
+    def runner(self) -> Runner:
+        """Made for its first step, since its tables say which state that step creates."""
+        return self.assignment.make_runner(self.assignment.work, self.assignment.members)
+
+    def part(self, present: list[bool]) -> "Bucket":
+        """The same work for some of the members. They have been checked, so this costs a fraction of a roster."""
+        if self._part is None or self._part[0] != present:
+            assignment = replace(self.assignment, members=list(compress(self.assignment.members, present)))
+            self._part = present, Bucket(assignment, self.watch, self.written_columns)
+        return self._part[1]
 
 
 @dataclass
 class Step:
-    """One step's tensors, for each bucket."""
+    """The buckets that take part in one step, and the tensors of each."""
 
+    buckets: list[Bucket]
     inputs: list[Inputs]
     written: list[torch.Tensor]
 
@@ -40,33 +55,40 @@ class Schedule:
     def __init__(self, rule: Rule, method: Method, roster: Roster, groups: Sequence[Group]) -> None:
         self._rule = rule
         self._method = method
-        self.buckets = [self._bucket(assignment) for assignment in roster.assignments]
-        self._seats = {m: (b.runner, i) for b in self.buckets for i, m in enumerate(b.assignment.members)}
-        self._idle = [member.param for member in roster.everyone if member not in self._seats]
+        sharded = [member for member in roster.everyone if member.sharding]
+        self.has_shards = bool(sharded)
+        self._all_buckets = [self._bucket(assignment) for assignment in roster.assignments]
+        self.buckets = self._all_buckets if sharded else []  # those of the last step; shards never rest
+        self._seats = _seats(self.buckets)
+        assigned = {member for assignment in roster.assignments for member in assignment.members}
+        self._idle = [member.param for member in roster.everyone if member not in assigned]
         self._params = [list(group["params"]) for group in groups]
         self._options = [group_options(rule, group) for group in groups]
         # One parameter for each set of facts in each group is enough to see a variant change.
         self._samples = {(m.group, repr(m.facts)): m for m in roster.everyone}.values()
         self._versions: list[int] = []
         self._has_new_state = bool(roster.pending)
-        sharded = [member for member in roster.everyone if member.sharding]
         self._gradient_exchange = Exchange(method, GRADIENT_STAGE, sharded, self._seats)
         self._exchanges = [Exchange(method, stage, sharded, self._seats) for stage in method.stages]
         self._ranks_agree = False  # on which parameters take part in this step
-        self.has_shards = bool(sharded)
         self._totals = {t.key for t in method.totals if any(t.when(member.variant) for member in self._samples)}
         self._is_coupled = bool(self._totals) or any(self._exchanges)
-        self.backends = frozenset(bucket.runner.backend for bucket in self.buckets)
-        self.obeys_skip = all(bucket.runner.obeys_skip for bucket in self.buckets) and not self._is_coupled
+
+    @property
+    def backends(self) -> set[str]:
+        return {bucket.runner.backend for bucket in self.buckets}
+
+    @property
+    def obeys_skip(self) -> bool:
+        return all(bucket.runner.obeys_skip for bucket in self.buckets) and not self._is_coupled
 
     def _bucket(self, assignment: Assignment) -> Bucket:
-        runner = assignment.make_runner(assignment.work, assignment.members)
-        watch = Watch(assignment.members, self._method.takes_gradient)
+        watch = Watch(assignment.members, self._method.takes_gradient, allows_rest=not self.has_shards)
         names = self._method.stored(assignment.work.variant)
         columns = [stored.column for stored in assignment.members[0].stored if stored.name in names]
         # torch counts an eager write by itself, but one to a shard is not one to its DTensor.
-        is_counted = isinstance(runner, EagerRunner) and assignment.members[0].sharding is None
-        return Bucket(assignment, runner, watch, [] if is_counted else columns)
+        is_counted = assignment.make_runner is EagerRunner and assignment.members[0].sharding is None
+        return Bucket(assignment, watch, [] if is_counted else columns)
 
     @property
     def has_totals(self) -> bool:
@@ -80,16 +102,27 @@ class Schedule:
             return None
         if self._idle and any(takes_part(self._method, param, states) for param in self._idle):
             return None
-        step = Step([], [])
-        for bucket in self.buckets:
+        taking_part = []
+        for bucket in self._all_buckets:
             if (seen := bucket.watch.look(states)) is None:
                 return None
-            whole, columns, gradient_pointers = seen
+            if seen.present is None or any(seen.present):
+                taking_part.append((bucket.part(seen.present) if seen.present else bucket, seen))
+        # The order of a new roster, so that sums over the model have the same bits after a resume.
+        taking_part.sort(key=lambda pair: pair[0].assignment.members[0].index)
+        step = Step([bucket for bucket, _ in taking_part], [], [])
+        for bucket, (whole, columns, gradient_pointers, _) in taking_part:
             values = settings[bucket.assignment.group].values
             step.inputs.append(Inputs(columns, gradient_pointers, values | shared if shared else values))
             for column in bucket.written_columns:
                 step.written += whole[column] if whole[column] is columns[column] else whole[column] + columns[column]
         return step
+
+    def resting(self, groups: Sequence[Group], states: States, settings: Sequence[Settings]) -> set[int]:
+        """The ids of parameters that have no gradient now, and are otherwise as this schedule knows them."""
+        if not self._has_same_groups(groups) or not self._has_same_variants(settings):
+            return set()
+        return {id(param) for bucket in self._all_buckets for param in bucket.watch.resting(states)}
 
     def _has_same_groups(self, groups: Sequence[Group]) -> bool:
         if [group_options(self._rule, group) for group in groups] != self._options:
@@ -116,6 +149,8 @@ class Schedule:
 
     def start(self, step: Step) -> None:
         self._ranks_agree = False
+        if step.buckets != self.buckets:
+            self.buckets, self._seats = step.buckets, _seats(step.buckets)
         for bucket, inputs in zip(self.buckets, step.inputs, strict=True):
             bucket.runner.start(inputs)
 
@@ -163,6 +198,10 @@ class Schedule:
     def finish(self) -> None:
         for bucket in self.buckets:
             bucket.runner.finish()
+
+
+def _seats(buckets: list[Bucket]) -> dict[Member, tuple[Runner, int]]:
+    return {member: (b.runner, i) for b in buckets for i, member in enumerate(b.assignment.members)}
 
 
 def _add_up(shares: list[list[Any]], process_group: Any) -> list[torch.Tensor]:

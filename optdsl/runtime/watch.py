@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from operator import attrgetter, itemgetter
-from typing import Any
+from itertools import compress, repeat
+from operator import attrgetter, is_not, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,69 +39,124 @@ def _quick_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return _cannot_confirm
 
 
+class _Layouts:
+    """How some tensors lay, to compare their successors with."""
+
+    def __init__(self, expected: list[tuple[Any, ...]], has_addresses: bool) -> None:
+        self.expected = expected
+        self._has_addresses = has_addresses
+        self._confirm: Callable[..., bool] = _cannot_confirm
+
+    @classmethod
+    def of(cls, tensors: list[torch.Tensor], has_addresses: bool) -> "_Layouts":
+        return cls(list(map(_layout, tensors)), has_addresses)._guarding(tensors)
+
+    def _guarding(self, tensors: list[torch.Tensor]) -> "_Layouts":
+        if self._has_addresses and tensors:
+            self._confirm = _quick_check(tensors)
+        return self
+
+    def match(self, tensors: list[torch.Tensor]) -> bool:
+        if self._confirm(*tensors):
+            return True
+        if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
+            return False
+        self._guarding(tensors)  # the guards also mind `requires_grad`, autocast and inference mode
+        return True
+
+
+class Seen(NamedTuple):
+    """The tensors of the members that take part in a step."""
+
+    whole: Columns
+    columns: Columns  # their local parts
+    gradient_pointers: list[int]
+    present: list[bool] | None  # which members those are, if not all
+
+
 class Watch:
     """Holds no state but the counts, and no gradient, so whoever drops or offloads one really frees it."""
 
-    def __init__(self, members: list[Member], takes_gradient: bool) -> None:
+    def __init__(self, members: list[Member], takes_gradient: bool, allows_rest: bool) -> None:
+        """To rest is to have no gradient in a step, as an expert or a dropped layer may."""
         self._members = members
         self._params = [member.param for member in members]
         self._takes_gradient = takes_gradient
+        self._allows_rest = allows_rest
         self._is_sharded = members[0].sharding is not None
         keys = {STEP_COLUMN: "step"}
         for stored in members[0].stored:
             keys |= {column: key for column, key in enumerate((stored.key, stored.extra_key), stored.column) if key}
         self._getters = {column: itemgetter(key) for column, key in keys.items()}
-        self._layouts: list[tuple[Any, ...]] = []
-        self._pointers: list[int] = []
-        self._has_addresses = False
-        self._confirm: Callable[..., bool] = _cannot_confirm
+        self._has_looked = False
+        self._present: list[bool] | None = None
 
-    def look(self, states: States) -> tuple[Columns, Columns, list[int]] | None:
-        """The tensors, their local parts and the gradients' addresses; None if anything but those addresses changed."""
-        if not self._layouts:
-            self._remember(self._gather(states)[1])
+    def look(self, states: States) -> Seen | None:
+        """None if anything changed but the gradients' addresses, and which members have one."""
+        gradients = self._gradients()
+        if not self._has_looked:
+            self._remember(self._gather(states)[1], gradients)
         try:
             whole, columns = self._gather(states)
-            if not self._has_addresses:
-                return (whole, columns, []) if list(map(_layout, _joined(columns))) == self._layouts else None
-            tensors = _joined(columns, STEP_COLUMN)
-            if self._addresses(columns) != self._pointers or not self._has_same_layouts(tensors):
+            if not self._is_unchanged(columns):
                 return None
-            gradients = columns.get(GRADIENT_COLUMN, [])
-            pointers = list(map(_data_ptr, gradients))
-            return None if _any_freed(gradients, pointers) else (whole, columns, pointers)
+            if not self._takes_gradient:
+                return Seen(whole, columns, [], None)
+            present = None
+            if not self._all_gradients.match(gradients):
+                present = list(map(is_not, gradients, repeat(None)))
+                gradients = list(compress(gradients, present))
+                if not self._allows_rest or all(present) or not self._some_gradients(present).match(gradients):
+                    return None
+                whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
+            pointers = list(map(_data_ptr, gradients)) if self._has_addresses else []
+            if _any_freed(gradients, pointers):
+                return None
+            return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
         except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
             return None
+
+    def resting(self, states: States) -> list[torch.Tensor]:
+        """The parameters without a gradient that a new roster may keep in their places."""
+        if not (self._allows_rest and self._takes_gradient) or self.look(states) is None:
+            return []
+        expected = zip(self._params, self._all_gradients.expected, strict=True)
+        return [param for param, layout in expected if param.grad is None and layout == _layout(param.detach())]
+
+    def _gradients(self) -> list[Any]:
+        if not self._takes_gradient:
+            return []
+        return list(map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params))
 
     def _gather(self, states: States) -> tuple[Columns, Columns]:
         entries: list[Any] = list(map(states.get, self._params))
         whole = {0: self._params} | {column: list(map(get, entries)) for column, get in self._getters.items()}
-        columns = {c: list(map(shards.local, items)) for c, items in whole.items()} if self._is_sharded else dict(whole)
-        if self._takes_gradient and self._is_sharded:
-            columns[GRADIENT_COLUMN] = list(map(Member.local_gradient, self._members))
-        elif self._takes_gradient:
-            columns[GRADIENT_COLUMN] = list(map(_gradient, self._params))
-        return whole, columns
+        return whole, {c: list(map(shards.local, items)) for c, items in whole.items()} if self._is_sharded else whole
 
-    def _remember(self, columns: Columns) -> None:
-        self._has_addresses = all(map(layouts.has_address, _joined(columns)))
-        tensors = _joined(columns, STEP_COLUMN if self._has_addresses else None)
-        self._layouts = list(map(_layout, tensors))
-        if self._has_addresses:
-            self._pointers, self._confirm = self._addresses(columns), _quick_check(tensors)
-            # While a count's eight bytes are held, its address is all that needs checking.
-            self._counts = [count.untyped_storage() for count in columns[STEP_COLUMN]]
+    def _remember(self, columns: Columns, gradients: list[Any]) -> None:
+        gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
+        self._has_addresses = all(map(layouts.has_address, _joined(columns) + gradients))
+        # While a count's eight bytes are held, its address is all that needs checking.
+        self._counts = [count.untyped_storage() for count in columns[STEP_COLUMN] if self._has_addresses]
+        self._pointers = self._addresses(columns)
+        self._held = _Layouts.of(self._laid_out(columns), self._has_addresses)
+        self._all_gradients = _Layouts.of(gradients, self._has_addresses)
+        self._has_looked = True
 
     def _addresses(self, columns: Columns) -> list[int]:
-        return list(map(_data_ptr, _joined(columns, GRADIENT_COLUMN)))
+        return list(map(_data_ptr, _joined(columns))) if self._has_addresses else []
 
-    def _has_same_layouts(self, tensors: list[torch.Tensor]) -> bool:
-        if self._confirm(*tensors):
-            return True
-        if list(map(_layout, tensors)) != self._layouts:
-            return False
-        self._confirm = _quick_check(tensors)  # the guards also mind `requires_grad`, autocast and inference mode
-        return True
+    def _laid_out(self, columns: Columns) -> list[torch.Tensor]:
+        return _joined(columns, STEP_COLUMN if self._has_addresses else None)
+
+    def _is_unchanged(self, columns: Columns) -> bool:
+        return self._addresses(columns) == self._pointers and self._held.match(self._laid_out(columns))
+
+    def _some_gradients(self, present: list[bool]) -> _Layouts:
+        if present != self._present:
+            expected = list(compress(self._all_gradients.expected, present))
+            self._present, self._present_gradients = present, _Layouts(expected, self._has_addresses)
+        return self._present_gradients
 
 
 def _joined(columns: Columns, without: int | None = None) -> list[torch.Tensor]:

@@ -5,10 +5,10 @@ import re
 import shutil
 import subprocess
 
+import optdsl_generated
 import pytest
 import torch
 
-import optdsl_generated
 from optdsl.optim import AdamW
 from optdsl.runtime.c import launcher, toolchain
 
