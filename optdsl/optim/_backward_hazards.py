@@ -77,7 +77,7 @@ def loss_is_scaled() -> bool:
 
 def _loss_may_be_multiplied() -> bool:
     """Tells this pass from that of another model's scaler. In doubt, yes."""
-    nodes = [getattr(root, "grad_fn", None) for root in _roots()]
+    nodes: list[Any] = [getattr(root, "grad_fn", None) for root in _roots()]
     if not nodes:
         return True
     for _ in range(_ROOT_DEPTH):

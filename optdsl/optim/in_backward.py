@@ -114,7 +114,8 @@ class _Hooks:
             assert owner._one_by_one is not None
             owner._one_by_one.seat(owner.param_groups)
             for param in _params(owner):
-                self._handles[id(param)] = former.pop(id(param), None) or (param, _attach(param, _Hook(self, owner)))
+                kept = former.pop(id(param), None)
+                self._handles[id(param)] = kept or (param, _attach(param, _Hook(self, owner)))
         for _, handle in former.values():
             handle.remove()
 

@@ -133,6 +133,11 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
     rule = member.rule
     if not isinstance(entries, Mapping):
         raise ValueError(f"{rule.name}: the state of {member} is a {type(entries).__name__}, not a dict")
+    if entries and member.is_dormant:
+        raise ValueError(
+            f"{rule.name}: the state dict has state for {member}, which is quantised or not initialised yet; "
+            "load the model's weights first"
+        )
     # Other libraries leave out a count that they do not need, and state that starts at something other than zero.
     optional = {source.state for source in rule.step.slots.values() if isinstance(source, IsNew)}
     optional |= set() if rule.step.reads_step(member.variant) else {"step"}

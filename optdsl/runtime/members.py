@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.parameter import Parameter, UninitializedParameter
 
 from optdsl.runtime import shapes, shards, storage
 from optdsl.runtime.description import Domain, Rule, Values, Variant
@@ -31,10 +32,11 @@ class Member:
     new: frozenset[str] = frozenset()  # state that the coming step creates
 
     def __post_init__(self) -> None:
-        self.shape: Shape = tuple(self.param.shape)
+        self.is_dormant = _is_dormant(self.param)
+        self.shape: Shape = (0,) if isinstance(self.param, UninitializedParameter) else tuple(self.param.shape)
         self.dtype = self.param.dtype
         self.device = self.param.device
-        self.sharding = Sharding.of(self.param)
+        self.sharding = None if self.is_dormant else Sharding.of(self.param)
         self.local_shape: Shape = tuple(shards.local(self.param).shape) if self.sharding else self.shape
 
     def __str__(self) -> str:
@@ -68,6 +70,13 @@ class Member:
     def local_gradient(self) -> Any:
         gradient = self.param.grad
         return self.sharding.part_of(gradient) if self.sharding and gradient is not None else gradient
+
+
+def _is_dormant(param: torch.Tensor) -> bool:
+    """`model.parameters()` has some that cannot be stepped: a lazy module's until it runs, and quantised weights."""
+    if param.dtype.itemsize == 1:
+        return isinstance(param, Parameter) and not param.requires_grad and param.grad is None
+    return isinstance(param, UninitializedParameter)
 
 
 def check_parameter(member: Member, needs_axes: bool) -> None:

@@ -1,5 +1,6 @@
 """The class that every generated optimizer extends."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -73,8 +74,20 @@ class RuleOptimizer(OptimizerBase):
                 param_group.clear()
                 param_group.update(given)
             raise
+        self._warn_of_misplaced_options(param_group)
         if self._one_by_one:
             self._one_by_one.on_new_group()
+
+    def _warn_of_misplaced_options(self, group: dict[str, Any]) -> None:
+        """ZeRO copies the constructor's arguments into each group, so only another value is a mistake."""
+        own = {"max_grad_norm": self.max_grad_norm, "backend": self._options.backend}
+        for name in own.keys() & group.keys() - self._rule.hyperparameters.keys():
+            if group[name] != own[name]:
+                warnings.warn(
+                    f"{self._rule.name}: {name}={group[name]!r} has no effect in a parameter group; "
+                    "pass it to the constructor",
+                    stacklevel=3,
+                )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper import _checkpoint
@@ -224,7 +225,7 @@ class Lookahead(Delegate):
 
 def _is_trained(param: Tensor) -> bool:
     # A gradient may yet come from the closure, or be set by hand on a tensor that autograd does not follow.
-    return param.requires_grad or param.grad is not None
+    return (param.requires_grad or param.grad is not None) and not isinstance(param, UninitializedParameter)
 
 
 @torch.no_grad()

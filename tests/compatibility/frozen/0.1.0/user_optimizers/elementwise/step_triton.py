@@ -47,9 +47,9 @@ def sweep_0_elements(
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
         lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 if IF_CENTRE_AND_NDIM_ABOVE_ONE:
@@ -97,9 +97,9 @@ def sweep_1_elements(
         betas_1 = ops.number(block, 9)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     lanes__1 = ops.start_lanes(ops.AMAX, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -198,9 +198,9 @@ def sweep_2_elements(
     ratio_1 = ops.slot(block, 10)
     lr_times_minimum_warm = ops.slot(block, 11)
     decay = ops.number(block, 19)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

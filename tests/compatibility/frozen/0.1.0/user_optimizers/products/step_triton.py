@@ -25,9 +25,9 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     momentum__at = ops.tensor(block, 4, FORMAT_4)
     scratch__2 = ops.scratch(block, 2)
     scratch__3 = ops.scratch(block, 3)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum = ops.load(block, span, momentum__at, FORMAT_4, aligned)
@@ -49,9 +49,9 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMA
     scratch__1 = ops.scratch(block, 1)
     momentum__at = ops.tensor(block, 4, FORMAT_4)
     lr = ops.number(block, 3)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 new_momentum = ops.load_elements(span, scratch__0)

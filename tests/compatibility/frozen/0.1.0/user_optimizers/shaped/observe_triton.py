@@ -18,9 +18,9 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g * g)

@@ -33,11 +33,11 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, IF_ND
         scratch__6 = ops.scratch(block, 6)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 g_squared = g * g
@@ -47,8 +47,8 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, IF_ND
                 if IF_NDIM_AT_LEAST_2:
                     lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, g_squared)
                     ops.add_to_cols(ops.AMAX, block, row, span, scratch__6, abs_g)
-        if IF_NDIM_AT_LEAST_2:
-            ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__2, LAYOUT)
+            if IF_NDIM_AT_LEAST_2:
+                ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__2, LAYOUT)
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
     ops.finish_tile(ops.SUM, block, 1, lanes__1)
 
@@ -118,7 +118,7 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     scratch__4 = ops.scratch(block, 4)
     cols_1 = ops.slot(block, 4)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        mean_rows = ops.load_rows(block, row, scratch__5, LAYOUT)
+        mean_rows = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             rows = ops.load(block, span, rows__at, FORMAT_6, False)
@@ -167,11 +167,11 @@ def sweep_2_elements(
     lr = ops.number(block, 5)
     sqrt_1 = ops.slot(block, 10)
     blend = ops.number(block, 6)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        if IF_NDIM_AT_LEAST_2:
-            sqrt = ops.load_rows(block, row, scratch__4, LAYOUT)
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if IF_NDIM_AT_LEAST_2:
+                sqrt = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor

@@ -26,9 +26,9 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMA
     z__at = ops.tensor(block, 4, FORMAT_4)
     blend = ops.number(block, 2)
     one_plus_blend = ops.slot(block, 1)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for aligned in tl.static_range(2):
-            for col in range(0, ops.width(block, aligned), LAYOUT.cols if aligned else LAYOUT.unaligned_cols):
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 z = ops.load(block, span, z__at, FORMAT_4, aligned)
