@@ -1,12 +1,13 @@
 """The functional form of every generated rule: it equals the class, changes nothing, and can be differentiated."""
 
 import copy
-import inspect
 
 import optdsl_generated
 import pytest
 import safetensors.torch
 import torch
+
+from tests.support.settings import accepted, other_settings
 
 RULES = pytest.mark.parametrize("rule", [getattr(optdsl_generated, name) for name in optdsl_generated.__all__])
 SHAPES = [(4, 3), (2, 3, 2), (5,), (), (0, 3)]
@@ -17,32 +18,6 @@ ROUNDING_INSIDE = ("Muon", "NorMuon")
 def random(shapes, seed, dtype=torch.float64):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
-
-
-def accepted(rule, shapes, dtype=torch.float64):
-    def accepts(shape):
-        try:
-            rule([torch.zeros(shape, dtype=dtype)])
-        except ValueError:
-            return False
-        return True
-
-    return list(filter(accepts, shapes))
-
-
-def other_settings(rule):
-    """Momentum and decay on, and one flag after another turned over, as far as the rule allows."""
-    parameters = inspect.signature(rule).parameters
-    defaults = {name: parameters[name].default for name in (*rule._rule.hyperparameters, "maximize")}
-    changes = {name: value for name, value in (("weight_decay", 0.1), ("momentum", 0.7)) if name in defaults}
-    settings = {}
-    for name, value in (changes | {name: not on for name, on in defaults.items() if isinstance(on, bool)}).items():
-        try:
-            rule([torch.zeros(2, 2)], **settings, **{name: value})
-        except ValueError:
-            continue
-        settings[name] = value
-    return settings
 
 
 def assert_equal(actual, expected):

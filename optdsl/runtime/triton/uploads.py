@@ -62,5 +62,5 @@ class ChangingTable:
         plain = [0.0 if i in tensors else float(n) for i, n in enumerate(numbers)]
         table = self.holding(array("d", plain), list(tensors))
         for index, tensor in tensors.items():
-            table[index].copy_(tensor.reshape(()), non_blocking=not on_host)
+            table[index].copy_(tensor.reshape(()), non_blocking=tensor.device.type == table.device.type)
         return table

@@ -1,0 +1,31 @@
+"""Shapes and hyperparameters that a rule takes, found by asking it."""
+
+import inspect
+
+import torch
+
+
+def accepted(rule, shapes, dtype=torch.float64):
+    def accepts(shape):
+        try:
+            rule([torch.zeros(shape, dtype=dtype)])
+        except ValueError:
+            return False
+        return True
+
+    return list(filter(accepts, shapes))
+
+
+def other_settings(rule):
+    """Momentum and decay on, and one flag after another turned over, as far as the rule allows."""
+    parameters = inspect.signature(rule).parameters
+    defaults = {name: parameters[name].default for name in (*rule._rule.hyperparameters, "maximize")}
+    changes = {name: value for name, value in (("weight_decay", 0.1), ("momentum", 0.7)) if name in defaults}
+    settings = {}
+    for name, value in (changes | {name: not on for name, on in defaults.items() if isinstance(on, bool)}).items():
+        try:
+            rule([torch.zeros(2, 2)], **settings, **{name: value})
+        except ValueError:
+            continue
+        settings[name] = value
+    return settings

@@ -1,0 +1,67 @@
+"""CUDA graphs: torch's own on a GPU, and a model of a stream on the CPU."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from optdsl.runtime import engine
+from optdsl.runtime.triton import launcher, runner
+
+aten = torch.ops.aten
+
+
+class Stream(TorchDispatchMode):
+    """Queues launches and torch operations as a device does. What the host writes meanwhile is written at once."""
+
+    def __init__(self):
+        super().__init__()
+        self._queue = []
+
+    @contextlib.contextmanager
+    def recording(self):
+        launch = runner.launch
+        with mock.patch.object(runner, "launch", lambda *given: self._queue.append(partial(launch, *given))), self:
+            yield
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        call = partial(function, *args, **kwargs or {})
+        assert function is not aten._local_scalar_dense.default, "the host waits for the device"
+        fills_staging = function is aten.copy_.default and not args[1].untyped_storage().resizable()
+        if fills_staging or function.is_view or function.namespace == "profiler" or "empty" in function.name():
+            return call()
+        if function._schema.is_mutable:
+            self._queue.append(call)
+            return args[0]
+        result = call()
+        if isinstance(result, torch.Tensor):
+            self._queue.append(lambda: result.copy_(call()))
+            result.fill_(torch.nan)
+        return result
+
+    def replay(self):
+        with runner._launching_on(torch.device("cpu")):
+            for call in self._queue:
+                call()
+
+
+@contextlib.contextmanager
+def pretending_to_capture():
+    with contextlib.ExitStack() as stack:
+        for module, name in (runner, "is_capturing"), (launcher, "is_capturing"), (engine, "_is_capturing"):
+            stack.enter_context(mock.patch.object(module, name, return_value=True))
+        yield
+
+
+def capture(function, device):
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            function()
+        return graph
+    stream = Stream()
+    with pretending_to_capture(), stream.recording():
+        function()
+    return stream

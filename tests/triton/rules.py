@@ -1,0 +1,94 @@
+"""Rules that reach what the catalogue does not, and the storage formats that the tests go through."""
+
+import torch
+
+from optdsl.lang import (
+    Cols,
+    Rows,
+    Scalar,
+    abs,
+    amax,
+    atan2,
+    bfloat16,
+    cos,
+    exp,
+    inf,
+    isfinite,
+    lerp,
+    log,
+    maximum,
+    minimum,
+    rule,
+    sigmoid,
+    sign,
+    sqrt,
+    sum,
+    tanh,
+    where,
+)
+
+STORAGE = {
+    "fp32": (torch.float32, {}),
+    "fp64": (torch.float64, {}),
+    "bf16": (torch.bfloat16, {}),
+    "fp16": (torch.float16, {}),
+    "bf16 stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
+    "fp16 stochastic": (torch.float16, {"rounding": "stochastic", "state_dtype": torch.float16}),
+    "bf16 kahan": (torch.bfloat16, {"rounding": "kahan"}),
+    "fp16 kahan": (torch.float16, {"rounding": "kahan"}),
+    "bf16 8-bit": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    "fp64 8-bit": (torch.float64, {"state_dtype": torch.int8}),
+    "fp64 bf16 state": (torch.float64, {"state_dtype": torch.bfloat16}),
+    "fp32 fp64 state": (torch.float32, {"state_dtype": torch.float64}),
+}
+
+
+def further_methods(cls):
+    return sorted(method.name for method in cls._rule.methods[1:])  # `eval` before `train`
+
+
+@rule
+def Exact(p, g, root, ratio, negated, signum, low, high, between, short, rest, whole, chosen, *, weight=0.1):  # noqa: N802
+    root = sqrt(abs(p))
+    ratio = p / g
+    negated = -p
+    signum = sign(p)
+    low = minimum(p, g)
+    high = maximum(maximum(p, g), -0.1)
+    between = lerp(p, g, weight) * 0.3 + (g > 0.1)
+    short = bfloat16(p)
+    rest = p % g
+    whole = p // g
+    chosen = where((isfinite(p) and weight > 0) or not (g != p or weight == 2), -0.0, -inf)
+
+
+@rule
+def Transcendental(p, g, power, cube, angle, grown, logarithm, wave, squashed, logistic, number: Scalar, *, x=0.3):  # noqa: N802
+    power = p**g
+    cube = p**x
+    angle = atan2(p, g)
+    grown = exp(p)
+    logarithm = log(p)
+    wave = cos(p)
+    squashed = tanh(p)
+    logistic = sigmoid(p)
+    number = tanh(x) + atan2(x, number) + (number + 1) ** x % 0.7 + cos(x) * log(x) * exp(x)
+
+
+@rule
+def Reductions(p, g, row_sum: Rows, row_top: Rows, col_sum: Cols, col_top: Cols, all_sum: Scalar, all_top: Scalar):  # noqa: N802
+    row_sum = sum(g, dim=-1)
+    row_top = amax(g, dim=-1)
+    col_sum = sum(g, dim=-2)
+    col_top = amax(g, dim=-2)
+    all_sum = sum(g) + sum(col_top)
+    all_top = amax(g)
+    p = row_top + col_sum + amax(row_sum, dim=-2)
+
+
+@rule
+def Copy(p, g, signed, nonnegative, quadratic):  # noqa: N802
+    p = p + g
+    signed = 0.5 * signed + g
+    nonnegative = 0.5 * nonnegative + abs(g)
+    quadratic = 0.5 * quadratic + g * g

@@ -1,0 +1,129 @@
+"""What the compilers make of the kernels, for GPUs that need not be there.
+
+Every rule is compiled for one NVIDIA target and the core rules for all targets. With OPTDSL_ALL_TARGETS=1, every rule
+is compiled for all of them, which takes some minutes.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.triton.problem import CATALOGUE
+
+TARGETS = ["sm_80", "sm_90", "gfx942"]
+EVERYWHERE = (
+    CATALOGUE if os.environ.get("OPTDSL_ALL_TARGETS") else ["AdamW", "Lamb", "Lars", "Lion", "RAdam", "RaLars", "SGD"]
+)
+# libdevice builds its functions, the remainder too, from fused multiply-adds and approximations.
+USES_LIBDEVICE = ("AdamAtan2", "Exact", "Transcendental")
+
+
+class Case(NamedTuple):
+    rule: str
+    target: str
+    storage: str = "fp32"
+    varied: bool = False  # a matrix and other hyperparameters, where the default is a vector if the rule takes one
+
+    def __str__(self):
+        return f"{self.rule}-{self.target}-{self.storage}"
+
+
+def targets(index, rule):
+    return TARGETS if rule in EVERYWHERE else [TARGETS[index % 2]]
+
+
+RULE_CASES = [
+    Case(rule, target, varied=target != "sm_90" or rule not in EVERYWHERE)
+    for index, rule in enumerate(CATALOGUE)
+    for target in targets(index, rule)
+]
+OTHER_CASES = [
+    Case("Exact", "sm_90"),
+    Case("Exact", "gfx942"),
+    Case("Transcendental", "sm_80", "fp64"),
+    Case("Transcendental", "gfx942"),
+    Case("Reductions", "gfx942", varied=True),
+    Case("AdamW", "sm_90", "bf16"),
+    Case("AdamW", "sm_90", "bf16 kahan"),
+    Case("AdamW", "sm_80", "fp16 kahan"),
+    Case("AdamW", "sm_80", "fp16 stochastic"),
+    Case("AdamW", "sm_80", "bf16 8-bit", varied=True),
+    Case("AdamW", "gfx942", "bf16 8-bit", varied=True),
+]
+CASES = RULE_CASES + OTHER_CASES
+NVIDIA = [case for case in CASES if case.target != "gfx942"]
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """The kernels that each case launches. The cache is empty, or `ptxas` would not run."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.triton.compile_kernels"],
+        input=json.dumps([case._asdict() for case in CASES]),
+        env=environment,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    lines = run.stdout.splitlines()
+    assert run.returncode == 0, f"after {len(lines)} of {len(CASES)} cases: {run.stderr}"
+    return dict(zip(CASES, map(json.loads, lines), strict=True))
+
+
+def sweeps(kernels):
+    found = [kernel for kernel in kernels if kernel["name"].endswith(("_elements", "gradient_squares"))]
+    assert found
+    return found
+
+
+def count(kernel, *parts):
+    return sum(n for name, n in kernel["instructions"].items() if any(part in name for part in parts))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_no_kernel_spills(compiled, case):
+    assert compiled[case]
+    assert [kernel["name"] for kernel in compiled[case] if kernel["spills"]] == []
+
+
+@pytest.mark.parametrize("case", RULE_CASES, ids=str)
+def test_each_tensor_moves_16_bytes_at_a_time(compiled, case):
+    for kernel in sweeps(compiled[case]):
+        assert count(kernel, "ld.global.v4.b32", "load_dwordx4") >= kernel["tensors_loaded"], kernel["name"]
+        assert count(kernel, "st.global.v4.b32", "store_dwordx4") >= kernel["tensors_stored"], kernel["name"]
+    assert any(kernel["tensors_stored"] for kernel in compiled[case])
+
+
+@pytest.mark.parametrize("case", [case for case in NVIDIA if "16" in case.storage], ids=str)
+def test_so_do_16_bit_weights(compiled, case):
+    (kernel,) = sweeps(compiled[case])
+    floats = 1 if "8-bit" in case.storage else 3
+    assert count(kernel, "ld.global.v4.b32") >= floats + 1
+    assert count(kernel, "st.global.v4.b32") >= floats
+
+
+@pytest.mark.parametrize("case", [case for case in NVIDIA if case.rule not in USES_LIBDEVICE], ids=str)
+def test_sweeps_are_ieee_float32(compiled, case):
+    for kernel in sweeps(compiled[case]):
+        # Hyperparameters and the step count arrive as float64, once for each tile.
+        in_float64 = {name for name in kernel["instructions"] if "f64" in name}
+        assert in_float64 <= {"cvt.rn.f32.f64", "cvt.rzi.s64.f64"}, kernel["name"]
+        assert not count(kernel, "fma", "mad.rn", "ftz", "approx", "div.full"), kernel["name"]
+        # `ptxas` may fuse a multiply and an add that name no rounding.
+        assert not count(kernel, "mul.f32", "add.f32", "sub.f32"), kernel["name"]
+
+
+def test_the_instructions_that_are_ruled_out_would_be_seen(compiled):
+    kernels = compiled[Case("Transcendental", "sm_80", "fp64")]
+    assert all(count(sweeps(kernels)[0], part) for part in ("f64", "fma", "ftz", "approx"))
+
+
+def test_threads_of_a_plain_sweep_never_wait_for_each_other(compiled):
+    for case in Case("AdamW", "sm_90"), Case("AdamW", "sm_90", "bf16"):
+        assert not count(sweeps(compiled[case])[0], "bar.sync", "shared")

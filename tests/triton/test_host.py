@@ -1,0 +1,156 @@
+"""The host's side of a step. Meta tensors stand in for a device: they hold no values, so reading one is an error."""
+
+import sys
+
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
+from optdsl.runtime import backends
+from optdsl.runtime.kernels import tables
+from optdsl.runtime.triton import launcher, runner
+from tests.support.settings import accepted
+from tests.triton import graphs, rules
+from tests.triton.problem import CATALOGUE, INTERPRETER, find, parameters, train
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Nothing runs. Each launch leaves its kernel's name and its tables here."""
+    seen = []
+    monkeypatch.setattr(runner, "launch", lambda kernel, grid, tables, _: seen.append((kernel.__name__, tables)))
+    monkeypatch.setattr(launcher, "_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "check_kernel", lambda *arguments: None)
+    monkeypatch.setattr(backends.Backends, "_proved", set())
+    return seen
+
+
+class Traffic(TorchDispatchMode):
+    """Counts torch operations, and refuses a copy to the device that makes the host wait."""
+
+    operations = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is aten.copy_.default and args[0].is_meta and args[1].is_cpu:
+            assert args[2:] == (True,), "a blocking copy"
+        if function is aten._to_copy.default and args[0].is_cpu:
+            assert kwargs.get("device", args[0].device).type == "cpu", "a blocking copy"
+        self.operations += 1
+        return function(*args, **kwargs)
+
+
+def warmed_up(cls, shapes, devices=("meta",), **options):
+    params = [torch.empty(shape, device=device) for device in devices for shape in shapes]
+    optimizer = cls(params, backend="triton", **options)
+    for param in params:
+        param.grad = torch.empty_like(param)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_a_step_never_waits_and_its_launches_do_not_grow_with_the_tensors(name, launches):
+    cls, counts = find(name), []
+    for copies in 1, 3:
+        optimizer = warmed_up(cls, accepted(cls, [(4, 6), (5,)]) * copies, max_grad_norm=1.0)
+        optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
+        optimizer.step()
+        launches.clear()
+        with Traffic() as traffic:
+            optimizer.step()
+            for method in rules.further_methods(cls):
+                getattr(optimizer, method)()
+        has_products = any(stage.torch_code for stage in cls._rule.step.stages)  # torch runs them matrix by matrix
+        counts.append((len(launches), 0 if has_products else traffic.operations))
+    assert counts[0] == counts[1]
+    assert launches
+
+
+@pytest.mark.parametrize(("cls", "count"), [(AdamW, 2), (Lion, 2), (Lamb, 5)])
+def test_the_number_of_launches(cls, count, launches):
+    warmed_up(cls, [(1024,)] * 100)
+    assert len(launches) == count
+
+
+@pytest.mark.parametrize("cls", [AdamW, Lamb])
+def test_nor_does_it_wait_for_a_grad_scalers_verdict(cls, launches):
+    optimizer = warmed_up(cls, [(5,)], fused=True, max_grad_norm=1.0)
+    optimizer.found_inf, optimizer.grad_scale = torch.empty((), device="meta"), torch.empty((), device="meta")
+    with Traffic():
+        optimizer.step()
+    assert optimizer.backends_used == {"triton"}
+
+
+def test_each_device_has_tables_of_its_own(launches):
+    warmed_up(Lamb, [(5,), (6,)], devices=("meta", "cpu"))
+    devices = [{table.device.type for table in each} for _, each in launches]
+    assert devices == [{"meta"}] * 5 + [{"cpu"}] * 5
+
+
+def test_shared_state_stays_where_a_graph_has_it(launches):
+    optimizer = warmed_up(Prodigy, [(5,)])
+    before = {key: optimizer.param_groups[0][key] for key in Prodigy._rule.shared_states}
+    with graphs.pretending_to_capture():
+        optimizer.step()
+    optimizer.step()
+    assert all(value.is_meta and optimizer.param_groups[0][key] is value for key, value in before.items())
+
+
+@INTERPRETER
+def test_offsets_past_two_to_the_31(monkeypatch):
+    """Only the last tile runs, so the rest of the memory is never touched."""
+    train(SGD, [(4,)], "cpu", torch.bfloat16, steps=1)  # the self-check needs whole launches
+    launch, first_block = runner.launch, tables.SCRATCH_START - 2
+
+    def last_tile(kernel, grid, given, arguments):
+        if kernel.__name__.startswith("sweep"):
+            given.members[first_block] = 1 - grid[0]
+        launch(kernel, (1,), given, arguments)
+
+    monkeypatch.setattr(runner, "launch", last_tile)
+    param = torch.empty(2**31 + 40, dtype=torch.bfloat16)
+    param.grad = torch.empty_like(param)
+    param[-48:], param.grad[-48:] = 3, 1
+    SGD([param], lr=1.0, backend="triton").step()
+    assert param[-48:].tolist() == [3] * 8 + [2] * 40
+
+
+def refuse(*arguments):
+    raise RuntimeError("no ptxas")
+
+
+def do_nothing(*arguments):
+    pass
+
+
+OBSTACLES = {
+    "cannot be imported": lambda patch: patch.setitem(sys.modules, "triton", None),
+    "3.6 or later": lambda patch: patch.setattr(triton, "__version__", "3.5.1+git"),
+    "only in its interpreter": lambda patch: patch.setenv("TRITON_INTERPRET", "0"),
+    "no ptxas": lambda patch: patch.setattr(runner, "launch", refuse),
+    "self-check": lambda patch: patch.setattr(runner, "launch", do_nothing),
+}
+
+
+@INTERPRETER
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_an_obstacle_is_an_error_on_demand_and_one_warning_otherwise(reason, monkeypatch):
+    monkeypatch.setattr(backends.Backends, "_proved", set())
+    OBSTACLES[reason](monkeypatch)
+    demanding, asking = (SGD([torch.ones(3)], lr=0.5, **how) for how in ({"backend": "triton"}, {"use_triton": True}))
+    for optimizer in demanding, asking:
+        parameters(optimizer)[0].grad = torch.ones(3)
+    with pytest.raises(RuntimeError, match=reason):
+        demanding.step()
+    assert parameters(demanding)[0].tolist() == [1] * 3
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        asking.step()
+        asking.step()
+    assert len(caught) == 1
+    assert asking.backends_used == {"c"}
+    assert parameters(asking)[0].tolist() == [0] * 3
