@@ -50,7 +50,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, number
         table.add_row(*(Text(_printable(cell)) for cell in row))
     with (out := console()).capture() as captured:
         out.print(table)
-    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
 def progress_bar() -> Progress:

@@ -47,7 +47,7 @@ def _show_source(text: str, language: str) -> None:
     if sys.stdout.isatty():
         console().print(Syntax(text, language, theme="ansi_dark").highlight(text), end="", soft_wrap=True)
     else:
-        sys.stdout.write(text)
+        print(text, end="", flush=True)  # now, while click still guards against a closed pipe
 
 
 def _describe(chosen: Chosen, shape: Shape) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from optdsl.codegen.mathematics.equations import Equations, find_equations
 from optdsl.codegen.mathematics.labels import Label, upright
-from optdsl.codegen.mathematics.notation import LATEX, TEXT
+from optdsl.codegen.mathematics.notation import LATEX, TEXT, Notation
 from optdsl.codegen.mathematics.printer import LoopRow, Row, print_rows
 from optdsl.compiler import operations as op
 from optdsl.compiler.rule import Rule
@@ -24,6 +24,18 @@ def _settings(methods: Mapping[str, Equations], values: Values) -> list[str]:
     return [f"{name}={value!r}" for name, value in values.items() if any(name in m.settled for m in methods.values())]
 
 
+def _parts(methods: Mapping[str, Equations], notation: Notation) -> list[str]:
+    """What the names of a tuple's parts stand for, unless that is as plain as `beta1` for the first of `betas`."""
+    parts = {}
+    for term, label in (item for equations in methods.values() for item in equations.labels.items()):
+        if term.op is op.QUESTION and term.detail.path:
+            whole, path = term.detail.hyperparameter, term.detail.path
+            place = whole + "".join(f"[{index}]" for index in path)
+            if label.name not in (place, f"{whole.removesuffix('s')}{path[0] + 1}"):
+                parts[f"{notation.label(label, '')} = {notation.word(place)}"] = place
+    return sorted(parts, key=parts.__getitem__)
+
+
 def as_text(rule: Rule, values: Values) -> str:
     methods, lines = _methods(rule, values), []
     for name, equations in methods.items():
@@ -38,8 +50,9 @@ def as_text(rule: Rule, values: Values) -> str:
                 left = f"{row.left} = " if position == 0 else " " * (len(row.left) + 3)
                 when = f"if {condition}" if condition else "otherwise" * (position > 0)
                 lines.append(f"{indent}{left}{value:{width}}    {when}".rstrip())
-    settings = _settings(methods, values)
-    return "\n".join([*lines, *["", f"with {', '.join(settings)}"] * bool(settings)])
+    notes = {"where": _parts(methods, TEXT), "with": _settings(methods, values)}
+    ending = [f"{word} {', '.join(items)}" for word, items in notes.items() if items]
+    return "\n".join([*lines, *[""] * bool(ending), *ending])
 
 
 def _right(row: Row) -> str:
@@ -62,9 +75,10 @@ def as_display(rule: Rule, values: Values) -> str:
                 lines.append(rf"{indent}\text{{for }} 0 \le {row.index} < {row.count}\text{{:}}")
             else:
                 lines.append(f"{indent}{row.left} = {_right(row)}")
-    settings = _settings(methods, values)
-    for start in range(0, len(settings), 3):
-        lines.append((r"\qquad " if start else r"\text{with } ") + upright(", ".join(settings[start : start + 3])))
+    notes = {"where": _parts(methods, LATEX), "with": list(map(upright, _settings(methods, values)))}
+    for word, items in notes.items():
+        for start in range(0, len(items), 3):
+            lines.append((r"\qquad " if start else rf"\text{{{word} }} ") + r",\ ".join(items[start : start + 3]))
     return "\\begin{aligned}\n" + " \\\\\n".join(f"& {line}" for line in lines) + "\n\\end{aligned}"
 
 

@@ -1,0 +1,107 @@
+"""Carries out the equations that `optdsl explain` prints, from their text alone."""
+
+import ast
+import re
+from functools import reduce
+
+import torch
+
+
+def _number(x):
+    return torch.as_tensor(x, dtype=torch.float64)
+
+
+def _lifted(function):
+    return lambda *args: function(*map(_number, args))
+
+
+def _reduction(function):
+    return lambda x, dim=None: function(_number(x)) if dim is None else function(_number(x), dim=dim, keepdim=True)
+
+
+def _rms(x, **axis):
+    return x.square().mean(**axis).sqrt()
+
+
+def _choose(condition, a, b):
+    if isinstance(condition, bool):  # the sides may differ in shape
+        return a if condition else b
+    return torch.where(condition, _number(a), _number(b))
+
+
+FUNCTIONS = {
+    **{name: _lifted(getattr(torch, name)) for name in ("sqrt", "abs", "sign", "exp", "log", "atan2")},
+    **{name: _reduction(getattr(torch, name)) for name in ("sum", "mean", "amax")},
+    "norm": _reduction(torch.linalg.vector_norm),
+    "rms": _reduction(_rms),
+    "min": _lifted(lambda *args: reduce(torch.minimum, args)),
+    "max": _lifted(lambda *args: reduce(torch.maximum, args)),
+    "bfloat16": _number,
+    "total": _number,  # there is one parameter
+    "ndim": lambda p: p.ndim,
+    "numel": lambda p: p.numel(),
+    "rows": lambda p: p.shape[-2],
+    "cols": lambda p: p.shape[-1],
+    "finfo_eps": lambda p: torch.finfo(p.dtype).eps,
+    "number": _number,
+    "choose": _choose,
+    "And": _lifted(lambda *args: reduce(torch.logical_and, args)),
+    "Or": _lifted(lambda *args: reduce(torch.logical_or, args)),
+    "Not": _lifted(torch.logical_not),
+}
+
+
+class _Elementwise(ast.NodeTransformer):
+    def _call(self, name, args):
+        return ast.Call(ast.Name(name, ast.Load()), [self.visit(arg) for arg in args], [])
+
+    def visit_BoolOp(self, node):
+        return self._call(type(node.op).__name__, node.values)
+
+    def visit_UnaryOp(self, node):
+        return self._call("Not", [node.operand]) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+
+    def visit_List(self, node):
+        return self._call("number", node.elts)
+
+    def visit_Call(self, node):
+        if node.func.id == "is_new":
+            return ast.parse("t == 1", mode="eval").body
+        return self.generic_visit(ast.Call(ast.Name(f"call_{node.func.id}", ast.Load()), node.args, node.keywords))
+
+
+def _as_python(text):
+    text = text.replace("[t-1]", "_before").replace("[t]", "_now").replace("'", "_").replace("^T", ".mT")
+    statements, turns = [], set()
+    for indent, line in re.findall(r"^( *)(.+)", text.replace("^", "**"), re.MULTILINE):
+        if loop := re.fullmatch(r"for 0 <= (\w+) < (.+):", line):
+            statements.append(f"{indent}for {loop[1]} in range({loop[2]}):")
+            continue
+        left, value, condition = re.fullmatch(r"(?:(\S+) = )?(.+?)(?: {4,}(?:if (.+)|otherwise))?", line).groups()
+        value = f"choose({condition}, {value}, REST)" if condition else value
+        if left:
+            turns |= {left.partition("[")[0]} if "[" in left else set()
+            statements.append(f"{indent}{left} = {value}")
+        else:
+            statements[-1] = statements[-1].replace("REST", value)
+    return "\n".join([*(f"{name} = {{}}" for name in turns), *statements])
+
+
+def follow(text, values, weights, gradients):
+    """The weights after a step with each gradient."""
+    step, *notes = text.split("\n\n")
+    names = {**FUNCTIONS, **{f"call_{name}": function for name, function in FUNCTIONS.items()}, **values}
+    for name, value in values.items():
+        if isinstance(value, tuple):
+            names |= {f"{name.removesuffix('s')}{place}": part for place, part in enumerate(value, 1)}
+    for parts in re.findall(r"^where (.*)", "\n".join(notes), re.MULTILINE):
+        exec(parts.replace(", ", ";").replace("'", "_"), names)
+    source = _as_python(step)
+    program = compile(ast.fix_missing_locations(_Elementwise().visit(ast.parse(source))), "<equations>", "exec")
+    states = set(re.findall(r"(\w+)_before", source))
+    names |= {f"{state}_before": _number(0) for state in states} | {"p_before": weights, "p": weights}
+    for count, gradient in enumerate(gradients, 1):
+        names |= {"t": _number(count), "g_now": gradient}
+        exec(program, names)
+        names |= {f"{state}_before": names[f"{state}_now"] for state in states if f"{state}_now" in names}
+    return names["p_now"]
