@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
 PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/optdsl build
@@ -23,11 +23,15 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/optdsl build --check
 
+benchmark: $(VENV)/.installed-benchmark
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
 docs: $(VENV)/.installed-demo
 	$(BIN)/python -m optdsl.report.catalogue docs/catalogue.md
 
 $(VENV)/.installed-demo: EXTRAS := plot
 $(VENV)/.installed-test: EXTRAS := plot,test,references
+$(VENV)/.installed-benchmark: EXTRAS := benchmarks
 $(VENV)/.installed-lint: EXTRAS := plot,lint
 $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
 	@echo "Installing torch, then optdsl[$(EXTRAS)], in $(VENV)"

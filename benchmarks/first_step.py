@@ -32,18 +32,8 @@ def first_step(rule: str, workload: str, device: torch.device) -> float:
 
 
 def in_new_process(rule: str, workload: str, device: torch.device, cache: str) -> float:
-    command = [
-        sys.executable,
-        "-m",
-        __spec__.name,
-        "--here",
-        "--rules",
-        rule,
-        "--workloads",
-        workload,
-        "--device",
-        str(device),
-    ]
+    case = ["--rules", rule, "--workloads", workload, "--device", str(device)]
+    command = [sys.executable, "-m", __spec__.name, "--here", *case]
     environment = os.environ | {"OPTDSL_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
     return float(subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout)
 

@@ -88,6 +88,7 @@ PEERS: dict[str, list[Peer]] = {
     "ADOPT": [Peer("adopt:ADOPT"), _kozistr("ADOPT")],
     "StableAdamW": [_optimi("StableAdamW"), _kozistr("StableAdamW", kahan_sum=False)],
     "AdamAtan2": [Peer("adam_atan2_pytorch:AdamAtan2")],
+    "CautiousAdamW": _torch("AdamW"),  # which does less; timm has the rule, but needs torchvision
     "CautiousLion": [_kozistr("Lion", cautious=True)],
     "CAME": [Peer("came_pytorch:CAME", {"lr": 2e-4})],
     "SophiaG": [Peer("sophia_opt:SophiaG")],

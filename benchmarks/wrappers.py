@@ -1,31 +1,23 @@
 """What Lookahead and Scout cost on GPT-2's shapes, in time and in memory. Run it on a quiet machine.
 
-python benchmarks/wrappers.py [--layers 12] [--periods 3] [--device cpu]
+python -m benchmarks.wrappers [--workload gpt2] [--periods 3] [--device cpu]
 """
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from benchmarks.timing import clock
+from benchmarks.workloads import WORKLOADS
 from optdsl.optim import AdamW
 from optdsl.optim.wrapper import Lookahead, Scout
 
 PERIOD = 6
 SYNC_RATE = 0.1
-
-
-def gpt2_shapes(layers: int, vocabulary: int) -> Iterator[tuple[int, ...]]:
-    width = 768
-    yield from [(vocabulary, width), (1024, width), (width,), (width,)]
-    for _ in range(layers):
-        yield from [(width,)] * 4
-        for inputs, outputs in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]:
-            yield from [(inputs, outputs), (outputs,)]
 
 
 class StackingScout:
@@ -52,12 +44,6 @@ class StackingScout:
         for index, param in enumerate(self.params):
             self.stacks[index] = self.stacks[index][:1].lerp(param, rate)
             param.copy_(self.stacks[index][0])
-
-
-def clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 def seconds_per_step(step: Callable[[], object], base: Optimizer, periods: int) -> tuple[float, float]:
@@ -94,14 +80,13 @@ def state_bytes(optimizer: Optimizer) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--vocabulary", type=int, default=50257)
+    parser.add_argument("--workload", default="gpt2", choices=WORKLOADS)
     parser.add_argument("--periods", type=int, default=3)
     parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    params = [0.02 * torch.randn(shape, device=args.device) for shape in gpt2_shapes(args.layers, args.vocabulary)]
+    params = [0.02 * torch.randn(shape, device=args.device) for shape in WORKLOADS[args.workload]]
     for param in params:
         param.requires_grad_().grad = torch.randn_like(param)
     count, size = sum(param.numel() for param in params), sum(param.nbytes for param in params)

@@ -1,0 +1,71 @@
+"""The benchmarks run, count bytes rightly and refuse a wrong result. No test looks at a time."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from benchmarks import formats, losses, speed, wrappers
+from benchmarks.limit import BareLoop
+from benchmarks.workloads import WORKLOADS, Model
+from optdsl.runtime.c.launcher import CRunner
+
+SHAPES = [(64, 64), (64,), (16, 64)]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.setitem(WORKLOADS, "tiny", SHAPES)
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
+        module.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "elements"),
+    [("gpt2", 148, 124_439_808), ("resnet50", 161, 25_557_032), ("lora", 288, 1_769_472)],
+)
+def test_workloads_have_the_real_models_sizes(name, tensors, elements):
+    assert (len(WORKLOADS[name]), sum(torch.Size(shape).numel() for shape in WORKLOADS[name])) == (tensors, elements)
+
+
+@pytest.mark.parametrize(("rule", "moved"), [("AdamW", 28), ("Lion", 20), ("Lamb", 44)])
+def test_the_bare_loop_moves_the_plans_bytes_and_changes_nothing(rule, moved):
+    model = Model(SHAPES, torch.float32, torch.device("cpu"))
+    loop = BareLoop(speed.ours("ours", rule, model, "c")[1])
+    before = [param.clone() for param in model.params]
+    loop()
+    assert loop.bytes == moved * model.elements
+    assert all(map(torch.equal, before, model.params))
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    model = Model(SHAPES, torch.float32, torch.device("cpu"))
+    speed.check_result("AdamW", model, "c")
+    monkeypatch.setattr(CRunner, "run_stages", lambda *_: None)
+    with pytest.raises(SystemExit, match="no point timing"):
+        speed.check_result("AdamW", model, "c")
+
+
+def test_speed_writes_a_table_json_and_a_plot(run, tmp_path):
+    table = run(speed, "--rules", "Lion", "--workloads", "tiny", "--seconds", 0, "--output", tmp_path / "speed")
+    names = [row["name"] for row in json.loads((tmp_path / "speed.json").read_text())["rows"]]
+    assert names[:3] == ["optdsl", "bare loop", "lion_pytorch"]
+    assert all(name in table for name in names)
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_formats_and_wrappers_report_each_case(run, tmp_path):
+    table = run(formats, "--workload", "tiny", "--seconds", 0, "--output", tmp_path / "formats")
+    assert all(name in table for name in formats.FORMATS)
+    assert "Scout takes" in run(wrappers, "--workload", "tiny", "--periods", 1)
+
+
+def test_losses_are_compared_seed_by_seed():
+    text = losses.table({"Lion": {"fp32": [[3.0, 2.0], [3.0, 1.0]], "bf16": [[3.0, 2.1], [3.0, 0.99]]}})
+    assert text.splitlines()[-1].split() == ["bf16", "1.5450", "+2.00%", "+5.00%", "-1.00%"]
