@@ -30,7 +30,7 @@ docs: $(VENV)/.installed-demo
 	$(BIN)/python -m optdsl.report.catalogue docs/catalogue.md
 
 $(VENV)/.installed-demo: EXTRAS := plot
-$(VENV)/.installed-test: EXTRAS := plot,test,references
+$(VENV)/.installed-test: EXTRAS := plot,test,references,integrations
 $(VENV)/.installed-benchmark: EXTRAS := benchmarks
 $(VENV)/.installed-lint: EXTRAS := plot,lint
 $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
