@@ -50,6 +50,8 @@ def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
     saved_groups = [{key: plain(value) for key, value in group.items() if key != "params"} for group in groups]
     for number, group in enumerate(saved_groups):
         group.update({name: float(group[name]) for name in rule.shared_states})
+        if isinstance(group.get("state_dtype"), torch.dtype):  # torch cannot gather a full state dict that has one
+            group["state_dtype"] = str(group["state_dtype"])
         group["params"] = [member.index for member in members if member.group == number]
     saved = {
         member.index: _save_entries(member, states[member.param]) for member in members if states.get(member.param)
@@ -59,10 +61,9 @@ def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
 
 def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
     saved = {key: plain(value) for key, value in entries.items()}
-    for stored in member.stored if member.sharding else ():
-        # Neither gloo nor NCCL carries int16, so a remainder could not be gathered into a full checkpoint.
-        if stored.format.rounding == "kahan" and torch.is_tensor(remainder := saved.get(str(stored.extra_key))):
-            saved[str(stored.extra_key)] = remainder.int()
+    if member.sharding:  # neither gloo nor NCCL carries int16, so a remainder could not be gathered as it is
+        remainders = {stored.extra_key for stored in member.stored if stored.format.rounding == "kahan"}
+        saved |= {key: value.int() for key, value in saved.items() if key in remainders and torch.is_tensor(value)}
     step = saved.get("step", 0)
     if not (isinstance(step, torch.Tensor) and step.dtype is torch.float64):
         saved["step"] = torch.tensor(float(step), dtype=torch.float64)

@@ -28,7 +28,7 @@ class Aligner:
         self._was_needed |= bool(strays)
         if self._was_needed:
             answers = [(param, param.grad is not None) for _, param in sharded]
-            RollCall(answers, lambda position: f"{self._rule_name}: parameter {sharded[position][0]}").take()
+            RollCall(answers, lambda position: f"{self._rule_name}: {_label(groups, sharded[position][0])}").take()
         try:
             for param, gradient in _mended([param for param, _ in strays]):
                 param.grad = gradient
@@ -36,6 +36,11 @@ class Aligner:
         finally:
             for param, gradient in strays:
                 param.grad = gradient
+
+
+def _label(groups: Sequence[Mapping[str, Any]], index: int) -> str:
+    names = [name for group in groups for name in group.get("param_names", ())]
+    return f"parameter {names[index]!r}" if index < len(names) else f"parameter {index}"
 
 
 def _is_stray(param: Any) -> bool:

@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from optdsl import optim
 
+ONE_OF_EACH_SHAPE = ["Lamb", "Adafactor", "AdamP", "Muon", "Prodigy", "AdamWScheduleFree"]
+MATRICES_ONLY = ("Muon", "NorMuon")
+
 
 @functools.cache
 def mesh(*shape):
@@ -86,7 +89,9 @@ def whole(tree):
 
 
 def snapshot(params, optimizer):
-    return whole({"params": [param.detach() for param in params], "optimizer": optimizer.state_dict()})
+    """Whole tensors, with remainders in the wider type that shards save them in."""
+    tree = whole({"params": [param.detach() for param in params], "optimizer": optimizer.state_dict()})
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.int() if tensor.dtype is torch.int16 else tensor, tree)
 
 
 def assert_same_path(params, expected, start, tolerance):

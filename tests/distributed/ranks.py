@@ -18,6 +18,14 @@ import torch
 import torch.distributed as dist
 
 _PATIENCE = 240  # seconds; a rank that waits for another in vain gives up after half of that
+_PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "optdsl.runtime.optimizer",
+]
 _groups = {}
 
 
@@ -39,7 +47,7 @@ class _Group:
     def __init__(self, size):
         # Importing torch is most of what a process costs, and a fork server pays that once.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"])
+        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._processes = [], []
         for rank in range(size):

@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.utils._pytree import tree_map_only
 
 from optdsl.optim import AdamW, Combined, Lamb, Lookahead, Muon, Scout, step_in_backward
 from tests.distributed.problem import (
+    MATRICES_ONLY,
+    ONE_OF_EACH_SHAPE,
     assert_same_path,
     collectives_so_far,
     feed,
@@ -27,9 +28,6 @@ from tests.distributed.problem import (
 from tests.distributed.ranks import on_ranks
 from tests.support.formats import FORMATS
 from tests.support.same_bits import assert_same_bits
-
-ONE_OF_EACH_SHAPE = ["Lamb", "Adafactor", "AdamP", "Muon", "Prodigy", "AdamWScheduleFree"]
-MATRICES_ONLY = ("Muon", "NorMuon")
 
 
 def compare(name, shard=sharded, *, tolerance=1e-9, **options):
@@ -108,7 +106,7 @@ def test_an_elementwise_rule_has_the_single_process_bits(form, backend):
         feed(model.parameters(), optimizer, range(4))
         assert optimizer.backends_used == {backend}
         results.append(snapshot(model.parameters(), optimizer))
-    assert_same_bits(*tree_map_only(torch.Tensor, lambda t: t.int() if t.dtype is torch.int16 else t, results))
+    assert_same_bits(*results)
     assert any(tensor.dtype is torch.int8 for tensor in results[0]["optimizer"]["state"][2].values()) == (
         form == "int8"
     )
