@@ -34,9 +34,10 @@ def _escape(text: str) -> str:
 
 
 def docstring(text: str, indent: int = 0) -> str:
-    body = _escape(text).replace('"""', '\\"\\"\\"')
+    text = text.encode(errors="backslashreplace").decode()  # a class's docstring cannot hold a lone surrogate
+    body = re.sub(r'\A"|"(?=""|\Z)', r"\\x22", _escape(text.strip()))  # quotes that would join the delimiters
     lines = [(" " * indent + line).rstrip() for line in body.split("\n")]
-    if len(lines) == 1 and not body.endswith('"'):
+    if len(lines) == 1:
         return f'"""{body}"""'
     return '"""' + "\n".join(lines).lstrip() + "\n" + " " * indent + '"""'
 

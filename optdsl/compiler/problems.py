@@ -17,7 +17,7 @@ class Problem(Entry):
     # Files
     UNREADABLE = "cannot read this spec: {reason}", "give the path of a Python file saved as UTF-8, or of a folder"
     SYNTAX = "{reason}", "a spec is Python syntax"
-    NO_RULE = "there is no rule here", "put `@rule`, from optdsl.lang, above a function"
+    NO_RULE = "there is no rule here", "put `@rule`, from optdsl.lang, above a function at the top level of the file"
     NO_SOURCE = (
         "Python has no source for '{name}'",
         "define it in a file or a notebook cell; `python -c`, `exec` and the plain prompt keep no source",
@@ -31,7 +31,7 @@ class Problem(Entry):
     SIGNATURE = "{reason}", "write `def Name(p, g, state, ..., *, lr=1e-3, ...)`"
     DECORATOR = "{reason}", 'write `@rule`, `@rule(positional=["use_triton"])` or `@YourRule.method`'
     HYPERPARAMETER_BEFORE_STAR = (
-        "'{name}' has a default, but arguments before the `*` are state",
+        "'{name}' {sign}, but arguments before the `*` are state",
         "move it after the `*` to make it a hyperparameter; to start state elsewhere, write `if is_new({name}):`",
     )
     DEFAULT = "the default of '{name}' is {what}", "use a number, a bool, a string, None or a tuple of these"

@@ -14,6 +14,9 @@ from optdsl.compiler.operations import Kind
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Method, Statement
 
+# Each trial reads the whole method, so this keeps the time linear. Further conditions are decided at run time.
+_CANDIDATES = 64
+
 
 @dataclass(frozen=True)
 class Variants:
@@ -55,22 +58,28 @@ class Variants:
     @cached_property
     def stored(self) -> Mapping[str, Guard]:
         """Where the parameter and each state may end up changed."""
-        stored = {}
-        for name, original in self.method.inputs.items():
-            changed = {original: NEVER}
-            for statement in self.method.statements:
-                if self.is_static(statement):
-                    (a, in_a), (b, in_b) = self.operands(statement, self.guards.always)
-                    changed[statement.symbol] = changed.get(a, in_a) & in_a | changed.get(b, in_b) & in_b
-                elif statement.op is op.SELECT:
-                    a_changed, b_changed = (changed.get(arg, self.guards.always) for arg in statement.args[1:])
-                    changed[statement.symbol] = a_changed | b_changed
-            stored[name] = changed.get(self.method.results[name], self.guards.always)
-        return stored
+        results, always = self.method.results, self.guards.always
+        return {name: self._differs([old]).get(results[name], always) for name, old in self.method.inputs.items()}
+
+    def _differs(self, originals: Iterable[Symbol]) -> dict[Symbol, Guard]:
+        """Where each choice may be something other than one of `originals`."""
+        differs = dict.fromkeys(originals, NEVER)
+        for statement in self.method.statements:
+            if self.is_static(statement):
+                (a, in_a), (b, in_b) = self.operands(statement, self.guards.always)
+                differs[statement.symbol] = differs.get(a, in_a) & in_a | differs.get(b, in_b) & in_b
+            elif statement.op is op.SELECT:
+                a_differs, b_differs = (differs.get(arg, self.guards.always) for arg in statement.args[1:])
+                differs[statement.symbol] = a_differs | b_differs
+        return differs
 
     @cached_property
     def live(self) -> Mapping[Symbol, Guard]:
-        return self.needed((self.method.results[name], guard) for name, guard in self.stored.items())
+        """A parameter adds its share to a total even if, in its own variant, nothing reads the result."""
+        statements = self.method.statements
+        adds = self._differs(s.symbol for s in statements if s.op is op.CONSTANT and s.detail == 0)
+        totals = [(s.symbol, adds.get(s.args[0], self.guards.always)) for s in statements if s.op is op.TOTAL]
+        return self.needed([*((self.method.results[name], guard) for name, guard in self.stored.items()), *totals])
 
     @cached_property
     def mentioned(self) -> Mapping[str, Guard]:
@@ -87,7 +96,7 @@ def find_variants(method: Method) -> Variants:
     used = method.ancestors(*method.results.values())
     conditions = dict.fromkeys(s.args[0] for s in used if s.op is op.SELECT and method[s.args[0]].level.is_host)
     flags = [condition for condition in conditions if method[condition].is_discrete]
-    candidates = [condition for condition in conditions if not method[condition].is_discrete]
+    candidates = [condition for condition in conditions if not method[condition].is_discrete][:_CANDIDATES]
     while candidates and len(flags) <= limits.FLAGS:
         room = max(limits.FLAGS - len(flags), 1)
         trial = Variants(method, (*flags, *candidates[:room]))

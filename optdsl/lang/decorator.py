@@ -35,4 +35,4 @@ def rule(function: Callable[..., Any] | None = None, /, *, positional: Sequence[
 def rule_class(function: Callable[..., Any], positional: Sequence[str]) -> Any:
     from optdsl.in_process import compile_function  # SymPy is slow to import, and `build` runs no decorator
 
-    return compile_function(function, tuple(positional))
+    return compile_function(function, (positional,) if isinstance(positional, str) else tuple(positional))

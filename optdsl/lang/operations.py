@@ -156,7 +156,7 @@ def dot(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
 
 
 def total(x: Tensor) -> Tensor:
-    """The sum over all parameters that have a gradient, in all groups."""
+    """The sum over all parameters that have a gradient, in all groups. Inside an `if`, over those that take it."""
     raise _outside_rule("total")
 
 

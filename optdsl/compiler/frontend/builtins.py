@@ -54,7 +54,7 @@ class Builtins:
         return function
 
     def call_rsqrt(self, x: Value) -> Number:
-        return self._semantics.power(self._number(x), -0.5)
+        return self._apply(op.DIV, 1.0, self._apply(op.SQRT, self._number(x)))
 
     def call_square(self, x: Value) -> Number:
         return self._semantics.power(self._number(x), 2.0)
@@ -80,6 +80,7 @@ class Builtins:
 
     def _extreme(self, operation: op.Operation, a: Value, others: tuple[Value, ...]) -> Number:
         if not others and not (isinstance(a, tuple) and a):
+            self._number(a)
             spelling = "`amax(x)`" if operation is op.MAXIMUM else "`-amax(-x)`"
             raise FaultError(Problem.TORCH_HABIT, what=f"`{operation.name[:3]}` of one value", spelling=spelling)
         return reduce(partial(self._apply, operation), map(self._number, (a, *others) if others else a))
@@ -104,6 +105,9 @@ class Builtins:
         return self.call_sum(self._apply(op.MUL, self._number(a), self._number(b)), dim)
 
     def call_norm(self, x: Value, dim: Value = None) -> Number:
+        if dim in (1.0, 2.0, "fro"):
+            spelling = "`norm(x)` or `norm(x, dim=-1)` for the Euclidean norm, and `sum(abs(x))` for that of order 1"
+            raise FaultError(Problem.TORCH_HABIT, what="the order of a norm", spelling=spelling)
         return self._apply(op.SQRT, self.call_dot(x, x, dim))
 
     def call_rms(self, x: Value, dim: Value = None) -> Number:

@@ -69,7 +69,10 @@ class Context:
         except LimitError as fault:
             raise self._give_up(fault) from None
         except FaultError as fault:
-            self.faults.append(diagnose(fault.problem, self.builder.span, **fault.fields))
+            if (found := diagnose(fault.problem, self.builder.span, **fault.fields)) not in self.faults:
+                self.faults.append(found)
+            if len(self.faults) >= limits.FAULTS:
+                raise SpecError(self.faults) from None
             return fallback
         except AlreadyReportedError:
             return fallback

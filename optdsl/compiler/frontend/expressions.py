@@ -1,14 +1,14 @@
 """Evaluates a spec's expressions to values, emitting statements on the way."""
 
 import ast
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 
 from sympy import Symbol
 
+from optdsl.compiler import limits
 from optdsl.compiler import operations as op
-from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError
+from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
 from optdsl.compiler.frontend import habits, library
 from optdsl.compiler.frontend.builder import Condition
 from optdsl.compiler.frontend.context import Context, Frame
@@ -21,9 +21,9 @@ from optdsl.compiler.frontend.values import (
     Limits,
     Namespace,
     Setting,
-    ShapeOf,
     Unassigned,
     Value,
+    as_float,
     describe,
 )
 from optdsl.compiler.problems import Problem
@@ -57,7 +57,7 @@ class Expressions:
             case ast.Name(id=name):
                 return self._name(name)
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
-                return tuple(map(self.evaluate, items))
+                return _small(tuple(map(self.evaluate, items)))
             case ast.BinOp():
                 return self.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
             case ast.UnaryOp():
@@ -77,7 +77,7 @@ class Expressions:
             case ast.Subscript():
                 return self._subscript(self.evaluate(node.value), self.evaluate(node.slice))
             case ast.Call():
-                return self._call(self, node)
+                return _small(self._call(self, node))
         raise habits.unsupported(node)
 
     def _name(self, name: str) -> Value:
@@ -172,14 +172,20 @@ class Expressions:
                 case "ndim":
                     return tensors.fact("ndim")
                 case "shape":
-                    return ShapeOf(owner)
+                    return tensors.shape(owner)
                 case "dtype":
                     return Limits()
                 case "mT" | "T":
                     return tensors.transpose(owner)
                 case "numel":
                     return Builtin(name, (owner,))
-        if isinstance(owner, Symbol) and isinstance(method := library.familiar_name(name), Builtin) and name != "where":
+        if isinstance(owner, Limits):
+            advice = "`finfo` has `.eps`, `.tiny`, `.max` and `.min`"
+            raise FaultError(Problem.UNSUPPORTED, what=f"`.{name}`", advice=advice)
+        if name in ("ndim", "shape", "dtype", "mT", "T", "numel"):
+            found, advice = "a single number" if isinstance(owner, Symbol) else describe(owner), "ask the parameter"
+            raise FaultError(Problem.WRONG_KIND, expected=f"a tensor before `.{name}`", found=found, advice=advice)
+        if isinstance(method := library.familiar_name(name), Builtin) and name != "where":
             return Builtin(method.name, (owner,))
         text = node.value.id if isinstance(node.value, ast.Name) else "x"
         raise habits.unknown_attribute(text, name, self.context.gradient)
@@ -192,14 +198,23 @@ class Expressions:
                 spelling = f"`{index}`, and list it among the rule's arguments"
                 raise FaultError(Problem.TORCH_HABIT, what="a look-up by name", spelling=spelling)
             raise FaultError(Problem.INDEX, reason=f"cannot index with {describe(index)}")
-        if isinstance(owner, ShapeOf):
-            return self.context.tensors.shape(owner.tensor, position)
         return self._semantics.item(owner, position)
+
+
+def _small(value: Value) -> Value:
+    """Tuples that hold one another twice would take exponential time to compare."""
+    items = list(value) if isinstance(value, tuple) else []
+    for item in items:
+        items.extend(item if isinstance(item, tuple) else ())
+        if len(items) > limits.ITEMS:
+            what, advice = "the number of items in a tuple", "use fewer"
+            raise LimitError(Problem.TOO_LARGE, what=what, limit=limits.ITEMS, advice=advice)
+    return value
 
 
 def _literal(value: object) -> Value:
     if value is None or isinstance(value, bool | str | float):
         return value
     if isinstance(value, int):
-        return float(value) if value.bit_length() < 1024 else math.inf
+        return as_float(value)
     raise FaultError(Problem.UNSUPPORTED, what=f"`{value!r}`", advice="use real numbers, strings, bools and None")

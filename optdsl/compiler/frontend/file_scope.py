@@ -1,9 +1,12 @@
 """The module-level names of a spec file, found without running it."""
 
 import ast
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from optdsl.compiler.diagnostics import FaultError
@@ -59,21 +62,33 @@ class FileScope:
         self._bindings: dict[str, list[tuple[int, Resolver]]] = {}
         self._star_imports: list[Resolver] = []
         self._resolving: set[tuple[str, int | None]] = set()
-        for position, statement in enumerate(source.tree.body):
+        self._positions = {statement: position for position, statement in enumerate(source.tree.body)}
+        self._horizon = len(self._positions)
+        for statement, position in self._positions.items():
             for name, resolver in self._bind(statement, position):
                 self._bindings.setdefault(name, []).append((position, resolver))
 
     def names(self) -> list[str]:
         return list(self._bindings)
 
+    @contextmanager
+    def seen_from(self, rule: ast.stmt) -> Iterator[None]:
+        """A name that is bound again further down means what it does when the rule's decorator runs."""
+        self._horizon = self._positions[rule]
+        try:
+            yield
+        finally:
+            self._horizon = len(self._positions)
+
     def lookup(self, name: str, before: int | None = None) -> Value:
         if (name, before) in self._resolving:  # files that import it from each other
             return MISSING
         self._resolving.add((name, before))
         try:
-            for position, resolver in reversed(self._bindings.get(name, [])):
-                if before is None or position < before:
-                    return resolver()
+            bindings = self._bindings.get(name, [])
+            earlier = bisect_left(bindings, self._horizon if before is None else before, key=itemgetter(0))
+            if earlier or (bindings and before is None):
+                return bindings[earlier - 1][1]()
             for resolver in reversed(self._star_imports):
                 if isinstance(module := resolver(), Namespace) and (value := module.lookup(name)) is not MISSING:
                     return value
@@ -104,15 +119,18 @@ class FileScope:
                 updated = ast.copy_location(ast.BinOp(target, statement.op, statement.value), statement)
                 return self._assign(target, updated, position)
             case ast.ClassDef() | ast.AsyncFunctionDef():
-                return [(statement.name, partial(Foreign, f"'{statement.name}', which is not a plain function"))]
-        stored = [n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-        return [(name, partial(Foreign, f"'{name}', which is known only by running the file")) for name in stored]
+                return [(statement.name, partial(Foreign, f"'{statement.name}', which is no plain function,"))]
+            case ast.AnnAssign():
+                return []
+        return _unknowable(statement)
 
     def _assign(self, target: ast.expr, value: ast.expr, position: int) -> list[tuple[str, Resolver]]:
         if isinstance(target, ast.Name):
             return [(target.id, partial(Deferred, value, _Earlier(self, position)))]
+        if not isinstance(target, ast.Tuple | ast.List) or any(isinstance(item, ast.Starred) for item in target.elts):
+            return _unknowable(target)
         pairs = []
-        for index, item in enumerate(target.elts if isinstance(target, ast.Tuple | ast.List) else []):
+        for index, item in enumerate(target.elts):
             place = ast.copy_location(ast.Constant(index), item)
             pairs += self._assign(item, ast.copy_location(ast.Subscript(value, place, ast.Load()), value), position)
         return pairs
@@ -128,6 +146,20 @@ class FileScope:
             dotted = "." * level + module
             raise FaultError(Problem.IMPORT, what=f"'{name}' from '{dotted}'" if name else f"'{dotted}'")
         return value
+
+
+def _unknowable(root: ast.AST) -> list[tuple[str, Resolver]]:
+    """The names that some code binds or changes, in a way that only running it would show."""
+    names = []
+    for node in ast.walk(root):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
+                names.append(name)
+            case ast.FunctionDef():
+                names.append(node.name)
+            case ast.alias():
+                names.append(node.asname or node.name)
+    return [(name, partial(Foreign, f"'{name}', which is known only by running the file,")) for name in names]
 
 
 @dataclass(frozen=True)

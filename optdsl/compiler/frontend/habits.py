@@ -1,6 +1,7 @@
 """Advice for names and syntax that the language lacks, above all those of hand-written torch optimizers."""
 
 import ast
+import builtins
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
@@ -77,6 +78,8 @@ def unknown_name(name: str, roles: Mapping[str, str], others: Iterable[str]) -> 
         advice = f"import it: `from optdsl.lang import {name}`"
     elif name in ("torch", "math", "np"):
         advice = "use the operations of optdsl.lang, such as `sqrt(x)`"
+    elif hasattr(builtins, name) and not (close and close[0] in roles):
+        advice = f"a rule cannot use Python's `{name}`; its operations are in optdsl.lang"
     elif close:
         advice = f"did you mean {roles[close[0]] + ' ' if close[0] in roles else ''}'{close[0]}'?"
     else:

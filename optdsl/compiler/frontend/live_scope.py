@@ -15,7 +15,7 @@ from optdsl.compiler.diagnostics import Span, SpecError, diagnose
 from optdsl.compiler.frontend import library
 from optdsl.compiler.frontend.file_scope import Files, FileScope
 from optdsl.compiler.frontend.source import Source, parse_source
-from optdsl.compiler.frontend.values import MISSING, Foreign, Function, Namespace, Value
+from optdsl.compiler.frontend.values import MISSING, Foreign, Function, Namespace, Value, as_float
 from optdsl.compiler.problems import Problem
 from optdsl.lang import operations, types
 
@@ -42,9 +42,10 @@ class LiveScope:
 
 
 def live_function(function: Callable[..., Any]) -> Function:
+    function = inspect.unwrap(function)  # so that another decorator is reported where the author wrote it
     name = getattr(function, "__name__", repr(function))
-    if not isinstance(function, FunctionType) or name == "<lambda>":
-        raise SpecError([diagnose(Problem.SIGNATURE, Span(name), reason="a rule or helper is written with `def`")])
+    if not isinstance(function, FunctionType) or name == "<lambda>" or inspect.iscoroutinefunction(function):
+        raise SpecError([diagnose(Problem.SIGNATURE, Span(name), reason="a rule or helper is a plain `def`")])
     code = function.__code__
     linecache.checkcache(code.co_filename)
     source = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)), code.co_filename)
@@ -62,7 +63,7 @@ def live_value(thing: object) -> Value:
     if thing is None or isinstance(thing, bool | str):
         return thing
     if isinstance(thing, numbers.Real):
-        return float(thing)
+        return as_float(thing)
     if isinstance(thing, tuple | list):
         return tuple(map(live_value, thing))
     if isinstance(thing, ModuleType):
@@ -81,5 +82,7 @@ def live_value(thing: object) -> Value:
         if thing is getattr(sys.modules.get(module), name, MISSING):
             return library.familiar_module(module).lookup(name)
     if isinstance(thing, FunctionType):
+        if name == "<lambda>" or str(thing.__module__).partition(".")[0] in library.FAMILIAR_MODULES:
+            return Foreign("`lambda`" if name == "<lambda>" else f"`{thing.__module__}.{name}`")
         return live_function(thing)
     return Foreign(f"a Python object of type {type(thing).__name__}")

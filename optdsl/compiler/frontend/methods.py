@@ -93,7 +93,7 @@ def _bind_arguments(function: Function, signature: Signature, context: Context, 
         frame.variables[name], context.roles[name] = value, role
     for arg in args.kwonlyargs:
         if arg.arg not in hyperparameters:
-            fields = {"what": "hyperparameter", "name": arg.arg, "choices": ", ".join(hyperparameters)}
+            fields = {"what": "hyperparameter", "name": arg.arg, "choices": ", ".join(hyperparameters) or "none"}
             context.faults.append(diagnose(Problem.METHOD_ARGUMENT, function.span(arg), **fields))
         frame.variables[arg.arg] = Setting(hyperparameters[arg.arg]) if arg.arg in hyperparameters else POISON
         context.roles[arg.arg] = "the hyperparameter"

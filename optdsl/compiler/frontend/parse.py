@@ -10,7 +10,7 @@ from optdsl.compiler.frontend.context import Context
 from optdsl.compiler.frontend.file_scope import Files, FileScope
 from optdsl.compiler.frontend.live_scope import live_function
 from optdsl.compiler.frontend.methods import read_method
-from optdsl.compiler.frontend.signature import read_signature
+from optdsl.compiler.frontend.signature import move_hyperparameters, read_signature
 from optdsl.compiler.frontend.values import Builtin, Function
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
@@ -45,7 +45,8 @@ def parse_file(path: Path, files: Files) -> list[Rule]:
     rules = []
     for function, positional, methods in found:
         try:
-            rules.append(_read_rule(function, positional, methods))
+            with scope.seen_from(function.node):
+                rules.append(_read_rule(function, positional, methods))
         except SpecError as error:
             faults += error.diagnostics
     if faults:
@@ -75,6 +76,8 @@ def _positional_options(decorator: ast.expr) -> tuple[str, ...]:
     match decorator:
         case ast.Name() | ast.Attribute() | ast.Call(args=[], keywords=[]):
             return ()
+        case ast.Call(args=[], keywords=[ast.keyword(arg="positional", value=ast.Constant(value=str() as option))]):
+            return (option,)
         case ast.Call(
             args=[], keywords=[ast.keyword(arg="positional", value=ast.List(elts=items) | ast.Tuple(elts=items))]
         ):
@@ -84,8 +87,12 @@ def _positional_options(decorator: ast.expr) -> tuple[str, ...]:
 
 def _read_rule(function: Function, positional: tuple[str, ...], further: list[Function]) -> Rule:
     context = Context(function.span())
+    function = move_hyperparameters(function, further, context)
     signature = read_signature(function, context)
     faults, name = context.faults, function.node.name
+    if len(function.node.decorator_list) > 1:
+        reason = "a rule has no other decorator: it never runs as Python, and records no gradients"
+        faults.append(diagnose(Problem.DECORATOR, function.span(), reason=reason))
     if name.startswith("_"):
         faults.append(
             diagnose(Problem.BAD_NAME, function.span(), name=name, what="a rule", advice="start it with a letter")

@@ -9,7 +9,7 @@ from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
 from optdsl.compiler.frontend.builder import Builder, Condition, Number
-from optdsl.compiler.frontend.values import POISON, Choice, Setting, Unassigned, Value, describe
+from optdsl.compiler.frontend.values import POISON, Choice, Setting, ShapeOf, Unassigned, Value, describe
 from optdsl.compiler.problems import Problem
 from optdsl.interface import Question, ValueKind
 
@@ -100,8 +100,7 @@ class Semantics:
     def number(self, value: Value) -> Number:
         def convert(value: Value) -> Number:
             if isinstance(value, Setting):
-                if value.path or "bool" not in value.hyperparameter.kinds:
-                    self._require_kind(value, "number")
+                self._require_kind(value, "number")
                 return self.ask(value, "number")
             if isinstance(value, Symbol | float | bool):
                 return self.builder.apply(op.INDICATOR, value) if self.builder.is_condition(value) else value
@@ -115,6 +114,8 @@ class Semantics:
 
     def _require_kind(self, setting: Setting, kind: ValueKind) -> None:
         holds = self.is_kind(setting, kind)
+        if kind == "number" and holds is not True and not setting.path:  # a bool counts as 0 or 1
+            holds = self.builder.either(holds, self.is_kind(setting, "bool"))
         if holds is False and not self.builder.assumed:
             advice = f"change its default or its annotation so that it can be a {kind}"
             raise FaultError(Problem.WRONG_KIND, expected=f"a {kind}", found=describe(setting), advice=advice)
@@ -139,6 +140,8 @@ class Semantics:
         return self.each(left, lambda a: self.each(right, lambda b: self._equals(a, b)))
 
     def _equals(self, a: Value, b: Value) -> Condition:
+        if isinstance(a, ShapeOf) or isinstance(b, ShapeOf):
+            raise FaultError(Problem.UNSUPPORTED, what="comparing a whole shape", advice="compare `.shape[i]`")
         if a is None or b is None:
             return self.is_kind(b if a is None else a, "none")
         if isinstance(b, str | tuple) and not isinstance(a, str | tuple):
@@ -168,12 +171,14 @@ class Semantics:
             if isinstance(value, Setting):
                 self._require_kind(value, "tuple")
                 return self.ask(value, "length")
-            return float(len(self._tuple(value)))
+            return value.length if isinstance(value, ShapeOf) else float(len(self._tuple(value)))
 
         return self.each(value, measure)
 
     def item(self, value: Value, index: int) -> Value:
         def pick(value: Value) -> Value:
+            if isinstance(value, ShapeOf):
+                return value.size(index)
             if isinstance(value, Setting):
                 needed, length = max(index + 1, -index), self.length(value)
                 exact = (self.builder.apply(op.EQ, length, float(needed + more)) for more in range(3))
@@ -193,16 +198,19 @@ class Semantics:
                 exact = self.builder.apply(op.EQ, self.length(value), float(count))
                 self.builder.require(exact, f"{value} must have {count} items")
                 return tuple(Setting(value.hyperparameter, (*value.path, index)) for index in range(count))
-            if len(self._tuple(value)) != count:
-                raise FaultError(Problem.UNPACKING, found=len(value), expected=count)
-            return tuple(value)
+            if isinstance(length := self.length(value), Symbol):  # of a shape
+                exact = self.builder.apply(op.EQ, length, float(count))
+                self.builder.require(exact, f"the parameter must have {count} dimension{'s' * (count != 1)}")
+            elif length != count:
+                raise FaultError(Problem.UNPACKING, found=int(length), expected=count)
+            return tuple(self.item(value, index) for index in range(count))
 
         return tuple(self.each(value, split))
 
     def _tuple(self, value: Value) -> tuple[Value, ...]:
         if isinstance(value, tuple):
             return value
-        advice = "a rule sees all elements of a tensor at once; only tuples have items"
+        advice = "only tuples and shapes have items; a rule sees all elements of a tensor at once"
         raise FaultError(Problem.WRONG_KIND, expected="a tuple", found=describe(value), advice=advice)
 
     def whole_constant(self, value: Value) -> int | None:

@@ -1,7 +1,10 @@
 """Reads a rule's arguments: the parameter, the gradient, the state and the hyperparameters."""
 
 import ast
-from dataclasses import dataclass
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -11,11 +14,13 @@ from optdsl.compiler.diagnostics import FaultError, diagnose
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.statements import CALLS
 from optdsl.compiler.frontend.values import POISON, Builtin, Deferred, Function, Scope, Value, describe
+from optdsl.compiler.host import kind_of
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Hyperparameter, State
 from optdsl.interface import StateKind, ValueKind
 
 _PLAIN = ("Tensor", "Any", "float", "int")
+_USUAL_HYPERPARAMETERS = ("lr", "learning_rate", "beta", "beta1", "beta2", "betas", "eps", "momentum", "weight_decay")
 _STATE_KINDS: dict[str, StateKind] = {
     "Weights": "weights",
     "Rows": "rows",
@@ -46,6 +51,33 @@ class Signature:
     matrix_view: bool
     states: tuple[State, ...]
     hyperparameters: tuple[Hyperparameter, ...]
+
+
+def move_hyperparameters(function: Function, methods: list[Function], context: Context) -> Function:
+    """Report hyperparameters that stand before the `*`, and give the function that was meant, to find its faults."""
+    args = function.node.args
+    positional = [*args.posonlyargs, *args.args]
+    defaults = dict(zip(reversed(positional), reversed(args.defaults), strict=False))
+    nodes = (node for body in (function, *methods) for node in ast.walk(body.node))
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    unassigned = set(_USUAL_HYPERPARAMETERS) - assigned  # as state these would stay zero, and nothing would train
+    moved = [arg for arg in positional[2:] if arg in defaults or arg.arg in unassigned]
+    if not moved or positional[1] in defaults:
+        return function
+    for arg in moved:
+        sign = "has a default" if arg in defaults else "is never assigned"
+        context.faults.append(diagnose(Problem.HYPERPARAMETER_BEFORE_STAR, function.span(arg), name=arg.arg, sign=sign))
+    node = copy.copy(function.node)
+    node.args = ast.arguments(
+        posonlyargs=[],
+        args=[arg for arg in positional if arg not in moved],
+        vararg=args.vararg,
+        kwonlyargs=[*moved, *args.kwonlyargs],
+        kw_defaults=[*map(defaults.get, moved), *args.kw_defaults],
+        kwarg=args.kwarg,
+        defaults=[],
+    )
+    return replace(function, node=node)
 
 
 def read_signature(function: Function, context: Context) -> Signature | None:
@@ -79,11 +111,13 @@ def check_arguments(function: Function, context: Context) -> bool:
     args = function.node.args
     positional = [*args.posonlyargs, *args.args]
     for arg in positional[len(positional) - len(args.defaults) :]:
-        context.faults.append(diagnose(Problem.HYPERPARAMETER_BEFORE_STAR, function.span(arg), name=arg.arg))
+        fields = {"name": arg.arg, "sign": "has a default"}
+        context.faults.append(diagnose(Problem.HYPERPARAMETER_BEFORE_STAR, function.span(arg), **fields))
     names = [arg.arg for arg in (*positional, *args.kwonlyargs)]
     if len(names) > limits.ARGUMENTS:
-        fields = {"what": "the number of arguments", "limit": limits.ARGUMENTS, "advice": "group numbers in tuples"}
-        context.faults.append(diagnose(Problem.TOO_LARGE, function.span(), **fields))
+        what, advice = "the number of arguments", "group numbers in tuples"
+        fault = diagnose(Problem.TOO_LARGE, function.span(), what=what, limit=limits.ARGUMENTS, advice=advice)
+        context.faults.append(fault)
         return False
     faults = [(arg, "a rule names each of its arguments") for arg in (args.vararg, args.kwarg) if arg]
     for position, arg in enumerate((*positional, *args.kwonlyargs)):
@@ -112,20 +146,30 @@ def _shape(function: Function, arg: ast.arg, what: str, choices: tuple[str, ...]
 
 def _type_names(node: ast.expr, scope: Scope) -> list[str]:
     """The outermost names of the types that an annotation allows."""
+    try:
+        return _walk_types(node, scope, itertools.count())
+    except RecursionError:
+        return ["?"]
+
+
+def _walk_types(node: ast.expr, scope: Scope, visits: Iterator[int]) -> list[str]:
+    if next(visits) > limits.NESTING:  # aliases can double an annotation again and again
+        raise RecursionError
+    walk = partial(_walk_types, scope=scope, visits=visits)
     match node:
         case ast.Constant(value=str() as text):
             return [part.partition("[")[0].strip() for part in text.split("|")]
         case ast.Constant(value=None):
             return ["None"]
         case ast.BinOp(op=ast.BitOr()):
-            return _type_names(node.left, scope) + _type_names(node.right, scope)
+            return walk(node.left) + walk(node.right)
         case ast.Subscript():
             inner = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            match outer := _type_names(node.value, scope):
+            match outer := walk(node.value):
                 case ["Optional" | "Union"]:
-                    return [name for item in inner for name in _type_names(item, scope)] + ["None"] * (
-                        "Optional" in outer
-                    )
+                    return [name for item in inner for name in walk(item)] + ["None"] * ("Optional" in outer)
+                case ["Annotated"] if inner:
+                    return walk(inner[0])
                 case ["Literal"]:
                     return [type(getattr(item, "value", 0)).__name__.removesuffix("Type") for item in inner]
             return outer
@@ -137,7 +181,7 @@ def _type_names(node: ast.expr, scope: Scope) -> list[str]:
             except FaultError:  # `typing` and its like are not ours to import
                 return [node.id]
             if isinstance(value, Deferred):
-                return _type_names(value.node, value.scope)
+                return _walk_types(value.node, value.scope, visits)
             return [value.name if isinstance(value, Builtin) else node.id]
     return ["?"]
 
@@ -154,7 +198,7 @@ def _hyperparameter(function: Function, context: Context, arg: ast.arg, node: as
     kinds = {_ANNOTATED_KINDS[n] for n in names if n != "Any"}
     default = _default(name, CALLS.default(context, function, name, node), node) if node else None
     if node:
-        kinds.add(_kind(default))
+        kinds.add(kind_of(default))
     if "Any" in names or not kinds or kinds == {"none"}:  # the rule's use of it decides
         kinds = set(get_args(ValueKind))
     ordered = tuple(kind for kind in _TYPES if kind in kinds)
@@ -176,8 +220,3 @@ def _default(name: str, value: Value, node: ast.expr) -> Any:
     if value is POISON:
         return None
     raise FaultError(Problem.DEFAULT, name=name, what=describe(value))
-
-
-def _kind(default: Any) -> ValueKind:
-    kinds: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}
-    return kinds.get(type(default), "number")

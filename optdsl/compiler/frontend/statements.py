@@ -3,7 +3,7 @@
 import ast
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from sympy import Symbol
 
@@ -86,7 +86,8 @@ class _Statements:
             case ast.For():
                 return self._for(node)
             case ast.Return():
-                if node.value and self._frame.stored is not None:
+                is_bare = node.value is None or (isinstance(node.value, ast.Constant) and node.value.value is None)
+                if not is_bare and self._frame.stored is not None:
                     raise FaultError(Problem.RETURN_VALUE)
                 return Outcome(True, self.result(self._evaluate(node.value) if node.value else None))
             case ast.Assert():
@@ -171,6 +172,9 @@ class _Statements:
         self._context.read.update(map(self._origin, _names(node.target, ast.Store)))  # an index may go unused
         if isinstance(items, Count):
             origins = dict(self._frame.origins)
+            for inner in ast.walk(node):  # an index is not carried from turn to turn
+                for name in _assigned_names(inner.target) if isinstance(inner, ast.For) else ():
+                    self._frame.variables[name] = Unassigned(name)
 
             def turn(index: Value) -> None:
                 self._assign(node.target, index)
@@ -208,15 +212,15 @@ class _Statements:
         test, message = node.test, node.msg.value if isinstance(node.msg, ast.Constant) else None
         for part in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else (test,):
             condition = self._semantics.truth(self._evaluate(part))
-            for symbol in (condition, *self._builder.assumed):
-                if not (level := self._builder.level(symbol)).is_host:
-                    raise FaultError(Problem.ASSERTION_LEVEL, what=level.describe())
+            if not (level := self._builder.level(condition)).is_host:
+                raise FaultError(Problem.ASSERTION_LEVEL, what=level.describe())
             text = message if isinstance(message, str) else f"{ast.unparse(part)} must hold"
             self._builder.require(condition, text, is_assertion=True)
 
 
-def _names(node: ast.AST, use: type[ast.expr_context]) -> list[ast.Name]:
-    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, use)]
+@lru_cache(maxsize=1024)  # helpers and the bodies of loops are read many times
+def _names(node: ast.AST, use: type[ast.expr_context]) -> tuple[ast.Name, ...]:
+    return tuple(n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, use))
 
 
 def _assigned_names(node: ast.AST) -> list[str]:

@@ -1,5 +1,6 @@
 """Operations that depend on a tensor's axes: sizes, reductions and matrix products."""
 
+from functools import partial
 from typing import Any
 
 from sympy import Symbol
@@ -8,6 +9,7 @@ from optdsl.compiler import levels
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError
 from optdsl.compiler.frontend.builder import Builder, Number
+from optdsl.compiler.frontend.values import ShapeOf
 from optdsl.compiler.levels import Axis, Domain, Either, Extent, Level, Varies
 from optdsl.compiler.problems import Problem
 from optdsl.interface import Fact
@@ -42,7 +44,10 @@ class Tensors:
         area = self.builder.apply(op.MUL, self._size(level.rows), self._size(level.cols))
         return self.builder.apply(op.MUL, self.fact("lead"), area)
 
-    def shape(self, x: Symbol, axis: int) -> Number:
+    def shape(self, x: Symbol) -> ShapeOf:
+        return ShapeOf(2.0 if self._matrix_view else self.fact("ndim"), partial(self._axis_size, x))
+
+    def _axis_size(self, x: Symbol, axis: int) -> Number:
         level = self.builder.level(x)
         if self._matrix_view:
             if not -2 <= axis < 2:
@@ -72,7 +77,12 @@ class Tensors:
     def total(self, x: Number) -> Number:
         if isinstance(x, Symbol) and self.builder.statements[x].loops:
             raise FaultError(Problem.NOT_IN_LOOP, what="`total`")
-        return self.builder.emit(op.TOTAL, (self.reduce(op.SUM, x, None),), levels.PER_MODEL)
+        term = self.reduce(op.SUM, x, None)
+        for condition, holds in reversed(self.builder.assumed.items()):  # a parameter that never gets here adds nothing
+            test = self.builder.statements[condition]
+            if not (test.level.is_tensor or test.loops or test.level == levels.PER_MODEL):
+                term = self.builder.select(condition, *((term, 0.0) if holds else (0.0, term)))
+        return self.builder.emit(op.TOTAL, (term,), levels.PER_MODEL)
 
     def _matrix_level(self, x: Number) -> Level:
         level = self.builder.level_here(x)

@@ -1,6 +1,7 @@
 """What a name can stand for while a spec is read, besides numbers, symbols, strings, None and tuples."""
 
 import ast
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -103,7 +104,8 @@ class Foreign:
 
 @dataclass(frozen=True)
 class ShapeOf:
-    tensor: Symbol
+    length: Value
+    size: Callable[[int], Value]
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,14 @@ class Count:
     start: Value
     stop: Value
     step: int
+
+
+def as_float(number: Any) -> float:
+    """The language's numbers are floats, so an integer beyond their range is infinite."""
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
 
 
 def describe(value: Value) -> str:

@@ -18,6 +18,7 @@ Facts = dict[Symbol, Interval]
 
 # These keep the time linear. Past them less is proved, and nothing false.
 _ROUTE_LENGTH = 8
+_ROUTES = 200
 _NARROWING_STEPS = 400
 _FACTORISATIONS = 40
 
@@ -47,13 +48,13 @@ class Ranges:
                 self._bounds[statement.symbol] = self._refined(statement, self.routes[statement.symbol])
 
     def of(self, symbol: Symbol, route: Route = ()) -> Interval:
-        if route not in self._facts:
+        if route not in self._facts and len(self._facts) < _ROUTES:
             facts = self._facts[route] = {}
             for condition, holds in route:
                 self._assume(condition, holds, facts)
             for condition in self._alternatives[:_NARROWING_STEPS]:
                 self._assume(condition, True, facts)
-        return self._known(symbol, self._facts[route])
+        return self._known(symbol, self._facts.get(route, {}))
 
     def hyperparameters(self) -> dict[Any, Interval]:
         """What the assertions say of each question, in every branch."""
