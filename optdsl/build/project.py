@@ -27,9 +27,11 @@ def read_project(file: Path = Path("pyproject.toml")) -> Project:
         return Project()
     try:
         settings = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("optdsl", {})
+        specs, output = settings.get("specs", "specs"), settings.get("output", "generated")
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {file}: {error}") from None
-    specs, output = settings.get("specs", "specs"), settings.get("output", "generated")
+    except AttributeError:
+        raise UsageError(f"[tool.optdsl] in {file} must be a table") from None
     specs = specs if isinstance(specs, list) else [specs]
     if set(settings) - {"specs", "output"} or not all(isinstance(path, str) for path in (*specs, output)):
         raise UsageError(f"[tool.optdsl] in {file} takes `specs`, a list of paths, and `output`, a path")

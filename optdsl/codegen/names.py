@@ -86,7 +86,7 @@ class Names:
         for statement in method.statements:  # the inputs go first, so that they keep the author's names
             if not statement.args and statement.op is not op.CONSTANT:
                 self._values[statement.symbol] = self._namer.fresh(_describe(method, statement, 0))
-        flag_namer = Namer(frozenset((*keyword.kwlist, "count", "index")))  # a variant is a named tuple
+        flag_namer = Namer(frozenset((*keyword.kwlist, "bool", "count", "index")))  # a variant is a named tuple
         self.flags = {flag: flag_namer.fresh(_describe(method, method[flag], 2)) for flag in plan.variants.flags}
         tensor_namer = Namer(RESERVED | {"parameter", "gradient"})
         self.tensors = {column: tensor_namer.fresh(name) for name, column in plan.columns.items() if column}

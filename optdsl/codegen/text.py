@@ -6,6 +6,7 @@ import textwrap
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unicodedata import east_asian_width
 
 import jinja2
 
@@ -21,7 +22,8 @@ _DIRECTIVE = re.compile(r"# *(noqa|type:|ruff:|fmt:|mypy:|isort:|optdsl:).*", re
 def literal(value: Any) -> str:
     """Python source for a string, a number, a bool, None or a tuple of these."""
     if isinstance(value, str):
-        return '"' + _escape(value).replace('"', '\\"').replace("\n", "\\n") + '"'
+        quote = "'" if value.count('"') > value.count("'") else '"'  # as a formatter would choose
+        return quote + _escape(value).replace(quote, "\\" + quote).replace("\n", "\\n") + quote
     if isinstance(value, tuple):
         return "(" + ", ".join(map(literal, value)) + "," * (len(value) == 1) + ")"
     if isinstance(value, float) and not math.isfinite(value):
@@ -52,6 +54,19 @@ def comment(text: str, sign: str) -> str:
     printable = "".join(c if c.isprintable() or c == "\n" else " " for c in _DIRECTIVE.sub("", text))
     lines = [part for line in printable.split("\n") for part in _wrapped(line.rstrip())]
     return "\n".join(f"{sign}     {line}{' .' * line.endswith((chr(92), '??/'))}".rstrip() for line in lines)
+
+
+def excused(python: str, *codes: str) -> str:
+    """A file that tells linters to allow `codes`, and the letters and long lines that its author's rule brought in."""
+    mark, *lines = python.split("\n")
+    is_long = any(_width(line) > LINE_LENGTH and not line.endswith("# fmt: skip") for line in lines)
+    needed = [*codes, *["E501"] * is_long, *["RUF001", "RUF002", "RUF003"] * (not python.isascii())]
+    excuses = [f"# ruff: noqa: {', '.join(sorted(needed))}, RUF100"] * bool(needed) + ["# fmt: off"] * is_long
+    return "\n".join((mark, *excuses, *lines))
+
+
+def _width(line: str) -> int:
+    return len(line) if line.isascii() else sum(1 + (east_asian_width(c) in "WF") for c in line)
 
 
 @cache

@@ -37,8 +37,9 @@ SAVED = {
 DOCSTRING = '*/ """ \'\'\' {{ 1 / 0 }} {% raw %} {0} \\ \\N ??/ #include <x> \x00 \x1b[2J \u2028 \u202e \u03b1 "'
 ODD = f"""
 @rule
-def R(float, tl, i, n, state, int: Scalar, M, m, *, self=1.0, β1=2.0, ε=3.0, \u03c3=4.0, torch=5.0, runtime=6.0, l=7.0,
-      mode={DOCSTRING!r}, bool=False, NAN=inf, a_name_that_goes_on_and_on_for_longer_than_any_line_that_holds_it_twice=0):
+def R(float, tl, i, n, state, int: Scalar, M, m, *, self=1.0, β1=2.0, ε=3.0, \u03c3=4.0, torch=5.0,
+      runtime=6.0, l=7.0, mode={DOCSTRING!r}, bool=False, NAN=inf,
+      a_name_that_goes_on_and_on_for_longer_than_any_line_that_holds_it_twice=0):
     {DOCSTRING!r}
     assert self > 0, {DOCSTRING!r}
     ops = frame = tl * self  # */ a comment that ends in a backslash \\

@@ -10,7 +10,7 @@ from optdsl.codegen.mathematics.pages import as_display
 from optdsl.codegen.names import Namer, Names
 from optdsl.codegen.package.description import describe_method
 from optdsl.codegen.package.layout import Call, Code, lay_out
-from optdsl.codegen.text import MARK, literal, render
+from optdsl.codegen.text import MARK, excused, literal, render
 from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
@@ -24,9 +24,8 @@ def print_package(rules: Sequence[Compiled]) -> dict[str, str]:
     # A folder must not share a class's name: importing it would replace the class in the package.
     namer = Namer(frozenset((*keyword.kwlist, "importlib", "typing", *(compiled.rule.name for compiled in ordered))))
     folders = {compiled.rule.name: namer.fresh(compiled.rule.name) for compiled in ordered}
-    exported = sorted(folders, key=lambda name: not name.isupper())  # the order that linters expect of `__all__`
-    index = render("package/templates/package.py.j2", folders=folders, exported=exported)
-    files = {"__init__.py": index, "py.typed": f"# {MARK}\n"}
+    index = render("package/templates/package.py.j2", folders=folders)
+    files = {"__init__.py": excused(index, "I001", "RUF022"), "py.typed": f"# {MARK}\n"}
     for compiled in ordered:
         files |= {f"{folders[compiled.rule.name]}/{name}": text for name, text in print_rule(compiled).items()}
     return files
@@ -55,9 +54,23 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
     )
     text = lay_out(description, prefix="RULE = ")
     files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)
-    files["__init__.py"] = _print_class(rule)
     files["mathematics.tex"] = f"% {MARK}\n{as_display(rule, defaults(rule))}\n"  # what a notebook shows
-    return files
+    files = {name: excused(text) if name.endswith(".py") else text for name, text in files.items()}
+    return files | {"__init__.py": excused(_print_class(rule), *_naming_codes(rule))}
+
+
+def _naming_codes(rule: Rule) -> list[str]:
+    """The linter's objections to the author's names, which the class has to keep."""
+    own = [hyperparameter.name for hyperparameter in rule.hyperparameters]
+    applies = {
+        "E741": any(name in ("I", "O", "l") for name in own),
+        "E742": rule.name in ("I", "O", "l"),
+        "N801": not rule.name[0].isupper() or "_" in rule.name,
+        "N802": any(method.name != method.name.lower() for method in rule.methods),
+        "N803": any(name != name.lower() for name in own),
+        "N805": "self" in (*own, rule.name, *(method.name for method in rule.methods)),
+    }
+    return [code for code, holds in applies.items() if holds]
 
 
 def _print_class(rule: Rule) -> str:
