@@ -31,9 +31,12 @@ def _shapes(layers: int, width: int) -> list[tuple[int, ...]]:
 
 
 def _parameters(shapes: Sequence[tuple[int, ...]], device: torch.device) -> list[torch.nn.Parameter]:
-    params = [torch.nn.Parameter(0.02 * torch.randn(shape, device=device)) for shape in shapes]
-    for param in params:
-        param.grad = 0.01 * torch.randn_like(param)
+    try:
+        params = [torch.nn.Parameter(0.02 * torch.randn(shape, device=device)) for shape in shapes]
+        for param in params:
+            param.grad = 0.01 * torch.randn_like(param)
+    except RuntimeError:
+        raise click.UsageError(f"the parameters do not fit on {device}: lower --width or --layers") from None
     return params
 
 
@@ -88,10 +91,8 @@ def bench(texts: Sequence[str], *, layers: int, width: int, steps: int, backend:
 
 
 def _row(entrant: _Entrant, baseline: float, count: int) -> tuple[str, ...]:
-    seconds, backends = (
-        statistics.median(entrant.seconds[_WARM_UP:]),
-        getattr(entrant.optimizer, "backends_used", ["torch"]),
-    )
+    seconds = statistics.median(entrant.seconds[_WARM_UP:])
+    backends = getattr(entrant.optimizer, "backends_used", ["torch"])
     moved = None if "eager" in backends else entrant.moved_bytes  # eager makes temporaries that the Plan does not
     traffic = (f"{moved / count:.0f}", f"{moved / seconds / 1e9:.1f}") if moved else ("-", "-")
     return entrant.title, ", ".join(sorted(backends)), f"{seconds * 1e3:.2f}", f"{baseline / seconds:.2f}x", *traffic

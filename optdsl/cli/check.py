@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from optdsl.build.project import compile_specs, read_project, spec_files
 from optdsl.cli.console import counted, say, show_diagnostics
 from optdsl.cli.rules import Chosen, Request, read_request, with_settings
-from optdsl.compiler.diagnostics import Diagnostic, SpecError
+from optdsl.compiler.diagnostics import Diagnostic, SpecError, in_order
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.parse import parse_file
 from optdsl.compiler.lints import lint
 from optdsl.compiler.rule import Rule
+from optdsl.report.costs import DEFAULT_SHAPE
 
 
 def check(specs: Sequence[str], *, run: bool, backends: Sequence[str], strict: bool) -> int:
@@ -31,8 +32,11 @@ def check(specs: Sequence[str], *, run: bool, backends: Sequence[str], strict: b
         for name in request.select(list(parsed)) if is_whole and parsed else parsed:
             found += lint(parsed[name])
             rules += [with_settings(compiled[name], request.settings)] if name in compiled else []
+    for chosen in rules:
+        if chosen.settings and not Chosen(chosen.compiled, {}).refusal(DEFAULT_SHAPE):
+            chosen.require_fit(DEFAULT_SHAPE)
 
-    diagnostics = SpecError(found).diagnostics  # in order, each once
+    diagnostics = in_order(found)
     show_diagnostics(diagnostics)
     errors = sum(diagnostic.severity == "error" for diagnostic in diagnostics)
     warnings = len(diagnostics) - errors

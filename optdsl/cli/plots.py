@@ -24,7 +24,7 @@ class Result:
     run: Run
 
     def __str__(self) -> str:
-        loss = f"{self.run.score:#.3g}" if math.isfinite(self.run.score) else "diverged"
+        loss = f"{self.run.score:#.3g}".rstrip(".") if math.isfinite(self.run.score) else "diverged"
         return f"{loss} (lr {self.rate:.2g})" if isinstance(self.rate, int | float) else loss
 
 
@@ -64,7 +64,15 @@ def _draw_heights(axes: Axes, results: Sequence[Result]) -> None:
     for position, curve in enumerate(heights):
         axes.plot(curve, alpha=0.85, **_style(position))
     axes.set(yscale="log", xlabel="step", ylabel="loss")
+    _crop(axes, results, rise=1000, margin=0.5)
     axes.grid(alpha=0.3)
+
+
+def _crop(axes: Axes, results: Sequence[Result], *, rise: float, margin: float) -> None:
+    """A run that diverges leaves the picture at `rise` times its first loss, instead of flattening the others."""
+    top = rise * max((result.run.losses[0] for result in results if result.run.losses), default=math.inf)
+    if axes.dataLim.ymax > top:
+        axes.set_ylim(margin * axes.dataLim.ymin, top)
 
 
 def _draw_training(axes: Axes, results: Sequence[Result]) -> None:
@@ -72,7 +80,6 @@ def _draw_training(axes: Axes, results: Sequence[Result]) -> None:
         losses = result.run.losses
         means = [np.mean(losses[max(end - 10, end // 2) : end]) for end in range(1, len(losses) + 1)]
         axes.plot(means, **_style(position))
-    first = max((result.run.losses[0] for result in results if result.run.losses), default=1.0)
-    axes.set_ylim(top=min(axes.get_ylim()[1], 1.1 * first))
+    _crop(axes, results, rise=1.1, margin=0.98)
     axes.set(title="Transformer on Python's help text", xlabel="step", ylabel="training loss, mean of 10 steps")
     axes.grid(alpha=0.3)

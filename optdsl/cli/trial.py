@@ -4,6 +4,7 @@ import importlib.util
 import os
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -130,10 +131,14 @@ def _try_backend(
         # However little the weights move, each step rounds them.
         allowed = (_BFLOAT16_TOLERANCE if is_coarse else tolerance) * moved
         allowed += _STEPS * torch.finfo(dtype).eps * _length(reference)
-        share = f"{error / moved:.0e} of the distance moved" if moved and error else f"{error:g}"
-        verdicts.append((error <= allowed, f"{name} is off eager float64 by {share}"))
+        share = f"{error / moved:.0e} of the distance moved" if moved else f"{error:g}"
+        claim = f"is off eager float64 by {share}" if error else "equals eager float64"
+        verdicts.append((error <= allowed, f"{name} {claim}"))
     scope: dict[str, Any] = _INTERPRETED if (backend, device) == ("triton", "cpu") else {}
-    report = check_optimizer(cls, device=device, **scope, **chosen.settings, **_demand(chosen, backend))
+    settings = chosen.settings | _demand(chosen, backend)
+    if clashing := {name: settings.pop(name) for name in ("checks", "dtypes", "device") if name in settings}:
+        cls = partial(cls, **clashing)  # the suite would take these hyperparameters for its own arguments
+    report = check_optimizer(cls, device=device, **scope, **settings)
     return [*verdicts, (report.ok, _summary(report))]
 
 

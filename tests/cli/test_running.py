@@ -43,7 +43,9 @@ def test_compare_tunes_the_rate_unless_it_is_given():
     assert float(tuned[4].split()[0]) < math.log(128) - 0.5  # a guess among all characters
     picture = imread("race.png")[60:, :, :3]  # below the legend
     is_blue = picture[..., 2] - picture[..., 0] > 0.3  # the first rule's colour
-    assert all(column.sum() > 100 for column in numpy.array_split(is_blue, 4, axis=1))
+    *surfaces, model = numpy.array_split(is_blue, 4, axis=1)
+    assert all(column.sum() > 100 for column in surfaces)
+    assert model.any(axis=1).mean() > 0.5  # the run that diverged has not flattened the curve
 
 
 def test_compare_takes_a_rule_for_matrices_without_a_rate():

@@ -1,4 +1,4 @@
-"""The commands that read and write specs, and need no torch: new, check, build, explain and list."""
+"""The commands that read and write specs, and the wrong usage of all."""
 
 from pathlib import Path
 
@@ -65,6 +65,8 @@ def test_new_does_not_hide_a_module():
         (["compare", "Lion", "-o", "race.pdf"], "must end in .png"),
         (["compare", "Lion", "-o", "nowhere/race.png"], "no folder nowhere"),
         (["bench", "Lion", "--device", "abacus"], "cannot use the device 'abacus'"),
+        (["bench", "Lion", "--width", "999999999"], "do not fit"),
+        (["check", "Lion(lr=-1)"], "lr >= 0"),
         (["polish"], "No such command"),
     ],
 )
