@@ -1,4 +1,5 @@
 """Rules that reach what the catalogue does not, and the storage formats that the tests go through."""
+# ruff: noqa: N802, F841
 
 import torch
 
@@ -48,7 +49,7 @@ def further_methods(cls):
 
 
 @rule
-def Exact(p, g, root, ratio, negated, signum, low, high, between, short, rest, whole, chosen, *, weight=0.1):  # noqa: N802
+def Exact(p, g, root, ratio, negated, signum, low, high, between, short, rest, whole, chosen, *, weight=0.1):
     root = sqrt(abs(p))
     ratio = p / g
     negated = -p
@@ -63,7 +64,7 @@ def Exact(p, g, root, ratio, negated, signum, low, high, between, short, rest, w
 
 
 @rule
-def Transcendental(p, g, power, cube, angle, grown, logarithm, wave, squashed, logistic, number: Scalar, *, x=0.3):  # noqa: N802
+def Transcendental(p, g, power, cube, angle, grown, logarithm, wave, squashed, logistic, number: Scalar, *, x=0.3):
     power = p**g
     cube = p**x
     angle = atan2(p, g)
@@ -76,7 +77,7 @@ def Transcendental(p, g, power, cube, angle, grown, logarithm, wave, squashed, l
 
 
 @rule
-def Reductions(p, g, row_sum: Rows, row_top: Rows, col_sum: Cols, col_top: Cols, all_sum: Scalar, all_top: Scalar):  # noqa: N802
+def Reductions(p, g, row_sum: Rows, row_top: Rows, col_sum: Cols, col_top: Cols, all_sum: Scalar, all_top: Scalar):
     row_sum = sum(g, dim=-1)
     row_top = amax(g, dim=-1)
     col_sum = sum(g, dim=-2)
@@ -87,7 +88,7 @@ def Reductions(p, g, row_sum: Rows, row_top: Rows, col_sum: Cols, col_top: Cols,
 
 
 @rule
-def Copy(p, g, signed, nonnegative, quadratic):  # noqa: N802
+def Copy(p, g, signed, nonnegative, quadratic):
     p = p + g
     signed = 0.5 * signed + g
     nonnegative = 0.5 * nonnegative + abs(g)

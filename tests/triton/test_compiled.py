@@ -95,7 +95,7 @@ def test_no_kernel_spills(compiled, case):
 @pytest.mark.parametrize("case", RULE_CASES, ids=str)
 def test_each_tensor_moves_16_bytes_at_a_time(compiled, case):
     for kernel in sweeps(compiled[case]):
-        assert count(kernel, "ld.global.v4.b32", "load_dwordx4") >= kernel["tensors_loaded"], kernel["name"]
+        assert count(kernel, "ld.global.v4.b32", "load_dwordx4") >= kernel["tensors_loaded"] > 0, kernel["name"]
         assert count(kernel, "st.global.v4.b32", "store_dwordx4") >= kernel["tensors_stored"], kernel["name"]
     assert any(kernel["tensors_stored"] for kernel in compiled[case])
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
 from optdsl.runtime import backends
 from optdsl.runtime.kernels import tables
-from optdsl.runtime.triton import launcher, runner
+from optdsl.runtime.triton import launcher, runner, v1
 from tests.support.settings import accepted
 from tests.triton import graphs, rules
 from tests.triton.problem import CATALOGUE, INTERPRETER, find, parameters, train
@@ -118,6 +118,15 @@ def test_offsets_past_two_to_the_31(monkeypatch):
     param[-48:], param.grad[-48:] = 3, 1
     SGD([param], lr=1.0, backend="triton").step()
     assert param[-48:].tolist() == [3] * 8 + [2] * 40
+
+
+@INTERPRETER
+def test_the_self_check_reaches_the_vectorised_loop_in_the_narrowest_format(monkeypatch):
+    monkeypatch.setattr(backends.Backends, "_proved", set())
+    stop_row = v1.stop_row
+    monkeypatch.setattr(v1, "stop_row", lambda block, aligned: block.first_row if aligned else stop_row(block, aligned))
+    with pytest.raises(RuntimeError, match="self-check"):
+        train(Lion, [(64, 64)], "cpu", torch.bfloat16, state_dtype=torch.int8)
 
 
 def refuse(*arguments):

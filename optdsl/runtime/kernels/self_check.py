@@ -28,7 +28,8 @@ def check_kernel(work: Work, model: Member, values: Values, make_runner: MakeRun
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     has_products = any(stage.torch_code for stage in work.method.stages)
-    sizes = [(5, 67), (3, 300) if has_products else (block // 300 + 2, 300)]
+    # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
+    sizes = [(5, 67), (3, 304) if has_products else (block // 304 + 2, 304)]
     members = [_member(work, model, index, size) for index, size in enumerate(sizes)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):

@@ -142,7 +142,7 @@ class Kernels:
     def _combine(self, domain: Domain, operation: str) -> dict[str, Any]:
         how = reductions.SUM if operation == "sum" else reductions.AMAX
         arguments = {"member_width": self._member_width, "tiling": _tiling(domain), "HOW": how.value}
-        return arguments | _options(self.shapes.threads)
+        return arguments | _options(self.shapes.threads, is_heavy=True)
 
     def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> Kernel:
         members, tiles = self.shapes.tile_combine
