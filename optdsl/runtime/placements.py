@@ -62,5 +62,6 @@ def _mended(params: list[Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         parts = [shards.local(param.grad) for param in alike]
         flat = torch.cat([part.reshape(-1) for part in parts])
         summed = shards.whole(shards.Sharding(mesh, pending).wrap(flat, tuple(flat.shape)))
-        for param, part, piece in zip(alike, parts, summed.split([part.numel() for part in parts]), strict=True):
+        pieces = summed.split_with_sizes([part.numel() for part in parts])
+        for param, part, piece in zip(alike, parts, pieces, strict=True):
             yield param, shards.Sharding(mesh, param.placements).wrap(piece.view(part.shape), tuple(param.shape))

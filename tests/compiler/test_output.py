@@ -42,7 +42,9 @@ def test_a_package_can_be_moved_and_renamed(tmp_path):
 
 
 def test_stale_files_go_and_the_users_stay(tmp_path):
-    out = build([write(tmp_path, rules("Kept", "Gone", "Annotated") + "@Kept.method\ndef f(p): p = 0")], tmp_path / "out")
+    out = build(
+        [write(tmp_path, rules("Kept", "Gone", "Annotated") + "@Kept.method\ndef f(p): p = 0")], tmp_path / "out"
+    )
     build([write(tmp_path, rules("Nested"))], out / "other_package")
     for name in ("notes.py", "kept/notes.txt", "annotated/notes.py"):
         (out / name).write_text("mine")

@@ -121,9 +121,9 @@ class HostExpressions(EagerExpressions):
             test, if_true, if_false = (text.within(Binding.OR) for text in operands)
             return Text(f"{if_true} if {test} else {if_false}", Binding.CHOICE)
         if statement.op is op.NEGATE:
-            test = self.plan.method[statement.args[0]]
-            if test.op in _OPPOSITE and test.symbol in self._inline:
-                return self.print(replace(test, expr=_OPPOSITE[test.op].node(*test.args, evaluate=False)))
+            denied = self.plan.method[statement.args[0]]
+            if denied.op in _OPPOSITE and denied.symbol in self._inline:
+                return self.print(replace(denied, expr=_OPPOSITE[denied.op].node(*denied.args, evaluate=False)))
             return Text(f"not {operands[0].within(Binding.ATOM)}", Binding.NOT)
         if statement.op in (op.BOTH, op.EITHER):
             word, binding = ("and", Binding.AND) if statement.op is op.BOTH else ("or", Binding.OR)

@@ -53,6 +53,6 @@ class Pack:
     def scatter(self, joined: Tensors, columns: list[int]) -> None:
         sizes = [part.numel() for part in self.parts[0]]
         for column in columns:
-            torch._foreach_copy_(self.parts[column], joined[column].split(sizes))
+            torch._foreach_copy_(self.parts[column], joined[column].split_with_sizes(sizes))
         counts = self.parts[STEP_COLUMN]
         torch._foreach_copy_(counts, counts[:1] * len(counts))

@@ -99,7 +99,7 @@ def _zero_point(code: Code) -> tuple[int, float]:
 
 def _blocks(tensor: Tensor, scales: Tensor) -> Tensor:
     rows = tensor.reshape(*scales.shape[:-1], -1)
-    return pad(rows, (0, scales.shape[-1] * BLOCK - rows.shape[-1])).unflatten(-1, (-1, BLOCK))
+    return pad(rows, (0, scales.shape[-1] * BLOCK - rows.shape[-1])).reshape(*scales.shape, BLOCK)
 
 
 def _unblocked(blocks: Tensor, like: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def _away_from_poles(function: Callable[..., Tensor], *operands: Value, pole_at_
     return torch.where(regular, function(*safe), result.detach())
 
 
-def _unary(on_tensor: Callable[[Tensor], Tensor], on_float: Callable[[float], Any]) -> Callable[[Value], Value]:
+def _unary(on_tensor: Callable[[Tensor], Tensor], on_float: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: on_tensor(x) if isinstance(x, Tensor) else on_float(x)
 
 
@@ -122,7 +122,7 @@ def transpose(x: Tensor) -> Tensor:
 
 @cache
 def _cpu_multiplies_bfloat16() -> bool:
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 

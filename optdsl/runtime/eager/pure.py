@@ -74,8 +74,9 @@ def _results(
         return value.reshape(member.shape)
 
     new: dict[str, Any] = {**state, "step": as_float64(frame.step, torch.device("cpu"))}
+    latest = frame.state | frame.new
     for stored in member.stored[1:]:
-        value = frame.new.get(stored.name, frame.state[stored.name])
+        value = latest[stored.name]
         if stored.domain == "elements":
             new[stored.name] = in_storage(value, stored.format.dtype)
         else:

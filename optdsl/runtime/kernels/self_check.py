@@ -67,8 +67,8 @@ def _columns(work: Work, members: list[Member], generator: torch.Generator) -> C
         # Small weights, so that an update shows even in 16 bits.
         member.param.copy_(0.01 * torch.randn(member.shape, generator=generator, device="cpu"))
         for stored in (*member.stored, state.STEP):
-            entries = {None: member.param, **state.create(member, stored)}
-            columns.setdefault(stored.column, []).append(entries[stored.key])
+            entries = state.create(member, stored)
+            columns.setdefault(stored.column, []).append(entries[stored.key] if stored.key else member.param)
             if stored.extra_key:
                 columns.setdefault(stored.column + 1, []).append(entries[stored.extra_key])
         if gradient := dict(work.formats).get(GRADIENT_COLUMN):

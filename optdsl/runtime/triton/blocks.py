@@ -67,7 +67,7 @@ class Tile(NamedTuple):
     gradient: Any
     scratch: Any
     partials: Any
-    index: Any  # type: ignore[assignment]
+    index: Any
     lead: Any
     first_row: Any  # counted through all of the member's matrices
     stop_row: Any

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -50,7 +50,7 @@ TILER = Tiler(FLAT_BLOCK, _tile_rows)
 class Kernel:
     function: Any
     arguments: dict[str, Any]  # by keyword: constants, and options for the compiler
-    over: str  # a domain, or "members", "tiles" or "columns": what its programs are dealt out by
+    over: Domain | Literal["members", "tiles", "columns"]  # what its programs are dealt out by
     pairs: tuple[int, ...] = field(default=())  # for `combine_tiles`
 
 
