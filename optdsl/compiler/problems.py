@@ -60,7 +60,7 @@ class Problem(Entry):
         "assertions run when the optimizer is made, so they see only hyperparameters and the parameter's shape",
     )
     ASSERTION_FAILS = "this assertion can never hold", "correct it or remove it"
-    NOT_STATE = "`is_new` takes state as it came in", "pass the name of a state argument"
+    NOT_STATE = "`is_new` takes state before any assignment to it", "pass the name of a state argument"
 
     # Shapes
     AXIS = "cannot reduce along {found}", "use dim=-1, dim=-2, or no dim for the whole parameter"

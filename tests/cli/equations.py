@@ -44,6 +44,7 @@ FUNCTIONS = {
     "cols": lambda p: p.shape[-1],
     "finfo_eps": lambda p: torch.finfo(p.dtype).eps,
     "number": _number,
+    "range": range,
     "choose": _choose,
     "And": _lifted(lambda *args: reduce(torch.logical_and, args)),
     "Or": _lifted(lambda *args: reduce(torch.logical_or, args)),

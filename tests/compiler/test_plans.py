@@ -7,6 +7,7 @@ import pytest
 
 from optdsl.build.project import compile_specs
 from optdsl.compiler import host
+from optdsl.codegen.names import Names
 from optdsl.compiler import operations as op
 from optdsl.compiler.levels import CONSTANT
 from optdsl.compiler.plan import Memory, Role
@@ -63,16 +64,15 @@ def test_flags_and_conditions_that_create_state_pick_a_variant_and_others_do_not
     text = """
         @rule
         def R(p, g, m, *, lr=0.1, momentum=0.0, flag=False, mode="a", clip=None):
-            has_momentum, is_a, is_absent, is_flat, is_fast = momentum != 0, mode == "a", clip is None, p.ndim < 2, lr > 1
+            has_momentum, is_a, is_absent = momentum != 0, mode == "a", clip is None
+            is_flat, is_fast = p.ndim < 2, lr > 1
             if has_momentum:
                 m = g = m + g
             for condition in (is_a, is_absent, is_flat, is_fast):
                 p = p - g if condition else p * g
     """
-    plan = plan_of(tmp_path, text)
-    flags = [plan.method[flag] for flag in plan.variants.flags]
-    found = [flag.name or flag.detail.hyperparameter for flag in flags]
-    assert found == ["has_momentum", "mode", "clip", "is_flat"]
+    flags = Names(plan_of(tmp_path, text)).flags
+    assert list(flags.values()) == ["momentum_is_0", "mode_is_a", "clip_is_none", "is_flat"]
 
 
 def test_floating_point_is_not_simplified_and_equal_values_are_computed_once(tmp_path):

@@ -114,9 +114,7 @@ def test_gradients_stay_finite_at_zeros(rule, zeros):
 
 
 @RULES
-def test_differentiating_does_not_change_the_result(rule, request):
-    if rule.__name__ in ROUNDING_INSIDE:
-        request.applymarker(pytest.mark.xfail(reason="under autograd, dividing by a norm widens bf16 to float64"))
+def test_differentiating_does_not_change_the_result(rule):
     inputs = [torch.tensor(0.05), *random([(3, 2), (3, 3, 2)], 0, torch.float32)]
     expected = unrolled(rule.functional(), *inputs)
     assert_equal(unrolled(rule.functional(), *(each.requires_grad_() for each in inputs)), expected)

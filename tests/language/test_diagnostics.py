@@ -63,7 +63,7 @@ FAULTS = [
     ("index", body("p = »(p, g)[2]"), "no item 2"),
     ("assertion-level", body("»assert norm(g) > 0"), "a value per parameter"),
     ("assertion-fails", body("»assert 1 > 2"), "never hold"),
-    ("not-state", body("m += g\np = »is_new(m)", ", m"), "as it came in"),
+    ("not-state", body("m += g\np = »is_new(m)", ", m"), "before any assignment"),
     ("axis", body("p = »sum(g, dim=0)"), "dim=-1, dim=-2"),
     ("shapes", body("p = »g @ g"), "(rows, cols) and (rows, cols)"),
     ("store-shape", body("»r = g", ", r: Rows"), "holds a value per row, but is given a value per element"),

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -46,11 +47,11 @@ if __name__ == "__main__":
 def test_an_optimizer_goes_on_in_a_spawned_process(tmp_path):
     (tmp_path / "mine.py").write_text(spec("total_g = total_g + g\np = p - lr * total_g", "p, g, total_g, *, lr=0.1"))
     (tmp_path / "train.py").write_text(SCRIPT)
-    (scratch := tmp_path / "scratch").mkdir()
-    environment = os.environ | {"TMPDIR": str(scratch)}
-    result = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.stdout == "[-0.5, -0.25]\n([-1.5, -0.5], {'c'})\n", result.stderr
-    assert not list(scratch.glob("optdsl-*"))
+    with tempfile.TemporaryDirectory() as scratch:  # `tmp_path` is too long for multiprocessing's socket
+        command, environment = [sys.executable, "train.py"], os.environ | {"TMPDIR": scratch}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.stdout == "[-0.5, -0.25]\n([-1.5, -0.5], {'c'})\n", result.stderr
+        assert not [name for name in os.listdir(scratch) if name.startswith("optdsl-")]
 
 
 def test_without_source_the_error_says_what_to_do():

@@ -58,7 +58,11 @@ def test_every_rule_and_method(name, device):
         assert_close(result(ours), result(theirs), 2e-5)
         assert_close(movement(ours), movement(theirs), 1e-3)
     else:
-        assert_same_bits(result(ours), result(theirs))
+        ours, theirs = result(ours), result(theirs)
+        # Scalar state keeps all of float64, whose last bit after a power depends on the library.
+        scalars = [key for key, value in theirs.items() if value.dtype is torch.float64 and not key.startswith("step")]
+        assert_close(*({key: found.pop(key) for key in scalars} for found in (ours, theirs)), 1e-15)
+        assert_same_bits(ours, theirs)
 
 
 @on_each_device

@@ -29,8 +29,10 @@ def _away_from_poles(function: Callable[..., Tensor], *operands: Value, pole_at_
     if not result.requires_grad:
         return result
     regular = result.isfinite() & (operands[0] != 0) if pole_at_zero else result.isfinite()
-    safe = (torch.where(regular, v, 1.0) if isinstance(v, Tensor) else v for v in operands)
-    return torch.where(regular, function(*safe), result.detach())
+    # Once spread, a float64 scalar would widen the result.
+    arithmetic = torch.promote_types(result.dtype, torch.float32)
+    safe = (torch.where(regular, v.to(arithmetic), 1.0) if isinstance(v, Tensor) else v for v in operands)
+    return torch.where(regular, function(*safe).to(result.dtype), result.detach())
 
 
 def _unary(on_tensor: Callable[[Tensor], Tensor], on_float: Callable[[Value], Value]) -> Callable[[Value], Value]:

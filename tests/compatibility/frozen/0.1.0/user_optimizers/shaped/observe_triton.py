@@ -5,7 +5,7 @@
 #
 # The runtime passes the constants: an IF_ for each flag of the variant, and a FORMAT_ for each column of pointers.
 # ruff: noqa: N803
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
