@@ -1,6 +1,7 @@
 """What the step asks of a back end, for one bucket of parameters."""
 
 from abc import ABC, abstractmethod
+from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -34,7 +35,7 @@ class Inputs:
     """What changes from step to step."""
 
     columns: Columns
-    gradient_pointers: list[int]
+    gradient_pointers: "array[int]"
     values: Values
     skip: torch.Tensor | None = None  # GradScaler's `found_inf`, for a runner that obeys it without waiting
     gradient_factor: torch.Tensor | float = 1.0

@@ -83,11 +83,12 @@ class Schedule:
         return all(bucket.runner.obeys_skip for bucket in self.buckets) and not self._is_coupled
 
     def _bucket(self, assignment: Assignment) -> Bucket:
-        watch = Watch(assignment.members, self._method.takes_gradient, allows_rest=not self.has_shards)
+        has_kernel = assignment.make_runner is not EagerRunner
+        watch = Watch(assignment.members, self._method.takes_gradient, not self.has_shards, has_kernel)
         names = self._method.stored(assignment.work.variant)
         columns = [stored.column for stored in assignment.members[0].stored if stored.name in names]
         # torch counts an eager write by itself, but one to a shard is not one to its DTensor.
-        is_counted = assignment.make_runner is EagerRunner and assignment.members[0].sharding is None
+        is_counted = not has_kernel and assignment.members[0].sharding is None
         return Bucket(assignment, watch, [] if is_counted else columns)
 
     @property

@@ -1,7 +1,7 @@
 """Notices, before every launch, that a bucket's tensors are no longer what its tables describe."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from array import array
+from collections.abc import Mapping
 from itertools import compress, repeat
 from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optdsl.runtime import layouts, shards
+from optdsl.runtime.c.snapshot import Snapshot
 from optdsl.runtime.members import Member
 from optdsl.runtime.runner import GRADIENT_COLUMN, STEP_COLUMN, Columns
 
@@ -17,6 +18,7 @@ States = Mapping[torch.Tensor, dict[str, Any]]
 # Mapping unbound methods over lists keeps the loop over tensors in C.
 _gradient = attrgetter("grad")
 _data_ptr = torch.Tensor.data_ptr
+_is_neg = torch.Tensor.is_neg
 _offset = torch.Tensor.storage_offset
 # A freed storage's address is null, so a view into it has its offset for an address.
 _SUSPICIOUSLY_LOW = 1 << 40
@@ -26,43 +28,29 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
-def _cannot_confirm(*tensors: torch.Tensor) -> bool:
-    return False
-
-
-def _quick_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Dynamo's guards compare all of `_layout` in C++. They are private, so they may only ever confirm."""
-    with suppress(Exception):
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return check
-    return _cannot_confirm
-
-
 class _Layouts:
     """How some tensors lay, to compare their successors with."""
 
-    def __init__(self, expected: list[tuple[Any, ...]], has_addresses: bool) -> None:
+    def __init__(self, expected: list[tuple[Any, ...]], has_addresses: bool, is_quick: bool) -> None:
         self.expected = expected
         self._has_addresses = has_addresses
-        self._confirm: Callable[..., bool] = _cannot_confirm
+        self._is_quick = is_quick
+        self._snapshot: Snapshot | None = None
 
-    @classmethod
-    def of(cls, tensors: list[torch.Tensor], has_addresses: bool) -> "_Layouts":
-        return cls(list(map(_layout, tensors)), has_addresses)._guarding(tensors)
-
-    def _guarding(self, tensors: list[torch.Tensor]) -> "_Layouts":
-        if self._has_addresses and tensors:
-            self._confirm = _quick_check(tensors)
-        return self
-
-    def match(self, tensors: list[torch.Tensor]) -> bool:
-        if self._confirm(*tensors):
-            return True
+    def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
+        """None if the tensors do not match."""
+        if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
+            return found
         if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
-            return False
-        self._guarding(tensors)  # the guards also mind `requires_grad`, autocast and inference mode
-        return True
+            return None
+        return self.accept(tensors)
+
+    def accept(self, tensors: list[torch.Tensor]) -> "array[int]":
+        """For tensors that are known to match."""
+        found = array("q", map(_data_ptr, tensors) if self._has_addresses else ())
+        if self._is_quick:
+            self._snapshot = Snapshot.take(tensors, found)
+        return found
 
 
 class Seen(NamedTuple):
@@ -70,19 +58,20 @@ class Seen(NamedTuple):
 
     whole: Columns
     columns: Columns  # their local parts
-    gradient_pointers: list[int]
+    gradient_pointers: "array[int]"
     present: list[bool] | None  # which members those are, if not all
 
 
 class Watch:
-    """Holds no state but the counts, and no gradient, so whoever drops or offloads one really frees it."""
+    """Holds no state and no gradient, so whoever drops or offloads one really frees it."""
 
-    def __init__(self, members: list[Member], takes_gradient: bool, allows_rest: bool) -> None:
+    def __init__(self, members: list[Member], takes_gradient: bool, allows_rest: bool, has_kernel: bool) -> None:
         """To rest is to have no gradient in a step, as an expert or a dropped layer may."""
         self._members = members
         self._params = [member.param for member in members]
         self._takes_gradient = takes_gradient
         self._allows_rest = allows_rest
+        self._has_kernel = has_kernel
         self._is_sharded = members[0].sharding is not None
         keys = {STEP_COLUMN: "step"}
         for stored in members[0].stored:
@@ -98,19 +87,20 @@ class Watch:
             self._remember(self._gather(states)[1], gradients)
         try:
             whole, columns = self._gather(states)
-            if not self._is_unchanged(columns):
+            if self._held.addresses(_joined(columns)) != self._pointers:
                 return None
             if not self._takes_gradient:
-                return Seen(whole, columns, [], None)
+                return Seen(whole, columns, array("q"), None)
             present = None
-            if not self._all_gradients.match(gradients):
+            if (pointers := self._all_gradients.addresses(gradients)) is None:
                 present = list(map(is_not, gradients, repeat(None)))
                 gradients = list(compress(gradients, present))
-                if not self._allows_rest or all(present) or not self._some_gradients(present).match(gradients):
+                if not self._allows_rest or all(present):
+                    return None
+                if (pointers := self._some_gradients(present).addresses(gradients)) is None:
                     return None
                 whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
-            pointers = list(map(_data_ptr, gradients)) if self._has_addresses else []
-            if _any_freed(gradients, pointers):
+            if _any_freed(gradients, pointers) or (self._is_quick and any(map(_is_neg, gradients))):
                 return None
             return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
         except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
@@ -135,39 +125,34 @@ class Watch:
 
     def _remember(self, columns: Columns, gradients: list[Any]) -> None:
         gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
-        self._has_addresses = all(map(layouts.has_address, _joined(columns) + gradients))
-        # While a count's eight bytes are held, its address is all that needs checking.
-        self._counts = [count.untyped_storage() for count in columns[STEP_COLUMN] if self._has_addresses]
-        self._pointers = self._addresses(columns)
-        self._held = _Layouts.of(self._laid_out(columns), self._has_addresses)
-        self._all_gradients = _Layouts.of(gradients, self._has_addresses)
+        held = _joined(columns)
+        self._has_addresses = all(map(layouts.has_address, held + gradients))
+        # Eager needs no compiler. A complex tensor can be conjugated where it lies, which a snapshot would miss.
+        self._is_quick = self._has_addresses and self._has_kernel and not self._params[0].is_complex()
+        self._held = self._layouts(list(map(_layout, held)))
+        self._pointers = self._held.accept(held)
+        self._all_gradients = self._layouts(list(map(_layout, gradients)))
+        self._all_gradients.accept(gradients)
         self._has_looked = True
 
-    def _addresses(self, columns: Columns) -> list[int]:
-        return list(map(_data_ptr, _joined(columns))) if self._has_addresses else []
-
-    def _laid_out(self, columns: Columns) -> list[torch.Tensor]:
-        return _joined(columns, STEP_COLUMN if self._has_addresses else None)
-
-    def _is_unchanged(self, columns: Columns) -> bool:
-        return self._addresses(columns) == self._pointers and self._held.match(self._laid_out(columns))
+    def _layouts(self, expected: list[tuple[Any, ...]]) -> _Layouts:
+        return _Layouts(expected, self._has_addresses, self._is_quick)
 
     def _some_gradients(self, present: list[bool]) -> _Layouts:
         if present != self._present:
             expected = list(compress(self._all_gradients.expected, present))
-            self._present, self._present_gradients = present, _Layouts(expected, self._has_addresses)
+            self._present, self._present_gradients = present, self._layouts(expected)
         return self._present_gradients
 
 
-def _joined(columns: Columns, without: int | None = None) -> list[torch.Tensor]:
+def _joined(columns: Columns) -> list[torch.Tensor]:
     tensors: list[torch.Tensor] = []
-    for column, items in columns.items():
-        if column != without:
-            tensors += items
+    for items in columns.values():
+        tensors += items
     return tensors
 
 
-def _any_freed(gradients: list[torch.Tensor], pointers: list[int]) -> bool:
+def _any_freed(gradients: list[torch.Tensor], pointers: "array[int]") -> bool:
     if not pointers or min(pointers) >= _SUSPICIOUSLY_LOW or (0 not in pointers and not any(map(_offset, gradients))):
         return False
     places = zip(gradients, pointers, strict=True)

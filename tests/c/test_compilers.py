@@ -60,7 +60,7 @@ def test_every_sweep_over_elements_is_vectorised(name, tmp_path, monkeypatch):
         builds.append((source, defines))
         raise launcher.UnavailableError("only its source is wanted")
 
-    monkeypatch.setattr(launcher, "_build", record)
+    monkeypatch.setattr(launcher, "compiled", record)
     param = torch.ones(4, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="only its source is wanted"):
         getattr(optdsl_generated, name)([param], lr=0.01, backend="c").explain()

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from optdsl.build.project import compile_specs
-from optdsl.compiler import host
 from optdsl.codegen.names import Names
+from optdsl.compiler import host
 from optdsl.compiler import operations as op
 from optdsl.compiler.levels import CONSTANT
 from optdsl.compiler.plan import Memory, Role

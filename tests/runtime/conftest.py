@@ -1,6 +1,6 @@
 import pytest
 
-from optdsl.runtime.c import launcher, toolchain
+from optdsl.runtime.c import library, toolchain
 
 
 @pytest.fixture
@@ -8,7 +8,7 @@ def restart():
     """Forgets the kernels that this process has loaded, now and whenever it is called."""
 
     def forget():
-        launcher._build.cache_clear()
+        library.compiled.cache_clear()
         toolchain.cpu_identity.cache_clear()
 
     forget()

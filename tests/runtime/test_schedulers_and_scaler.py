@@ -33,7 +33,7 @@ def test_a_scheduler_steers_ours_as_it_does_torchs_and_loads_no_other_kernel(nam
         scheduler, seen = make(optimizer), set()
         for _ in range(8):
             optimizer.step()
-            seen.add(launcher._build.cache_info().misses)
+            seen.add(launcher.compiled.cache_info().misses)
             scheduler.step(*[1.0] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
         assert len(seen) == 1 and getattr(optimizer, "backends_used", {"c"}) == {"c"}
         return params

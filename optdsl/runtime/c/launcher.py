@@ -1,20 +1,17 @@
 """Loads the C kernel for a bucket, and calls it."""
 
 import ctypes
-import hashlib
 import os
 from array import array
 from dataclasses import dataclass
-from functools import cache
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from optdsl.runtime import storage
 from optdsl.runtime.c import toolchain
-from optdsl.runtime.c.cache import load_library
+from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.description import DOMAINS
 from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
 from optdsl.runtime.kernels.tables import Tiler
@@ -55,10 +52,6 @@ class _Launch(ctypes.Structure):
     )
 
 
-def _address(values: "array[Any]") -> int:
-    return values.buffer_info()[0]
-
-
 class CRunner(KernelRunner):
     backend = "c"
 
@@ -75,10 +68,10 @@ class CRunner(KernelRunner):
             slot_count=tables.slot_count,
             partials_width=tables.partials_width,
             parallel=toolchain.parallel_entry(),
-            geometry=_address(tables.geometry),
-            slots=_address(tables.slots),
-            partials=_address(self._partials),
-            owners=tuple(_address(tables.owners[domain]) for domain in DOMAINS),
+            geometry=address(tables.geometry),
+            slots=address(tables.slots),
+            partials=address(self._partials),
+            owners=tuple(address(tables.owners[domain]) for domain in DOMAINS),
             blocks=tuple(blocks),
             elements=tuple(tables.elements[domain] for domain in DOMAINS),
         )
@@ -86,7 +79,7 @@ class CRunner(KernelRunner):
     def _arguments(self) -> Any:
         launch = self._launch
         launch.threads = 1 if _is_forked else torch.get_num_threads()
-        launch.pointers = _address(self.pointers)
+        launch.pointers = address(self.pointers)
         launch.scratch = None if self.scratch is None else self.scratch.data_ptr()
         return ctypes.byref(launch)
 
@@ -95,7 +88,7 @@ class CRunner(KernelRunner):
 
     def run_stages(self, first: int, stop: int) -> None:
         numbers = array("d", self.numbers())
-        self._launch.numbers = _address(numbers)
+        self._launch.numbers = address(numbers)
         self._library.od_run(self._arguments(), first, stop)
 
 
@@ -122,20 +115,4 @@ def load(work: Work) -> _Kernel:
     for column in range(0, 4 + 2 * len(work.rule.own_states), 2):
         macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
     defines = tuple(f"-D{name}={value}" for name, value in macros.items())
-    return _build(source, defines, toolchain.find_compiler())
-
-
-@cache
-def _headers() -> str:
-    return "".join(path.read_text(encoding="utf-8") for path in sorted(toolchain.INCLUDE.glob("*.h")))
-
-
-@cache
-def _build(source: str, defines: tuple[str, ...], compiler: toolchain.Compiler) -> _Kernel:
-    def compile_to(output: Path) -> None:
-        file = output.with_suffix(".c")
-        file.write_text(source, encoding="utf-8")
-        compiler.compile(file, list(defines), output)
-
-    key = hashlib.sha256(repr((source, _headers(), defines, compiler.identity)).encode()).hexdigest()
-    return _Kernel(load_library(f"{key[:32]}.so", compile_to))
+    return _Kernel(compiled(source, defines, toolchain.find_compiler()))

@@ -48,9 +48,7 @@ class KernelRunner(Runner):
         # The optimizer keeps the rest alive, and letting go is cheapest while the objects are in the CPU's caches.
         inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
         if inputs.gradient_pointers:
-            self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = array(
-                "q", inputs.gradient_pointers
-            )
+            self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = inputs.gradient_pointers
         if self.tables.scratch_size:
             self.scratch = torch.empty(self.tables.scratch_size, dtype=self.dtype, device=self.work.device)
 

@@ -1,6 +1,7 @@
 """Runs a new kernel and the eager function side by side on small tensors, before it touches anyone's weights."""
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -78,7 +79,7 @@ def _columns(work: Work, members: list[Member], generator: torch.Generator) -> C
 
 def _run(runner: Runner, columns: Columns, values: Values) -> float:
     """Returns the sum of the gradients' squares."""
-    pointers = [gradient.data_ptr() for gradient in columns.get(GRADIENT_COLUMN, ())]
+    pointers = array("q", map(torch.Tensor.data_ptr, columns.get(GRADIENT_COLUMN, ())))
     totals = {total.key: _TOTAL for total in runner.work.method.totals}
     runner.start(Inputs(columns, pointers, values | totals, gradient_factor=0.5))
     squares = 0.0

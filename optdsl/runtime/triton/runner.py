@@ -53,7 +53,7 @@ class TritonRunner(KernelRunner):
         if not self._is_resident:
             self._send_fixed_tables()
             self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
-        self._gradients = self._gradient_table.holding(array("q", inputs.gradient_pointers or [0] * len(self.members)))
+        self._gradients = self._gradient_table.holding(inputs.gradient_pointers or array("q", [0]) * len(self.members))
         self._numbers, self._numbers_sent = self.slots, []  # measuring gradients reads no number
 
     def finish(self) -> None:
