@@ -93,17 +93,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real product_2 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_var_at = od_open(od_exp_avg_var_tensor, span, 1);
-            real *const od_max_exp_avg_var_at = od_open(od_max_exp_avg_var_tensor, span, IF_AMSGRAD);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_var_tensor, span, 1);
+            od_open(od_max_exp_avg_var_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_var = od_exp_avg_var_at[i];
-                const real max_exp_avg_var = IF_AMSGRAD ? od_max_exp_avg_var_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_var = od_get(od_exp_avg_var_tensor, span, i);
+                const real max_exp_avg_var = IF_AMSGRAD ? od_get(od_max_exp_avg_var_tensor, span, i) : 0;
                 const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real p_1 = IF_WEIGHT_DECOUPLE ? p * difference : p;
                 const real g_1 = IF_WEIGHT_DECOUPLE ? g : g_2;
@@ -119,10 +119,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real p_3 = p_1 - product_2 * update / (od_sqrt(new_exp_avg_var) + eps);
                 const real p_2 = IF_DEGENERATED_TO_SGD ? p_1 - lr_times_update : p_1;
                 const real new_p = IF_RECTIFY ? od_where(rectifier_above_0, p_3, p_2) : p_4;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_var_at[i] = new_exp_avg_var;
-                if (IF_AMSGRAD) od_max_exp_avg_var_at[i] = max_exp_avg_var_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_var_tensor, span, i, new_exp_avg_var);
+                if (IF_AMSGRAD) od_put(od_max_exp_avg_var_tensor, span, i, max_exp_avg_var_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -48,23 +48,23 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_rho = member.slots[2];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_square_avg_at = od_open(od_square_avg_tensor, span, 1);
-            real *const od_acc_delta_at = od_open(od_acc_delta_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_square_avg_tensor, span, 1);
+            od_open(od_acc_delta_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real square_avg = od_square_avg_at[i];
-                const real acc_delta = od_acc_delta_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real square_avg = od_get(od_square_avg_tensor, span, i);
+                const real acc_delta = od_get(od_acc_delta_tensor, span, i);
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1);
                 const real delta = od_sqrt((acc_delta + eps) / (new_square_avg + eps)) * g_1;
                 const real new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta);
                 const real new_p = p - lr * delta;
-                od_parameter_at[i] = new_p;
-                od_square_avg_at[i] = new_square_avg;
-                od_acc_delta_at[i] = new_acc_delta;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_square_avg_tensor, span, i, new_square_avg);
+                od_put(od_acc_delta_tensor, span, i, new_acc_delta);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_square_avg_tensor, span);

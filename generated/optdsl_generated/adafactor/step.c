@@ -45,11 +45,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, IF_NDIM_AT_LEAST_2);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, IF_NDIM_AT_LEAST_2);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = IF_NDIM_AT_LEAST_2 ? od_gradient_at[i] * od_gradient_factor : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = IF_NDIM_AT_LEAST_2 ? od_get(od_gradient_tensor, span, i) * od_gradient_factor : 0;
                 const real g_squared = g * g;
                 if (IF_NDIM_AT_LEAST_2) od_terms_0[i] = g_squared;
                 if (IF_NDIM_AT_LEAST_2) od_terms_1[i] = g_squared;
@@ -88,10 +88,10 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
+            od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real row_var = od_row_var_at[i];
+                const real row_var = od_get(od_row_var_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
                 od_terms_0[i] = row_var_1;
@@ -142,11 +142,11 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real maximum_1 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
+            od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real row_var = od_row_var_at[i];
+                const real row_var = od_get(od_row_var_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
                 od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum_1);
@@ -163,11 +163,11 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
     const real rows = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_col_var_at = od_open(od_col_var_tensor, span, 1);
+            od_open(od_col_var_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real col_var = od_col_var_at[i];
+                const real col_var = od_get(od_col_var_tensor, span, i);
                 const real sum_g_squared_1 = od_in_1[i];
                 const real col_var_1 = od_lerp(col_var, sum_g_squared_1 / rows, share);
                 od_out_4[i] = REAL(1.0) / od_sqrt(col_var_1);
@@ -189,12 +189,12 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_variance_at = od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real variance = !IF_NDIM_AT_LEAST_2 ? od_variance_at[i] : 0;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real variance = !IF_NDIM_AT_LEAST_2 ? od_get(od_variance_tensor, span, i) : 0;
                 const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
                 const real variance_1 = od_lerp(variance, g * g, share);
                 const real scale = IF_NDIM_AT_LEAST_2 ? rsqrt * rsqrt_cols : REAL(1.0) / od_sqrt(variance_1);
@@ -264,15 +264,15 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real maximum_1 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_row_var_at = od_open(od_row_var_tensor, span, 1);
+            od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real row_var = od_row_var_at[i];
+                const real row_var = od_get(od_row_var_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real row_var_1 = od_lerp(row_var, sum_g_squared / cols, share);
                 od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / maximum_1);
-                od_row_var_at[i] = row_var_1;
+                od_put(od_row_var_tensor, span, i, row_var_1);
             }
             od_close(od_row_var_tensor, span);
         }
@@ -287,15 +287,15 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
     const real rows = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_col_var_at = od_open(od_col_var_tensor, span, 1);
+            od_open(od_col_var_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real col_var = od_col_var_at[i];
+                const real col_var = od_get(od_col_var_tensor, span, i);
                 const real sum_g_squared_1 = od_in_1[i];
                 const real col_var_1 = od_lerp(col_var, sum_g_squared_1 / rows, share);
                 od_out_4[i] = REAL(1.0) / od_sqrt(col_var_1);
-                od_col_var_at[i] = col_var_1;
+                od_put(od_col_var_tensor, span, i, col_var_1);
             }
             od_close(od_col_var_tensor, span);
         }
@@ -317,20 +317,20 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_variance_at = od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_variance_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real variance = !IF_NDIM_AT_LEAST_2 ? od_variance_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real variance = !IF_NDIM_AT_LEAST_2 ? od_get(od_variance_tensor, span, i) : 0;
                 const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
                 const real variance_1 = od_lerp(variance, g * g, share);
                 const real scale = IF_NDIM_AT_LEAST_2 ? rsqrt * rsqrt_cols : REAL(1.0) / od_sqrt(variance_1);
                 const real new_p = p * difference - rate * (g * od_minimum(scale, quotient) * inverse_maximum);
-                od_parameter_at[i] = new_p;
-                if (!IF_NDIM_AT_LEAST_2) od_variance_at[i] = variance_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                if (!IF_NDIM_AT_LEAST_2) od_put(od_variance_tensor, span, i, variance_1);
             }
             od_close(od_parameter_tensor, span);
             if (!IF_NDIM_AT_LEAST_2) od_close(od_variance_tensor, span);

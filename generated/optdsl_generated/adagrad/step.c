@@ -48,18 +48,18 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_sum_at = od_open(od_sum_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_sum_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real sum = od_sum_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real sum = od_get(od_sum_tensor, span, i);
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_sum = od_where(sum_is_new, initial_accumulator_value, sum) + g_1 * g_1;
                 const real new_p = p - quotient * g_1 / (od_sqrt(new_sum) + eps);
-                od_parameter_at[i] = new_p;
-                od_sum_at[i] = new_sum;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_sum_tensor, span, i, new_sum);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_sum_tensor, span);

@@ -54,22 +54,22 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_inf_at = od_open(od_exp_inf_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_inf_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_inf = od_exp_inf_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_inf = od_get(od_exp_inf_tensor, span, i);
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g_1;
                 const real new_exp_inf = od_maximum(beta2 * exp_inf, od_abs(g_1) + eps);
                 const real new_p = p - lr * (new_exp_avg * quotient) / new_exp_inf;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_inf_at[i] = new_exp_inf;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_inf_tensor, span, i, new_exp_inf);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

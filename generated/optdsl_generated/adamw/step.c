@@ -64,26 +64,26 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient_1 = member.slots[5];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
-            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real max_exp_avg_sq = IF_AMSGRAD ? od_max_exp_avg_sq_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
+                const real max_exp_avg_sq = IF_AMSGRAD ? od_get(od_max_exp_avg_sq_tensor, span, i) : 0;
                 const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
                 const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, new_exp_avg_sq);
                 const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : new_exp_avg_sq) * quotient) + eps;
                 const real new_p = p * difference - lr * (new_exp_avg * quotient_1) / denominator;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
-                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
+                if (IF_AMSGRAD) od_put(od_max_exp_avg_sq_tensor, span, i, max_exp_avg_sq_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -81,15 +81,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real difference = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_z_at = od_open(od_z_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_z_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real z = od_z_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real z = od_get(od_z_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
                 const real g_over_sqrt_plus_eps = g / (od_sqrt(new_exp_avg_sq * quotient) + eps);
                 const real added = g_over_sqrt_plus_eps + weight_decay * p;
@@ -98,9 +98,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real rate_times_update = rate * update;
                 const real new_p = od_lerp(p, choice, share) - difference * rate_times_update;
                 const real new_z = choice - rate_times_update;
-                od_parameter_at[i] = new_p;
-                od_z_at[i] = new_z;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_z_tensor, span, i, new_z);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_z_tensor, span);

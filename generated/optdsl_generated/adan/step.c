@@ -79,19 +79,19 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient_3 = member.slots[9];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
-            real *const od_exp_avg_diff_at = od_open(od_exp_avg_diff_tensor, span, 1);
-            real *const od_neg_pre_grad_at = od_open(od_neg_pre_grad_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_exp_avg_diff_tensor, span, 1);
+            od_open(od_neg_pre_grad_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real exp_avg_diff = od_exp_avg_diff_at[i];
-                const real neg_pre_grad = od_neg_pre_grad_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
+                const real exp_avg_diff = od_get(od_exp_avg_diff_tensor, span, i);
+                const real neg_pre_grad = od_get(od_neg_pre_grad_tensor, span, i);
                 const real change = od_where(neg_pre_grad_is_new, REAL(0.0), g + neg_pre_grad);
                 const real new_neg_pre_grad = od_neg(g);
                 const real ahead = g + beta2 * change;
@@ -101,11 +101,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real momentum = new_exp_avg * quotient + beta2 * (new_exp_avg_diff * quotient_1);
                 const real update = lr * momentum / (od_sqrt(new_exp_avg_sq * quotient_2) + eps);
                 const real new_p = IF_NO_PROX ? p * difference - update : (p - update) * quotient_3;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
-                od_exp_avg_diff_at[i] = new_exp_avg_diff;
-                od_neg_pre_grad_at[i] = new_neg_pre_grad;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
+                od_put(od_exp_avg_diff_tensor, span, i, new_exp_avg_diff);
+                od_put(od_neg_pre_grad_tensor, span, i, new_neg_pre_grad);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -88,17 +88,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient_1 = member.slots[8];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_fast_at = od_open(od_exp_avg_fast_tensor, span, !IF_BETA1_IS_0);
-            real *const od_exp_avg_slow_at = od_open(od_exp_avg_slow_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_fast_tensor, span, !IF_BETA1_IS_0);
+            od_open(od_exp_avg_slow_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg_fast = !IF_BETA1_IS_0 ? od_exp_avg_fast_at[i] : 0;
-                const real exp_avg_slow = od_exp_avg_slow_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg_fast = !IF_BETA1_IS_0 ? od_get(od_exp_avg_fast_tensor, span, i) : 0;
+                const real exp_avg_slow = od_get(od_exp_avg_slow_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real new_exp_avg_fast = beta1 * exp_avg_fast + one_minus_beta1 * g;
                 const real new_exp_avg_slow = choice * exp_avg_slow + difference * g;
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
@@ -106,10 +106,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real momentum = choice_1 + slow_weight * new_exp_avg_slow;
                 const real quotient_2 = lr * momentum / (od_sqrt(new_exp_avg_sq * quotient_1) + eps);
                 const real new_p = p * difference_1 - quotient_2;
-                od_parameter_at[i] = new_p;
-                if (!IF_BETA1_IS_0) od_exp_avg_fast_at[i] = new_exp_avg_fast;
-                od_exp_avg_slow_at[i] = new_exp_avg_slow;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_put(od_parameter_tensor, span, i, new_p);
+                if (!IF_BETA1_IS_0) od_put(od_exp_avg_fast_tensor, span, i, new_exp_avg_fast);
+                od_put(od_exp_avg_slow_tensor, span, i, new_exp_avg_slow);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
             od_close(od_parameter_tensor, span);
             if (!IF_BETA1_IS_0) od_close(od_exp_avg_fast_tensor, span);

@@ -67,18 +67,18 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const int mu_is_one = member.slots[5] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_ax_at = od_open(od_ax_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_ax_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real ax = od_ax_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real ax = od_get(od_ax_tensor, span, i);
                 const real eta_times_add_decay_g = eta_1 * od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_p = p * one_minus_eta_times_lambd - eta_times_add_decay_g;
                 const real new_ax = od_where(mu_is_one, new_p, od_lerp(ax, new_p, mu_1));
-                od_parameter_at[i] = new_p;
-                od_ax_at[i] = new_ax;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_ax_tensor, span, i, new_ax);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_ax_tensor, span);

@@ -62,11 +62,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_exp_avg_sq_at[i] : 0;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
                 const real g_squared = g * g;
                 const real exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1);
                 const real g_times_rsqrt_exp_avg_sq = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1));
@@ -107,10 +107,10 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
                 od_terms_0[i] = exp_avg_sq_row_1;
@@ -155,11 +155,11 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real maximum_2 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
                 od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
@@ -178,11 +178,11 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
     const real rows = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
+            od_open(od_exp_avg_sq_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
+                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
                 const real sum_g_squared_1 = od_in_1[i];
                 const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
@@ -201,10 +201,10 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real rsqrt = od_scratch(member, 3)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real rsqrt_cols = od_in_4[i];
                 const real product_1 = g * (rsqrt * rsqrt_cols);
                 od_terms_0[i] = product_1 * product_1;
@@ -259,11 +259,11 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real maximum_2 = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
                 od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
@@ -282,11 +282,11 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
     const real rows = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
+            od_open(od_exp_avg_sq_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
+                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
                 const real sum_g_squared_1 = od_in_1[i];
                 const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
@@ -310,12 +310,12 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
         const real rsqrt = od_scratch(member, 3)[row];
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
                 const real rsqrt_cols = od_in_4[i];
                 const real update = g * (rsqrt * rsqrt_cols) * inverse_maximum;
                 const real exp_avg_1 = beta1 * exp_avg + one_minus_beta1 * update;
@@ -354,10 +354,10 @@ static void od_sweep_4_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row_tensor, span, 1);
+            od_open(od_exp_avg_res_row_tensor, span, 1);
             const real *const od_in_6 = od_scratch(member, 6) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_res_row = od_exp_avg_res_row_at[i];
+                const real exp_avg_res_row = od_get(od_exp_avg_res_row_tensor, span, i);
                 const real sum_residual_squared = od_in_6[i];
                 const real product_2 = one_minus_beta3 * (sum_residual_squared / cols + eps2);
                 const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2;
@@ -427,15 +427,15 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
         const real maximum_2 = od_scratch(member, 5)[row];
         const real maximum_3 = od_scratch(member, 11)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_row_at = od_open(od_exp_avg_sq_row_tensor, span, 1);
-            real *const od_exp_avg_res_row_at = od_open(od_exp_avg_res_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_res_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             const real *const od_in_6 = od_scratch(member, 6) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             real *const od_out_9 = od_scratch(member, 9) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_row = od_exp_avg_sq_row_at[i];
-                const real exp_avg_res_row = od_exp_avg_res_row_at[i];
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
+                const real exp_avg_res_row = od_get(od_exp_avg_res_row_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real sum_residual_squared = od_in_6[i];
                 const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (sum_g_squared / cols + eps1);
@@ -443,8 +443,8 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
                 const real exp_avg_res_row_1 = beta3 * exp_avg_res_row + product_2;
                 od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / maximum_2);
                 od_out_9[i] = REAL(1.0) / od_sqrt(exp_avg_res_row_1 / maximum_3);
-                od_exp_avg_sq_row_at[i] = exp_avg_sq_row_1;
-                od_exp_avg_res_row_at[i] = exp_avg_res_row_1;
+                od_put(od_exp_avg_sq_row_tensor, span, i, exp_avg_sq_row_1);
+                od_put(od_exp_avg_res_row_tensor, span, i, exp_avg_res_row_1);
             }
             od_close(od_exp_avg_sq_row_tensor, span);
             od_close(od_exp_avg_res_row_tensor, span);
@@ -466,15 +466,15 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
     const real one_minus_beta3 = member.slots[10];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_exp_avg_sq_col_at = od_open(od_exp_avg_sq_col_tensor, span, 1);
-            real *const od_exp_avg_res_col_at = od_open(od_exp_avg_res_col_tensor, span, 1);
+            od_open(od_exp_avg_sq_col_tensor, span, 1);
+            od_open(od_exp_avg_res_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             const real *const od_in_7 = od_scratch(member, 7) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             real *const od_out_10 = od_scratch(member, 10) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_col = od_exp_avg_sq_col_at[i];
-                const real exp_avg_res_col = od_exp_avg_res_col_at[i];
+                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
+                const real exp_avg_res_col = od_get(od_exp_avg_res_col_tensor, span, i);
                 const real sum_g_squared_1 = od_in_1[i];
                 const real sum_residual_squared_1 = od_in_7[i];
                 const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (sum_g_squared_1 / rows + eps1);
@@ -482,8 +482,8 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
                 const real exp_avg_res_col_1 = beta3 * exp_avg_res_col + product_3;
                 od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
                 od_out_10[i] = REAL(1.0) / od_sqrt(exp_avg_res_col_1);
-                od_exp_avg_sq_col_at[i] = exp_avg_sq_col_1;
-                od_exp_avg_res_col_at[i] = exp_avg_res_col_1;
+                od_put(od_exp_avg_sq_col_tensor, span, i, exp_avg_sq_col_1);
+                od_put(od_exp_avg_res_col_tensor, span, i, exp_avg_res_col_1);
             }
             od_close(od_exp_avg_sq_col_tensor, span);
             od_close(od_exp_avg_res_col_tensor, span);
@@ -512,17 +512,17 @@ static void od_sweep_5_elements(const od_member member, const od_tile tile) {
         const real rsqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
         const real rsqrt_1 = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 9)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, !IF_NDIM_AT_LEAST_2);
             const real *const od_in_4 = od_scratch(member, 4) + tile.lead * tile.cols + span.col;
             const real *const od_in_10 = od_scratch(member, 10) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_exp_avg_sq_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = !IF_NDIM_AT_LEAST_2 ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
                 const real rsqrt_cols = IF_NDIM_AT_LEAST_2 ? od_in_4[i] : 0;
                 const real rsqrt_cols_1 = IF_NDIM_AT_LEAST_2 ? od_in_10[i] : 0;
                 const real update = g * (rsqrt * rsqrt_cols) * inverse_maximum;
@@ -534,9 +534,9 @@ static void od_sweep_5_elements(const od_member member, const od_tile tile) {
                 const real update_1 = IF_NDIM_AT_LEAST_2 ? exp_avg_1 * (rsqrt_1 * rsqrt_cols_1) : exp_avg_2;
                 const real new_exp_avg = IF_NDIM_AT_LEAST_2 ? exp_avg_1 : exp_avg_2;
                 const real new_p = p * difference - lr * update_1;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                if (!IF_NDIM_AT_LEAST_2) od_exp_avg_sq_at[i] = exp_avg_sq_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                if (!IF_NDIM_AT_LEAST_2) od_put(od_exp_avg_sq_tensor, span, i, exp_avg_sq_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

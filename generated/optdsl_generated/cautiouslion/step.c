@@ -38,11 +38,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
                 const int agrees = od_sign(beta1 * exp_avg + one_minus_beta1 * g) * g > REAL(0.0);
                 od_terms_0[i] = REAL(agrees);
             }
@@ -88,19 +88,19 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real one_minus_beta2 = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
                 const real sign = od_sign(beta1 * exp_avg + one_minus_beta1 * g);
                 const int agrees = sign * g > REAL(0.0);
                 const real new_p = p * difference - lr * (sign * REAL(agrees) * inverse_maximum);
                 const real new_exp_avg = beta2 * exp_avg + one_minus_beta2 * g;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

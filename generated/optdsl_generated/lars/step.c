@@ -41,11 +41,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 od_terms_0[i] = p * p;
                 od_terms_1[i] = g * g;
             }
@@ -104,13 +104,13 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real choice = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_momentum_buffer_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_get(od_momentum_buffer_tensor, span, i) : 0;
                 const real add_decay_g = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real update = IF_SCALE_BEFORE_MOMENTUM ? ratio * add_decay_g : add_decay_g;
                 const real added = momentum * momentum_buffer + one_minus_dampening * update;
@@ -118,8 +118,8 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 const real update_2 = IF_NESTEROV ? update + momentum * momentum_buffer_1 : momentum_buffer_1;
                 const real update_1 = IF_MOMENTUM_IS_0 ? update : update_2;
                 const real new_p = p - choice * update_1;
-                od_parameter_at[i] = new_p;
-                if (!IF_MOMENTUM_IS_0) od_momentum_buffer_at[i] = momentum_buffer_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                if (!IF_MOMENTUM_IS_0) od_put(od_momentum_buffer_tensor, span, i, momentum_buffer_1);
             }
             od_close(od_parameter_tensor, span);
             if (!IF_MOMENTUM_IS_0) od_close(od_momentum_buffer_tensor, span);

@@ -63,11 +63,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_last_grad_at = od_open(od_last_grad_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_last_grad_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real last_grad = od_last_grad_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real last_grad = od_get(od_last_grad_tensor, span, i);
                 const real corrected = g + quotient * (g - last_grad);
                 od_terms_0[i] = corrected * corrected;
             }
@@ -134,17 +134,17 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real difference = member.slots[12];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, !IF_CORRECTS_AND_MARS_TYPE_IS_LION);
-            real *const od_last_grad_at = od_open(od_last_grad_tensor, span, IF_CORRECTS);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, !IF_CORRECTS_AND_MARS_TYPE_IS_LION);
+            od_open(od_last_grad_tensor, span, IF_CORRECTS);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = !IF_CORRECTS_AND_MARS_TYPE_IS_LION ? od_exp_avg_sq_at[i] : 0;
-                const real last_grad = IF_CORRECTS ? od_last_grad_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = !IF_CORRECTS_AND_MARS_TYPE_IS_LION ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
+                const real last_grad = IF_CORRECTS ? od_get(od_last_grad_tensor, span, i) : 0;
                 const real corrected = g + quotient * (g - last_grad);
                 const real g_1 = IF_CORRECTS ? corrected * inverse_maximum : g;
                 const real new_exp_avg = beta1_2 * exp_avg + one_minus_beta1 * g_1;
@@ -152,10 +152,10 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 const real update_1 = new_exp_avg * quotient_1 / (od_sqrt(exp_avg_sq_1 * quotient_2) + eps);
                 const real update = IF_CORRECTS_AND_MARS_TYPE_IS_LION ? od_sign(new_exp_avg) : update_1;
                 const real new_p = p * difference - lr_1 * update;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) od_exp_avg_sq_at[i] = exp_avg_sq_1;
-                if (IF_CORRECTS) od_last_grad_at[i] = g;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                if (!IF_CORRECTS_AND_MARS_TYPE_IS_LION) od_put(od_exp_avg_sq_tensor, span, i, exp_avg_sq_1);
+                if (IF_CORRECTS) od_put(od_last_grad_tensor, span, i, g);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -43,12 +43,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_momentum = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, 1);
             real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = od_momentum_buffer_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
                 const real one_minus_momentum_times_g = one_minus_momentum * g;
                 const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g;
                 const real ema_momentum_buffer = momentum * new_momentum_buffer + one_minus_momentum_times_g;
@@ -88,19 +88,19 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real lr_times_shape_factor_p = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = od_momentum_buffer_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
                 const real update = od_in_0[i];
                 const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
                 const real new_p = p * difference - lr_times_shape_factor_p * update;
-                od_parameter_at[i] = new_p;
-                od_momentum_buffer_at[i] = new_momentum_buffer;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_momentum_buffer_tensor, span);

@@ -82,15 +82,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real quotient_2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real g_2 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real p_1 = IF_DECOUPLED_WEIGHT_DECAY ? p * difference_1 : p;
                 const real g_1 = IF_DECOUPLED_WEIGHT_DECAY ? g : g_2;
@@ -98,9 +98,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
                 const real ahead = quotient * new_exp_avg + quotient_1 * g_1;
                 const real new_p = p_1 - lr * ahead / (od_sqrt(new_exp_avg_sq * quotient_2) + eps);
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -45,12 +45,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_momentum = member.slots[4];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, 1);
             real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = od_momentum_buffer_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
                 const real one_minus_momentum_times_g = one_minus_momentum * g;
                 const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g;
                 const real ema_momentum_buffer = momentum * new_momentum_buffer + one_minus_momentum_times_g;
@@ -105,11 +105,11 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
     const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer_tensor, span, 1);
+            od_open(od_second_momentum_buffer_tensor, span, 1);
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real second_momentum_buffer = od_second_momentum_buffer_at[i];
+                const real second_momentum_buffer = od_get(od_second_momentum_buffer_tensor, span, i);
                 const real sum_orthogonal_squared = od_in_2[i];
                 const real one_minus_beta2_times_mean = one_minus_beta2 * (sum_orthogonal_squared / cols);
                 const real new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean;
@@ -174,16 +174,16 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_second_momentum_buffer_at = od_open(od_second_momentum_buffer_tensor, span, 1);
+            od_open(od_second_momentum_buffer_tensor, span, 1);
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real second_momentum_buffer = od_second_momentum_buffer_at[i];
+                const real second_momentum_buffer = od_get(od_second_momentum_buffer_tensor, span, i);
                 const real sum_orthogonal_squared = od_in_2[i];
                 const real one_minus_beta2_times_mean = one_minus_beta2 * (sum_orthogonal_squared / cols);
                 const real new_second_momentum_buffer = beta2 * second_momentum_buffer + one_minus_beta2_times_mean;
                 od_out_3[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
-                od_second_momentum_buffer_at[i] = new_second_momentum_buffer;
+                od_put(od_second_momentum_buffer_tensor, span, i, new_second_momentum_buffer);
             }
             od_close(od_second_momentum_buffer_tensor, span);
         }
@@ -204,20 +204,20 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real quotient = od_scratch(member, 3)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = od_momentum_buffer_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
                 const real orthogonal = od_in_0[i];
                 const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
                 const real update = orthogonal * quotient;
                 const real new_p = p * difference - quotient_1 * update;
-                od_parameter_at[i] = new_p;
-                od_momentum_buffer_at[i] = new_momentum_buffer;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_momentum_buffer_tensor, span);

@@ -39,9 +39,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 od_terms_0[i] = g * g;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
@@ -93,21 +93,21 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real choice = member.slots[5];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_moments_at = od_open(od_moments_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_moments_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real moments = od_moments_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real moments = od_get(od_moments_tensor, span, i);
                 const real update = g * quotient;
                 const real update_2 = od_where(weight_decay_is_0, update, update + weight_decay * p);
                 const real p_1 = IF_WEIGHT_DECOUPLE ? p * difference : p;
                 const real update_1 = IF_WEIGHT_DECOUPLE ? update : update_2;
                 const real new_moments = beta1 * moments + choice * update_1;
                 const real new_p = p_1 - lr * new_moments;
-                od_parameter_at[i] = new_p;
-                od_moments_at[i] = new_moments;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_moments_tensor, span, i, new_moments);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_moments_tensor, span);

@@ -100,15 +100,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_s_at = od_open(od_s_tensor, span, 1);
-            real *const od_p0_at = od_open(od_p0_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_s_tensor, span, 1);
+            od_open(od_p0_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real s = od_s_at[i];
-                const real p0 = od_p0_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real s = od_get(od_s_tensor, span, i);
+                const real p0 = od_get(od_p0_tensor, span, i);
                 const real new_p0 = od_where(p0_is_new, p, p0);
                 const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_s = od_where(lr_above_0, choice_1 * s + product_3 * g_1, s);
@@ -221,19 +221,19 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real difference = member.slots[17];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, IF_BETA1_ABOVE_0);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
-            real *const od_s_at = od_open(od_s_tensor, span, 1);
-            real *const od_p0_at = od_open(od_p0_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, IF_BETA1_ABOVE_0);
+            od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_s_tensor, span, 1);
+            od_open(od_p0_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = IF_BETA1_ABOVE_0 ? od_exp_avg_at[i] : 0;
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real s = od_s_at[i];
-                const real p0 = od_p0_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = IF_BETA1_ABOVE_0 ? od_get(od_exp_avg_tensor, span, i) : 0;
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
+                const real s = od_get(od_s_tensor, span, i);
+                const real p0 = od_get(od_p0_tensor, span, i);
                 const real new_p0 = od_where(p0_is_new, p, p0);
                 const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real d_times_g = d_1 * g_1;
@@ -245,11 +245,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real update = choice_2 / (od_sqrt(new_exp_avg_sq) + d_times_eps);
                 const real p_1 = (IF_DECOUPLE ? p * difference : p) - rate * update;
                 const real new_p = od_where(d_denom_is_0, p, p_1);
-                od_parameter_at[i] = new_p;
-                if (IF_BETA1_ABOVE_0) od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
-                od_s_at[i] = new_s;
-                od_p0_at[i] = new_p0;
+                od_put(od_parameter_tensor, span, i, new_p);
+                if (IF_BETA1_ABOVE_0) od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
+                od_put(od_s_tensor, span, i, new_s);
+                od_put(od_p0_tensor, span, i, new_p0);
             }
             od_close(od_parameter_tensor, span);
             if (IF_BETA1_ABOVE_0) od_close(od_exp_avg_tensor, span);

@@ -80,15 +80,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
                 const real update = new_exp_avg * quotient;
@@ -173,15 +173,15 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real layerwise_rate_p = member.slots[10];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real new_exp_avg = beta1 * exp_avg + one_minus_beta1 * g;
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
                 const real update = new_exp_avg * quotient;
@@ -190,9 +190,9 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 const real update_2 = od_where(rectifier_above_0, update_1, choice);
                 const real update_3 = od_where(weight_decay_is_0, update_2, update_2 + weight_decay * p);
                 const real new_p = p - layerwise_rate_p * update_3;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

@@ -57,17 +57,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_alpha = member.slots[2];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_square_avg_at = od_open(od_square_avg_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, IF_MOMENTUM_ABOVE_0);
-            real *const od_grad_avg_at = od_open(od_grad_avg_tensor, span, IF_CENTERED);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_square_avg_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, IF_MOMENTUM_ABOVE_0);
+            od_open(od_grad_avg_tensor, span, IF_CENTERED);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real square_avg = od_square_avg_at[i];
-                const real momentum_buffer = IF_MOMENTUM_ABOVE_0 ? od_momentum_buffer_at[i] : 0;
-                const real grad_avg = IF_CENTERED ? od_grad_avg_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real square_avg = od_get(od_square_avg_tensor, span, i);
+                const real momentum_buffer = IF_MOMENTUM_ABOVE_0 ? od_get(od_momentum_buffer_tensor, span, i) : 0;
+                const real grad_avg = IF_CENTERED ? od_get(od_grad_avg_tensor, span, i) : 0;
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1);
                 const real new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1;
@@ -76,10 +76,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real momentum_buffer_1 = momentum * momentum_buffer + update;
                 const real update_1 = IF_MOMENTUM_ABOVE_0 ? momentum_buffer_1 : update;
                 const real new_p = p - lr * update_1;
-                od_parameter_at[i] = new_p;
-                od_square_avg_at[i] = new_square_avg;
-                if (IF_MOMENTUM_ABOVE_0) od_momentum_buffer_at[i] = momentum_buffer_1;
-                if (IF_CENTERED) od_grad_avg_at[i] = new_grad_avg;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_square_avg_tensor, span, i, new_square_avg);
+                if (IF_MOMENTUM_ABOVE_0) od_put(od_momentum_buffer_tensor, span, i, momentum_buffer_1);
+                if (IF_CENTERED) od_put(od_grad_avg_tensor, span, i, new_grad_avg);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_square_avg_tensor, span);

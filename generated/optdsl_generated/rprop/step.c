@@ -45,15 +45,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const int step_size_is_new = member.slots[1] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_prev_at = od_open(od_prev_tensor, span, 1);
-            real *const od_step_size_at = od_open(od_step_size_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_prev_tensor, span, 1);
+            od_open(od_step_size_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real prev = od_prev_at[i];
-                const real step_size = od_step_size_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real prev = od_get(od_prev_tensor, span, i);
+                const real step_size = od_get(od_step_size_tensor, span, i);
                 const real trend = g * prev;
                 const int trend_below_0 = trend < REAL(0.0);
                 const real choice_1 = od_where(step_size_is_new, lr, step_size);
@@ -62,9 +62,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real new_step_size = od_minimum(maximum, largest);
                 const real new_prev = od_where(trend_below_0, REAL(0.0), g);
                 const real new_p = p - new_step_size * od_sign(new_prev);
-                od_parameter_at[i] = new_p;
-                od_prev_at[i] = new_prev;
-                od_step_size_at[i] = new_step_size;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_prev_tensor, span, i, new_prev);
+                od_put(od_step_size_tensor, span, i, new_step_size);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_prev_tensor, span);

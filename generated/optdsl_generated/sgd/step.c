@@ -48,21 +48,21 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_dampening = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_buffer_at = od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_0);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_momentum_buffer_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum_buffer = !IF_MOMENTUM_IS_0 ? od_get(od_momentum_buffer_tensor, span, i) : 0;
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real added = momentum * momentum_buffer + one_minus_dampening * g_1;
                 const real momentum_buffer_1 = od_where(momentum_buffer_is_new, g_1, added);
                 const real g_3 = IF_NESTEROV ? g_1 + momentum * momentum_buffer_1 : momentum_buffer_1;
                 const real g_2 = IF_MOMENTUM_IS_0 ? g_1 : g_3;
                 const real new_p = p - lr * g_2;
-                od_parameter_at[i] = new_p;
-                if (!IF_MOMENTUM_IS_0) od_momentum_buffer_at[i] = momentum_buffer_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                if (!IF_MOMENTUM_IS_0) od_put(od_momentum_buffer_tensor, span, i, momentum_buffer_1);
             }
             od_close(od_parameter_tensor, span);
             if (!IF_MOMENTUM_IS_0) od_close(od_momentum_buffer_tensor, span);

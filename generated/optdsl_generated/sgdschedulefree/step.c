@@ -67,19 +67,19 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real difference = member.slots[5];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_z_at = od_open(od_z_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_z_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real z = od_z_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real z = od_get(od_z_tensor, span, i);
                 const real choice = od_where(z_is_new, p, z);
                 const real rate_times_add_decay_g = rate * od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_p = od_lerp(p, choice, share) - difference * rate_times_add_decay_g;
                 const real new_z = choice - rate_times_add_decay_g;
-                od_parameter_at[i] = new_p;
-                od_z_at[i] = new_z;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_z_tensor, span, i, new_z);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_z_tensor, span);

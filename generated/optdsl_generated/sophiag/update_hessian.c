@@ -23,13 +23,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_betas_1 = member.slots[1];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_hessian_at = od_open(od_hessian_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_hessian_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real hessian = od_hessian_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real hessian = od_get(od_hessian_tensor, span, i);
                 const real new_hessian = betas_1 * hessian + one_minus_betas_1 * (g * g);
-                od_hessian_at[i] = new_hessian;
+                od_put(od_hessian_tensor, span, i, new_hessian);
             }
             od_close(od_hessian_tensor, span);
         }

@@ -54,11 +54,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real g_squared = g * g;
                 const real new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * g_squared;
                 od_terms_0[i] = g_squared / od_maximum(new_exp_avg_sq, eps_squared);
@@ -115,21 +115,21 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real difference = member.slots[9];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real new_exp_avg = debiased_beta_beta1 * exp_avg + difference_2 * g;
                 const real new_exp_avg_sq = debiased_beta_beta2 * exp_avg_sq + difference_1 * (g * g);
                 const real new_p = p * difference - rate * new_exp_avg / (od_sqrt(new_exp_avg_sq) + eps);
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

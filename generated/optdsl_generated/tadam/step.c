@@ -57,15 +57,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real g_minus_exp_avg = g_1 - exp_avg;
                 od_terms_0[i] = g_minus_exp_avg * g_minus_exp_avg / (exp_avg_sq + eps);
@@ -125,27 +125,27 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real quotient_3 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_exp_avg_at = od_open(od_exp_avg_tensor, span, 1);
-            real *const od_exp_avg_sq_at = od_open(od_exp_avg_sq_tensor, span, 1);
-            real *const od_max_exp_avg_sq_at = od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_tensor, span, 1);
+            od_open(od_max_exp_avg_sq_tensor, span, IF_AMSGRAD);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real exp_avg = od_exp_avg_at[i];
-                const real exp_avg_sq = od_exp_avg_sq_at[i];
-                const real max_exp_avg_sq = IF_AMSGRAD ? od_max_exp_avg_sq_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
+                const real max_exp_avg_sq = IF_AMSGRAD ? od_get(od_max_exp_avg_sq_tensor, span, i) : 0;
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_exp_avg = od_lerp(exp_avg, g_1, quotient_1);
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g_1 * g_1);
                 const real max_exp_avg_sq_1 = od_maximum(max_exp_avg_sq, new_exp_avg_sq);
                 const real denominator = od_sqrt((IF_AMSGRAD ? max_exp_avg_sq_1 : new_exp_avg_sq) * quotient_2) + eps;
                 const real new_p = p - lr * (new_exp_avg * quotient_3) / denominator;
-                od_parameter_at[i] = new_p;
-                od_exp_avg_at[i] = new_exp_avg;
-                od_exp_avg_sq_at[i] = new_exp_avg_sq;
-                if (IF_AMSGRAD) od_max_exp_avg_sq_at[i] = max_exp_avg_sq_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, new_exp_avg);
+                od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
+                if (IF_AMSGRAD) od_put(od_max_exp_avg_sq_tensor, span, i, max_exp_avg_sq_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);

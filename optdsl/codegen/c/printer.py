@@ -107,10 +107,13 @@ class _Printer:
             lines[place].append(self._load(block, read, "real", source))
         lines["element"] += self._arithmetic(block, expressions, "real")
         for write in block.writes:
+            value = expressions.use(write.symbol)
             if write.memory is Memory.SCRATCH:
                 lines["open"].append(f"real *const od_out_{write.index} = od_scratch(member, {write.index}) + span.at;")
-            target = f"od_{self._tensors[write.index]}_at" if write.memory is Memory.TENSOR else f"od_out_{write.index}"
-            lines["element"].append(self._when(block, write, f"{target}[i] = {expressions.use(write.symbol)};"))
+                store = f"od_out_{write.index}[i] = {value};"
+            else:
+                store = f"od_put(od_{self._tensors[write.index]}_tensor, span, i, {value});"
+            lines["element"].append(self._when(block, write, store))
         for position, reduction in enumerate(sweep.reductions):
             self._reduce(block, position, reduction, expressions.use(method[reduction.symbol].args[0]), lines)
         domain = sweep.domain.name
@@ -123,7 +126,7 @@ class _Printer:
             name = self._tensors[column]
             is_read = self._conditions.text(reads[column].when if column in reads else 0, block.when)
             lines["tile"].append(f"OD_TENSOR(od_{name}_tensor, {column}, FORMAT_{column});")
-            lines["open"].append(f"real *const od_{name}_at = od_open(od_{name}_tensor, span, {is_read});")
+            lines["open"].append(f"od_open(od_{name}_tensor, span, {is_read});")
             if column in writes:
                 lines["close"].append(self._when(block, writes[column], f"od_close(od_{name}_tensor, span);"))
         if GRADIENT_COLUMN in reads:
@@ -133,7 +136,7 @@ class _Printer:
         """The place in the template where a value is loaded, and from what."""
         if read.memory is Memory.TENSOR:
             factor = " * od_gradient_factor" * (read.index == GRADIENT_COLUMN)
-            return "element", f"od_{self._tensors[read.index]}_at[i]{factor}"
+            return "element", f"od_get(od_{self._tensors[read.index]}_tensor, span, i){factor}"
         if read.memory is not Memory.SCRATCH:
             return "tile", self._scalar_place(read)
         scratch = f"od_scratch(member, {read.index})"

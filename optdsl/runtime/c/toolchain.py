@@ -20,7 +20,9 @@ INCLUDE = Path(__file__).parent / "include"
 
 # No fused multiply-add and no reassociation, so that every machine gives the same bits.
 _FLAGS = ("-O3", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-_NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64", "ppc64le") else "-march=native"
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# Left to themselves, compilers use half of an AVX-512 register.
+_NATIVE = ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)
 _SECONDS = 300
 _CPU_INFO = "/proc/cpuinfo"
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa", "cpu\t")
@@ -34,7 +36,7 @@ class Compiler:
     def compile(self, source: Path, defines: list[str], output: Path) -> None:
         arguments = [*self.command, *_FLAGS, f"-I{INCLUDE}", *defines, str(source), "-o", str(output), "-lm"]
         try:
-            for tuning in ([_NATIVE], []):
+            for tuning in (_NATIVE, ()):
                 result = subprocess.run(
                     [*arguments, *tuning],
                     stdin=subprocess.DEVNULL,
@@ -60,8 +62,8 @@ def find_compiler() -> Compiler:
     for words in candidates:
         if path := shutil.which(words[0]):
             status = Path(path).stat()
-            parts = (os.path.realpath(path), status.st_size, status.st_mtime_ns, words[1:], _FLAGS, cpu_identity())
-            return Compiler((path, *words[1:]), repr(parts))
+            parts = (os.path.realpath(path), status.st_size, status.st_mtime_ns, words[1:], _FLAGS, _NATIVE)
+            return Compiler((path, *words[1:]), repr(parts) + cpu_identity())
     raise UnavailableError(
         f"there is no C compiler {f'at CC={chosen!r}' if chosen else 'on PATH'}; install gcc or clang"
     )

@@ -10,6 +10,7 @@ from optdsl.interface import Code
 from optdsl.runtime.storage import BLOCK, Format
 
 _MASK = 0xFFFFFFFF
+_GOLDEN = 0x9E3779B1
 _ONE = 0x3F800000  # the bits of 1.0
 _EXPONENT = 0x7F800000
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -24,10 +25,15 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def noise(indices: Tensor, identity: int, step: Tensor | float, column: int) -> Tensor:
-    """32 random bits for each element index, as int64. The high ones are the good ones."""
+    """32 random bits for each element index, as int64. The high ones are the good ones.
+
+    A parameter's tensors share one hash of the index, so that a kernel computes it once. Each flips its bits in a way
+    that is new in every step, so for one element they round independently.
+    """
     count = torch.as_tensor(step, dtype=torch.float64).long()
-    key = _mix(_mix(identity + count * 0x85EBCA6B & _MASK) + column & _MASK)
-    return _mix((indices & _MASK) * 0x9E3779B1 + key & _MASK)
+    key = _mix(identity + count * 0x85EBCA6B & _MASK)
+    flips = _mix(key + (column + 1) * _GOLDEN & _MASK)
+    return _mix((indices & _MASK) * _GOLDEN + _mix(key) & _MASK) ^ flips
 
 
 def _high(random: Tensor | None, count: int) -> Tensor | int:

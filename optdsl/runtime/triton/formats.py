@@ -34,16 +34,17 @@ def _mix(x):
 
 
 @helper
-def first_counter(identity, step, column, first_element):
-    """Where the generator for stochastic rounding stands at a tensor's first element."""
-    key = _mix(_mix(identity.to(tl.uint32) + step.to(tl.int64).to(tl.uint32) * 0x85EBCA6B) + column)
-    return key + first_element.to(tl.uint32) * 0x9E3779B1
+def generator(identity, step, column, first_element):
+    """For stochastic rounding: the counter at a tensor's first element, and the bits that this tensor flips."""
+    key = _mix(identity.to(tl.uint32) + step.to(tl.int64).to(tl.uint32) * 0x85EBCA6B)
+    offset = tl.full((), column + 1, tl.uint32) * 0x9E3779B1
+    return _mix(key) + first_element.to(tl.uint32) * 0x9E3779B1, _mix(key + offset)
 
 
 @helper
-def noise(counter, span):
+def noise(tensor, span):
     """32 random bits for each element. The high ones are the good ones."""
-    return _mix(counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1)
+    return _mix(tensor.counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1) ^ tensor.flips
 
 
 @helper

@@ -35,17 +35,18 @@ class Tensor(NamedTuple):
     address: Any
     extra: Any  # the address of the scales or the remainders
     counter: Any  # of the generator for stochastic rounding
+    flips: Any
 
 
 @helper
 def tensor(block, column: tl.constexpr, FORMAT: tl.constexpr):
     address = block.gradient if column == blocks.GRADIENT_COLUMN else tl.load(block.addresses + column)
     if FORMAT.rounding == "nearest":
-        found = Tensor(address, address, address)
+        found = Tensor(address, address, address, address)
     else:
         identity, first_element = tl.load(block.geometry), tl.load(block.geometry + 1)
-        counter = formats.first_counter(identity, blocks.scalar(block, blocks.STEP_COLUMN), column, first_element)
-        found = Tensor(address, tl.load(block.addresses + column + 1), counter)
+        counter, flips = formats.generator(identity, blocks.scalar(block, blocks.STEP_COLUMN), column, first_element)
+        found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips)
     return found
 
 
@@ -90,7 +91,7 @@ def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, valu
     if FORMAT.dtype != tl.float64:
         value = value.to(tl.float32)
     if FORMAT.dropped:
-        value, scale = formats.encode(tl.where(span.mask, value, 0.0), formats.noise(tensor.counter, span), FORMAT)
+        value, scale = formats.encode(tl.where(span.mask, value, 0.0), formats.noise(tensor, span), FORMAT)
         tl.store(_scale_places(block, tensor, span), scale, span.has_row)
     elif FORMAT.rounding == "kahan":
         if FORMAT.dtype == tl.uint16:
@@ -100,9 +101,9 @@ def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, valu
         tl.store(_places(tensor.extra, tl.int16, span, aligned), remainder, span.mask)
     elif FORMAT.rounding == "stochastic":
         if FORMAT.dtype == tl.uint16:
-            value = formats.to_bfloat16_at_random(value, formats.noise(tensor.counter, span))
+            value = formats.to_bfloat16_at_random(value, formats.noise(tensor, span))
         else:
-            value = formats.to_float16_at_random(value, formats.noise(tensor.counter, span))
+            value = formats.to_float16_at_random(value, formats.noise(tensor, span))
     elif FORMAT.dtype == tl.uint16:
         value = formats.to_bfloat16(value)
     tl.store(_places(tensor.address, FORMAT.dtype, span, aligned), value.to(FORMAT.dtype), span.mask)

@@ -33,7 +33,12 @@ static void od_gradient_squares(const od_member member, const od_tile tile) {
     OD_TENSOR(gradient, 2, FORMAT_2);
     od_lanes lanes = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
-        OD_EACH_SPAN(span, tile, row) od_add_squares(&lanes, od_open(gradient, span, 1), span.count);
+        OD_EACH_SPAN(span, tile, row) {
+            real squares[OD_SPAN] OD_ALIGNED;
+            od_open(gradient, span, 1);
+            OD_EACH_ELEMENT(i, span) squares[i] = od_get(gradient, span, i) * od_get(gradient, span, i);
+            od_add_to_lanes(OD_SUM, &lanes, squares, span);
+        }
     }
     tile.partials[0] = od_finish(OD_SUM, &lanes);
 }

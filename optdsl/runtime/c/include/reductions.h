@@ -31,9 +31,7 @@ OD_INLINE od_lanes od_start(const int how) {
     }
 
 #define OD_PLUS(total, x) ((total) + (x))
-#define OD_PLUS_SQUARE(total, x) ((total) + (x) * (x))
 OD_DEFINE_ADD(od_add_terms, OD_PLUS)
-OD_DEFINE_ADD(od_add_squares, OD_PLUS_SQUARE)
 OD_DEFINE_ADD(od_add_largest, od_maximum)
 
 OD_INLINE void od_add_to_lanes(const int how, od_lanes *lanes, const real *terms, const od_span span) {

@@ -1,90 +1,109 @@
-// A sweep's view of one tensor: `real`s in place where it is stored so, and otherwise in a buffer in the L1 cache.
+// A sweep's loads and stores. `od_get` and `od_put` convert within the rule's loop, where that overlaps its divisions
+// and its waits for memory. fp16 and 8-bit codes go a span at a time, through a buffer in the L1 cache.
 
 typedef struct {
-    int format;
+    int type, rounding;
     char *data, *extra;
-    uint32_t counter;  // of the generator for stochastic rounding, at the member's first element
-    real *buffer;
+    uint32_t counter, flips;  // see `od_random`
+    float *buffer;
+    uint32_t *noise;
 } od_tensor;
 
 #define OD_TYPE(format) ((format) == OD_ABSENT ? OD_ABSENT : (format) & 15)
 #define OD_ROUNDING(format) ((format) >> 4)
-#define OD_REAL (OD_DOUBLE ? OD_F64 : OD_F32)
 
-#define OD_TENSOR(name, column, format) \
-    real name##_buffer[OD_SPAN] OD_ALIGNED; \
-    const od_tensor name = {format, od_pointer(member, column), od_pointer(member, column + 1), \
-                            OD_ROUNDING(format) == OD_STOCHASTIC ? od_first_counter(member, column) : 0, name##_buffer}
+#define OD_TENSOR(name, column, format)                                                          \
+    float name##_buffer[OD_SPAN] OD_ALIGNED;                                                     \
+    uint32_t name##_noise[OD_SPAN] OD_ALIGNED;                                                   \
+    const od_tensor name = od_tensor_at(member, column, format, name##_buffer, name##_noise)
 
-OD_INLINE uint32_t od_first_counter(const od_member member, const int column) {
-    const uint32_t step = (uint32_t)(int64_t)*od_scalar(member, OD_STEP_COLUMN);
-    const uint32_t key = od_mix(od_mix((uint32_t)member.geometry->identity + step * 0x85EBCA6Bu) + column);
-    return key + (uint32_t)member.geometry->first_element * OD_GOLDEN;
+OD_INLINE od_tensor od_tensor_at(
+    const od_member member, const int column, const int format, float *buffer, uint32_t *noise) {
+    od_tensor tensor = {
+        OD_TYPE(format), OD_ROUNDING(format), od_pointer(member, column), od_pointer(member, column + 1), 0, 0, buffer, noise};
+    if (tensor.rounding == OD_STOCHASTIC) {
+        const uint32_t step = (uint32_t)(int64_t)*od_scalar(member, OD_STEP_COLUMN);
+        const uint32_t key = od_mix((uint32_t)member.geometry->identity + step * 0x85EBCA6Bu);
+        tensor.counter = od_mix(key) + (uint32_t)member.geometry->first_element * OD_GOLDEN;
+        tensor.flips = od_mix(key + (column + 1) * OD_GOLDEN);
+    }
+    return tensor;
 }
 
-OD_INLINE void od_load_floats(const od_tensor tensor, const od_span span, float *out) {
-    const int type = OD_TYPE(tensor.format), count = span.count;
-    const uint16_t *halves = (const uint16_t *)tensor.data + span.at;
-    if (type >= OD_SIGNED8) {
-        od_decode(type, out, (const int8_t *)tensor.data + span.at, ((const float *)tensor.extra)[span.block], count);
-    } else if (OD_ROUNDING(tensor.format) == OD_KAHAN) {
-        const int16_t *remainders = (const int16_t *)tensor.extra + span.at;
-        (type == OD_BF16 ? od_load_bf16_with_remainder : od_load_f16_with_remainder)(out, halves, remainders, count);
-    } else if (type == OD_BF16) {
-        od_load_bf16(out, halves, count);
-    } else {
-        od_load_f16(out, halves, count);
+// The hash is the same for all of a member's tensors, so the compiler computes it once. Each flips its bits in a way
+// of its own that changes with every step.
+OD_INLINE uint32_t od_random(const od_tensor tensor, const od_span span, const int i, const int bits) {
+    const uint32_t hash = od_mix(tensor.counter + ((uint32_t)span.at + i) * OD_GOLDEN);
+    return hash >> (32 - bits) ^ tensor.flips >> (32 - bits);
+}
+
+#define OD_STORED(type, pointer, span) ((type *)(pointer) + span.at)
+
+// Asks for the span after next. AMD's Zen 3, which has no AVX-512, streams full-width tensors faster by itself.
+OD_INLINE void od_prefetch(const char *data, const od_span span, const int width) {
+#ifndef __AVX512F__
+    if (width >= 4) return;
+#endif
+    const char *const start = data + (span.at + 2 * OD_SPAN) * width;
+    if (span.count == OD_SPAN) {
+        for (int offset = 0; offset < OD_SPAN * width; offset += 64) __builtin_prefetch(start + offset);
     }
 }
 
-OD_INLINE void od_store_floats(const od_tensor tensor, const od_span span, float *in) {
-    const int type = OD_TYPE(tensor.format), rounding = OD_ROUNDING(tensor.format), count = span.count;
-    const uint32_t counter = tensor.counter + (uint32_t)span.at * OD_GOLDEN;
-    uint16_t *halves = (uint16_t *)tensor.data + span.at;
-    if (type >= OD_SIGNED8) {
-        ((float *)tensor.extra)[span.block] = od_encode(type, (int8_t *)tensor.data + span.at, in, count, counter);
-    } else if (rounding == OD_KAHAN) {
-        int16_t *remainders = (int16_t *)tensor.extra + span.at;
-        (type == OD_BF16 ? od_store_bf16_with_remainder : od_store_f16_with_remainder)(halves, remainders, in, count);
-    } else if (rounding == OD_STOCHASTIC) {
-        (type == OD_BF16 ? od_store_bf16_at_random : od_store_f16_at_random)(halves, in, count, counter);
-    } else if (type == OD_BF16) {
-        od_store_bf16(halves, in, count);
-    } else {
-        od_store_f16(halves, in, count);
+OD_INLINE void od_open(const od_tensor tensor, const od_span span, const int is_read) {
+    const int type = tensor.type;
+    if (type == OD_ABSENT) return;
+    od_prefetch(tensor.data, span, type == OD_F64 ? 8 : type == OD_F32 ? 4 : type < OD_SIGNED8 ? 2 : 1);
+    if (tensor.rounding == OD_KAHAN) od_prefetch(tensor.extra, span, 2);
+    if (is_read && type == OD_F16) od_load_f16(tensor.buffer, OD_STORED(uint16_t, tensor.data, span), span.count);
+    if (is_read && type >= OD_SIGNED8) {
+        const float scale = ((const float *)tensor.extra)[span.block];
+        od_decode(type, tensor.buffer, OD_STORED(int8_t, tensor.data, span), scale, span.count);
     }
 }
 
-OD_INLINE real *od_open(const od_tensor tensor, const od_span span, const int is_read) {
-    const int type = OD_TYPE(tensor.format);
-    if (type == OD_REAL) return (real *)tensor.data + span.at;
-    if (type == OD_ABSENT || !is_read) return tensor.buffer;
-    if (type == OD_F64) {
-        OD_EACH_ELEMENT(i, span) tensor.buffer[i] = ((const double *)tensor.data)[span.at + i];
-    } else if (type == OD_F32) {
-        OD_EACH_ELEMENT(i, span) tensor.buffer[i] = ((const float *)tensor.data)[span.at + i];
-    } else if (OD_DOUBLE) {
-        float narrow[OD_SPAN] OD_ALIGNED;
-        od_load_floats(tensor, span, narrow);
-        OD_EACH_ELEMENT(i, span) tensor.buffer[i] = narrow[i];
+OD_INLINE real od_get(const od_tensor tensor, const od_span span, const int i) {
+    if (tensor.type == OD_F64) return OD_STORED(double, tensor.data, span)[i];
+    if (tensor.type == OD_F32) return OD_STORED(float, tensor.data, span)[i];
+    const float x = tensor.type == OD_BF16 ? od_from_bf16(OD_STORED(uint16_t, tensor.data, span)[i]) : tensor.buffer[i];
+    if (tensor.rounding != OD_KAHAN) return x;
+    const int remainder = OD_STORED(int16_t, tensor.extra, span)[i];
+    return tensor.type == OD_BF16 ? od_bf16_with_remainder(x, remainder) : od_f16_with_remainder(x, remainder);
+}
+
+OD_INLINE void od_put_bf16(const od_tensor tensor, const od_span span, const int i, const float x) {
+    const uint32_t increment = tensor.rounding == OD_STOCHASTIC ? od_random(tensor, span, i, 16)
+                               : tensor.rounding == OD_KAHAN    ? 0x8000
+                                                                : 0x7FFF + (od_bits(x) >> 16 & 1);
+    const uint32_t rounded = od_bits(od_or_nan_float(od_float(od_bits(x) + increment), x));
+    OD_STORED(uint16_t, tensor.data, span)[i] = rounded >> 16;
+    if (tensor.rounding == OD_KAHAN) OD_STORED(int16_t, tensor.extra, span)[i] = od_bf16_remainder(x, rounded);
+}
+
+OD_INLINE void od_put(const od_tensor tensor, const od_span span, const int i, const real x) {
+    if (tensor.type == OD_F64) {
+        OD_STORED(double, tensor.data, span)[i] = x;
+    } else if (tensor.type == OD_F32) {
+        OD_STORED(float, tensor.data, span)[i] = x;
+    } else if (tensor.type == OD_BF16) {
+        od_put_bf16(tensor, span, i, x);
+    } else if (tensor.type == OD_F16 && tensor.rounding == OD_STOCHASTIC) {
+        tensor.buffer[i] = od_f16_at_random(x, od_random(tensor, span, i, 13));
     } else {
-        od_load_floats(tensor, span, (float *)tensor.buffer);
+        tensor.buffer[i] = x;
+        if (tensor.type >= OD_SIGNED8) tensor.noise[i] = od_random(tensor, span, i, OD_DROPPED(tensor.type));
     }
-    return tensor.buffer;
 }
 
 OD_INLINE void od_close(const od_tensor tensor, const od_span span) {
-    const int type = OD_TYPE(tensor.format);
-    if (type == OD_REAL || type == OD_ABSENT) return;
-    if (type == OD_F64) {
-        OD_EACH_ELEMENT(i, span) ((double *)tensor.data)[span.at + i] = tensor.buffer[i];
-    } else if (type == OD_F32) {
-        OD_EACH_ELEMENT(i, span) ((float *)tensor.data)[span.at + i] = tensor.buffer[i];
-    } else if (OD_DOUBLE) {
-        float narrow[OD_SPAN] OD_ALIGNED;
-        OD_EACH_ELEMENT(i, span) narrow[i] = tensor.buffer[i];
-        od_store_floats(tensor, span, narrow);
-    } else {
-        od_store_floats(tensor, span, (float *)tensor.buffer);
+    if (tensor.type >= OD_SIGNED8) {
+        int8_t *const codes = OD_STORED(int8_t, tensor.data, span);
+        ((float *)tensor.extra)[span.block] = od_encode(tensor.type, codes, tensor.buffer, tensor.noise, span.count);
+    } else if (tensor.type == OD_F16) {
+        uint16_t *const halves = OD_STORED(uint16_t, tensor.data, span);
+        od_store_f16(halves, tensor.buffer, span.count);
+        if (tensor.rounding == OD_KAHAN) {
+            od_store_f16_remainders(OD_STORED(int16_t, tensor.extra, span), halves, tensor.buffer, span.count);
+        }
     }
 }

@@ -6,7 +6,6 @@
 OD_VECTOR(od_floats8, float, 32);
 OD_VECTOR(od_ints8, int, 32);
 OD_VECTOR(od_shorts8, short, 16);
-OD_VECTOR(od_longs4, long long, 32);
 OD_VECTOR(od_longs2, long long, 16);
 OD_VECTOR(od_chars16, char, 16);
 #define OD_AT(type, pointer) (*(type *)(pointer))
@@ -24,14 +23,6 @@ typedef int32_t od_word __attribute__((may_alias));
 #define OD_EACH_PADDED(i, count) OD_EACH(i, ((count) + 15) & -16)
 #define OD_EACH_LEFT(i, count) for (; i < (count); i++)
 
-// Puts each value in the high half of a lane.
-OD_SHARED void od_load_bf16(void *lanes, const uint16_t *in, const int count) {
-    od_word *const out = lanes;
-    int i = 0;
-    OD_IN_VECTORS(i, count, 8, OD_AT(od_ints8, out + i) = __builtin_ia32_pmovzxwd256(OD_AT(od_shorts8, in + i)) << 16)
-    OD_EACH_LEFT(i, count) out[i] = (uint32_t)in[i] << 16;
-}
-
 OD_INLINE void od_widen_bytes(od_word *out, const int8_t *in, const int count) {
     int i = 0;
     OD_IN_VECTORS(i, count, 8, {
@@ -40,17 +31,6 @@ OD_INLINE void od_widen_bytes(od_word *out, const int8_t *in, const int count) {
         OD_AT(od_ints8, out + i) = __builtin_ia32_pmovsxbd256((od_chars16)(od_longs2){eight, 0});
     })
     OD_EACH_LEFT(i, count) out[i] = in[i];
-}
-
-// `in` holds values that fit 16 bits with a sign.
-OD_SHARED void od_narrow_to_halves(void *out, const od_word *in, const int count) {
-    int16_t *const halves = out;
-    int i = 0;
-    OD_IN_VECTORS(i, count, 16, {
-        const __auto_type packed = __builtin_ia32_packssdw256(OD_AT(od_ints8, in + i), OD_AT(od_ints8, in + i + 8));
-        OD_AT(od_longs4, halves + i) = __builtin_ia32_permdi256((od_longs4)packed, 0xD8);
-    })
-    OD_EACH_LEFT(i, count) halves[i] = in[i];
 }
 
 // `in` holds values that fit 8 bits, with a sign or without.
