@@ -54,6 +54,21 @@ def test_random_bits_are_independent_across_steps_parameters_neighbours_and_seed
     assert (correlations - torch.eye(len(correlations))).abs().max() < 0.02
 
 
+def test_one_elements_weight_and_state_round_independently_over_time():
+    param, halfway = torch.ones(4, dtype=torch.bfloat16, requires_grad=True), 2**-9
+    optimizer = SGD([param], lr=halfway / (1 - halfway), momentum=0.5, rounding="stochastic", backend="c")
+    param.grad = torch.full_like(param, 0.5 - halfway)
+    optimizer.step()
+    momentum, coins = optimizer.state[param]["momentum_buffer"], []
+    for _ in range(4000):
+        param.data.fill_(1)
+        momentum.fill_(1)
+        optimizer.step()
+        coins.append(torch.cat([param < 1, momentum < 1]).float())
+    correlations = torch.corrcoef(torch.stack(coins, 1))
+    assert (correlations - torch.eye(8)).abs().max() < 0.07  # over four standard deviations
+
+
 def test_the_global_generator_is_left_alone():
     before = torch.get_rng_state()
     for backend in BACKENDS:

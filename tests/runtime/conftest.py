@@ -1,6 +1,6 @@
 import pytest
 
-from optdsl.runtime.c import library, toolchain
+from optdsl.runtime.c import library, snapshot, toolchain
 
 
 @pytest.fixture
@@ -11,6 +11,7 @@ def restart():
         library.compiled.cache_clear()
         toolchain.cpu_identity.cache_clear()
 
+    snapshot._look()  # loaded once in a process, and not to be counted with a test's kernels
     forget()
     yield forget
     forget()

@@ -231,4 +231,4 @@ def test_many_processes_on_an_empty_cache_and_a_forked_worker(home):
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines() == ["6 processes stepped", "a worker stepped"]
-    assert len(home.files) == 1
+    assert len(home.files) == 2  # the kernel, and the check of tensors

@@ -38,11 +38,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, IF_CENTRE_AND_NDIM_ABOVE_ONE);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, IF_CENTRE_AND_NDIM_ABOVE_ONE);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = IF_CENTRE_AND_NDIM_ABOVE_ONE ? od_gradient_at[i] * od_gradient_factor : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = IF_CENTRE_AND_NDIM_ABOVE_ONE ? od_get(od_gradient_tensor, span, i) * od_gradient_factor : 0;
                 const real g_1 = od_where(od_isfinite(g), g, REAL(0.0));
                 if (IF_CENTRE_AND_NDIM_ABOVE_ONE) od_terms_0[i] = g_1;
                 od_terms_1[i] = p * p;
@@ -86,15 +86,15 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_1 = od_start(OD_AMAX);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_average_at = od_open(od_average_tensor, span, 1);
-            real *const od_peak_at = od_open(od_peak_tensor, span, !IF_BETAS_1_IS_0);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_average_tensor, span, 1);
+            od_open(od_peak_tensor, span, !IF_BETAS_1_IS_0);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real average = od_average_at[i];
-                const real peak = !IF_BETAS_1_IS_0 ? od_peak_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real average = od_get(od_average_tensor, span, i);
+                const real peak = !IF_BETAS_1_IS_0 ? od_get(od_peak_tensor, span, i) : 0;
                 const real g_1 = od_where(od_isfinite(g), g, REAL(0.0));
                 const real g_2 = IF_CENTRE_AND_NDIM_ABOVE_ONE ? g_1 - mean_g : g_1;
                 const real average_1 = od_where(average_is_new, g_2, od_lerp(g_2, average, betas_0));
@@ -168,15 +168,15 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real decay = member.numbers[19];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_average_at = od_open(od_average_tensor, span, 1);
-            real *const od_peak_at = od_open(od_peak_tensor, span, !IF_BETAS_1_IS_0);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_average_tensor, span, 1);
+            od_open(od_peak_tensor, span, !IF_BETAS_1_IS_0);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real average = od_average_at[i];
-                const real peak = !IF_BETAS_1_IS_0 ? od_peak_at[i] : 0;
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real average = od_get(od_average_tensor, span, i);
+                const real peak = !IF_BETAS_1_IS_0 ? od_get(od_peak_tensor, span, i) : 0;
                 const real g_1 = od_where(od_isfinite(g), g, REAL(0.0));
                 const real g_2 = IF_CENTRE_AND_NDIM_ABOVE_ONE ? g_1 - mean_g : g_1;
                 const real average_1 = od_where(average_is_new, g_2, od_lerp(g_2, average, betas_0));
@@ -191,9 +191,9 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real added_2 = od_mod(g_2, REAL(0.3)) + od_floordiv(g_2, REAL(0.7)) + od_sign(p);
                 const real update_1 = update + added_2 / REAL(8.0);
                 const real new_p = p - lr_times_minimum_warm * (ratio_1 * update_1 + decay * p);
-                od_parameter_at[i] = new_p;
-                od_average_at[i] = new_average;
-                if (!IF_BETAS_1_IS_0) od_peak_at[i] = peak_1;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_average_tensor, span, i, new_average);
+                if (!IF_BETAS_1_IS_0) od_put(od_peak_tensor, span, i, peak_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_average_tensor, span);

@@ -19,13 +19,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_momentum_at = od_open(od_momentum_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_momentum_tensor, span, 1);
             real *const od_out_2 = od_scratch(member, 2) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real momentum = od_momentum_at[i];
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real momentum = od_get(od_momentum_tensor, span, i);
                 od_out_2[i] = g;
                 od_out_3[i] = REAL(0.5) * momentum;
             }
@@ -47,17 +47,17 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real lr = member.numbers[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_momentum_at = od_open(od_momentum_tensor, span, 0);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_momentum_tensor, span, 0);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
                 const real new_momentum = od_in_0[i];
                 const real x = od_in_1[i];
                 const real new_p = p - lr * x;
-                od_parameter_at[i] = new_p;
-                od_momentum_at[i] = new_momentum;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_momentum_tensor, span, i, new_momentum);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_momentum_tensor, span);

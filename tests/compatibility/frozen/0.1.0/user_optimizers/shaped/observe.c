@@ -15,9 +15,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 od_terms_0[i] = g * g;
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);

@@ -31,9 +31,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_2 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real g = od_gradient_at[i] * od_gradient_factor;
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real g_squared = g * g;
                 const real abs_g = od_abs(g);
                 od_terms_0[i] = g_squared;
@@ -75,10 +75,10 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_rows_at = od_open(od_rows_tensor, span, 1);
+            od_open(od_rows_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real rows = od_rows_at[i];
+                const real rows = od_get(od_rows_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real rows_2 = od_lerp(rows, sum_g_squared / cols_1, REAL(0.5));
                 od_terms_0[i] = rows_2;
@@ -130,15 +130,15 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real mean_rows = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_rows_at = od_open(od_rows_tensor, span, 1);
+            od_open(od_rows_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real rows = od_rows_at[i];
+                const real rows = od_get(od_rows_tensor, span, i);
                 const real sum_g_squared = od_in_0[i];
                 const real rows_2 = od_lerp(rows, sum_g_squared / cols_1, REAL(0.5));
                 od_out_4[i] = od_sqrt(rows_2 / mean_rows);
-                od_rows_at[i] = rows_2;
+                od_put(od_rows_tensor, span, i, rows_2);
             }
             od_close(od_rows_tensor, span);
         }
@@ -151,15 +151,15 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
     OD_TENSOR(od_cols_tensor, 8, FORMAT_8);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_cols_at = od_open(od_cols_tensor, span, 1);
+            od_open(od_cols_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real cols = od_cols_at[i];
+                const real cols = od_get(od_cols_tensor, span, i);
                 const real amax = od_in_1[i];
                 const real cols_2 = od_lerp(cols, amax, REAL(0.5));
                 od_out_3[i] = cols_2;
-                od_cols_at[i] = cols_2;
+                od_put(od_cols_tensor, span, i, cols_2);
             }
             od_close(od_cols_tensor, span);
         }
@@ -180,21 +180,21 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real sqrt = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 4)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_gradient_at = od_open(od_gradient_tensor, span, 1);
-            real *const od_z_at = od_open(od_z_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_z_tensor, span, 1);
             const real *const od_in_3 = od_scratch(member, 3) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real g = od_gradient_at[i] * od_gradient_factor;
-                const real z = od_z_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real z = od_get(od_z_tensor, span, i);
                 const real cols_2 = IF_NDIM_AT_LEAST_2 ? od_in_3[i] : 0;
                 const real z_1 = od_where(z_is_new, p, z);
                 const real g_1 = IF_NDIM_AT_LEAST_2 ? g / (sqrt * cols_2) : g;
                 const real new_z = z_1 - lr * g_1 / sqrt_1;
                 const real new_p = od_lerp(p, new_z, blend);
-                od_parameter_at[i] = new_p;
-                od_z_at[i] = new_z;
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_z_tensor, span, i, new_z);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_z_tensor, span);

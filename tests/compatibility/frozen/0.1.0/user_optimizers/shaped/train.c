@@ -22,13 +22,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_plus_blend = member.slots[1];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            real *const od_parameter_at = od_open(od_parameter_tensor, span, 1);
-            real *const od_z_at = od_open(od_z_tensor, span, 1);
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_z_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real p = od_parameter_at[i];
-                const real z = od_z_at[i];
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real z = od_get(od_z_tensor, span, i);
                 const real new_p = (p + blend * z) / one_plus_blend;
-                od_parameter_at[i] = new_p;
+                od_put(od_parameter_tensor, span, i, new_p);
             }
             od_close(od_parameter_tensor, span);
         }
