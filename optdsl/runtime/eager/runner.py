@@ -35,6 +35,7 @@ class EagerRunner(Runner):
         super().__init__(work, members)
         self._dtype = storage.arithmetic_dtype(members[0].dtype)
         self._is_new = {key: source.state for key, source in work.method.slots.items() if isinstance(source, IsNew)}
+        self._host_slots = set(work.method.slots if work.device.type == "cpu" and work.method.stages[1:] else ())
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
         is_elementwise = len(work.method.stages) == 1 and not (work.in_rows or work.rule.matrix_view)
@@ -89,10 +90,12 @@ class EagerRunner(Runner):
 
     def _run_elements(self, member: Member, tensors: batches.Tensors, start: int) -> _Update:
         update = self._begin(member, tensors, start)
+        values = update.frame.values
         for stage in self.work.method.stages:
             next(update.stages)
+            for key in self._host_slots & values.keys():  # the scalar program is far quicker on floats
+                values[key] = self._here(values[key])
             if (code := stage.torch_code) and code.when(member.variant):
-                values = update.frame.values
                 values.update(run_torch_code(self.work.method, code, member, values.__getitem__))
         self._store_elements(update)
         return update
