@@ -15,6 +15,7 @@ from optdsl.optim.wrapper._arguments import checked_number, checked_optimizer
 from optdsl.optim.wrapper._clipping import gradient_norm, innermost, scaled_gradients
 from optdsl.optim.wrapper._delegate import Delegate, StateDict
 from optdsl.optim.wrapper._loading import load_whole, match_groups, prepare_undo
+from optdsl.runtime.state_dicts import check_numbering
 
 # Where a checkpoint keeps what a member saves outside torch's layout. It is absent if no member does.
 _EXTRAS = "member_extras"
@@ -198,6 +199,7 @@ class Combined(Delegate):
 
     def _load(self, state_dict: StateDict) -> None:
         match_groups(self.param_groups, state_dict)
+        check_numbering(state_dict)
         extras = state_dict.get(_EXTRAS, [{}] * len(self.optimizers))
         if len(extras) != len(self.optimizers):
             raise ValueError(f"{_EXTRAS!r} is for {len(extras)} optimizers, and there are {len(self.optimizers)}")

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from optdsl.optim._backward_hazards import averaging_wrapper, loss_is_scaled
 from optdsl.optim.combined import Combined
 from optdsl.optim.wrapper import Lookahead
 from optdsl.runtime import layouts
+from optdsl.runtime.members import is_dormant
 from optdsl.runtime.one_by_one import OneByOne
 from optdsl.runtime.optimizer import RuleOptimizer
 from optdsl.runtime.roster import check_groups
@@ -95,10 +97,14 @@ class _Hooks:
         for owner in self._owners:
             owner._one_by_one = OneByOne(owner._rule, owner._options, owner._backends, self.cover)
         weakref.finalize(optimizer, _remove_all, weakref.ref(self))
-        self.cover()
+        try:
+            self.cover()
+        except BaseException:
+            self.remove()
+            raise
 
     def _overlap(self, optimizer: Optimizer) -> str | None:
-        params = _params(optimizer)
+        params = list(filterfalse(is_dormant, _params(optimizer)))
         hooks = (hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values())
         is_hooked = any(isinstance(hook, _Hook) and hook.hooks() is not None for hook in hooks)
         if is_hooked or any(owner._one_by_one is not None for owner in _owners(optimizer)):
@@ -113,7 +119,7 @@ class _Hooks:
         for owner in self._owners:
             assert owner._one_by_one is not None
             owner._one_by_one.seat(owner.param_groups)
-            for param in _params(owner):
+            for param in filterfalse(is_dormant, _params(owner)):
                 kept = former.pop(id(param), None)
                 self._handles[id(param)] = kept or (param, _attach(param, _Hook(self, owner)))
         for _, handle in former.values():

@@ -32,7 +32,7 @@ class Member:
     new: frozenset[str] = frozenset()  # state that the coming step creates
 
     def __post_init__(self) -> None:
-        self.is_dormant = _is_dormant(self.param)
+        self.is_dormant = is_dormant(self.param)
         self.shape: Shape = (0,) if isinstance(self.param, UninitializedParameter) else tuple(self.param.shape)
         self.dtype = self.param.dtype
         self.device = self.param.device
@@ -72,7 +72,7 @@ class Member:
         return self.sharding.part_of(gradient) if self.sharding and gradient is not None else gradient
 
 
-def _is_dormant(param: torch.Tensor) -> bool:
+def is_dormant(param: torch.Tensor) -> bool:
     """`model.parameters()` has some that cannot be stepped: a lazy module's until it runs, and quantised weights."""
     if param.dtype.itemsize == 1:
         return isinstance(param, Parameter) and not param.requires_grad and param.grad is None

@@ -24,8 +24,8 @@ class _Seat:
 class OneByOne:
     """Each parameter has an engine of its own, which is shown a group with nothing else in it."""
 
-    def __init__(self, rule: Rule, options: Options, backends: Backends, on_new_group: Callable[[], None]) -> None:
-        self.on_new_group = on_new_group
+    def __init__(self, rule: Rule, options: Options, backends: Backends, on_new_parameters: Callable[[], None]) -> None:
+        self.on_new_parameters = on_new_parameters
         self.backends_used: set[str] = set()  # in the step so far
         self._rule = rule
         self._options = replace(options, process_group=None)  # there is no sum to take over it

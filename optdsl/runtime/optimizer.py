@@ -76,7 +76,7 @@ class RuleOptimizer(OptimizerBase):
             raise
         self._warn_of_misplaced_options(param_group)
         if self._one_by_one:
-            self._one_by_one.on_new_group()
+            self._one_by_one.on_new_parameters()
 
     def _warn_of_misplaced_options(self, group: dict[str, Any]) -> None:
         """ZeRO copies the constructor's arguments into each group, so only another value is a mistake."""
@@ -120,6 +120,8 @@ class RuleOptimizer(OptimizerBase):
             self.backends_used |= early.backends_used
             self._last_step[:0] = early.assignments
             early.end_step()
+            if schedule and schedule.buckets:  # these had no hook, as a lazy module's have none at first
+                early.on_new_parameters()
 
     def _check_step(self) -> None:
         """Raise what a step would, for a caller that has other optimizers to step first."""

@@ -25,6 +25,16 @@ def check_outline(rule: Rule, saved: Any, groups: Groups) -> None:
         raise ValueError(f"{rule.name}: {fault}")
 
 
+def check_numbering(saved: Mapping[str, Any]) -> None:
+    if fault := _misnumbered(saved):
+        raise ValueError(fault)
+
+
+def check_order(their_groups: Groups, groups: Groups) -> None:
+    if fault := _reordered(their_groups, groups):
+        raise ValueError(fault)
+
+
 def _shapeless(saved: Any) -> str | None:
     for key, kind in (("state", Mapping), ("param_groups", Sequence)):
         if not isinstance(saved, Mapping) or not isinstance(saved.get(key), kind):

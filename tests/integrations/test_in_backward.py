@@ -353,3 +353,17 @@ def test_a_disabled_scaler_and_that_of_another_model_do_no_harm():
     disabled.scale(model(0)).backward()
     disabled.step(optimizer)
     assert optimizer.state[model.head.bias]["step"] == 1
+
+
+def test_frozen_integer_weights_and_lazy_modules_are_no_obstacle():
+    model = nn.LazyLinear(2)
+    model.quantised = nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
+    optimizer = SGD(model.parameters(), lr=0.1)
+    step_in_backward(optimizer)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    before = model.weight.detach().clone()
+    model(torch.ones(3)).sum().backward()
+    assert model.weight.grad is None
+    torch.testing.assert_close(model.weight, before - 0.1)

@@ -189,3 +189,17 @@ def test_a_refused_load_names_the_fault_and_changes_nothing(make, damage, messag
     run(optimizer, range(3, 9))
     run(undisturbed, range(9))
     assert_same(params_of(optimizer), params_of(undisturbed))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda a, b: Combined(AdamW([a]), AdamW([b])), lambda a, b: Lookahead(AdamW([a, b]))], ids=["two", "one"]
+)
+def test_a_checkpoint_of_parameters_in_another_order_or_under_other_keys_is_refused(make):
+    first, second = (("first", torch.ones(2, requires_grad=True)), ("second", torch.ones(2, requires_grad=True)))
+    optimizer = make(first, second)
+    run(optimizer, range(1))
+    saved = optimizer.state_dict()
+    with pytest.raises(ValueError, match="in another order"):
+        make(second, first).load_state_dict(saved)
+    with pytest.raises(ValueError, match=r"parameter '(0|first)'"):
+        optimizer.load_state_dict(saved | {"state": {str(key): entry for key, entry in saved["state"].items()}})

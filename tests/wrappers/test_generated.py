@@ -136,3 +136,40 @@ def test_a_member_that_has_loaded_is_taken_back_when_the_next_refuses():
     assert_same(optimizer.state_dict(), undisturbed.state_dict())
     assert_same(params_of(optimizer), params_of(undisturbed))
     assert optimizer.param_groups[0]["lr"] is lr
+
+
+@pytest.mark.parametrize("wrap", [Lookahead, Scout])
+def test_setting_an_attribute_of_the_base_reaches_it(wrap):
+    param = torch.zeros(4, requires_grad=True)
+    optimizer = wrap(SGD([param], lr=1.0, max_grad_norm=10.0))
+    optimizer.max_grad_norm, param.grad = 0.1, torch.ones(4)
+    optimizer.step()
+    assert param.norm().item() == pytest.approx(0.1, rel=1e-4)
+
+
+def test_modes_and_slow_weights_do_not_mix_weights_up():
+    params = make_params()
+    optimizer = Lookahead(AdamWScheduleFree(params, lr=0.1), sync_period=4)
+    run(optimizer, range(6))
+    before = copies(params)
+    with optimizer.slow_weights():
+        optimizer.eval()
+    optimizer.train()
+    assert_same(params, before)
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match=r"call train\(\) first"):
+        optimizer.sync_params()
+
+
+@pytest.mark.parametrize("wrap", [Lookahead, Scout])
+@pytest.mark.parametrize("loads", [False, True])
+def test_buffers_that_are_made_in_inference_mode_serve_later_steps(wrap, loads):
+    optimizers = [wrap(AdamW(make_params()), sync_period=2) for _ in range(2)]
+    for optimizer, is_inference in zip(optimizers, (False, True), strict=True):
+        set_grads(params_of(optimizer), 0)
+        with torch.inference_mode(is_inference):
+            optimizer.step()
+            if loads:
+                optimizer.load_state_dict(optimizer.state_dict())
+        run(optimizer, range(1, 4))
+    assert_same(*map(params_of, optimizers))

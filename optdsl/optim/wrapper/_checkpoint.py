@@ -135,5 +135,5 @@ def _read_buffer(saved: SavedParameter, key: str, dtype: torch.dtype) -> Tensor:
         raise ValueError(
             f"{key!r} of {saved.label} is not sharded like the parameter: load it through torch.distributed.checkpoint"
         )
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         return torch.empty_like(saved.param, dtype=dtype).copy_(value)

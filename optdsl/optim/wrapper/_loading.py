@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from optdsl.optim.wrapper._delegate import StateDict
+from optdsl.runtime.state_dicts import check_numbering, check_order
 
 # Adafactor's state, whose keys and shapes depend on the parameter's rank.
 _FACTORED_KEYS = ("row_var", "col_var", "variance")
@@ -31,7 +32,9 @@ def match_groups(groups: Sequence[dict[str, Any]], state_dict: StateDict) -> lis
     saved_groups = state_dict["param_groups"]
     if len(saved_groups) != len(groups):
         raise ValueError(f"the checkpoint has {len(saved_groups)} parameter groups, and the optimizer {len(groups)}")
-    return [list(_match_group(i, groups[i], saved, state_dict["state"])) for i, saved in enumerate(saved_groups)]
+    matched = [list(_match_group(i, groups[i], saved, state_dict["state"])) for i, saved in enumerate(saved_groups)]
+    check_order(saved_groups, groups)
+    return matched
 
 
 def _match_group(
@@ -65,6 +68,7 @@ def load_whole(optimizer: Optimizer, state_dict: StateDict) -> None:
         return
     matched = match_groups(optimizer.param_groups, state_dict)
     if type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, LBFGS):
+        check_numbering(state_dict)  # others may keep state that belongs to no parameter
         for saved_group in matched:
             _check_torch_state(saved_group)
     needed = [group.keys() & optimizer.defaults.keys() for group in optimizer.param_groups]

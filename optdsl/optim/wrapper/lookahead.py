@@ -89,6 +89,8 @@ class Lookahead(Delegate):
         """Synchronise now, at this rate. The default goes back to the slow weights. Periods end when they would."""
         rate = checked_number("sync_rate", sync_rate, 0, 1)
         self._refuse_on_slow_weights("sync_params")
+        if not self._is_training():
+            raise RuntimeError("sync_params() cannot run in eval mode, whose weights are others: call train() first")
         self._buffers = self._fitted_buffers(start_new=False)
         self._synchronise(rate)
 
@@ -97,11 +99,14 @@ class Lookahead(Delegate):
         """Put the slow weights in the model for the length of a `with` block, then restore the fast ones exactly."""
         buffers = self._fitted_buffers(start_new=False)
         fast = {param: param.detach().clone() for param in buffers}
+        was_training = self._is_training()
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
             _overwrite({param: own["slow"] for param, own in buffers.items()})
             yield
         finally:
+            if self._is_training() != was_training:  # the fast weights belong to the mode that they were taken in
+                self.train() if was_training else self.eval()
             _overwrite(fast)
             self._showing_slow_weights = was_showing
 
@@ -124,6 +129,13 @@ class Lookahead(Delegate):
         if name.startswith("_") or name == "base_optimizer" or not hasattr(self.base_optimizer, name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.base_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and "base_optimizer" in vars(self) and hasattr(self.base_optimizer, name):
+            setattr(self.base_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_showing_slow_weights": False}
@@ -162,6 +174,7 @@ class Lookahead(Delegate):
         if self._buffers and not self.state:
             self.state[next(iter(self._buffers))] = {}
 
+    @torch.inference_mode(False)
     def _fitted_buffers(self, start_new: bool) -> dict[Tensor, Buffers]:
         """Buffers for the parameters as they are now: between steps they may be moved, cast or replaced."""
         fitted = {}
@@ -194,6 +207,9 @@ class Lookahead(Delegate):
                 if not _is_trained(param):
                     del self._buffers[param]
         self._steps_since_sync = 0
+
+    def _is_training(self) -> bool:
+        return all(group.get("train_mode", True) for group in self.param_groups)
 
     def _refuse_on_slow_weights(self, method: str) -> None:
         if self._showing_slow_weights:
