@@ -1,7 +1,8 @@
 """What the compiler and the runtime agree on. It imports neither, nor torch."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 # A built package names the version that it was written for, and every later runtime must still run it.
 RUNTIME_INTERFACE = 1
@@ -38,6 +39,12 @@ StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared"]
 Code = Literal["signed", "nonnegative", "quadratic"]
 ValueKind = Literal["number", "bool", "string", "none", "tuple"]
 
+_KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}
+
+
+def kind_of(value: object) -> ValueKind:
+    return _KINDS.get(type(value), "number")
+
 
 @dataclass(frozen=True)
 class Question:
@@ -48,6 +55,23 @@ class Question:
     asks: Literal["number", "truth", "length", "is", "equals"] = "number"
     argument: str = ""  # the ValueKind for "is", the string for "equals"
 
+    def answer(self, value: Any) -> Any:
+        """A float or a bool; but a number that is a tensor stays one."""
+        for index in self.path:
+            if not (isinstance(value, tuple) and -len(value) <= index < len(value)):
+                return math.nan if self.asks in ("number", "length") else False
+            value = value[index]
+        match self.asks:
+            case "number":
+                return float(value) if isinstance(value, int) else value if kind_of(value) == "number" else math.nan
+            case "truth":
+                return bool(value)
+            case "length":
+                return float(len(value)) if isinstance(value, tuple) else math.nan
+            case "is":
+                return kind_of(value) == self.argument
+        return isinstance(value, str) and value == self.argument
+
 
 @dataclass(frozen=True)
 class Fact:
@@ -55,3 +79,4 @@ class Fact:
 
     name: Literal["ndim", "numel", "shape", "lead", "rows", "cols", "eps", "tiny", "max", "min"]
     axis: int = 0  # for "shape"
+    state: str = ""  # for a limit: the state whose storage it is of, if not the parameter's

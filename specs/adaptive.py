@@ -1,6 +1,6 @@
 """The rules before Adam that give each weight a rate of its own."""
 
-from optdsl.lang import Tensor, add_decay, clamp, ema, is_new, maximum, rule, sign, sqrt, where
+from optdsl.lang import Tensor, add_decay, clamp, ema, finfo, is_new, maximum, rule, sign, sqrt, where
 
 
 @rule
@@ -131,15 +131,18 @@ def RMSprop(
 
     Reference:
         Tieleman and Hinton 2012, "Neural Networks for Machine Learning", lecture 6.5; centred in Graves 2013,
-        arXiv:1308.0850. Follows `torch.optim.RMSprop`, except that a variance that rounds below 0 counts as 0.
+        arXiv:1308.0850. Follows `torch.optim.RMSprop`, except that a centred variance is at least one rounding of
+        the stored `v`: below that the difference is noise, and dividing by it throws the weight away.
     """
     assert lr >= 0 and 0 <= alpha <= 1 and eps >= 0 and weight_decay >= 0 and momentum >= 0
 
     g = add_decay(g, p, weight_decay)
     square_avg = ema(square_avg, g * g, alpha)
+    variance = square_avg
     if centered:
         grad_avg = ema(grad_avg, g, alpha)
-    update = g / (sqrt(maximum(square_avg - grad_avg * grad_avg, 0.0) if centered else square_avg) + eps)
+        variance = maximum(square_avg - grad_avg * grad_avg, finfo(square_avg).eps * square_avg)
+    update = g / (sqrt(variance) + eps)
     if momentum > 0:
         momentum_buffer = momentum * momentum_buffer + update
         update = momentum_buffer

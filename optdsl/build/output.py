@@ -9,6 +9,8 @@ from pathlib import Path
 
 from optdsl.codegen.text import MARK
 
+_LISTING = "files.txt"  # what the last build wrote
+
 
 class OutputError(Exception):
     pass
@@ -33,7 +35,8 @@ def _is_ours(path: Path) -> bool:
 
 def find_changes(files: Mapping[str, str], folder: Path) -> Changes:
     """What it takes for `folder` to hold `files`. Raises `OutputError` if a file of the user's is in the way."""
-    wanted = {folder / name: text.encode() for name, text in files.items()}
+    listing = "".join(f"{line}\n" for line in (f"# {MARK}", *sorted(files)))
+    wanted = {folder / name: text.encode() for name, text in {**files, _LISTING: listing}.items()}
     try:
         places = dict.fromkeys(parent for path in wanted for parent in path.parents)
         in_the_way = [path for path in places if os.path.lexists(path) and not path.is_dir()]
@@ -42,10 +45,11 @@ def find_changes(files: Mapping[str, str], folder: Path) -> Changes:
             raise OutputError(f"{in_the_way[0]} was not written by optdsl: move it, or build elsewhere with -o")
         # Git may check text out with other line endings.
         current = {path: path.read_bytes().replace(b"\r\n", b"\n") for path in wanted if path.exists()}
-        # Another package may have been built into a subfolder; only the folder of a rule has a description.
-        rule_folders = [p for p in folder.glob("*") if not p.is_symlink() and (p / "description.py").exists()]
-        existing = [path for place in (folder, *rule_folders) for path in place.glob("*")]
-        stale = tuple(sorted(path for path in existing if path not in wanted and _is_ours(path)))
+        # The mark alone will not do: a user's copy of a generated file has it too.
+        listed = set(current.get(folder / _LISTING, b"").decode(errors="replace").splitlines())
+        existing = (path for path in folder.glob("*/*") if not path.parent.is_symlink())
+        written = (path for path in existing if path.relative_to(folder).as_posix() in listed)
+        stale = tuple(sorted(path for path in written if path not in wanted and _is_ours(path)))
     except OSError as error:
         raise OutputError(f"cannot read {error.filename}: {error.strerror}") from None
     return Changes({path: data for path, data in wanted.items() if current.get(path) != data}, stale)

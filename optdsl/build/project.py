@@ -69,5 +69,5 @@ def compile_specs(paths: Sequence[Path]) -> list[Compiled]:
 def spec_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    found = sorted(path.rglob("*.py"))
+    found = sorted(file for file in path.rglob("*.py") if not file.is_dir())
     return [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]

@@ -31,4 +31,8 @@ def build(specs: Sequence[Path], output: Path | None, *, check: bool) -> int:
     apply_changes(changes)
     removed = f", {len(changes.remove)} removed" * bool(changes.remove)
     say(f"Built {what} into {output} ({counted(len(changes.write), 'file')} written{removed})")
+    if dropped := [path.parent.name for path in changes.remove if path.name == "__init__.py"]:
+        say(f"Removed {', '.join(dropped)}: a package holds only the rules of the specs that its last build was given")
+    if not (name := output.resolve().name).isidentifier():
+        say(f"warning: `import` cannot name {name!r}; call the folder something like my_optimizers", stderr=True)
     return 0

@@ -38,7 +38,7 @@ def _version(package: str) -> str | None:
 def _c() -> tuple[str, ...]:
     if obstacle := probe("c", "cpu"):
         advice = _COMPILER_ADVICE.get(sys.platform, "install gcc or clang (Debian, Ubuntu: `apt install gcc`)")
-        return "c", "cpu", "no", f"{obstacle}. To get it: {advice}, or name a compiler in CC"
+        return "c", "cpu", "no", f"{obstacle.partition('; install')[0]}. To get it: {advice}, or name a compiler in CC"
     threads = counted(torch.get_num_threads(), "thread") if parallel_entry() else "1 thread (this torch has no OpenMP)"
     return "c", "cpu", "yes", f"{find_compiler().command[0]}, {threads}"
 

@@ -47,7 +47,7 @@ def {{name}}(p, g, step, exp_avg, exp_avg_sq, *, lr=1e-3, betas=(0.9, 0.999), ep
 def new(name: str, like: str | None, output: Path | None) -> int:
     name = unicodedata.normalize("NFKC", name)  # as Python reads an identifier
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
-        raise click.UsageError(f"{name!r} cannot name a class: start with a letter, as in MyRule")
+        raise click.UsageError(f"{name!r} cannot name a class: give a name such as MyRule, and the file with -o")
     text = _EXAMPLE.format(name=name) if like is None else _copy(like, name)
     if sum(_defines(node) == name for node in ast.parse(text).body) > 1 or name in _imported(ast.parse(text)):
         raise click.UsageError(f"the spec already uses '{name}' for something else: choose another name")

@@ -13,6 +13,7 @@ import click
 from optdsl.build.project import compile_specs
 from optdsl.compiler import host
 from optdsl.compiler.driver import Compiled
+from optdsl.interface import kind_of
 from optdsl.report.specs import catalogue
 
 
@@ -107,7 +108,7 @@ def with_settings(compiled: Compiled, settings: dict[str, Any]) -> Chosen:
     for name, value in settings.items():
         if name not in kinds:
             raise click.UsageError(f"{compiled.rule.name} has no hyperparameter '{name}', only {', '.join(kinds)}")
-        if host.kind_of(value) not in kinds[name]:
+        if kind_of(value) not in kinds[name]:
             expected = " or ".join("None" if kind == "none" else f"a {kind}" for kind in kinds[name])
             raise click.UsageError(f"{compiled.rule.name}: {name} must be {expected}, but {name}={value!r}")
     return Chosen(compiled, settings)

@@ -122,7 +122,8 @@ def _describe(method: Method, statement: Statement, depth: int) -> str:
         words = {"number": "", "truth": "", "length": "_length"}
         return subject + words.get(detail.asks, f"_is_{detail.argument}")
     if statement.op is op.FACT:
-        return f"shape_{detail.axis}" if detail.name == "shape" else str(detail.name)
+        name = f"shape_{detail.axis}" if detail.name == "shape" else str(detail.name)
+        return f"{detail.state}_{name}" if detail.state else name
     if statement.op is op.IS_NEW:
         return f"{detail.name}_is_new"
     if not depth or len(statement.args) > 2:

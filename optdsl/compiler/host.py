@@ -8,37 +8,15 @@ from sympy import Symbol
 
 from optdsl.compiler import operations as op
 from optdsl.compiler.rule import Method, Rule
-from optdsl.interface import Fact, Question, ValueKind
+from optdsl.interface import Fact
 
 Shape = tuple[int, ...]
 
-_KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}
 _FLOAT32 = {"eps": 2.0**-23, "tiny": 2.0**-126, "max": 2.0**128 - 2.0**104, "min": 2.0**104 - 2.0**128}
 
 
 def defaults(rule: Rule) -> dict[str, Any]:
     return {own.name: own.default for own in rule.hyperparameters if own.has_default}
-
-
-def kind_of(value: object) -> ValueKind:
-    return _KINDS.get(type(value), "number")
-
-
-def answer(question: Question, value: Any) -> float | bool:
-    for index in question.path:
-        if not (isinstance(value, tuple) and -len(value) <= index < len(value)):
-            return math.nan if question.asks in ("number", "length") else False
-        value = value[index]
-    match question.asks:
-        case "number":
-            return float(value) if isinstance(value, int | float) else math.nan
-        case "truth":
-            return bool(value)
-        case "length":
-            return float(len(value)) if isinstance(value, tuple) else math.nan
-        case "is":
-            return kind_of(value) == question.argument
-    return bool(value == question.argument)
 
 
 def lead_rows_cols(rule: Rule, shape: Shape) -> tuple[int, int, int]:
@@ -56,7 +34,7 @@ def evaluate(rule: Rule, method: Method, values: Mapping[str, Any], shape: Shape
         elif statement.op is op.FACT:
             known[statement.symbol] = _fact(rule, statement.detail, shape)
         elif statement.op is op.QUESTION and statement.detail.hyperparameter in values:
-            known[statement.symbol] = answer(statement.detail, values[statement.detail.hyperparameter])
+            known[statement.symbol] = statement.detail.answer(values[statement.detail.hyperparameter])
         elif statement.op.fold and all(arg in known for arg in statement.args):
             known[statement.symbol] = statement.op.fold(*(known[arg] for arg in statement.args))
     return known

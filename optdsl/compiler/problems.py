@@ -20,7 +20,7 @@ class Problem(Entry):
     NO_RULE = "there is no rule here", "put `@rule`, from optdsl.lang, above a function at the top level of the file"
     NO_SOURCE = (
         "Python has no source for '{name}'",
-        "define it in a file or a notebook cell; `python -c`, `exec` and the plain prompt keep no source",
+        "define it in a file or a notebook cell; `python -c`, `exec`, `%%time` and the plain prompt keep no source",
     )
     TOO_LARGE = "{what} is past the limit of {limit}", "{advice}"
     IMPORT = "cannot import {what}", "helpers come from this file, from a file beside it or from optdsl.lang"
@@ -63,7 +63,10 @@ class Problem(Entry):
     NOT_STATE = "`is_new` takes state before any assignment to it", "pass the name of a state argument"
 
     # Shapes
-    AXIS = "cannot reduce along {found}", "use dim=-1, dim=-2, or no dim for the whole parameter"
+    AXIS = (
+        "cannot reduce along {found}",
+        "use dim=-1, dim=-2, or no dim for the whole parameter; `p: Matrix` makes the first axis -2 and the rest -1",
+    )
     SHAPES = "the shapes {left} and {right} do not fit", "transpose one side with `.mT`, or reduce it"
     STORE_SHAPE = "'{name}' holds {holds}, but is given {found}", "{advice}"
     LOOP_BOUND = "this loop's bound depends on {what}", "count with a constant or a hyperparameter"
@@ -75,7 +78,10 @@ class Suspicion(Entry):
 
     UNUSED_HYPERPARAMETER = "the hyperparameter '{name}' changes nothing", "use it in the update, or remove it"
     UNUSED_VALUE = "the value given to '{name}' is never used", "use it, remove it, or start its name with `_`"
-    STATE_NEVER_WRITTEN = "the state '{name}' is never written, so it stays zero", "assign to it: `{name} = ...`"
+    STATE_NEVER_WRITTEN = (
+        "the state '{name}' is never written, so it stays zero",
+        "assign to it, as in `{name} = ...`; or, if it is the count of updates, call it `step`",
+    )
     PARAMETER_NEVER_UPDATED = "the parameter '{name}' is never updated", "assign to it: `{name} = {name} - lr * ...`"
     STEP_ASSIGNED = (
         "assigning to `step` does not change the count",

@@ -166,5 +166,5 @@ def is_new(state: Tensor) -> Tensor:
 
 
 def finfo(x: Tensor) -> Tensor:
-    """The limits of the parameter's dtype: `.eps`, `.tiny`, `.max` and `.min`."""
+    """The limits of how the parameter or a state is stored: `.eps`, `.tiny`, `.max` and `.min`."""
     raise _outside_rule("finfo")

@@ -32,6 +32,8 @@ def layout_obstacle(member: Member, tensors: dict[int, torch.Tensor], in_rows: b
             return f"a tensor is a {type(tensor).__name__}, whose memory a kernel cannot assume"
         if tensor.is_conj() or tensor.is_neg():
             return "a tensor is a lazily conjugated or negated view"
+        if tensor._is_zerotensor():
+            return "a tensor is one of autograd's zeros, which have no memory"
         if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
             return f"the gradient has dtype {tensor.dtype}"
     if any(stored.format.rounding == "stochastic" for stored in member.stored):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optdsl.interface import Question, ValueKind
+from optdsl.interface import kind_of
 from optdsl.runtime.description import Method, Rule, Values
 
 Number = float | torch.Tensor
@@ -21,13 +21,8 @@ class _Required:
 
 REQUIRED: Any = _Required()  # the default of a hyperparameter that has none, after one that has
 
-_KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}
 _WORDS = {"number": "a number", "bool": "a bool", "string": "a string", "tuple": "a sequence", "none": "None"}
 _IMMUTABLE = (float, int, bool, str, type(None))
-
-
-def _kind(value: object) -> ValueKind:
-    return _KINDS.get(type(value), "number")
 
 
 def _simple(value: Any, name: str, keep_tensors: bool) -> Any:
@@ -54,7 +49,7 @@ def read(rule: Rule, name: str, value: Any, *, keep_tensors: bool = False) -> An
     if value is REQUIRED:
         raise TypeError(f"{rule.name} needs a value for '{name}'")
     simple, kinds = _simple(value, name, keep_tensors), rule.hyperparameters[name]
-    kind = _kind(simple)
+    kind = kind_of(simple)
     if kind in kinds:
         return simple
     if kind == "number" and "bool" in kinds and simple in (0, 1):
@@ -66,23 +61,6 @@ def read(rule: Rule, name: str, value: Any, *, keep_tensors: bool = False) -> An
         hint = " (YAML reads 1e-3 as a string: write 1.0e-3)"
     expected = " or ".join(_WORDS[kind] for kind in kinds)
     raise ValueError(f"{rule.name}: {name} must be {expected}, but {name}={value!r}{hint}")
-
-
-def answer(question: Question, value: Any) -> Any:
-    for index in question.path:
-        if not (isinstance(value, tuple) and -len(value) <= index < len(value)):
-            return math.nan if question.asks in ("number", "length") else False
-        value = value[index]
-    match question.asks:
-        case "number":
-            return float(value) if isinstance(value, bool) else value if _kind(value) == "number" else math.nan
-        case "truth":
-            return bool(value)
-        case "length":
-            return float(len(value)) if isinstance(value, tuple) else math.nan
-        case "is":
-            return _kind(value) == question.argument
-    return isinstance(value, str) and value == question.argument
 
 
 def check(
@@ -136,7 +114,7 @@ class Settings:
         simple = read(self._rule, name, value, keep_tensors=self._keep_tensors)
         is_reshaped = self.version == 0
         for key, question in self._method.questions.get(name, ()):
-            previous, self.values[key] = self.values[key], answer(question, simple)
+            previous, self.values[key] = self.values[key], question.answer(simple)
             is_reshaped |= question.asks != "number" and repr(previous) != repr(self.values[key])
         self.version += 1
         self._seen[name] = value if _is_immutable(value) else REQUIRED

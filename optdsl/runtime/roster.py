@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime import hyperparameters, layouts, shapes, shards, state
+from optdsl.runtime import hyperparameters, layouts, shapes, shards, state, storage
 from optdsl.runtime.backends import Backends, layout_obstacle
 from optdsl.runtime.description import Method, Rule, Values, active
 from optdsl.runtime.eager.runner import EagerRunner
@@ -82,6 +82,9 @@ def _describe(member: Member, method: Method, group: Group, values: Values) -> N
     rule = member.rule
     check_parameter(member, needs_axes=False)
     member.facts = shapes.facts(rule, method, member.shape, member.dtype)
+    for key, fact in method.facts.items():
+        if fact.state:
+            member.facts[key] = member.stored_state(fact.state).format.limit(fact.name)
     known = values | member.facts
     if any(check.uses_shape for check in method.checks):
         hyperparameters.check(rule, method, group, known, assertions=False, parameter=str(member))
@@ -94,6 +97,9 @@ def _describe(member: Member, method: Method, group: Group, values: Values) -> N
         member.stored_parameter(),
         *(member.stored_state(name) for name in rule.own_states if name in names),
     )
+    if rule.has_modes and method.name in ("train", "eval"):
+        # The count stands still, so each switch would draw the same bits and push the weights the same way.
+        member.stored = tuple(map(storage.without_chance, member.stored))
 
 
 def takes_part(method: Method, param: torch.Tensor, states: States) -> bool:
@@ -149,7 +155,7 @@ def _inspect(member: Member, method: Method, entries: Mapping[str, Any], roster:
         if entries and state.is_ready(member, stored, entries):
             keys = enumerate((stored.key, stored.extra_key), stored.column)
             tensors |= {column: shards.local(entries[key]) for column, key in keys if key}
-        elif stored.key or stored.extra_key:
+        elif stored.key or stored.extra_key or entries:
             found = state.find(stored, entries) if entries else None
             if found:
                 state.check(member, found, entries)

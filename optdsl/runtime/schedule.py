@@ -227,7 +227,7 @@ def make_pending_state(
         for member, wanted, found in roster.pending:
             old = states.get(member.param, {})
             entries = made.setdefault(member.param, dict(old))
-            for key in state.keys_of(wanted.name) if wanted.key and old else ():
+            for key in state.keys_of(wanted.name) if wanted.key and old else [state.remainder_key(wanted)]:
                 entries.pop(key, None)
             entries |= state.convert(member, found, old, wanted) if found else state.create(member, wanted)
     former = {param: dict(states.get(param, {})) for param in made}

@@ -24,6 +24,10 @@ def keys_of(name: str) -> list[str]:
     return [name + suffix for suffix in suffixes]
 
 
+def remainder_key(stored: Stored) -> str:
+    return stored.name + interface.REMAINDER_SUFFIX if stored.key else interface.PARAMETER_REMAINDER
+
+
 def find(wanted: Stored, entries: Entries) -> Stored | None:
     """The form in which `entries` hold this state, if they do."""
     name = wanted.name
@@ -88,6 +92,8 @@ def _can_convert(found: torch.dtype, wanted: torch.dtype, is_scalar: bool) -> bo
 
 def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     """Whether a step can use these entries in place."""
+    if remainder_key(stored) in entries and stored.format.rounding != "kahan":
+        return False  # left there, it would be added to the weight of some later day
     device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of(stored.domain)
     for key, (shape, dtype) in storage.tensor_types(member.rule, stored, member.shape, member.dtype).items():
         value = entries.get(key)
@@ -98,7 +104,15 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
         part = shards.local(value)
         if layouts.overlaps_itself(part) or layouts.has_lost_storage(part):
             return False
+        is_like_param = stored.domain == "elements" and shape == member.shape and not (sharding or stored.format.code)
+        if is_like_param and _lies_otherwise(value, member.param):
+            return False
     return True
+
+
+def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
+    """As after `model.to(memory_format=...)`. A load would lay the state out anew, and so must a step."""
+    return not layouts.same_order(value, param) and layouts.is_dense(param) and layouts.is_dense(value)
 
 
 def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:

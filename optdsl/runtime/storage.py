@@ -1,7 +1,7 @@
 """How the parameter and each state are stored: formats, checkpoint keys and shapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -34,6 +34,12 @@ class Format:
         """What kernels know it by: the type in the low four bits, the rounding above them."""
         kind = len(FLOAT_DTYPES) + _CODES.index(self.code) if self.code else FLOAT_DTYPES.index(self.dtype)
         return kind | _ROUNDINGS.index(self.rounding) << 4
+
+    def limit(self, name: str) -> float:
+        """As `torch.finfo`. With its scale, a code has the range of float32."""
+        if self.code and name == "eps":
+            return 2.0**-4 if self.code == "nonnegative" else 2.0**-3
+        return float(getattr(torch.finfo(torch.float32 if self.code else self.dtype), name))
 
     def __str__(self) -> str:
         name = f"8 bits ({self.code})" if self.code else str(self.dtype).removeprefix("torch.")
@@ -91,6 +97,12 @@ def stored_state(
         chosen = arithmetic_dtype(dtype)
     form = _float_format(chosen, "nearest" if options.rounding == "nearest" else "stochastic")
     return Stored(name, form, "elements", column, name)
+
+
+def without_chance(stored: Stored) -> Stored:
+    """Rounded to nearest in place of stochastically. A code has only the one way."""
+    is_random_float = stored.format.rounding == "stochastic" and not stored.format.code
+    return replace(stored, format=Format(stored.format.dtype)) if is_random_float else stored
 
 
 def _can_code(rule: Rule, shape: Shape, sharding: Sharding | None) -> bool:

@@ -25,7 +25,8 @@ _SUSPICIOUSLY_LOW = 1 << 40
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), is_lazy
 
 
 class _Layouts:
@@ -100,7 +101,9 @@ class Watch:
                 if (pointers := self._some_gradients(present).addresses(gradients)) is None:
                     return None
                 whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
-            if _any_freed(gradients, pointers) or (self._is_quick and any(map(_is_neg, gradients))):
+            if self._is_quick and any(map(_is_neg, gradients)):
+                return None
+            if any(self._has_kernel or layouts.has_lost_storage(g) for g in _without_memory(gradients, pointers)):
                 return None
             return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
         except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
@@ -152,8 +155,9 @@ def _joined(columns: Columns) -> list[torch.Tensor]:
     return tensors
 
 
-def _any_freed(gradients: list[torch.Tensor], pointers: "array[int]") -> bool:
+def _without_memory(gradients: list[torch.Tensor], pointers: "array[int]") -> list[torch.Tensor]:
+    """Those whose storage was freed, and autograd's zeros."""
     if not pointers or min(pointers) >= _SUSPICIOUSLY_LOW or (0 not in pointers and not any(map(_offset, gradients))):
-        return False
+        return []
     places = zip(gradients, pointers, strict=True)
-    return any(pointer == _offset(g) * g.element_size() and layouts.has_lost_storage(g) for g, pointer in places)
+    return [g for g, pointer in places if pointer in (0, _offset(g) * g.element_size()) and g.numel()]

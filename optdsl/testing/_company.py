@@ -17,7 +17,8 @@ from torch.optim.swa_utils import SWALR
 from optdsl.testing._subject import Run, Subject, innermost
 from optdsl.testing._verdicts import FailedError, require, require_close, require_same, tensors_in
 
-_WINDOW, _MOST_WINDOWS = 12, 40  # steps; Python's own free lists take a while to fill
+_WINDOW = 12  # steps
+_QUICK_WINDOWS, _THOROUGH_WINDOWS = 40, 3
 
 
 def every_scheduler(lr: float, has_momentum: bool) -> dict[str, Callable[[Optimizer], Any]]:
@@ -132,20 +133,21 @@ def memory(subject: Subject) -> None:
 
 
 def _require_flat(run: Run) -> None:
-    def measure() -> tuple[int, int]:
+    def measure(generation: int) -> tuple[int, int]:
         state = tensors_in(run.state_of(run.params[0]))
         require(all(tensor.grad_fn is None for tensor in state), "the state holds on to an autograd graph")
-        gc.collect(0)  # garbage is no leak, and Triton's interpreter makes some
+        gc.collect(generation)  # garbage is no leak, and Triton's interpreter makes some
         return sys.getallocatedblocks(), sum(tensor.nbytes for tensor in state)
 
     run.step(2)
-    for _ in range(_MOST_WINDOWS):
-        before = measure()
+    # Python's own free lists look like a leak until they are full. Only a full collection, which is slow, empties them.
+    for generation in [0] * _QUICK_WINDOWS + [2] * _THOROUGH_WINDOWS:
+        before = measure(generation)
         for _ in range(_WINDOW):
             run.apply()
-        objects, size = (new - old for new, old in zip(measure(), before, strict=True))
+        objects, size = (new - old for new, old in zip(measure(generation), before, strict=True))
         if objects < _WINDOW / 2 and size <= 0:
             return
     raise FailedError(
-        f"each step leaves {objects / _WINDOW:.0f} more objects and {size / _WINDOW:.0f} more bytes of state"
+        f"each step leaves {objects / _WINDOW:.1f} more objects and {size / _WINDOW:.0f} more bytes of state"
     )

@@ -165,3 +165,17 @@ def test_list_has_a_line_for_each_rule():
     rows = {row[0]: row[1:4] for row in map(str.split, succeed("list").splitlines()[1:])}
     assert sorted(rows) == sorted(optdsl_generated.__all__)
     assert (rows["AdamW"], rows["Lion"]) == (["8", "1", "28"], ["4", "1", "20"])
+
+
+def test_build_names_the_rules_that_it_drops_and_a_folder_that_cannot_be_imported():
+    for name in ("First", "Second"):
+        Path(f"{name}.py").write_text(spec("p = p - lr * g", name=name))
+        outcome = optdsl("build", f"{name}.py", "-o", "out.py")
+    assert "Removed first" in outcome.out and "cannot name 'out.py'" in outcome.err
+    Path("First.py").unlink()
+    assert "Is a directory" not in optdsl("check", ".").err
+
+
+def test_explain_shows_a_third_as_a_fraction():
+    Path("mine.py").write_text(spec("p = p - lr * abs(g) ** (1 / 3) / (2 / 3)"))
+    assert "^(1/3) / (2/3)" in equations("mine.py")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,15 @@ def test_stale_files_go_and_the_users_stay(tmp_path):
     spec = write(tmp_path, rules("Kept"))
     assert contents(build([spec], out)) == contents(build([spec], tmp_path / "fresh")) | theirs
     assert not (out / "gone").exists()
+
+
+def test_a_users_copies_of_generated_files_stay(tmp_path):
+    out = build([write(tmp_path, rules("A"))], tmp_path / "out")
+    shutil.copytree(out / "a", out / "a_tuned")
+    for copy in ("a/step_tuned.c", "kernel.c"):
+        shutil.copy(out / "a" / "step.c", out / copy)
+    before = contents(out)
+    assert contents(build([write(tmp_path, rules("A"))], out)) == before
 
 
 @pytest.mark.parametrize("name", ["__init__.py", "a/step.c", "a"])

@@ -1,10 +1,12 @@
 """check_optimizer itself: each check fails for an optimizer with its fault, and says which case failed."""
 
 import copy
+import gc
 
 import pytest
 import torch
 
+from optdsl.lang import is_new, rule, sqrt
 from optdsl.optim import AdamW
 from optdsl.testing import check_optimizer
 
@@ -255,3 +257,16 @@ def test_the_callers_modes_and_random_numbers_are_left_alone():
 def test_bad_arguments_raise_rather_than_fail_every_check(cls, arguments, error, words):
     with pytest.raises(error, match=words):
         check_optimizer(cls, **arguments)
+
+
+@rule
+def Accumulated(p, g, v, *, lr=0.01):  # noqa: N802
+    if is_new(v):
+        v = 0.1
+    v = v + g * g
+    p = p - lr * g / sqrt(v)
+
+
+def test_pythons_free_lists_filling_up_is_no_leak():
+    gc.collect()
+    assert check_optimizer(Accumulated, backend="eager", checks=["memory"]).ok

@@ -5,7 +5,9 @@ import re
 import pytest
 import torch
 
-from optdsl.optim import SGD, Adamax, AdamW, Lion
+from optdsl import lang
+from optdsl.lang import Scalar, finfo
+from optdsl.optim import SGD, Adamax, AdamW, Lion, RMSprop
 
 BACKENDS = ["eager", "c"]
 SHAPE = (16, 600)  # each row ends in a short block
@@ -118,3 +120,31 @@ def test_one_bad_gradient_harms_no_other_block(backend, outlier):
         param.data[5, 256:512] = 0
         ends.append(param.detach())
     assert torch.equal(*ends)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_variance_that_is_lost_in_rounding_makes_no_huge_step(backend):
+    generator = torch.Generator().manual_seed(0)
+    param, optimizer = start(RMSprop, backend, lr=1e-3, centered=True)
+    for _ in range(300):
+        before, param.grad = param.detach().clone(), 1 + 0.1 * torch.randn(SHAPE, generator=generator)
+        optimizer.step()
+        assert (param - before).abs().max() < 0.02  # float32's largest is 0.013
+
+
+@lang.rule
+def Spacings(p, g, signed, positive, of_signed: Scalar, of_positive: Scalar, of_p: Scalar):  # noqa: N802
+    of_signed = finfo(signed).eps  # noqa: F841
+    signed += g
+    positive += abs(g)
+    of_positive, of_p = finfo(positive.dtype).eps, finfo(p).eps  # noqa: F841
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("state_dtype", "powers"), [(torch.int8, [-3, -4, -23]), (torch.bfloat16, [-7, -7, -23])])
+def test_a_rule_can_ask_how_finely_its_state_is_stored(backend, state_dtype, powers):
+    param = torch.zeros(SHAPE)
+    param.grad = torch.ones(SHAPE)
+    optimizer = Spacings([param], state_dtype=state_dtype, backend=backend)
+    optimizer.step()
+    assert [optimizer.state[param][key].log2().item() for key in ("of_signed", "of_positive", "of_p")] == powers

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from optdsl.optim import SGD, AdamW, RMSprop
+from optdsl.optim import SGD, AdamW, AdamWScheduleFree, RMSprop
 
 HALVES = [torch.bfloat16, torch.float16]
 BACKENDS = ["eager", "c"]
@@ -141,3 +141,36 @@ def test_options_apply_per_group():
     optimizer.step()
     assert ["param_remainder" in optimizer.state[p] for p in params] == [True, False, False]
     assert [optimizer.state[p]["exp_avg"].dtype for p in params] == [torch.bfloat16, torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_switching_modes_does_not_walk_the_weights_away(backend):
+    generator = torch.Generator().manual_seed(0)
+    param = torch.randn(4096, generator=generator).bfloat16()
+    optimizer = AdamWScheduleFree([param], lr=0.1, rounding="stochastic", backend=backend)
+    for _ in range(10):
+        param.grad = torch.randn(4096, generator=generator).bfloat16()
+        optimizer.step()
+    before = param.float()
+    for _ in range(100):
+        optimizer.eval()
+        optimizer.train()
+    assert (param - before).norm() < torch.finfo(torch.bfloat16).eps * before.norm()
+
+
+def test_a_remainder_goes_when_its_weight_no_longer_has_one():
+    model = torch.nn.Linear(4, 4, bias=False, dtype=torch.bfloat16)
+    optimizer = AdamWScheduleFree(model.parameters(), rounding="kahan")
+
+    def remainders_after_a_step():
+        model.weight.grad = torch.ones_like(model.weight)
+        optimizer.step()
+        return {key for key in optimizer.state[model.weight] if key.endswith("remainder")}
+
+    assert remainders_after_a_step() == {"param_remainder", "z_remainder"}
+    optimizer.param_groups[0]["rounding"] = "stochastic"
+    assert not remainders_after_a_step()
+    optimizer.param_groups[0]["rounding"] = "kahan"
+    assert remainders_after_a_step()
+    model.float()
+    assert not remainders_after_a_step()

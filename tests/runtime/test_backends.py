@@ -1,5 +1,6 @@
 """Which back end runs, what happens when one cannot, and what `explain()` says of it."""
 
+import copy
 import importlib
 import sys
 import warnings
@@ -213,3 +214,28 @@ def test_freed_storage_is_an_error_and_not_a_crash(which):
     with pytest.raises((RuntimeError, ValueError), match=r"parameter 1 .*has no storage"):
         optimizer.step()
     assert torch.equal(params[0], first)
+
+
+def test_a_zero_gradient_that_has_no_memory_goes_to_eager_for_that_step():
+    ours, theirs = (torch.linspace(-1, 1, 6).requires_grad_() for _ in range(2))
+    optimizer, reference = AdamW([ours]), torch.optim.AdamW([theirs])
+    for loss, backend in [(torch.sgn, "eager"), (torch.exp, "c")] * 2:
+        for param, each in ((ours, optimizer), (theirs, reference)):
+            each.zero_grad()
+            loss(param).sum().backward()
+            each.step()
+        assert optimizer.backends_used == {backend}
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_state_follows_its_parameter_into_another_memory_format():
+    ours = torch.nn.Conv2d(3, 4, 2, bias=False)
+    theirs = copy.deepcopy(ours)
+    optimizers = AdamW(ours.parameters()), torch.optim.AdamW(theirs.parameters())
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        ours.to(memory_format=memory_format)
+        for model, optimizer in zip((ours, theirs), optimizers, strict=True):
+            model.weight.grad = model.weight.detach().cos()
+            optimizer.step()
+    assert optimizers[0].backends_used == {"c"}
+    torch.testing.assert_close(ours.weight, theirs.weight)

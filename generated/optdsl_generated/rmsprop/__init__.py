@@ -35,7 +35,8 @@ class RMSprop(runtime.RuleOptimizer):
 
     Reference:
         Tieleman and Hinton 2012, "Neural Networks for Machine Learning", lecture 6.5; centred in Graves 2013,
-        arXiv:1308.0850. Follows `torch.optim.RMSprop`, except that a variance that rounds below 0 counts as 0.
+        arXiv:1308.0850. Follows `torch.optim.RMSprop`, except that a centred variance is at least one rounding of
+        the stored `v`: below that the difference is noise, and dividing by it throws the weight away.
     """
 
     _rule = RULE

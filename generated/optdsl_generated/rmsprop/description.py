@@ -56,7 +56,11 @@ RULE = runtime.Rule(
                 "momentum": runtime.Question("momentum"),
                 "centered": runtime.Question("centered", (), "truth"),
             },
-            slots={"weight_decay_is_0": None, "one_minus_alpha": None},
+            slots={
+                "square_avg_eps": runtime.Fact("eps", 0, "square_avg"),
+                "weight_decay_is_0": None,
+                "one_minus_alpha": None,
+            },
             scratch={},
             stages=(
                 runtime.Stage(

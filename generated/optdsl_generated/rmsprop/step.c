@@ -18,9 +18,11 @@
 //
 //         g = add_decay(g, p, weight_decay)
 //         square_avg = ema(square_avg, g * g, alpha)
+//         variance = square_avg
 //         if centered:
 //             grad_avg = ema(grad_avg, g, alpha)
-//         update = g / (sqrt(maximum(square_avg - grad_avg * grad_avg, 0.0) if centered else square_avg) + eps)
+//             variance = maximum(square_avg - grad_avg * grad_avg, finfo(square_avg).eps * square_avg)
+//         update = g / (sqrt(variance) + eps)
 //         if momentum > 0:
 //             momentum_buffer = momentum * momentum_buffer + update
 //             update = momentum_buffer
@@ -34,8 +36,8 @@
 static void od_scalars_0(const od_member member) {
     const double alpha = member.numbers[3];
     const double weight_decay = member.numbers[5];
-    member.slots[1] = weight_decay == REAL(0.0);
-    member.slots[2] = REAL(1.0) - alpha;
+    member.slots[2] = weight_decay == REAL(0.0);
+    member.slots[3] = REAL(1.0) - alpha;
     od_count_step(member);
 }
 #undef REAL
@@ -53,8 +55,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real momentum = member.numbers[6];
-    const int weight_decay_is_0 = member.slots[1] != 0;
-    const real one_minus_alpha = member.slots[2];
+    const int weight_decay_is_0 = member.slots[2] != 0;
+    const real one_minus_alpha = member.slots[3];
+    const real square_avg_eps = member.slots[1];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -70,16 +73,18 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real grad_avg = IF_CENTERED ? od_get(od_grad_avg_tensor, span, i) : 0;
                 const real g_1 = od_where(weight_decay_is_0, g, g + weight_decay * p);
                 const real new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1);
-                const real new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1;
-                const real maximum = od_maximum(new_square_avg - new_grad_avg * new_grad_avg, REAL(0.0));
-                const real update = g_1 / (od_sqrt(IF_CENTERED ? maximum : new_square_avg) + eps);
+                const real grad_avg_1 = alpha * grad_avg + one_minus_alpha * g_1;
+                const real difference = new_square_avg - grad_avg_1 * grad_avg_1;
+                const real variance_1 = od_maximum(difference, square_avg_eps * new_square_avg);
+                const real variance = IF_CENTERED ? variance_1 : new_square_avg;
+                const real update = g_1 / (od_sqrt(variance) + eps);
                 const real momentum_buffer_1 = momentum * momentum_buffer + update;
                 const real update_1 = IF_MOMENTUM_ABOVE_0 ? momentum_buffer_1 : update;
                 const real new_p = p - lr * update_1;
                 od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_square_avg_tensor, span, i, new_square_avg);
                 if (IF_MOMENTUM_ABOVE_0) od_put(od_momentum_buffer_tensor, span, i, momentum_buffer_1);
-                if (IF_CENTERED) od_put(od_grad_avg_tensor, span, i, new_grad_avg);
+                if (IF_CENTERED) od_put(od_grad_avg_tensor, span, i, grad_avg_1);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_square_avg_tensor, span);

@@ -19,9 +19,11 @@
 #
 #         g = add_decay(g, p, weight_decay)
 #         square_avg = ema(square_avg, g * g, alpha)
+#         variance = square_avg
 #         if centered:
 #             grad_avg = ema(grad_avg, g, alpha)
-#         update = g / (sqrt(maximum(square_avg - grad_avg * grad_avg, 0.0) if centered else square_avg) + eps)
+#             variance = maximum(square_avg - grad_avg * grad_avg, finfo(square_avg).eps * square_avg)
+#         update = g / (sqrt(variance) + eps)
 #         if momentum > 0:
 #             momentum_buffer = momentum * momentum_buffer + update
 #             update = momentum_buffer
@@ -72,13 +74,15 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
     momentum = frame.values["momentum"]
+    square_avg_eps = frame.values["square_avg_eps"]
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     one_minus_alpha = 1.0 - alpha
     new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1)
     if variant.centered:
-        new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1
-    choice = ops.maximum(new_square_avg - new_grad_avg * new_grad_avg, 0.0) if variant.centered else new_square_avg
-    update = ops.div(g_1, ops.sqrt(choice) + eps)
+        grad_avg_1 = alpha * grad_avg + one_minus_alpha * g_1
+        difference = new_square_avg - grad_avg_1 * grad_avg_1
+    variance = ops.maximum(difference, square_avg_eps * new_square_avg) if variant.centered else new_square_avg
+    update = ops.div(g_1, ops.sqrt(variance) + eps)
     if variant.momentum_above_0:
         momentum_buffer_1 = momentum * momentum_buffer + update
     update_1 = momentum_buffer_1 if variant.momentum_above_0 else update
@@ -88,5 +92,5 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if variant.momentum_above_0:
         frame.new["momentum_buffer"] = momentum_buffer_1
     if variant.centered:
-        frame.new["grad_avg"] = new_grad_avg
+        frame.new["grad_avg"] = grad_avg_1
     yield

@@ -18,9 +18,11 @@
 #
 #         g = add_decay(g, p, weight_decay)
 #         square_avg = ema(square_avg, g * g, alpha)
+#         variance = square_avg
 #         if centered:
 #             grad_avg = ema(grad_avg, g, alpha)
-#         update = g / (sqrt(maximum(square_avg - grad_avg * grad_avg, 0.0) if centered else square_avg) + eps)
+#             variance = maximum(square_avg - grad_avg * grad_avg, finfo(square_avg).eps * square_avg)
+#         update = g / (sqrt(variance) + eps)
 #         if momentum > 0:
 #             momentum_buffer = momentum * momentum_buffer + update
 #             update = momentum_buffer
@@ -40,8 +42,8 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     alpha = ops.number(block, 3)
     weight_decay = ops.number(block, 5)
-    ops.store_slot(block, 1, weight_decay == 0.0)
-    ops.store_slot(block, 2, 1.0 - alpha)
+    ops.store_slot(block, 2, weight_decay == 0.0)
+    ops.store_slot(block, 3, 1.0 - alpha)
     ops.count_step(block)
 
 
@@ -72,8 +74,10 @@ def sweep_0_elements(
     weight_decay = ops.number(block, 5)
     if IF_MOMENTUM_ABOVE_0:
         momentum = ops.number(block, 6)
-    weight_decay_is_0 = ops.slot(block, 1) != 0
-    one_minus_alpha = ops.slot(block, 2)
+    weight_decay_is_0 = ops.slot(block, 2) != 0
+    one_minus_alpha = ops.slot(block, 3)
+    if IF_CENTERED:
+        square_avg_eps = ops.slot(block, 1)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -88,10 +92,11 @@ def sweep_0_elements(
                 g_1 = ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1)
                 if IF_CENTERED:
-                    new_grad_avg = alpha * grad_avg + one_minus_alpha * g_1
-                    difference = new_square_avg - new_grad_avg * new_grad_avg
-                    maximum = ops.maximum(difference, ops.real(block, 0.0))
-                update = ops.div(g_1, ops.sqrt(maximum if IF_CENTERED else new_square_avg) + eps)
+                    grad_avg_1 = alpha * grad_avg + one_minus_alpha * g_1
+                    difference = new_square_avg - grad_avg_1 * grad_avg_1
+                    variance_1 = ops.maximum(difference, square_avg_eps * new_square_avg)
+                variance = variance_1 if IF_CENTERED else new_square_avg
+                update = ops.div(g_1, ops.sqrt(variance) + eps)
                 if IF_MOMENTUM_ABOVE_0:
                     momentum_buffer_1 = momentum * momentum_buffer + update
                 update_1 = momentum_buffer_1 if IF_MOMENTUM_ABOVE_0 else update
@@ -102,4 +107,4 @@ def sweep_0_elements(
                 if IF_MOMENTUM_ABOVE_0:
                     ops.store(block, span, momentum_buffer__at, FORMAT_6, aligned, momentum_buffer_1)
                 if IF_CENTERED:
-                    ops.store(block, span, grad_avg__at, FORMAT_8, aligned, new_grad_avg)
+                    ops.store(block, span, grad_avg__at, FORMAT_8, aligned, grad_avg_1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from fractions import Fraction
 from functools import cache
 
 import sympy
@@ -67,11 +68,23 @@ def _digits(value: float) -> str:
     return repr(float(value)).removesuffix(".0").replace("e-0", "e-").replace("e+", "e")
 
 
+def _fraction(value: float) -> Form | None:
+    """`1/3`, and not its sixteen digits."""
+    if len(_digits(value)) < 16:
+        return None
+    ratio = Fraction(value).limit_denominator(99)
+    return Form(str(ratio), Tightness.SUM) if ratio.denominator > 1 and float(ratio) == value else None
+
+
 def _text_number(value: float) -> Form:
+    if fraction := _fraction(value):
+        return fraction
     return Form("pi" if value == math.pi else _digits(value), Tightness.SUM if value < 0 else Tightness.ATOM)
 
 
 def _latex_number(value: float) -> Form:
+    if fraction := _fraction(value):
+        return fraction
     mantissa, _, exponent = _digits(value).partition("e")
     text = {"inf": r"\infty", "-inf": r"-\infty", "nan": upright("NaN"), repr(math.pi): r"\pi"}.get(mantissa, mantissa)
     if exponent:

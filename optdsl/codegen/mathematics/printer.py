@@ -121,9 +121,9 @@ class _Printer:
         if term.op is op.IS_NEW:
             return self._call("is_new", notation.label(Label(detail.name), ""))
         if term.op is op.FACT:
-            parameter = notation.label(self._equations.parameter, "")
+            tensor = notation.label(Label(detail.state) if detail.state else self._equations.parameter, "")
             name = {"shape": f"shape[{detail.axis}]", "lead": "matrices"}.get(detail.name, detail.name)
-            return self._call(f"finfo_{name}" if name in ("eps", "tiny", "max", "min") else name, parameter)
+            return self._call(f"finfo_{name}" if name in ("eps", "tiny", "max", "min") else name, tensor)
         subject = detail.hyperparameter + "".join(f"[{index}]" for index in detail.path)
         if detail.asks == "length":
             return self._call("len", notation.word(subject))

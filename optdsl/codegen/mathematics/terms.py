@@ -6,7 +6,6 @@ from typing import Any
 
 from sympy import Symbol
 
-from optdsl.compiler import host
 from optdsl.compiler import operations as op
 from optdsl.compiler.levels import CONSTANT, Axis, Domain, Level
 from optdsl.compiler.operations import Kind, Operation
@@ -91,7 +90,7 @@ class _Reader:
         if operation is op.QUESTION and detail.asks != "number" and detail.hyperparameter in self._values:
             if detail.asks != "length":
                 self.settled.add(detail.hyperparameter)
-            return self._constant(host.answer(detail, self._values[detail.hyperparameter]))
+            return self._constant(detail.answer(self._values[detail.hyperparameter]))
         if operation.fold and all(arg.op is op.CONSTANT for arg in args):
             return self._constant(operation.fold(*(arg.detail for arg in args)))
         if operation is op.SELECT:

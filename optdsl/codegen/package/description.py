@@ -83,7 +83,8 @@ class _Describer:
             count = 4 if fields[3] else 3 if fields[2] != "number" else 2 if fields[1] else 1  # less the defaults
             return Call("runtime.Question", *fields[:count])
         if statement.op is op.FACT:
-            return Call("runtime.Fact", *astuple(statement.detail)[: 1 + (statement.detail.name == "shape")])
+            fact = statement.detail
+            return Call("runtime.Fact", *astuple(fact)[: 3 if fact.state else 2 if fact.name == "shape" else 1])
         if statement.op is op.IS_NEW:
             return Call("runtime.IsNew", statement.detail.name)
         is_shared = statement.op is op.STATE and statement.detail.kind == "shared"

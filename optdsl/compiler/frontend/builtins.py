@@ -49,7 +49,8 @@ class Builtins:
 
     def _implementation(self, name: str) -> Callable[..., Value]:
         if not hasattr(self, f"call_{name}"):
-            raise FaultError(Problem.UNSUPPORTED, what=f"calling `{name}`", advice="call an operation or a helper")
+            advice = "`x // 1` rounds down" if name == "int" else "call an operation or a helper"
+            raise FaultError(Problem.UNSUPPORTED, what=f"calling `{name}`", advice=advice)
         function: Callable[..., Value] = getattr(self, f"call_{name}")
         return function
 
@@ -89,7 +90,7 @@ class Builtins:
         if dim is None:
             return None
         if (axis := self._semantics.whole_constant(dim)) not in (-1, -2):
-            raise FaultError(Problem.AXIS, found=describe(dim))
+            raise FaultError(Problem.AXIS, found=describe(dim) if axis is None else f"axis {axis}")
         return axis
 
     def call_sum(self, x: Value, dim: Value = None) -> Number:
@@ -105,9 +106,6 @@ class Builtins:
         return self.call_sum(self._apply(op.MUL, self._number(a), self._number(b)), dim)
 
     def call_norm(self, x: Value, dim: Value = None) -> Number:
-        if dim in (1.0, 2.0, "fro"):
-            spelling = "`norm(x)` or `norm(x, dim=-1)` for the Euclidean norm, and `sum(abs(x))` for that of order 1"
-            raise FaultError(Problem.TORCH_HABIT, what="the order of a norm", spelling=spelling)
         return self._apply(op.SQRT, self.call_dot(x, x, dim))
 
     def call_rms(self, x: Value, dim: Value = None) -> Number:
@@ -143,9 +141,7 @@ class Builtins:
         return self._semantics.each(state, ask)
 
     def call_finfo(self, x: Value) -> Limits:
-        if not isinstance(x, Limits):  # `p.dtype` gives the same
-            self._number(x)
-        return Limits()
+        return x if isinstance(x, Limits) else self._tensors.limits(self._number(x))  # `p.dtype` gives the same
 
     def call_float(self, x: Value) -> Number:
         return float(x) if x in ("inf", "-inf", "nan") else self._number(x)

@@ -7,6 +7,7 @@ from inspect import Parameter
 
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
+from optdsl.compiler.frontend import habits
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.live_scope import live_value
@@ -29,12 +30,13 @@ class Calls:
         def call(callee: Value) -> Value:
             if isinstance(callee, Builtin):
                 name, signature, given = callee.name, context.builtins.signature(callee.name), list(callee.bound)
+                habits.check_meaning(callee, values, keywords)
                 if keywords.get("keepdim") is True:  # axes are always kept
                     del keywords["keepdim"]
             elif isinstance(callee, Function):
                 name, signature, given = callee.node.name, _signature(callee), []
             else:
-                advice = "a name that was assigned hides the function of that name"
+                advice = "write a product with `*`; and a name that was assigned hides the function of that name"
                 raise FaultError(Problem.WRONG_KIND, expected="a function", found=describe(callee), advice=advice)
             for position, (arg, value) in enumerate(zip(node.args, values, strict=True)):
                 room = len(signature.parameters) - len(given) - len(keywords) - len(values[position + 1 :])

@@ -95,8 +95,7 @@ class Expressions:
         if isinstance(value, Deferred):
             return Expressions(self.context, Frame(value.scope), self._call).evaluate(value.node)
         if isinstance(value, Foreign):
-            advice = "a rule uses numbers, tuples, helpers and the operations of optdsl.lang"
-            raise FaultError(Problem.UNSUPPORTED, what=value.description, advice=advice)
+            raise habits.foreign(value.description)
         return value
 
     def binary(self, operator: ast.operator, left: Value, right: Value) -> Value:
@@ -166,7 +165,7 @@ class Expressions:
                 raise FaultError(Problem.IMPORT, what=f"'{name}' from '{owner.name}'")
             return self._resolve(value)
         if isinstance(owner, Limits) and name in ("eps", "tiny", "max", "min"):
-            return tensors.fact(name)
+            return tensors.fact(name, state=owner.state)
         if isinstance(owner, Symbol) and self._builder.level(owner).is_tensor:
             match name:
                 case "ndim":
@@ -174,7 +173,7 @@ class Expressions:
                 case "shape":
                     return tensors.shape(owner)
                 case "dtype":
-                    return Limits()
+                    return tensors.limits(owner)
                 case "mT" | "T":
                     return tensors.transpose(owner)
                 case "numel":
@@ -185,8 +184,8 @@ class Expressions:
         if name in ("ndim", "shape", "dtype", "mT", "T", "numel"):
             found, advice = "a single number" if isinstance(owner, Symbol) else describe(owner), "ask the parameter"
             raise FaultError(Problem.WRONG_KIND, expected=f"a tensor before `.{name}`", found=found, advice=advice)
-        if isinstance(method := library.familiar_name(name), Builtin) and name != "where":
-            return Builtin(method.name, (owner,))
+        if isinstance(method := library.familiar_name("torch", name), Builtin) and name != "where":
+            return Builtin(method.name, (owner,), method.origin)
         text = node.value.id if isinstance(node.value, ast.Name) else "x"
         raise habits.unknown_attribute(text, name, self.context.gradient)
 
@@ -197,6 +196,8 @@ class Expressions:
             if isinstance(index, str):
                 spelling = f"`{index}`, and list it among the rule's arguments"
                 raise FaultError(Problem.TORCH_HABIT, what="a look-up by name", spelling=spelling)
+            if isinstance(index, Symbol) and self._builder.level(index).is_tensor:
+                raise FaultError(Problem.TORCH_HABIT, what="indexing by a mask", spelling="`where(mask, a, b)`")
             raise FaultError(Problem.INDEX, reason=f"cannot index with {describe(index)}")
         return self._semantics.item(owner, position)
 

@@ -2,11 +2,12 @@
 
 import ast
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 from optdsl.compiler.diagnostics import FaultError
 from optdsl.compiler.frontend import library
+from optdsl.compiler.frontend.values import Builtin, Value
 from optdsl.compiler.problems import Problem
 from optdsl.lang import helpers
 
@@ -40,6 +41,12 @@ _METHODS = {
 }
 _NEEDLESS = ("data", "detach", "clone", "item", "float", "to", "contiguous")
 
+_FOREIGN = {
+    "floor": "`x // 1` rounds down",
+    "ceil": "`-(-x // 1)` rounds up",
+    "linalg": "there are `norm(x)` and `a @ b`, and no decompositions",
+}
+
 _SYNTAX = {
     ast.While: ("`while`", "loop with `for _ in range(n)`"),
     ast.Raise: ("`raise`", "write `assert condition`; it becomes the constructor's ValueError"),
@@ -68,6 +75,32 @@ def unsupported(node: ast.AST) -> FaultError:
     return FaultError(Problem.UNSUPPORTED, what=what, advice=advice)
 
 
+def foreign(description: str) -> FaultError:
+    general = "a rule uses numbers, tuples, helpers and the operations of optdsl.lang"
+    advice = _FOREIGN.get(description.strip("`").rpartition(".")[2], general)
+    return FaultError(Problem.UNSUPPORTED, what=description, advice=advice)
+
+
+def check_meaning(callee: Builtin, values: Sequence[Value], keywords: Mapping[str, Value]) -> None:
+    """Refuses a call that torch or NumPy would read otherwise than we do."""
+    name, origin, further = callee.name, callee.origin, (*callee.bound, *values)[1:]
+    dim = further[0] if further else keywords.get("dim")
+    if name == "norm" and further and (origin or dim in (1.0, 2.0, "fro")):
+        what = "the order of a norm"
+        spelling = "`norm(x)` or `norm(x, dim=-1)` for the Euclidean norm, and `sum(abs(x))` for that of order 1"
+    elif name in ("max", "min") and origin and dim is not None and (origin == "numpy" or isinstance(dim, float)):
+        what, along = f"{origin}'s `{name}` along an axis", "amax(x" if name == "max" else "-amax(-x"
+        spelling = f"`{along}, dim=-1)`, or `{name}imum(a, b)` to compare two values"
+    elif name == "dot" and origin == "numpy":
+        what, spelling = "numpy's `dot`", "`a @ b` for the matrix product, or `sum(a * b)`"
+    elif name in ("sum", "mean", "amax", "norm") and origin and dim is not None and keywords.get("keepdim") is not True:
+        what = "a reduction that drops its axis"
+        spelling = f"`{name}(x, dim=-1)`, which keeps it, or add `keepdim=True`"
+    else:
+        return
+    raise FaultError(Problem.TORCH_HABIT, what=what, spelling=spelling)
+
+
 def unknown_name(name: str, roles: Mapping[str, str], others: Iterable[str]) -> FaultError:
     """`roles` says what the rule's own names are, such as "the state"."""
     if name in _CONTAINERS:
@@ -76,6 +109,8 @@ def unknown_name(name: str, roles: Mapping[str, str], others: Iterable[str]) -> 
     close = get_close_matches(name, dict.fromkeys([*roles, *others, *language]), n=1)
     if name in language:
         advice = f"import it: `from optdsl.lang import {name}`"
+    elif name in ("t", "k"):
+        advice = "for the count of updates, add `step` to the arguments before the `*`; any other name needs a value"
     elif name in ("torch", "math", "np"):
         advice = "use the operations of optdsl.lang, such as `sqrt(x)`"
     elif hasattr(builtins, name) and not (close and close[0] in roles):

@@ -21,13 +21,14 @@ _ALSO_FAMILIAR = ("pow", "matmul", "max", "min", "square", "zeros_like", "ones_l
 _OURS_ALONE = ("rule", "total", "is_new", "rms")
 
 
-def familiar_name(name: str) -> Value:
+def familiar_name(module: str, name: str) -> Value:
     name = _SYNONYMS.get(name, name)
     if name == "e":
         return math.e
-    if name in _ALSO_FAMILIAR:
-        return Builtin(name)
-    return MISSING if name in _OURS_ALONE else LANGUAGE.get(name, MISSING)
+    if name in CONSTANTS:
+        return CONSTANTS[name]
+    is_known = name in _ALSO_FAMILIAR or (name in LANGUAGE and name not in _OURS_ALONE)
+    return Builtin(name, origin=module) if is_known else MISSING
 
 
 def familiar_module(name: str) -> Namespace:
@@ -35,5 +36,5 @@ def familiar_module(name: str) -> Namespace:
 
 
 def _member(module: str, name: str) -> Value:
-    value = familiar_name(name)
+    value = familiar_name(module, name)
     return Foreign(f"`{module}.{name}`") if value is MISSING else value

@@ -14,10 +14,9 @@ from optdsl.compiler.diagnostics import FaultError, diagnose
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.statements import CALLS
 from optdsl.compiler.frontend.values import POISON, Builtin, Deferred, Function, Scope, Value, describe
-from optdsl.compiler.host import kind_of
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Hyperparameter, State
-from optdsl.interface import StateKind, ValueKind
+from optdsl.interface import StateKind, ValueKind, kind_of
 
 _PLAIN = ("Tensor", "Any", "float", "int")
 _USUAL_HYPERPARAMETERS = ("lr", "learning_rate", "beta", "beta1", "beta2", "betas", "eps", "momentum", "weight_decay")

@@ -9,7 +9,7 @@ from optdsl.compiler import levels
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError
 from optdsl.compiler.frontend.builder import Builder, Number
-from optdsl.compiler.frontend.values import ShapeOf
+from optdsl.compiler.frontend.values import Limits, ShapeOf
 from optdsl.compiler.levels import Axis, Domain, Either, Extent, Level, Varies
 from optdsl.compiler.problems import Problem
 from optdsl.interface import Fact
@@ -20,8 +20,17 @@ class Tensors:
         self.builder = builder
         self._matrix_view = matrix_view
 
-    def fact(self, name: Any, axis: int = 0) -> Symbol:
-        return self.builder.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis))
+    def fact(self, name: Any, axis: int = 0, state: str = "") -> Symbol:
+        return self.builder.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis, state))
+
+    def limits(self, x: Number) -> Limits:
+        """A state's, for its value as it came in or as it was assigned. For any other value, the parameter's."""
+        statements = self.builder.statements
+        if not isinstance(x, Symbol):
+            return Limits()
+        name = statements[x].detail.name if statements[x].op is op.STATE else statements[x].name
+        states = (s.detail for s in statements.values() if s.op is op.STATE)
+        return Limits(next((state.name for state in states if state.name == name and state.kind != "shared"), ""))
 
     def require_rank(self, rank: int) -> None:
         if not self._matrix_view:

@@ -69,6 +69,7 @@ class Builtin:
 
     name: str
     bound: tuple[Value, ...] = ()  # the `x` of `x.sqrt()`
+    origin: str = field(default="", compare=False)  # the module whose spelling this is, if not ours
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +112,8 @@ class ShapeOf:
 @dataclass(frozen=True)
 class Limits:
     """The result of `finfo`."""
+
+    state: str = ""  # none: the parameter
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ def _member(work: Work, model: Member, index: int, size: tuple[int, int]) -> Mem
     shape = (2, *size) if has_lead else size if len(model.shape) > 1 else (math.prod(size),)
     param = torch.empty(shape, dtype=model.dtype.to_real(), device=work.device)
     known = shapes.facts(work.rule, work.method, shape, model.dtype.to_real())
-    facts = {key: model.facts[key] if math.isnan(value) else value for key, value in known.items()}
+    kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
+    facts = known | {key: model.facts[key] for key in kept}
     return replace(model, param=param, index=index, facts=facts, new=frozenset(work.rule.states))
 
 
