@@ -100,7 +100,8 @@ def follow(text, values, weights, gradients):
     source = _as_python(step)
     program = compile(ast.fix_missing_locations(_Elementwise().visit(ast.parse(source))), "<equations>", "exec")
     states = set(re.findall(r"(\w+)_before", source))
-    names |= {f"{state}_before": _number(0) for state in states} | {"p_before": weights, "p": weights}
+    names |= {f"{state}_before": _number(0) for state in states} | {"p_before": weights}
+    names |= dict.fromkeys(("p", *re.findall(r"finfo_eps\((\w+)\)", source)), weights)  # for their shape and dtype
     for count, gradient in enumerate(gradients, 1):
         names |= {"t": _number(count), "g_now": gradient}
         exec(program, names)
