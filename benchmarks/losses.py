@@ -21,7 +21,7 @@ from examples.demo import BATCH, Transformer, read_text
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 2e-3, "weight_decay": 0.1},
-    "Lion": {"lr": 4e-4, "weight_decay": 0.5},
+    "Lion": {"lr": 4e-4, "betas": (0.9, 0.95), "weight_decay": 0.5},  # at 0.99 even fp32 trains unsteadily here
     "Lamb": {"lr": 1.5e-2, "weight_decay": 0.01},
 }
 # The default for bf16 is there to show what the others cure.
