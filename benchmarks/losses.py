@@ -91,8 +91,8 @@ def save_plot(curves: Curves, steps: int, output: Path) -> None:
         above.set_title(rule)
         below.set_xlabel("step")
         below.axhspan(-1, 1, color="0.92", zorder=0)
-    grid[0][0].set_ylabel("held-out loss, mean of the seeds")
-    grid[1][0].set_ylabel("above fp32, % (grey: within 1%)")
+    grid[0][0].set_ylabel("held-out loss,\nmean of the seeds")
+    grid[1][0].set_ylabel("above fp32, %\n(grey: within 1%)")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(output, dpi=110)
 

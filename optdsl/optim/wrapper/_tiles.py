@@ -7,8 +7,8 @@ from torch import Tensor
 
 from optdsl.optim.wrapper._shards import local
 
-# Smaller tiles are no faster, and every operation on one makes the threads wait for each other.
-CPU_TILE = 1 << 20
+# Two fit the L2 caches of two cores. Smaller ones gain nothing: each operation makes the threads wait for each other.
+CPU_TILE = 1 << 18
 # Large enough to hide the cost of a launch.
 ACCELERATOR_TILE = 1 << 24
 
