@@ -20,9 +20,10 @@ INCLUDE = Path(__file__).parent / "include"
 
 # No fused multiply-add and no reassociation, so that every machine gives the same bits.
 _FLAGS = ("-O3", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-# Left to themselves, compilers use half of an AVX-512 register.
-_NATIVE = ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ("-mcpu=native",)
+_MACHINE = platform.machine().lower()
+_NATIVE = ["-mcpu=native" if _MACHINE in ("arm64", "aarch64", "ppc64le") else "-march=native"]
+if _MACHINE in ("x86_64", "amd64"):  # left to themselves, compilers use half of an AVX-512 register
+    _NATIVE.append("-mprefer-vector-width=512")
 _SECONDS = 300
 _CPU_INFO = "/proc/cpuinfo"
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa", "cpu\t")
@@ -36,7 +37,7 @@ class Compiler:
     def compile(self, source: Path, defines: list[str], output: Path) -> None:
         arguments = [*self.command, *_FLAGS, f"-I{INCLUDE}", *defines, str(source), "-o", str(output), "-lm"]
         try:
-            for tuning in (_NATIVE, ()):
+            for tuning in (_NATIVE, []):
                 result = subprocess.run(
                     [*arguments, *tuning],
                     stdin=subprocess.DEVNULL,
