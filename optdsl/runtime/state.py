@@ -34,7 +34,7 @@ def find(wanted: Stored, entries: Entries) -> Stored | None:
     if wanted.key is None:  # the parameter, of which state holds at most a remainder
         return wanted if entries.get(interface.PARAMETER_REMAINDER) is not None and wanted.extra_key else None
     if entries.get(name) is not None:
-        remainder = name + interface.REMAINDER_SUFFIX
+        remainder = remainder_key(wanted)
         is_kahan = wanted.domain == "elements" and entries.get(remainder) is not None
         form = Format(
             wanted.format.dtype if not wanted.format.code else torch.float32, "kahan" if is_kahan else "nearest"

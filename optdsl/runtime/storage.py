@@ -18,7 +18,8 @@ BLOCK = 256  # elements under one scale of an 8-bit state
 _FEWEST_CODED_ELEMENTS = 4096
 _FEWEST_CODED_COLS = 8  # below this the scales would cost about as much as they save
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_CODES: tuple[Code, ...] = ("signed", "nonnegative", "quadratic")
+# For each code, in the order of its number: the low bits of a float32 that it drops, and its largest value.
+CODES: dict[Code, tuple[int, int]] = {"signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
 _ROUNDINGS = ("nearest", "stochastic", "kahan")
 ABSENT = -1  # the format number of a tensor that a variant does not have
 
@@ -32,13 +33,14 @@ class Format:
     @cached_property
     def number(self) -> int:
         """What kernels know it by: the type in the low four bits, the rounding above them."""
-        kind = len(FLOAT_DTYPES) + _CODES.index(self.code) if self.code else FLOAT_DTYPES.index(self.dtype)
+        kind = len(FLOAT_DTYPES) + [*CODES].index(self.code) if self.code else FLOAT_DTYPES.index(self.dtype)
         return kind | _ROUNDINGS.index(self.rounding) << 4
 
     def limit(self, name: str) -> float:
         """As `torch.finfo`. With its scale, a code has the range of float32."""
         if self.code and name == "eps":
-            return 2.0**-4 if self.code == "nonnegative" else 2.0**-3
+            dropped, _ = CODES[self.code]
+            return torch.finfo(torch.float32).eps * (1 << dropped)
         return float(getattr(torch.finfo(torch.float32 if self.code else self.dtype), name))
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from optdsl.interface import Code
-from optdsl.runtime.storage import BLOCK, Format
+from optdsl.runtime.storage import BLOCK, CODES, Format
 
 _MASK = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B1
@@ -15,8 +15,6 @@ _ONE = 0x3F800000  # the bits of 1.0
 _EXPONENT = 0x7F800000
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SMALLEST_SCALE, _LARGEST_SCALE = 40 << 23, 253 << 23  # powers of two whose reciprocals are normal too
-# For each code: the low bits of a float32 that it drops, and its largest value.
-_CODES: dict[Code, tuple[int, int]] = {"signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -98,7 +96,7 @@ def _store_with_remainder(value: Tensor, data: Tensor, extra: Tensor) -> None:
 
 def _zero_point(code: Code) -> tuple[int, float]:
     """The float that code 0 stands on. Adding it makes the code linear near zero and logarithmic above."""
-    dropped, largest = _CODES[code]
+    dropped, largest = CODES[code]
     bits = _ONE - (largest << dropped)
     return bits, struct.unpack("=f", struct.pack("=I", bits))[0]
 
@@ -116,7 +114,7 @@ def _unblocked(blocks: Tensor, like: Tensor) -> Tensor:
 def _decode(code: Code, data: Tensor, scales: Tensor) -> Tensor:
     if not data.numel():
         return data.float()
-    (dropped, _), (zero_bits, zero) = _CODES[code], _zero_point(code)
+    (dropped, _), (zero_bits, zero) = CODES[code], _zero_point(code)
     codes = _blocks(data, scales).int()
     size = (((codes.abs() << dropped) + zero_bits).view(torch.float32) - zero) * scales[..., None].float()
     return _unblocked(torch.where(codes < 0, -size, size), data)
@@ -125,7 +123,7 @@ def _decode(code: Code, data: Tensor, scales: Tensor) -> Tensor:
 def _encode(code: Code, value: Tensor, data: Tensor, scales: Tensor, random: Tensor | None) -> None:
     if not data.numel():
         return
-    (dropped, largest), (zero_bits, zero) = _CODES[code], _zero_point(code)
+    (dropped, largest), (zero_bits, zero) = CODES[code], _zero_point(code)
     blocks = _blocks(value, scales)
     top = blocks.abs().view(torch.int32).amax(-1, keepdim=True) & _EXPONENT
     is_finite = top < _EXPONENT

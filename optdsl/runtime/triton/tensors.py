@@ -11,8 +11,6 @@ from optdsl.runtime.triton.jit import helper
 _BLOCK = tl.constexpr(storage.BLOCK)
 _DTYPES = {"float32": tl.float32, "float64": tl.float64, "float16": tl.float16, "bfloat16": tl.uint16}
 _DTYPES |= {"int8": tl.int8, "uint8": tl.uint8}
-# For each code: the low bits of a float32 that it drops, and its largest value.
-_CODES = {None: (0, 0), "signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
 
 
 class Format(NamedTuple):
@@ -26,7 +24,7 @@ class Format(NamedTuple):
 
 
 def format_constant(form: storage.Format) -> Format:
-    dropped, largest = _CODES[form.code]
+    dropped, largest = storage.CODES[form.code] if form.code else (0, 0)
     dtype = _DTYPES[str(form.dtype).removeprefix("torch.")]
     return Format(dtype, form.rounding, dropped, largest, 0x3F800000 - (largest << dropped))
 
