@@ -1,4 +1,4 @@
-"""Writes this release's checkpoints and built package, which every later release must load and run.
+"""Writes this release's checkpoints, pickles, specs and built packages, which every later release must load and run.
 
     python -m tests.compatibility.freeze [--replace]
 
@@ -8,10 +8,7 @@ Run it once for each release. `--replace` is for a version that has not been pub
 import argparse
 import copy
 import importlib.metadata
-import importlib.util
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -19,17 +16,8 @@ import optdsl_generated
 import torch
 
 from optdsl import optim
-from tests.compatibility import problem
+from tests.compatibility import interface, packages, pickles, problem, sharded, wrappers
 from tests.compatibility.problem import after, before, train, weights
-
-
-def import_package(release):
-    name = f"user_optimizers_{release.name.replace('.', '_')}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, release / "user_optimizers" / "__init__.py")
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
 
 
 def record(optimizer, params, scheduler=None):
@@ -57,24 +45,16 @@ def record_functional(name):
     return {"weights": tensors, "flat": flat, "later": problem.functional_steps(form, tensors, state, after())[0]}
 
 
-def record_user_rule(cls, shapes, arguments):
-    params = weights(shapes, torch.float32)
-    optimizer = cls(params, backend="eager", **arguments)
-    first = problem.use(optimizer, params, before())
-    return {"first": first, "later": problem.use(optimizer, params, after())}
-
-
 def write(release):
-    specs = Path(__file__).with_name("user_rules.py")
-    subprocess.run([sys.executable, "-m", "optdsl", "build", specs, "-o", release / "user_optimizers"], check=True)
-    package = import_package(release)
     runs = {
         "rules": {name: record_rule(name) for name in optdsl_generated.__all__},
         "formats": {name: record_format(*case) for name, case in problem.FORMATS.items()},
         "functional": {name: record_functional(name) for name in problem.FUNCTIONAL},
-        "package": {name: record_user_rule(getattr(package, name), *case) for name, case in problem.USER_RULES.items()},
+        "package": packages.build(release, "user_optimizers"),
     }
     torch.save(runs, release / "runs.pt")
+    for job in (packages, interface, wrappers, pickles, sharded):
+        job.write(release)
 
 
 def main():
