@@ -1,6 +1,7 @@
 """Reads the manual's pages, and runs one as its reader would.
 
-A `python` block is run; one with `title="name.py"` is saved under that name, as is a `py` block, which is not run.
+A `python` block is run; one with `title="name.py"` is saved under that name, as is such a `py` block, which
+the page's commands then read. A `py` block without a title is a fragment, which runs in a program of fragments.py.
 In a `console` block each `$ optdsl` line is run, and must print what follows it, where `...` stands for anything.
 """
 
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _FENCE = re.compile(r"^( *)```(\w*)(.*)\n((?:.*\n)*?)\1```$", re.MULTILINE)
+_COMMAND = re.compile(r"^\$ optdsl (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _SMALLER = {"compare": ["--steps", "3"], "bench": ["--layers", "1", "--width", "16"]}
 
 
@@ -25,17 +27,36 @@ _SMALLER = {"compare": ["--steps", "3"], "bench": ["--layers", "1", "--width", "
 class Block:
     language: str
     title: str | None
+    heading: str
     line: int
     text: str
+
+    @property
+    def is_fragment(self):
+        return self.language == "py" and not self.title
+
+    @property
+    def commands(self):
+        """Each command's arguments, and what it must print."""
+        return _COMMAND.findall(self.text) if self.language == "console" else []
 
 
 def blocks(text):
     for found in _FENCE.finditer(text):
         title = re.search(r'title="([^"]+)"', found[3])
-        yield Block(found[2], title and title[1], text.count("\n", 0, found.start()) + 1, textwrap.dedent(found[4]))
+        above = text[: found.start()]
+        heading = ["", *_headings(above)][-1]
+        yield Block(found[2], title and title[1], heading, above.count("\n") + 1, textwrap.dedent(found[4]))
+
+
+def has_code(text):
+    """Whether `run_page` finds anything to run."""
+    return any(block.language == "python" or block.commands for block in blocks(text))
 
 
 def run_page(name, text, monkeypatch, folder):
+    if not has_code(text):
+        raise ValueError(f"{name} has nothing to run")
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
     module = ModuleType("manual_page")
@@ -49,9 +70,8 @@ def run_page(name, text, monkeypatch, folder):
                 file = folder / f"{name}-line-{block.line}"  # `@rule` reads its source
                 file.write_text(block.text, encoding="utf-8")
                 exec(compile(block.text, file, "exec"), vars(module))
-            elif block.language == "console":
-                for command, expected in re.findall(r"^\$ optdsl (.*)\n((?:(?!\$ ).*\n)*)", block.text, re.MULTILINE):
-                    _run_command(shlex.split(command, comments=True), expected)
+            for command, expected in block.commands:
+                _run_command(shlex.split(command, comments=True), expected)
     finally:  # another page may build a package of the same name
         for key, loaded in list(sys.modules.items()):
             if isinstance(loaded, ModuleType) and str(vars(loaded).get("__file__")).startswith(str(folder)):
@@ -73,10 +93,13 @@ def prose(text):
     return _FENCE.sub("", text)
 
 
+def _headings(text):
+    return re.findall(r"^#+ (.*)", prose(text), re.MULTILINE)
+
+
 def anchors(text):
     """As GitHub makes them from headings."""
-    headings = re.findall(r"^#+ (.*)", prose(text), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in _headings(text)}
 
 
 def broken_links(page):

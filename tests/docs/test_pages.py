@@ -5,12 +5,36 @@ import pytest
 
 from optdsl.cli.commands import optdsl
 from optdsl.report.catalogue import catalogue_page
-from tests.docs.pages import PAGES, ROOT, broken_links, run_page
+from tests.docs.fragments import PROGRAMS
+from tests.docs.pages import PAGES, ROOT, blocks, broken_links, has_code, prose, run_page
+
+TEXTS = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+BLOCKS = [(name, block) for name, text in TEXTS.items() for block in blocks(text)]
+FRAGMENTS = [
+    pytest.param(name, block, id=f"{name}-{block.heading}", marks=[pytest.mark.gpu] * ("cuda" in block.text))
+    for name, block in BLOCKS
+    if block.is_fragment
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "tutorial"], ids=lambda page: page.name)
-def test_the_code_runs(page, monkeypatch, tmp_path):
-    run_page(page.name, page.read_text(encoding="utf-8"), monkeypatch, tmp_path)
+@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if has_code(text) and name != "tutorial.md"])
+def test_the_code_runs(name, monkeypatch, tmp_path):
+    run_page(name, TEXTS[name], monkeypatch, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("name", "block"), FRAGMENTS)
+def test_a_fragment_runs_in_its_program(name, block, monkeypatch, tmp_path):
+    code = compile(block.text, f"{name}-line-{block.line}", "exec")
+    with PROGRAMS[name, block.heading](tmp_path, monkeypatch) as names:
+        exec(code, names)
+
+
+def test_no_code_escapes_by_its_fence():
+    assert {block.language for _, block in BLOCKS} <= {"python", "py", "console", "sh", "toml", "math", "text", ""}
+    assert [(name, block.line) for name, block in BLOCKS if not block.language and "import " in block.text] == []
+    assert [name for name, text in TEXTS.items() if "```" in prose(text) or "~~~" in prose(text)] == []
+    assert {(name, block.heading) for name, block in BLOCKS if block.is_fragment} == set(PROGRAMS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,6 +65,11 @@ def test_every_command_and_option_is_described(name):
 def test_a_wrong_page_fails(text, monkeypatch, tmp_path):
     with pytest.raises(AssertionError):
         run_page("wrong.md", text, monkeypatch, tmp_path)
+
+
+def test_a_page_without_code_cannot_pass(monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="nothing to run"):
+        run_page("prose.md", "# Prose\n\n```console\n$ ls\n```\n", monkeypatch, tmp_path)
 
 
 def test_a_broken_link_is_found(tmp_path):
