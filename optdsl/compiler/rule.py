@@ -13,6 +13,24 @@ from optdsl.compiler.operations import Operation
 from optdsl.interface import StateKind, ValueKind
 
 
+@dataclass(frozen=True, order=True)
+class Origin:
+    """A statement of the rule's own body, as its author wrote it. Of an `if` or a `for`, only the head."""
+
+    line: int
+    column: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """The function that returned a value, and its first argument if that is a value too."""
+
+    function: str
+    subject: Symbol | None
+    is_helper: bool
+
+
 @dataclass(frozen=True)
 class Statement:
     """`symbol = expr`, where `expr` is one operation on earlier symbols."""
@@ -24,7 +42,10 @@ class Statement:
     is_condition: bool = False
     detail: Any = None
     name: str | None = None  # the author's
-    hint: str | None = None  # what to call it if it needs a name, such as `norm_p`
+    hint: str | None = None  # the author's name for a choice that became a number only where it was used
+    call: Call | None = None
+    helper: str | None = None  # the innermost one whose body computes it
+    origin: Origin | None = None  # where it was named, or else computed; for a helper's value, the call
     is_discrete: bool = False  # it follows from flags, strings, None and the parameter's rank alone
     loops: tuple[Symbol, ...] = ()  # indices of the open loops that it depends on, outermost first
 
@@ -104,10 +125,10 @@ class Method:
             found = set(self[pending.pop()].args) - needed
             needed |= found
             pending += found
-        return [self[symbol] for symbol in sorted(needed, key=self._positions.__getitem__)]
+        return [self[symbol] for symbol in sorted(needed, key=self.positions.__getitem__)]
 
     @cached_property
-    def _positions(self) -> Mapping[Symbol, int]:
+    def positions(self) -> Mapping[Symbol, int]:
         return {statement.symbol: position for position, statement in enumerate(self.statements)}
 
 

@@ -14,7 +14,7 @@ from optdsl.compiler.diagnostics import FaultError, LimitError, Span
 from optdsl.compiler.levels import Level
 from optdsl.compiler.operations import Operation
 from optdsl.compiler.problems import Problem
-from optdsl.compiler.rule import Check, Statement
+from optdsl.compiler.rule import Check, Origin, Statement
 from optdsl.interface import Question
 
 Number: TypeAlias = Symbol | float
@@ -24,6 +24,8 @@ Condition: TypeAlias = Symbol | bool
 class Builder:
     def __init__(self, span: Span) -> None:
         self.span = span
+        self.origin: Origin | None = None
+        self.helper: str | None = None
         self.statements: dict[Symbol, Statement] = {}
         self.checks: dict[Symbol, Check] = {}
         self.assumed: dict[Symbol, bool] = {}  # what the enclosing branches have established
@@ -73,8 +75,9 @@ class Builder:
             is_discrete = detail.name == "ndim"
         else:
             is_discrete = level.is_host and all(self.statements[arg].is_discrete for arg in args)
+        notes: dict[str, Any] = {"helper": self.helper, "origin": self.origin}
         self.statements[symbol] = Statement(
-            symbol, expr, level, self.span, is_condition, detail, is_discrete=is_discrete, loops=loops
+            symbol, expr, level, self.span, is_condition, detail, is_discrete=is_discrete, loops=loops, **notes
         )
         return symbol
 
@@ -82,12 +85,13 @@ class Builder:
         """The first name wins, except that a caller's name replaces one from inside a helper."""
         if depth < self._name_depths.get(symbol, limits.INLINING + 1):
             self._name_depths[symbol] = depth
-            self.statements[symbol] = replace(self.statements[symbol], name=name)
+            self.statements[symbol] = replace(self.statements[symbol], name=name, origin=self.origin)
 
-    def hint(self, value: object, hint: str) -> None:
+    def annotate(self, value: object, **notes: Any) -> None:
+        """Record where a computed value came from, for the reader of the generated code."""
         statement = self.statements[value] if isinstance(value, Symbol) else None
         if statement and statement.args:
-            self.statements[value] = replace(statement, hint=hint)
+            self.statements[value] = replace(statement, **notes)
 
     def apply(self, operation: Operation, *operands: Number | Condition) -> Any:
         if operation.fold and not any(isinstance(operand, Symbol) for operand in operands):

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from inspect import Parameter
 
+from sympy import Symbol
+
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
 from optdsl.compiler.frontend import habits
@@ -13,6 +15,7 @@ from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.live_scope import live_value
 from optdsl.compiler.frontend.values import POISON, Builtin, Function, Setting, Value, describe
 from optdsl.compiler.problems import Problem
+from optdsl.compiler.rule import Call
 
 RunBody = Callable[[Context, Frame, list[ast.stmt]], Value]
 
@@ -50,9 +53,12 @@ class Calls:
                 result = context.builtins.call(name, bound)
             else:
                 result = self._inline(context, callee, bound)
-            subject = [arg.id for arg in node.args[:1] if isinstance(arg, ast.Name)]
-            if result not in given and not context.builder.is_condition(result):
-                context.builder.hint(result, "_".join((name, *subject)))
+            is_helper = isinstance(callee, Function)
+            subject = given[0] if given and isinstance(given[0], Symbol) else None
+            # An operation's name and its subject say what a value is only if no other value went into it.
+            is_telling = is_helper or not any(isinstance(value, Symbol) for value in given[1:])
+            if is_telling and result not in given and not context.builder.is_condition(result):
+                context.builder.annotate(result, call=Call(name, subject, is_helper))
             return result
 
         return context.semantics.each(callee, call)
@@ -73,10 +79,12 @@ class Calls:
                 is_rest = parameter.kind is Parameter.VAR_POSITIONAL
                 variables[name] = () if is_rest else self.default(context, helper, name, parameter.default)
         context.calls.append(identity)
+        outer, context.builder.helper = context.builder.helper, helper.node.name
         try:
             return self._run_body(context, Frame(helper.scope, variables), helper.node.body)
         finally:
             context.calls.pop()
+            context.builder.helper = outer
 
     def default(self, context: Context, function: Function, name: str, node: ast.expr) -> Value:
         if function.defaults is not None:

@@ -63,7 +63,7 @@ class Semantics:
             return self.builder.select_condition(condition, a, b)
         if self._is_numeric(a) and self._is_numeric(b):
             return self.builder.select(condition, self.number(a), self.number(b))
-        return Choice(condition, a, b)
+        return Choice(condition, a, b, self.builder.helper, self.builder.origin)
 
     def _is_numeric(self, value: Value) -> bool:
         if isinstance(value, Setting):
@@ -108,8 +108,9 @@ class Semantics:
             raise FaultError(Problem.WRONG_KIND, expected="a number", found=describe(value), advice=advice)
 
         number = self.each(value, convert)
-        if isinstance(value, Choice) and value.name:
-            self.builder.hint(number, value.name)
+        made = self.builder.statements[number] if isinstance(number, Symbol) else None
+        if isinstance(value, Choice) and made and made.op is op.SELECT and not (made.name or made.hint):
+            self.builder.annotate(number, hint=value.name, helper=value.helper, origin=value.origin)
         return number
 
     def _require_kind(self, setting: Setting, kind: ValueKind) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import Span, SpecError, diagnose
 from optdsl.compiler.problems import Problem
+from optdsl.compiler.rule import Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,17 @@ class Source:
         whole = self.span(node)
         found = re.search(r"def\s+(\w+)", whole.text)
         return Span(self.path, whole.line, found.start(1) + 1, len(found[1]), whole.text) if found else whole
+
+    def origin(self, node: ast.stmt) -> Origin:
+        last = node.test if isinstance(node, ast.If) else node.iter if isinstance(node, ast.For) else node
+        lines = [line.encode(errors="replace") for line in self.lines[node.lineno - 1 : last.end_lineno]]
+        lines[-1] = lines[-1][: last.end_col_offset]  # `ast` counts bytes of UTF-8
+        first = lines[0][node.col_offset :]
+        others = (line.removeprefix(lines[0][: node.col_offset]) for line in lines[1:])
+        text = b"\n".join((first, *others)).decode(errors="ignore").expandtabs(4)
+        if last is not node:
+            text += ")" * (text.count("(") - text.count(")")) + ": ..."  # a node's extent leaves out its parentheses
+        return Origin(node.lineno, node.col_offset, text)
 
     def quote(self, node: ast.FunctionDef) -> str:
         """The function as its author wrote it, less decorators and docstring."""

@@ -1,7 +1,8 @@
 """Runs a function's statements: both sides of a branch, joined afterwards, and loops unrolled or kept."""
 
 import ast
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -61,12 +62,23 @@ class _Statements:
                 if outcome.when is True:
                     break
                 self._count_as_read(node)  # also by a side that a constant rules out
-                later = self._context.attempt(self._frame, node, partial(self._statement, node), None)
+                with self._at(node):
+                    later = self._context.attempt(self._frame, node, partial(self._statement, node), None)
                 if later is not None and later.when is not False:
                     value = self._semantics.merge(outcome.when, outcome.value, later.value)
                     outcome = Outcome(self._builder.either(outcome.when, later.when), value)
                     not_returned.enter_context(self._builder.assuming(later.when, False))
         return outcome
+
+    @contextmanager
+    def _at(self, node: ast.stmt) -> Iterator[None]:
+        outer = self._builder.origin
+        if self._frame.stored is not None:
+            self._builder.origin = self._frame.scope.source.origin(node)
+        try:
+            yield
+        finally:
+            self._builder.origin = outer
 
     def _statement(self, node: ast.stmt) -> Outcome | None:
         match node:
@@ -119,6 +131,8 @@ class _Statements:
             depth = len(self._context.calls)
             if isinstance(value, Setting):
                 value = replace(value, name=value.name or target.id)
+            elif isinstance(value, Choice) and not value.name:
+                value = replace(value, name=target.id)
             elif isinstance(value, Symbol) and self._builder.statements[value].args:
                 self._builder.name(value, target.id, depth)
             origin = self._origin(target)

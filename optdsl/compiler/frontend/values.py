@@ -10,7 +10,7 @@ from sympy import Symbol
 
 from optdsl.compiler.diagnostics import Span
 from optdsl.compiler.frontend.source import Source
-from optdsl.compiler.rule import Hyperparameter
+from optdsl.compiler.rule import Hyperparameter, Origin
 
 Value = Any
 
@@ -60,6 +60,8 @@ class Choice:
     condition: Symbol
     if_true: Value
     if_false: Value
+    helper: str | None  # this and `origin` pass to the statement that it becomes
+    origin: Origin | None
     name: str | None = None
 
 
