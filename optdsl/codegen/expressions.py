@@ -3,31 +3,26 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from sympy import Symbol
 
+from optdsl.codegen.lines import Line, own_origin
 from optdsl.codegen.names import Names
+from optdsl.codegen.text import Text
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.plan import Plan
-from optdsl.compiler.rule import Statement
+from optdsl.compiler.rule import Origin, Statement
 
-
-@dataclass(frozen=True)
-class Text:
-    code: str
-    binding: Binding = Binding.ATOM
-
-    def within(self, binding: int) -> str:
-        return self.code if self.binding >= binding else f"({self.code})"
+# Operations inside one another. C promises 63 levels of parentheses, and Triton compiles an expression by recursion.
+_DEEPEST = 24
 
 
 class Expressions(ABC):
     """A back end says how it spells things; this class decides what gets a variable."""
 
-    width = 76  # leaves room on a line for indentation and a name
+    call_depth = 1  # how many levels of `_DEEPEST` a call counts as
 
     def __init__(
         self, plan: Plan, names: Names, live: Mapping[Symbol, Guard], given: Iterable[Symbol], roots: Iterable[Symbol]
@@ -36,29 +31,38 @@ class Expressions(ABC):
         self.plan = plan
         self.names = names
         self._live = live
-        given = set(given)
-        computed = [plan.method[s] for s in live if s not in given and plan.method[s].op is not op.CONSTANT]
+        method, given = plan.method, set(given)
+        computed = [method[s] for s in live if s not in given and method[s].op is not op.CONSTANT]
         uses = Counter(roots)
         self._inline: dict[Symbol, Text] = {}
+        self._depths: dict[Symbol, int] = {}
         self.definitions: dict[Symbol, str] = {}
         for statement in computed:
-            uses.update(arg for arg, guard in plan.variants.operands(statement, live[statement.symbol]) if guard)
+            uses.update(self._operands(statement))
         # A value that only goes on to become the next one of its name needs no variable of its own.
-        renamed = {arg for s in computed if s.op is op.SELECT for arg in s.args[1:] if plan.method[arg].name == s.name}
+        renamed = {arg for s in computed if s.op is op.SELECT for arg in s.args[1:] if method[arg].name == s.name}
         renamed |= {arg for s in computed if s.op is op.LOOP for arg in s.args[2::2]}
         for statement in computed:
             if statement.op in (op.LOOP_INDEX, op.LOOP_CARRY, op.LOOP, op.LOOP_RESULT):
                 continue
             for arg in statement.args:
-                if plan.method[arg].loops != statement.loops:  # keep what does not change out of the loop
-                    self._give_variable(arg)
-            text = self.fitted(statement)
-            is_nameless = statement.name is None or statement.symbol in renamed
+                if method[arg].loops != statement.loops and arg in self._inline:  # it does not change in the loop
+                    self.definitions[arg] = self._inline.pop(arg).code
+            symbol, text = statement.symbol, self.print(statement)
+            is_nameless = not (statement.name or statement.hint) or symbol in renamed
             is_alias = text.code.isidentifier()  # a choice with one side left
-            if is_alias or (is_nameless and uses[statement.symbol] == 1 and len(text.code) <= self.width):
-                self._inline[statement.symbol] = text
+            self._depths[symbol] = 0 if is_alias else self._depth(statement, text)
+            if is_alias or (is_nameless and uses[symbol] == 1 and self._depths[symbol] < _DEEPEST):
+                self._inline[symbol] = text
             else:
-                self.definitions[statement.symbol] = text.code
+                self.definitions[symbol] = text.code
+
+    def _operands(self, statement: Statement) -> list[Symbol]:
+        return [arg for arg, guard in self.plan.variants.operands(statement, self._live[statement.symbol]) if guard]
+
+    def _depth(self, statement: Statement, text: Text) -> int:
+        inner = max((self._depths[arg] for arg in self._operands(statement) if arg in self._inline), default=0)
+        return inner + (self.call_depth if text.binding is Binding.ATOM else 1)
 
     @abstractmethod
     def constant(self, value: float | bool) -> Text: ...
@@ -81,21 +85,29 @@ class Expressions(ABC):
     def use(self, symbol: Symbol) -> str:
         return self.text(symbol).code
 
-    def shorten(self, symbol: Symbol, room: int) -> None:
-        """Give the value a variable if it would take more than `room` characters where it is used."""
-        if symbol in self._inline and len(self._inline[symbol].code) > room:
-            self._give_variable(symbol)
+    def origins(self, symbol: Symbol) -> set[Origin]:
+        """The spec's statements behind a value's expression: its own, and those of the named values written in it."""
+        method, found, pending = self.plan.method, set(), [symbol]
+        while pending:
+            statement = method[pending.pop()]
+            if statement.origin and (statement.symbol == symbol or statement.name):
+                found.add(statement.origin)
+            pending += [arg for arg in self._operands(statement) if self._is_written_out(arg)]
+        return found
 
-    def _give_variable(self, symbol: Symbol) -> None:
-        if symbol in self._inline:
-            self.definitions[symbol] = self._inline.pop(symbol).code
+    def definition(self, symbol: Symbol, code: str) -> Line:
+        """`code` gives the value its variable."""
+        return Line(self._live[symbol], code, symbol, self.origins(symbol))
 
-    def fitted(self, statement: Statement) -> Text:
-        while len((text := self.print(statement)).code) > self.width:
-            if not (inlined := [arg for arg in statement.args if arg in self._inline]):
-                break
-            self._give_variable(max(inlined, key=lambda arg: len(self._inline[arg].code)))
-        return text
+    def store(self, symbol: Symbol, when: Guard, code: str) -> Line:
+        """`code` stores the value, or adds its operand to it if it is a reduction."""
+        statement = self.plan.method[symbol]
+        if statement.op.kind is Kind.REDUCTION and symbol not in self._depths:
+            return Line(when, code, symbol, own_origin(statement))
+        return Line(when, code, symbol, self.origins(symbol) if self._is_written_out(symbol) else set())
+
+    def _is_written_out(self, symbol: Symbol) -> bool:
+        return symbol in self._inline and self._depths[symbol] > 0
 
     def print(self, statement: Statement) -> Text:
         if self.plan.variants.is_static(statement):

@@ -7,9 +7,11 @@ from collections import Counter
 
 from sympy import Symbol
 
+from optdsl.codegen.formulas import formula
+from optdsl.codegen.meanings import Meanings
 from optdsl.compiler import operations as op
 from optdsl.compiler.plan import Plan
-from optdsl.compiler.rule import Method, Statement
+from optdsl.compiler.rule import Statement
 
 _C_WORDS = """
     alignas alignof asm auto bool case char complex const constexpr default do double enum errno extern false float
@@ -22,43 +24,16 @@ _TEMPLATE_WORDS = """
     aligned interpreter_semantic runtime scratch slots span tables tile tl triton values variant
 """
 RESERVED = frozenset((*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "l", "o"))
-_LONGEST = 32
-_LONGEST_MADE_UP = 28
-_UNKNOWN = "?"
-_WORDS = {
-    op.ADD: "plus",
-    op.SUB: "minus",
-    op.MUL: "times",
-    op.DIV: "over",
-    op.POW: "to",
-    op.EQ: "is",
-    op.NE: "is_not",
-    op.LT: "below",
-    op.GT: "above",
-    op.LE: "at_most",
-    op.GE: "at_least",
-    op.BOTH: "and",
-    op.EITHER: "or",
-    op.NEGATE: "not",
-}
-_RESULTS = {
-    op.ADD: "added",
-    op.SUB: "difference",
-    op.MUL: "product",
-    op.DIV: "quotient",
-    op.SQRT: "root",
-    op.SELECT: "choice",
-    op.SUM: "reduced",
-    op.AMAX: "largest",
-    **dict.fromkeys((op.LT, op.LE, op.GT, op.GE, op.EQ, op.NE, op.BOTH, op.EITHER, op.NEGATE), "condition"),
-}
+_LONGEST = 40
 
 
 def identifier(name: str) -> str:
     """`name` in lower-case ASCII: `β1` is `beta1`. Upper case is left to the generated code's constants."""
     letters = (c if c.isascii() else unicodedata.name(c, "u").split()[-1] for c in name)
     text = re.sub(r"[^a-z0-9]+", "_", "".join(letters).lower()).strip("_")[:_LONGEST].rstrip("_")
-    return text if text[:1].isalpha() and not text.startswith("od_") and not text.endswith("_t") else f"v_{text}_"
+    if not text[:1].isalpha() or text.startswith("od_"):
+        return f"v_{text}_"
+    return text + "_" * text.endswith("_t")  # C's headers have such names for their types
 
 
 class Namer:
@@ -80,14 +55,15 @@ class Names:
 
     def __init__(self, plan: Plan) -> None:
         self._method = method = plan.method
+        self._meanings = meanings = Meanings(plan)
         self._namer = Namer()
         self._values: dict[Symbol, str] = {}
         self._results = {symbol: name for name, symbol in method.results.items() if method[symbol].args}
         for statement in method.statements:  # the inputs go first, so that they keep the author's names
             if not statement.args and statement.op is not op.CONSTANT:
-                self._values[statement.symbol] = self._namer.fresh(_describe(method, statement, 0))
+                self._values[statement.symbol] = self._namer.fresh(meanings.name(statement))
         flag_namer = Namer(frozenset((*keyword.kwlist, "bool", "count", "index")))  # a variant is a named tuple
-        self.flags = {flag: flag_namer.fresh(_describe(method, method[flag], 2)) for flag in plan.variants.flags}
+        self.flags = {flag: flag_namer.fresh(meanings.name(method[flag])) for flag in plan.variants.flags}
         tensor_namer = Namer(RESERVED | {"parameter", "gradient"})
         self.tensors = {column: tensor_namer.fresh(name) for name, column in plan.columns.items() if column}
 
@@ -101,37 +77,10 @@ class Names:
     def _wish(self, statement: Statement) -> str:
         if statement.symbol in self._results and statement.name == self._results[statement.symbol]:
             return f"new_{statement.name}"
-        if statement.op is op.LOOP_INDEX:
-            return statement.name or "turn"
-        if statement.op is op.CONSTANT:
-            return "constant"
-        descriptions = (_describe(self._method, statement, depth) for depth in (3, 2, 1))
-        fitting = (text for text in descriptions if len(text) <= _LONGEST_MADE_UP and text.isidentifier())
-        return statement.name or statement.hint or next(fitting, _RESULTS.get(statement.op, statement.op.name))
+        return "constant" if statement.op is op.CONSTANT else self._meanings.name(statement)
 
-
-def _describe(method: Method, statement: Statement, depth: int) -> str:
-    """The value in words, as in `one_minus_beta1`."""
-    detail = statement.detail
-    if statement.op is op.CONSTANT:
-        return "one" if detail == 1 else f"{detail:g}".replace("-", "minus_")
-    if name := statement.name or statement.hint:
-        return name
-    if statement.op is op.QUESTION:
-        subject = "_".join((detail.hyperparameter, *map(str, detail.path)))
-        words = {"number": "", "truth": "", "length": "_length"}
-        return subject + words.get(detail.asks, f"_is_{detail.argument}")
-    if statement.op is op.FACT:
-        name = f"shape_{detail.axis}" if detail.name == "shape" else str(detail.name)
-        return f"{detail.state}_{name}" if detail.state else name
-    if statement.op is op.IS_NEW:
-        return f"{detail.name}_is_new"
-    if not depth or len(statement.args) > 2:
-        return _UNKNOWN
-    parts = [_describe(method, method[arg], depth - 1) for arg in statement.args]
-    word = _WORDS.get(statement.op, statement.op.name)
-    if statement.op is op.MUL and statement.args[0] == statement.args[1]:
-        return f"{parts[0]}_squared"
-    if statement.op is op.DIV and parts[0] == "one":
-        return f"inverse_{parts[1]}"
-    return "_".join((*parts[:-1], word, parts[-1]))
+    def remark(self, symbol: Symbol, sign: str) -> str:
+        """A comment for the end of the line that loads a value, unless its name says what it holds."""
+        if self._meanings.in_words(self._method[symbol]):
+            return ""
+        return f"  {sign} = {formula(self._method, symbol, self.__getitem__)}"

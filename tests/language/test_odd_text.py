@@ -52,6 +52,17 @@ def R(float, tl, i, n, state, int: Scalar, M, m, *, self=1.0, β1=2.0, ε=3.0, \
     float = size_t if mode == {DOCSTRING!r} and not bool and NAN > 0 else 0
 
 @R.method
+def quoted(float):
+    type: Tensor = float + 1
+    noqa = IF_MORE = FORMAT_99 = type * \\
+        2
+    fmt: Tensor = (noqa  #\fnoqa  # type: ignore
+        + IF_MORE  # */ \u2028 \x85 \u03b1 \\
+        + FORMAT_99  # ??/
+        + 1)
+    float = fmt
+
+@R.method
 def double(float):
     {DOCSTRING + " and more" * 20!r}
     float *= 2
@@ -60,6 +71,11 @@ ODD_CLASSES = """
 @rule
 def sgd_plain(p, g):
     pass
+
+@rule
+def NoOperations(p, g):
+    ops = g
+    p = p - g * ops.ndim
 
 @rule
 def Σ(p, g, *, lr):
@@ -88,6 +104,8 @@ def test_names_and_text_never_become_code(define, backend):
     optimizer.double()
     state = {name: value.item() for name, value in optimizer.state[p].items()}
     assert (p.item(), state) == (158, {"step": 1, "i": 5, "n": 11, "state": 7, "int": 12, "M": 72, "m": 79})
+    optimizer.quoted()
+    assert p.item() == 955
     with pytest.raises(ValueError) as refusal:
         cls([p], **{"self": -1})
     assert DOCSTRING in str(refusal.value)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from sympy import Symbol
 
 from optdsl.codegen.conditions import Conditions, Logic
-from optdsl.codegen.expressions import Expressions, Text
+from optdsl.codegen.expressions import Expressions
+from optdsl.codegen.lines import Line, in_order, quoted
 from optdsl.codegen.names import Names
-from optdsl.codegen.text import render
+from optdsl.codegen.text import Text, render
+from optdsl.codegen.wrapping import wrap_c
 from optdsl.compiler import operations as op
 from optdsl.compiler.operations import Binding
 from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
@@ -18,6 +20,8 @@ LOGIC = Logic("IF_{upper}", "!", " && ", " || ", "1", "0")
 
 
 class CExpressions(Expressions):
+    call_depth = 4  # the macros repeat an argument to find its type, so each level doubles what the compiler reads
+
     def constant(self, value: float | bool) -> Text:
         if isinstance(value, bool):
             return Text(str(int(value)))
@@ -49,7 +53,7 @@ def print_c(plan: Plan, names: Names) -> str:
     for index, stage in enumerate(plan.stages):
         scalars = [printer.scalars(index, stage.scalars)] if stage.scalars.when else []
         stages.append((scalars, [printer.sweep(index, sweep) for sweep in stage.sweeps]))
-    return render("c/templates/method.c.j2", plan=plan, stages=stages)
+    return wrap_c(render("c/templates/method.c.j2", stages=stages))
 
 
 class _Printer:
@@ -70,14 +74,21 @@ class _Printer:
         source += " != 0" * self._plan.method[read.symbol].is_condition
         is_always_there = read.when == block.when or read.memory in (Memory.NUMBER, Memory.SLOT)
         guarded = source if is_always_there else f"{self._conditions.text(read.when, block.when)} ? {source} : 0"
-        return self._declare(read.symbol, number, guarded)
+        return self._declare(read.symbol, number, guarded) + self._names.remark(read.symbol, "//")
 
     def _when(self, block: Block, access: Access, line: str) -> str:
         return line if access.when == block.when else f"if ({self._conditions.text(access.when, block.when)}) {line}"
 
-    def _arithmetic(self, block: Block, expressions: CExpressions, number: str) -> list[str]:
+    def _arithmetic(
+        self, block: Block, expressions: CExpressions, number: str, stores: list[tuple[Access, str]], indent: int
+    ) -> list[str]:
         definitions = expressions.definitions
-        return [self._declare(symbol, number, definitions[symbol]) for symbol in block.live if symbol in definitions]
+        lines = [expressions.definition(s, self._declare(s, number, definitions[s])) for s in definitions]
+        last: list[Line] = []  # tensors are stored after all arithmetic
+        for access, code in stores:
+            line = expressions.store(access.symbol, access.when, self._when(block, access, code))
+            (last if access.memory is Memory.TENSOR else lines).append(line)
+        return [code for _, code in quoted([*in_order(self._plan.method, lines), *last], "//", indent)]
 
     def _scalar_place(self, access: Access) -> str:
         if access.memory is Memory.TENSOR:
@@ -91,8 +102,8 @@ class _Printer:
         for read in block.reads:
             is_count = counts and plan.method[read.symbol].op is op.STEP
             lines.append(self._load(block, read, "double", self._scalar_place(read) + " + 1" * is_count))
-        lines += self._arithmetic(block, expressions, "double")
-        lines += [self._when(block, w, f"{self._scalar_place(w)} = {expressions.use(w.symbol)};") for w in block.writes]
+        stores = [(write, f"{self._scalar_place(write)} = {expressions.use(write.symbol)};") for write in block.writes]
+        lines += self._arithmetic(block, expressions, "double", stores, indent=4)
         lines += ["od_count_step(member);"] * (counts and stage == len(plan.stages) - 1)
         return Function(f"od_scalars_{stage}", self._conditions.text(block.when), {"body": lines})
 
@@ -105,7 +116,7 @@ class _Printer:
         for read in block.reads:
             place, source = self._source(read, lines)
             lines[place].append(self._load(block, read, "real", source))
-        lines["element"] += self._arithmetic(block, expressions, "real")
+        stores = []
         for write in block.writes:
             value = expressions.use(write.symbol)
             if write.memory is Memory.SCRATCH:
@@ -113,9 +124,11 @@ class _Printer:
                 store = f"od_out_{write.index}[i] = {value};"
             else:
                 store = f"od_put(od_{self._tensors[write.index]}_tensor, span, i, {value});"
-            lines["element"].append(self._when(block, write, store))
+            stores.append((write, store))
         for position, reduction in enumerate(sweep.reductions):
-            self._reduce(block, position, reduction, expressions.use(method[reduction.symbol].args[0]), lines)
+            stores.append((reduction, f"od_terms_{position}[i] = {expressions.use(method[reduction.symbol].args[0])};"))
+            self._reduce(block, position, reduction, lines)
+        lines["element"] += self._arithmetic(block, expressions, "real", stores, indent=16)
         domain = sweep.domain.name
         return Function(f"od_sweep_{stage}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
 
@@ -146,11 +159,10 @@ class _Printer:
         lines["open"].append(f"const real *const od_in_{read.index} = {scratch} + {start};")
         return "element", f"od_in_{read.index}[i]"
 
-    def _reduce(self, block: Block, position: int, reduction: Access, term: str, lines: dict[str, list[str]]) -> None:
+    def _reduce(self, block: Block, position: int, reduction: Access, lines: dict[str, list[str]]) -> None:
         how = f"OD_{self._plan.method[reduction.symbol].op.name.upper()}"
         terms, lanes, index = f"od_terms_{position}", f"od_lanes_{position}", reduction.index
         lines["tile"].append(f"real {terms}[OD_SPAN] OD_ALIGNED;")
-        lines["element"].append(self._when(block, reduction, f"{terms}[i] = {term};"))
         if reduction.role is Role.COL:
             partials = len(self._plan.scratch) + self._plan.column_reductions.index(reduction)
             steps = {

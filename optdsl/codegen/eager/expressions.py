@@ -6,8 +6,9 @@ from dataclasses import replace
 from sympy import Symbol
 
 from optdsl.codegen.conditions import Conditions, Logic
-from optdsl.codegen.expressions import Expressions, Text
-from optdsl.codegen.text import LINE_LENGTH, literal
+from optdsl.codegen.expressions import Expressions
+from optdsl.codegen.lines import Line, own_origin, quoted
+from optdsl.codegen.text import LINE_LENGTH, Text, literal
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.levels import Level
@@ -15,23 +16,16 @@ from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.rule import Statement
 
 LOGIC = Logic("variant.{lower}")
-Line = tuple[Guard, str]
 
 _MIRRORED = {op.LT: op.GT, op.LE: op.GE, op.GT: op.LT, op.GE: op.LE, op.EQ: op.EQ, op.NE: op.NE}
 _OPPOSITE = {op.EQ: op.NE, op.NE: op.EQ}  # NaN denies the orderings theirs
 
 
 class EagerExpressions(Expressions):
-    width = 80
-
     def print(self, statement: Statement) -> Text:
         if statement.op in _MIRRORED and self.plan.method[statement.args[0]].op is op.CONSTANT:
             statement = replace(statement, expr=_MIRRORED[statement.op].node(*statement.args[::-1], evaluate=False))
         return super().print(statement)
-
-    def fitted(self, statement: Statement) -> Text:
-        """A long choice between variants becomes an `if` statement, and needs no variables for its sides."""
-        return self.print(statement) if self.plan.variants.is_static(statement) else super().fitted(statement)
 
     def constant(self, value: float | bool) -> Text:
         return Text(literal(value))
@@ -63,41 +57,54 @@ class EagerExpressions(Expressions):
         method, lines = self.plan.method, []
         symbols = list(symbols)
         for statement in (method[symbol] for symbol in symbols if method[symbol].loops == loops):
-            symbol, guard = statement.symbol, self._live[statement.symbol]
-            if symbol in self.definitions:
+            if statement.symbol in self.definitions:
                 lines += self._assignment(statement)
             elif statement.op is op.LOOP:
-                lines += [(guard, text) for text in self._loop(statement, symbols)]
+                lines += self._loop(statement, symbols)
         return lines
 
     def _assignment(self, statement: Statement) -> list[Line]:
+        """A long choice between variants becomes an `if` statement."""
         variants, name, guard = self.plan.variants, self.names[statement.symbol], self._live[statement.symbol]
         line = f"{name} = {self.definitions[statement.symbol]}"
         depth = 1 + len(statement.loops) + (guard != variants.guards.always)
         if not variants.is_static(statement) or 4 * depth + len(line) <= LINE_LENGTH:
-            return [(guard, line)]
-        sides = enumerate(variants.operands(statement, guard), 1)
-        return [(part, f"{name} = {self.operand(statement, side).code}") for side, (_, part) in sides if part]
+            return [self.definition(statement.symbol, line)]
+        lines = []
+        for side, (arg, part) in enumerate(variants.operands(statement, guard), 1):
+            if part:
+                has_statement = self._is_written_out(arg) and self.plan.method[arg].name
+                origins = self.origins(arg) if has_statement else own_origin(statement)
+                lines.append(Line(part, f"{name} = {self.operand(statement, side).code}", statement.symbol, origins))
+        return lines
 
-    def _loop(self, loop: Statement, symbols: list[Symbol]) -> list[str]:
+    def _loop(self, loop: Statement, symbols: list[Symbol]) -> list[Line]:
         method, names = self.plan.method, self.names
         index, carries = method[loop.args[0]], [method[symbol] for symbol in loop.args[1::2]]
-        start = [f"{names[c.symbol]} = {self.spread(c.args[1], c.level).code}" for c in carries]
-        inside = self.lines(symbols, index.loops)
-        body = Conditions(self.plan, names, LOGIC).guarded(inside, self._live[loop.symbol])
+        guard = self._live[loop.symbol]
+        start = [(c.args[1], f"{names[c.symbol]} = {self.spread(c.args[1], c.level).code}") for c in carries]
         following = (self.spread(symbol, c.level).code for c, symbol in zip(carries, loop.args[2::2], strict=True))
-        body.append(f"{', '.join(names[c.symbol] for c in carries)} = {', '.join(following)}")
+        turn = f"{', '.join(names[c.symbol] for c in carries)} = {', '.join(following)}"
+        origins = {origin for symbol in loop.args[2::2] for origin in self.store(symbol, guard, turn).origins}
+        inside = [*self.lines(symbols, index.loops), Line(guard, turn, loop.symbol, origins)]
+        inside = [replace(line, origins=line.origins - own_origin(loop)) for line in inside]  # it is above the loop
+        body = self.guarded(inside, guard, indent=8 + 8 * len(index.loops))
         counted = (method[symbol] for symbol in symbols if method[symbol].op.kind is Kind.ELEMENTWISE)
         is_used = index.symbol in loop.args[2::2] or any(index.symbol in s.args for s in counted)
         is_used |= any(method[s].op is op.LOOP_CARRY and method[s].args[1] == index.symbol for s in symbols)
         header = f"for {names[index.symbol] if is_used else '_'} in ops.turns({self.use(index.args[0])}):"
-        return [*start, header, *(f"    {text}" for text in body)]
+        return [
+            *(replace(self.store(first, guard, code), place=loop.symbol) for first, code in start),
+            Line(guard, header, loop.symbol, own_origin(loop)),
+            *(Line(guard, f"    {text}", loop.symbol) for text in body),
+        ]
+
+    def guarded(self, lines: Iterable[Line], within: Guard, indent: int = 8) -> list[str]:
+        return Conditions(self.plan, self.names, LOGIC).guarded(quoted(lines, "#", indent), within)
 
 
 class HostExpressions(EagerExpressions):
     """Values that are Python's own, so that conditions can use Python's words."""
-
-    width = 90
 
     def text(self, symbol: Symbol) -> Text:
         is_given = self.plan.method[symbol].op in (op.QUESTION, op.FACT)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from sympy import Symbol
 
-from optdsl.codegen.conditions import Conditions
-from optdsl.codegen.eager.expressions import LOGIC, EagerExpressions, HostExpressions, Line
+from optdsl.codegen.eager.expressions import EagerExpressions, HostExpressions
+from optdsl.codegen.lines import Line, in_order
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import literal, render
+from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.operations import Kind
@@ -16,22 +17,21 @@ from optdsl.compiler.plan import Block, Plan
 from optdsl.compiler.rule import Statement
 from optdsl.compiler.variants import Variants
 
-_HANDED_WIDTH = 48  # leaves room for the key and the reduction around it
-
 
 def print_eager(plan: Plan, names: Names) -> str:
     printer = _Printer(plan, names)
-    torch_blocks = {index: stage.torch for index, stage in enumerate(plan.stages) if stage.torch.when}
     functions = {
         "variant_of": printer.variant(),
         "checks": printer.checks(),
         "update": printer.update(),
-        "between": {index: printer.torch_block(block) for index, block in torch_blocks.items()},
         "shared": printer.shared(),
     }
-    uses_ops = "ops." in repr(functions)
+    between = {index: printer.torch_block(stage.torch) for index, stage in enumerate(plan.stages) if stage.torch.when}
+    bodies = (*functions.values(), *between.values())
+    uses_ops = any("ops." in line.partition("#")[0] for body in bodies for line in body)
     flags = list(names.flags.values())
-    return render("eager/templates/method.py.j2", plan=plan, flags=flags, uses_ops=uses_ops, **functions)
+    template = "eager/templates/method.py.j2"
+    return wrap_python(render(template, plan=plan, flags=flags, uses_ops=uses_ops, between=between, **functions))
 
 
 def shared_results(plan: Plan) -> dict[str, Guard]:
@@ -48,12 +48,11 @@ class _Printer:
         self._plan = plan
         self._method = plan.method
         self._names = names
-        self._conditions = Conditions(plan, names, LOGIC)
         self._always = plan.variants.guards.always
 
-    def _load(self, statement: Statement) -> str:
+    def _load(self, statement: Statement, test: str = "") -> str:
         name = self._names[statement.symbol]
-        return f"{name} = frame.values[{literal(name)}]"
+        return f"{name} = frame.values[{literal(name)}]{test}{self._names.remark(statement.symbol, '#')}"
 
     def _host(self, roots: list[Symbol]) -> tuple[list[str], list[str]]:
         """Lines that compute `roots` before any variant is known, and the text of each root."""
@@ -62,7 +61,7 @@ class _Printer:
         live = variants.needed((root, variants.guards.always) for root in roots)
         given = [s for s in live if self._method[s].op in (op.QUESTION, op.FACT)]
         expressions = HostExpressions(plan, self._names, live, given, roots)
-        return [text for _, text in expressions.lines(live)], [expressions.use(root) for root in roots]
+        return [line.code for line in expressions.lines(live)], [expressions.use(root) for root in roots]
 
     def variant(self) -> list[str]:
         lines, texts = self._host(list(self._names.flags))
@@ -81,10 +80,12 @@ class _Printer:
         lines = []
         for read in block.reads:
             statement = self._method[read.symbol]
-            lines.append((read.when, self._load(statement) + " != 0" * statement.is_condition))
+            lines.append(Line(read.when, self._load(statement, " != 0" * statement.is_condition)))
         lines += expressions.lines(block.live)
-        lines += [(w.when, self._hand_over(w.symbol, expressions.use(w.symbol))) for w in block.writes]
-        return self._conditions.guarded(lines, block.when)
+        for write in block.writes:
+            code = self._hand_over(write.symbol, expressions.use(write.symbol))
+            lines.append(expressions.store(write.symbol, write.when, code))
+        return expressions.guarded(lines, block.when)
 
     def _hand_over(self, symbol: Symbol, text: str) -> str:
         return f"frame.values[{literal(self._names[symbol])}] = {text}"
@@ -100,10 +101,12 @@ class _Printer:
         given = [symbol for symbol in live if symbol in self._plan.numbers]
         expressions = self._sliced(live, given, list(results.values()))
         loads = (self._method[symbol] for symbol in given)
-        lines = [(self._always if _is_always_there(s) else live[s.symbol], self._load(s)) for s in loads]
+        lines = [Line(self._always if _is_always_there(s) else live[s.symbol], self._load(s)) for s in loads]
         lines += expressions.lines(live)
-        lines += [(stored[name], f"frame.new[{literal(name)}] = {expressions.use(s)}") for name, s in results.items()]
-        return self._conditions.guarded(lines, self._always)
+        for name, symbol in results.items():
+            code = f"frame.new[{literal(name)}] = {expressions.use(symbol)}"
+            lines.append(expressions.store(symbol, stored[name], code))
+        return expressions.guarded(lines, self._always)
 
     def update(self) -> list[str]:
         plan, method = self._plan, self._method
@@ -121,24 +124,22 @@ class _Printer:
         given = [s for s in live if plan.placement.arrives(method[s]) and method[s].op is not op.CONSTANT]
         expressions = self._sliced(live, given, [symbol for symbol, _ in roots])
 
-        for symbol, _ in roots:
-            expressions.shorten(symbol, _HANDED_WIDTH)
-
         lines: list[Line] = []
         for index, handed in enumerate(leaving):
-            lines += [(self._always, "yield")] * (index > 0)
+            lines += [Line(self._always, "yield")] * (index > 0)
             loads = [method[s] for s in given if plan.placement.ready[s] == index]
-            lines += [(self._always if _is_always_there(s) else live[s.symbol], self._input(s)) for s in loads]
-            lines += expressions.lines(s for s in live if plan.placement.ready[s] == index and s not in given)
+            lines += [Line(self._always if _is_always_there(s) else live[s.symbol], self._input(s)) for s in loads]
+            computed = expressions.lines(s for s in live if plan.placement.ready[s] == index and s not in given)
             for key, symbol, when in handed:
                 text = expressions.use(symbol)
                 text = text if key == symbol else method[key].op.eager.format(text, detail=method[key].detail)
-                lines.append((when, self._hand_over(key, text)))
+                computed.append(expressions.store(key, when, self._hand_over(key, text)))
+            lines += in_order(method, computed)
         for name, when in stores.items():
             value = expressions.spread(method.results[name], method[method.inputs[name]].level).code
             target = "frame.new_parameter" if name == plan.rule.parameter else f"frame.new[{literal(name)}]"
-            lines.append((when, f"{target} = {value}"))
-        return self._conditions.guarded([*lines, (self._always, "yield")], self._always)
+            lines.append(expressions.store(method.results[name], when, f"{target} = {value}"))
+        return expressions.guarded([*lines, Line(self._always, "yield")], self._always)
 
     def _is_in_values(self, statement: Statement) -> bool:
         """Whether the runtime has put the value in `frame.values` by the time that it is needed."""

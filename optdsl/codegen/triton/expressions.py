@@ -4,8 +4,8 @@ import math
 import struct
 
 from optdsl.codegen.conditions import Logic
-from optdsl.codegen.expressions import Expressions, Text
-from optdsl.codegen.text import literal
+from optdsl.codegen.expressions import Expressions
+from optdsl.codegen.text import Text, literal
 from optdsl.compiler import operations as op
 from optdsl.compiler.operations import Binding
 from optdsl.compiler.rule import Statement

@@ -2,22 +2,20 @@
 
 import re
 from collections import defaultdict
-from itertools import count
-
-from sympy import Symbol
+from collections.abc import Iterable
 
 from optdsl.codegen.conditions import Conditions
+from optdsl.codegen.lines import Line, in_order, quoted
 from optdsl.codegen.names import Names
-from optdsl.codegen.text import render
+from optdsl.codegen.text import LINE_LENGTH, render
 from optdsl.codegen.triton.expressions import LOGIC, TritonExpressions
+from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.levels import Domain
 from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
 
 Lines = list[tuple[Guard, str]]
-_WIDTH = 120
-_DEEPEST_INDENT = 20
 
 
 def print_triton(plan: Plan, names: Names) -> str:
@@ -28,7 +26,7 @@ def print_triton(plan: Plan, names: Names) -> str:
             kernels.append(_kernel(f"scalars_{index}", _Scalars(plan, names, stage.scalars).body(counts)))
         for sweep in stage.sweeps:
             kernels.append(_kernel(f"sweep_{index}_{sweep.domain.name.lower()}", _Sweep(plan, names, sweep).body()))
-    return render("triton/templates/method.py.j2", plan=plan, kernels=kernels)
+    return wrap_python(render("triton/templates/method.py.j2", kernels=kernels))
 
 
 def _indented(lines: list[str]) -> list[str]:
@@ -41,43 +39,40 @@ def _loop(head: str, body: list[str]) -> list[str]:
 
 def _kernel(name: str, body: list[str]) -> list[str]:
     """A kernel takes only the constants that it uses."""
-    constants = sorted(set(re.findall(r"\b(?:IF|FORMAT)_\w+", "\n".join(body))))
+    code = "\n".join(line.partition("#")[0] for line in body)
+    constants = sorted(set(re.findall(r"\b(?:IF|FORMAT)_\w+", code)))
     arguments = ["tables", *(f"{constant}: tl.constexpr" for constant in ("LAYOUT", *constants))]
     head = [f"def {name}({', '.join(arguments)}):"]
-    if len(head[0]) > _WIDTH:
+    if len(head[0]) > LINE_LENGTH:
         head = [f"def {name}(", *(f"    {argument}," for argument in arguments), "):"]
-    return [line + "  # noqa: E501  # fmt: skip" * (len(line) > _WIDTH) for line in (*head, *_indented(body))]
+    return [*head, *_indented(body)]
 
 
 class _Printer:
-    def __init__(self, plan: Plan, names: Names, block: Block, further: tuple[Symbol, ...] = ()) -> None:
+    def __init__(self, plan: Plan, names: Names, block: Block, reductions: tuple[Access, ...] = ()) -> None:
         self._plan = plan
         self._names = names
         self._block = block
-        self._long_values = count()
-        roots = (*(write.symbol for write in block.writes), *further)
+        self._terms = {reduction: plan.method[reduction.symbol].args[0] for reduction in reductions}
+        roots = (*(write.symbol for write in block.writes), *self._terms.values())
         self._expressions = TritonExpressions(plan, names, block.live, (read.symbol for read in block.reads), roots)
 
     def _guarded(self, lines: Lines) -> list[str]:
         return Conditions(self._plan, self._names, LOGIC).guarded(lines, self._block.when)
 
     def _load(self, read: Access, source: str) -> tuple[Guard, str]:
-        return (
-            read.when,
-            f"{self._names[read.symbol]} = {source}{' != 0' * self._plan.method[read.symbol].is_condition}",
-        )
+        source += " != 0" * self._plan.method[read.symbol].is_condition
+        return read.when, f"{self._names[read.symbol]} = {source}{self._names.remark(read.symbol, '#')}"
 
-    def _using(self, when: Guard, call: str, symbol: Symbol) -> Lines:
-        """`call` with a value as its last argument."""
-        value = self._expressions.use(symbol)
-        if len(line := f"{call}, {value})") <= _WIDTH - _DEEPEST_INDENT or value.isidentifier():
-            return [(when, line)]
-        name = f"value__{next(self._long_values)}"
-        return [(when, f"{name} = {value}"), (when, f"{call}, {name})")]
-
-    def _arithmetic(self) -> Lines:
-        definitions, live = self._expressions.definitions, self._block.live
-        return [(live[s], f"{self._names[s]} = {definitions[s]}") for s in live if s in definitions]
+    def _arithmetic(self, stores: list[tuple[Access, str]], indent: int, barrier: Iterable[Line] = ()) -> Lines:
+        """A store is a call that lacks its last argument, the value. Those to tensors come last, after `barrier`."""
+        expressions, last = self._expressions, list(barrier)
+        lines = [expressions.definition(s, f"{self._names[s]} = {code}") for s, code in expressions.definitions.items()]
+        for access, call in stores:
+            value = expressions.use(self._terms.get(access, access.symbol))
+            line = expressions.store(access.symbol, access.when, f"{call}, {value})")
+            (last if access.memory is Memory.TENSOR else lines).append(line)
+        return quoted([*in_order(self._plan.method, lines), *last], "#", indent)
 
 
 class _Scalars(_Printer):
@@ -86,9 +81,8 @@ class _Scalars(_Printer):
         for read in self._block.reads:
             is_count = method.name == "step" and method[read.symbol].op is op.STEP
             lines.append(self._load(read, f"ops.{_scalar_memory(read)}(block, {read.index})" + " + 1" * is_count))
-        lines += self._arithmetic()
-        for write in self._block.writes:
-            lines += self._using(write.when, f"ops.store_{_scalar_memory(write)}(block, {write.index}", write.symbol)
+        stores = [(write, f"ops.store_{_scalar_memory(write)}(block, {write.index}") for write in self._block.writes]
+        lines += self._arithmetic(stores, indent=8)
         return ["block = ops.members(tables, LAYOUT)", *self._guarded(lines), *["ops.count_step(block)"] * counts]
 
 
@@ -98,7 +92,7 @@ def _scalar_memory(access: Access) -> str:
 
 class _Sweep(_Printer):
     def __init__(self, plan: Plan, names: Names, sweep: Sweep) -> None:
-        super().__init__(plan, names, sweep.block, tuple(plan.method[r.symbol].args[0] for r in sweep.reductions))
+        super().__init__(plan, names, sweep.block, sweep.reductions)
         self._sweep = sweep
         self._tensors = {PARAMETER_COLUMN: "parameter", GRADIENT_COLUMN: "gradient", **names.tensors}
         # Values per row or column are too few to be worth a second, vectorised loop.
@@ -110,17 +104,15 @@ class _Sweep(_Printer):
         for read in self._block.reads:
             place, source = self._source(read)
             self._lines[place].append(self._load(read, source))
-        self._lines["span"] += self._arithmetic()
-        if any(write.memory is Memory.TENSOR for write in self._block.writes):
-            self._lines["span"].append((self._block.when, "ops.finish_loads(LAYOUT)"))
+        stores, barrier = [], []
         for write in self._block.writes:
             if write.memory is Memory.TENSOR:
-                call = f"ops.store({self._tensor(write)}"
+                stores.append((write, f"ops.store({self._tensor(write)}"))
+                barrier = [Line(self._block.when, "ops.finish_loads(LAYOUT)")]
             else:
-                call = f"ops.store_elements(span, {self._scratch(write.index, write.when)}"
-            self._lines["span"] += self._using(write.when, call, write.symbol)
-        for position, reduction in enumerate(self._sweep.reductions):
-            self._reduce(position, reduction)
+                stores.append((write, f"ops.store_elements(span, {self._scratch(write.index, write.when)}"))
+        stores += [(access, self._reduce(position, access)) for position, access in enumerate(self._sweep.reductions)]
+        self._lines["span"] += self._arithmetic(stores, indent=20, barrier=barrier)
         return self._loops()
 
     def _loops(self) -> list[str]:
@@ -170,7 +162,8 @@ class _Sweep(_Printer):
             Role.ELEMENT: ("span", f"ops.load_elements(span, {entry})"),
         }[read.role]
 
-    def _reduce(self, position: int, reduction: Access) -> None:
+    def _reduce(self, position: int, reduction: Access) -> str:
+        """Sets the reduction up and finishes it. Returns the call that adds a term."""
         plan, statement = self._plan, self._plan.method[reduction.symbol]
         how, lanes = f"ops.{statement.op.name.upper()}", f"lanes__{position}"
         steps = {}
@@ -185,6 +178,6 @@ class _Sweep(_Printer):
                 steps = {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
             else:
                 steps = {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
-        self._lines["span"] += self._using(reduction.when, call, statement.args[0])
         for place, line in steps.items():
             self._lines[place].append((reduction.when, line))
+        return call
