@@ -66,14 +66,14 @@ RULE = runtime.Rule(
                 "degenerated_to_sgd": runtime.Question("degenerated_to_sgd", (), "truth"),
             },
             slots={
-                "difference": None,
+                "decay_factor": None,
                 "weight_decay_is_0": None,
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "quotient_1": None,
+                "beta1_debias_factor": None,
+                "beta2_debias_factor": None,
                 "rectifier_above_0": None,
-                "product_2": None,
+                "p_factor": None,
             },
             scratch={},
             stages=(

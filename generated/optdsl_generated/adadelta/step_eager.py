@@ -54,11 +54,16 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     rho = frame.values["rho"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
+    # > g = add_decay(g, p, weight_decay)
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    # > square_avg = ema(square_avg, g * g, rho)
     one_minus_rho = 1.0 - rho
     new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1)
+    # > delta = sqrt((acc_delta + eps) / (square_avg + eps)) * g
     delta = ops.sqrt(ops.div(acc_delta + eps, new_square_avg + eps)) * g_1
+    # > acc_delta = ema(acc_delta, delta * delta, rho)
     new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta)
+    # > p = p - lr * delta
     new_p = p - lr * delta
     frame.new_parameter = new_p
     frame.new["square_avg"] = new_square_avg

@@ -50,7 +50,7 @@ RULE = runtime.Rule(
                 "initial_accumulator_value": runtime.Question("initial_accumulator_value"),
                 "eps": runtime.Question("eps"),
             },
-            slots={"weight_decay_is_0": None, "sum_is_new": runtime.IsNew("sum"), "quotient": None},
+            slots={"weight_decay_is_0": None, "sum_is_new": runtime.IsNew("sum"), "p_factor": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -56,11 +56,12 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     initial_accumulator_value = frame.values["initial_accumulator_value"]
     eps = frame.values["eps"]
     sum_is_new = frame.values["sum_is_new"]
+    # > g = add_decay(g, p, weight_decay)
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    choice = ops.where(sum_is_new, frame.spread(initial_accumulator_value, "elements"), sum)
-    new_sum = choice + g_1 * g_1
-    product = ops.div(lr, 1.0 + (step - 1.0) * lr_decay) * g_1
-    new_p = p - ops.div(product, ops.sqrt(new_sum) + eps)
+    # > sum = (initial_accumulator_value if is_new(sum) else sum) + g * g
+    new_sum = ops.where(sum_is_new, frame.spread(initial_accumulator_value, "elements"), sum) + g_1 * g_1
+    # > p = p - lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum) + eps)
+    new_p = p - ops.div(ops.div(lr, 1.0 + (step - 1.0) * lr_decay) * g_1, ops.sqrt(new_sum) + eps)
     frame.new_parameter = new_p
     frame.new["sum"] = new_sum
     yield

@@ -60,12 +60,12 @@ RULE = runtime.Rule(
                 "amsgrad": runtime.Question("amsgrad", (), "truth"),
             },
             slots={
-                "difference": None,
+                "decay_factor": None,
                 "weight_decay_is_0": None,
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "quotient_1": None,
+                "beta2_debias_factor": None,
+                "beta1_debias_factor": None,
             },
             scratch={},
             stages=(

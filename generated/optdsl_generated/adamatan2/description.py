@@ -57,9 +57,9 @@ RULE = runtime.Rule(
             slots={
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "quotient_1": None,
-                "difference": None,
+                "beta1_debias_factor": None,
+                "beta2_debias_factor": None,
+                "decay_factor": None,
                 "lr_times_a": None,
             },
             scratch={},

@@ -46,7 +46,7 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "beta2": runtime.Question("betas", (1,)),
             },
-            slots={"weight_decay_is_0": None, "one_minus_beta1": None, "quotient": None},
+            slots={"weight_decay_is_0": None, "one_minus_beta1": None, "debias_factor": None},
             scratch={},
             stages=(
                 runtime.Stage(

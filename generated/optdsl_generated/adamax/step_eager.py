@@ -62,11 +62,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
+    # > g = add_decay(g, p, weight_decay)
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
+    # > exp_inf = maximum(beta2 * exp_inf, abs(g) + eps)
     new_exp_inf = ops.maximum(beta2 * exp_inf, ops.abs(g_1) + eps)
-    lr_times_debias_exp_avg = lr * (new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
-    new_p = p - ops.div(lr_times_debias_exp_avg, new_exp_inf)
+    # > p = p - lr * debias(exp_avg, beta1, step) / exp_inf
+    new_p = p - ops.div(lr * (new_exp_avg * ops.div(1.0, 1.0 - ops.pow(beta1, step))), new_exp_inf)
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg
     frame.new["exp_inf"] = new_exp_inf

@@ -60,9 +60,9 @@ RULE = runtime.Rule(
             slots={
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "difference": None,
-                "quotient_1": None,
+                "beta2_debias_factor": None,
+                "decay_factor": None,
+                "beta1_debias_factor": None,
             },
             scratch={},
             stages=(

@@ -71,11 +71,11 @@ RULE = runtime.Rule(
             slots={
                 "rate": None,
                 "one_minus_beta2": None,
-                "quotient": None,
+                "debias_factor": None,
                 "weight_decay_is_0": None,
                 "z_is_new": runtime.IsNew("z"),
                 "share": None,
-                "difference": None,
+                "advance_factor": None,
             },
             scratch={},
             stages=(

@@ -77,20 +77,25 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     r = frame.values["r"]
     weight_lr_power = frame.values["weight_lr_power"]
     z_is_new = frame.values["z_is_new"]
+    # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
+    # > lr_max = maximum(lr_max, rate)
     new_lr_max = ops.maximum(lr_max, rate)
+    # > weight = step**r * lr_max**weight_lr_power
     weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
+    # > weight_sum += weight
     new_weight_sum = weight_sum + weight
+    # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
     new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
-    sqrt_plus_eps = ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
-    g_over_sqrt_plus_eps = ops.div(g, sqrt_plus_eps)
-    added = g_over_sqrt_plus_eps + weight_decay * p
-    update = ops.where(weight_decay == 0.0, g_over_sqrt_plus_eps, added)
-    choice = ops.where(z_is_new, p, z)
+    # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
+    add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps)
+    update = ops.where(weight_decay == 0.0, add_decay_input, add_decay_input + weight_decay * p)
+    # > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
+    p_end = ops.where(z_is_new, p, z)
     rate_times_update = rate * update
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
-    new_p = ops.lerp(p, choice, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
-    new_z = choice - rate_times_update
+    new_p = ops.lerp(p, p_end, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
+    new_z = p_end - rate_times_update
     frame.new_parameter = new_p
     frame.new["z"] = new_z
     frame.new["exp_avg_sq"] = new_exp_avg_sq

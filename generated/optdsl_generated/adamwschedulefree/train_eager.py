@@ -31,6 +31,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     z = frame.state["z"]
     betas_0 = frame.values["betas_0"]
+    # > p = lerp(p, z, 1 - betas[0])
     new_p = ops.lerp(p, z, 1.0 - betas_0)
     frame.new_parameter = new_p
     yield

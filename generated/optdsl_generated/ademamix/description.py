@@ -89,12 +89,12 @@ RULE = runtime.Rule(
             slots={
                 "slow_weight": None,
                 "one_minus_beta1": None,
-                "choice": None,
-                "difference": None,
+                "slow_beta": None,
+                "one_minus_slow_beta": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "difference_1": None,
-                "quotient_1": None,
+                "beta1_debias_factor": None,
+                "decay_factor": None,
+                "beta2_debias_factor": None,
             },
             scratch={},
             stages=(

@@ -64,9 +64,9 @@ RULE = runtime.Rule(
                 "bound": None,
                 "neg_bound": None,
                 "one_minus_beta1": None,
-                "difference": None,
-                "choice": None,
-                "difference_1": None,
+                "decay_factor": None,
+                "exp_avg_sq_factor": None,
+                "ema_factor": None,
             },
             scratch={},
             stages=(

@@ -78,21 +78,31 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     clip_exp = frame.values["clip_exp"]
+    # > if not decouple: ...
+    # > g = add_decay(g, p, weight_decay)
     g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    # > if step > 1: ...
     step_above_one = step > 1.0
+    # > normalised = g / maximum(sqrt(exp_avg_sq), eps)
     normalised = ops.div(g_1, ops.maximum(ops.sqrt(exp_avg_sq), eps))
     if not variant.clip_exp_is_none:
+        # > bound = (step - 1) ** clip_exp
         bound = ops.pow(step - 1.0, clip_exp)
     else:
+        # > if clip_exp is not None: ...
         normalised_1 = normalised
     if not variant.clip_exp_is_none:
+        # > normalised = clamp(normalised, -bound, bound)
         normalised_1 = ops.minimum(ops.maximum(normalised, ops.neg(bound)), bound)
+    # > exp_avg = ema(exp_avg, normalised, beta1)
     exp_avg_1 = beta1 * exp_avg + (1.0 - beta1) * normalised_1
-    p_1 = (p * (1.0 - lr * weight_decay) if variant.decouple else p) - lr * exp_avg_1
+    # > if step > 1: ...
     new_exp_avg = ops.where(step_above_one, exp_avg_1, exp_avg)
-    new_p = ops.where(step_above_one, p_1, p)
-    choice = ops.where(step_above_one, beta2, 0.0)
-    new_exp_avg_sq = choice * exp_avg_sq + (1.0 - choice) * (g_1 * g_1)
+    # > p = (decay(p, lr, weight_decay) if decouple else p) - lr * exp_avg
+    new_p = ops.where(step_above_one, (p * (1.0 - lr * weight_decay) if variant.decouple else p) - lr * exp_avg_1, p)
+    # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2 if step > 1 else 0.0)
+    exp_avg_sq_factor = ops.where(step_above_one, beta2, 0.0)
+    new_exp_avg_sq = exp_avg_sq_factor * exp_avg_sq + (1.0 - exp_avg_sq_factor) * (g_1 * g_1)
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg
     frame.new["exp_avg_sq"] = new_exp_avg_sq

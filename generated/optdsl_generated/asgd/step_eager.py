@@ -60,12 +60,16 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lambd = frame.values["lambd"]
     alpha = frame.values["alpha"]
     t0 = frame.values["t0"]
+    # > if is_new(eta): ...
     eta_1 = ops.where(eta_is_new, lr, eta)
     mu_1 = ops.where(eta_is_new, 1.0, mu)
-    eta_times_add_decay_g = eta_1 * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
-    new_p = p * (1.0 - eta_1 * lambd) - eta_times_add_decay_g
+    # > p = decay(p, eta, lambd) - eta * add_decay(g, p, weight_decay)
+    new_p = p * (1.0 - eta_1 * lambd) - eta_1 * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    # > ax = p if mu == 1 else lerp(ax, p, mu)
     new_ax = ops.where(mu_1 == 1.0, new_p, ops.lerp(ax, new_p, mu_1))
+    # > eta = lr / (1 + lambd * lr * step) ** alpha
     new_eta = ops.div(lr, ops.pow(1.0 + lambd * lr * step, alpha))
+    # > mu = 1 / maximum(1.0, step - t0)
     new_mu = ops.div(1.0, ops.maximum(1.0, step - t0))
     frame.new_parameter = new_p
     frame.new["eta"] = new_eta

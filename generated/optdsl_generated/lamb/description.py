@@ -72,8 +72,8 @@ RULE = runtime.Rule(
             slots={
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
-                "quotient_1": None,
+                "beta1_debias_factor": None,
+                "beta2_debias_factor": None,
                 "weight_decay_is_0": None,
                 "sum_p_squared": None,
                 "sum_update_squared": None,

@@ -60,8 +60,8 @@ RULE = runtime.Rule(
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
                 "inverse_exp_avg_lr_2": None,
-                "choice": None,
-                "difference": None,
+                "p_factor": None,
+                "decay_factor": None,
             },
             scratch={},
             stages=(

@@ -77,7 +77,7 @@ RULE = runtime.Rule(
                 "weight_decay_is_0": None,
                 "momentum_buffer_is_new": runtime.IsNew("momentum_buffer"),
                 "one_minus_dampening": None,
-                "choice": None,
+                "p_factor": None,
             },
             scratch={},
             stages=(

@@ -44,7 +44,7 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "beta2": runtime.Question("betas", (1,)),
             },
-            slots={"one_minus_beta1": None, "difference": None, "one_minus_beta2": None},
+            slots={"one_minus_beta1": None, "decay_factor": None, "one_minus_beta2": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -54,8 +54,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
+    # > direction = sign(ema(exp_avg, g, beta1))
     direction = ops.sign(beta1 * exp_avg + (1.0 - beta1) * g)
+    # > p = decay(p, lr, weight_decay) - lr * direction
     new_p = p * (1.0 - lr * weight_decay) - lr * direction
+    # > exp_avg = ema(exp_avg, g, beta2)
     new_exp_avg = beta2 * exp_avg + (1.0 - beta2) * g
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg

@@ -76,7 +76,7 @@ RULE = runtime.Rule(
                 "rows": runtime.Fact("rows"),
                 "cols": runtime.Fact("cols"),
                 "one_minus_momentum": None,
-                "difference": None,
+                "decay_factor": None,
                 "lr_times_shape_factor_p": None,
             },
             scratch={

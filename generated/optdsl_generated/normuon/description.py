@@ -61,17 +61,17 @@ RULE = runtime.Rule(
                 "rows": runtime.Fact("rows"),
                 "cols": runtime.Fact("cols"),
                 "one_minus_momentum": None,
-                "sum_orthogonal_squared_1": None,
+                "sum_orthogonal_squared": None,
                 "sum_update_squared": None,
                 "one_minus_beta2": None,
-                "difference": None,
-                "quotient_1": None,
+                "decay_factor": None,
+                "p_factor": None,
             },
             scratch={
                 "orthogonal": runtime.Scratch("elements", runtime.always),
-                "choice": runtime.Scratch("elements", runtime.always),
-                "sum_orthogonal_squared": runtime.Scratch("rows", runtime.always),
-                "quotient": runtime.Scratch("rows", runtime.always),
+                "x_bfloat16_input": runtime.Scratch("elements", runtime.always),
+                "row_sum_orthogonal_squared": runtime.Scratch("rows", runtime.always),
+                "update_factor": runtime.Scratch("rows", runtime.always),
             },
             stages=(
                 runtime.Stage(
@@ -87,7 +87,7 @@ RULE = runtime.Rule(
                     torch_code=runtime.TorchCode(
                         function=step_eager.after_stage_0,
                         when=runtime.always,
-                        reads={"ns_steps": runtime.always, "choice": runtime.always},
+                        reads={"ns_steps": runtime.always, "x_bfloat16_input": runtime.always},
                         writes={"orthogonal": runtime.always},
                     ),
                 ),
@@ -99,8 +99,8 @@ RULE = runtime.Rule(
                             loads={},
                             stores={},
                             reductions=(
-                                runtime.Reduction("sum_orthogonal_squared", "sum", -1, runtime.always),
-                                runtime.Reduction("sum_orthogonal_squared_1", "sum", None, runtime.always),
+                                runtime.Reduction("row_sum_orthogonal_squared", "sum", -1, runtime.always),
+                                runtime.Reduction("sum_orthogonal_squared", "sum", None, runtime.always),
                             ),
                         ),
                     ),

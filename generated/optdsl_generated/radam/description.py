@@ -57,14 +57,14 @@ RULE = runtime.Rule(
                 "decoupled_weight_decay": runtime.Question("decoupled_weight_decay", (), "truth"),
             },
             slots={
-                "difference": None,
+                "decay_factor": None,
                 "weight_decay_is_0": None,
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
+                "beta1_debias_factor": None,
                 "rectifier": None,
                 "rectifier_above_0": None,
-                "quotient_1": None,
+                "beta2_debias_factor": None,
             },
             scratch={},
             stages=(

@@ -72,10 +72,10 @@ RULE = runtime.Rule(
             slots={
                 "one_minus_beta1": None,
                 "one_minus_beta2": None,
-                "quotient": None,
+                "beta1_debias_factor": None,
                 "rectifier_above_0": None,
-                "choice_1": None,
-                "quotient_1": None,
+                "update_factor": None,
+                "beta2_debias_factor": None,
                 "weight_decay_is_0": None,
                 "sum_p_squared": None,
                 "sum_update_squared": None,

@@ -75,17 +75,27 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     momentum = frame.values["momentum"]
     square_avg_eps = frame.values["square_avg_eps"]
+    # > g = add_decay(g, p, weight_decay)
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    # > square_avg = ema(square_avg, g * g, alpha)
     one_minus_alpha = 1.0 - alpha
     new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1)
     if variant.centered:
+        # > grad_avg = ema(grad_avg, g, alpha)
         grad_avg_1 = alpha * grad_avg + one_minus_alpha * g_1
-        difference = new_square_avg - grad_avg_1 * grad_avg_1
-    variance = ops.maximum(difference, square_avg_eps * new_square_avg) if variant.centered else new_square_avg
+        # > variance = maximum(square_avg - grad_avg * grad_avg, finfo(square_avg).eps * square_avg)
+        variance = ops.maximum(new_square_avg - grad_avg_1 * grad_avg_1, square_avg_eps * new_square_avg)
+    else:
+        # > if centered: ...
+        variance = new_square_avg
+    # > update = g / (sqrt(variance) + eps)
     update = ops.div(g_1, ops.sqrt(variance) + eps)
     if variant.momentum_above_0:
+        # > momentum_buffer = momentum * momentum_buffer + update
         momentum_buffer_1 = momentum * momentum_buffer + update
+    # > if momentum > 0: ...
     update_1 = momentum_buffer_1 if variant.momentum_above_0 else update
+    # > p = p - lr * update
     new_p = p - lr * update_1
     frame.new_parameter = new_p
     frame.new["square_avg"] = new_square_avg

@@ -63,14 +63,18 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     dampening = frame.values["dampening"]
     if not variant.momentum_is_0:
         momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
+    # > g = add_decay(g, p, weight_decay)
     g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     if not variant.momentum_is_0:
-        added = momentum * momentum_buffer + (1.0 - dampening) * g_1
-        momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_1, added)
+        # > momentum_buffer = g if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) * g
+        momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_1, momentum * momentum_buffer + (1.0 - dampening) * g_1)
     else:
+        # > if momentum != 0: ...
         g_2 = g_1
     if not variant.momentum_is_0:
+        # > g = g + momentum * momentum_buffer if nesterov else momentum_buffer
         g_2 = g_1 + momentum * momentum_buffer_1 if variant.nesterov else momentum_buffer_1
+    # > p = p - lr * g
     new_p = p - lr * g_2
     frame.new_parameter = new_p
     if not variant.momentum_is_0:

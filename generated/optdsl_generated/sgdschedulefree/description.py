@@ -56,7 +56,7 @@ RULE = runtime.Rule(
                 "z_is_new": runtime.IsNew("z"),
                 "weight_decay_is_0": None,
                 "share": None,
-                "difference": None,
+                "advance_factor": None,
             },
             scratch={},
             stages=(

@@ -28,6 +28,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     z = frame.state["z"]
     momentum = frame.values["momentum"]
+    # > p = lerp(p, z, 1 - 1 / momentum)
     new_p = ops.lerp(p, z, 1.0 - ops.div(1.0, momentum))
     frame.new_parameter = new_p
     yield

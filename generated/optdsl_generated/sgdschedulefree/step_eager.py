@@ -63,16 +63,21 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     r = frame.values["r"]
     weight_lr_power = frame.values["weight_lr_power"]
     z_is_new = frame.values["z_is_new"]
+    # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
+    # > lr_max = maximum(lr_max, rate)
     new_lr_max = ops.maximum(lr_max, rate)
+    # > weight = step**r * lr_max**weight_lr_power
     weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
+    # > weight_sum += weight
     new_weight_sum = weight_sum + weight
-    choice = ops.where(z_is_new, p, z)
+    # > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight,
+    # >     weight_sum)
+    p_end = ops.where(z_is_new, p, z)
     rate_times_add_decay_g = rate * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
-    product = (1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
-    new_p = ops.lerp(p, choice, share) - product
-    new_z = choice - rate_times_add_decay_g
+    new_p = ops.lerp(p, p_end, share) - (1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
+    new_z = p_end - rate_times_add_decay_g
     frame.new_parameter = new_p
     frame.new["z"] = new_z
     frame.new["lr_max"] = new_lr_max

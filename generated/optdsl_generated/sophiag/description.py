@@ -54,7 +54,7 @@ RULE = runtime.Rule(
                 "betas_1_is_number": runtime.Question("betas", (1,), "is", "number"),
                 "beta2": runtime.Question("betas", (1,)),
             },
-            slots={"one_minus_beta1": None, "difference": None, "rho_times_bs": None},
+            slots={"one_minus_beta1": None, "decay_factor": None, "rho_times_bs": None},
             scratch={},
             stages=(
                 runtime.Stage(

@@ -30,6 +30,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     g = frame.gradient
     hessian = frame.state["hessian"]
     betas_1 = frame.values["betas_1"]
+    # > hessian = ema(hessian, g * g, betas[1])
     new_hessian = betas_1 * hessian + (1.0 - betas_1) * (g * g)
     frame.new["hessian"] = new_hessian
     yield
