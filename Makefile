@@ -7,11 +7,16 @@ PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
 PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
 
-.PHONY: demo test lint docs benchmark
+WRAPPERS := wrapper_specs -o generated/optdsl_wrappers
 
-demo: $(VENV)/.installed-demo
-	$(BIN)/optdsl build
+.PHONY: demo generated test lint docs benchmark
+
+demo: generated
 	$(BIN)/python examples/demo.py
+
+generated: $(VENV)/.installed-demo
+	$(BIN)/optdsl build
+	$(BIN)/optdsl build $(WRAPPERS)
 
 # Two workers with a thread each: OpenMP threads that spin would take the cores from the other worker.
 test: $(VENV)/.installed-test
@@ -22,6 +27,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/optdsl build --check
+	$(BIN)/optdsl build --check $(WRAPPERS)
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime.description import active
+from optdsl.runtime.rule.description import active
 
 _BLOCK = 16384  # words
 
@@ -56,18 +56,18 @@ class BareLoop:
         self.bytes = 0
         self._sweeps: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
         self._gradients: list[torch.Tensor] = []
-        for assignment in optimizer._last_step:
-            variant = assignment.work.variant
+        for bucket in optimizer._last_step:
+            variant = bucket.work.variant
             for sweep in (s for s in rule.step.sweeps if s.domain == "elements" and s.when(variant)):
                 loads, stores = active(sweep.loads, variant), active(sweep.stores, variant)
                 names = list(dict.fromkeys(stores + loads))
                 rows = []
-                for param in (member.param for member in assignment.members):
+                for param in (member.param for member in bucket.members):
                     tensors = {rule.parameter: param, rule.gradient: param.grad, **optimizer.state[param]}
                     self.bytes += sum(tensors[name].nbytes for name in loads + stores)
                     self._gradients.append(param.grad)
                     rows.append([tensors[name] for name in names])
-                if assignment.work.device.type == "cpu" and names:
+                if bucket.work.device.type == "cpu" and names:
                     self._sweeps.append((_loop(len(names), len(stores)), *_blocks(rows)))
         device = self._gradients[0].device
         self._copy = torch.empty(2, self.bytes // 2, dtype=torch.uint8, device=device) if not self._sweeps else None

@@ -31,6 +31,10 @@ SCALE_SUFFIX = "_scales"
 REMAINDER_SUFFIX = "_remainder"
 PARAMETER_REMAINDER = "param_remainder"
 
+# The table of pointers has these columns, then a pair for each state that is not Shared: its data, and the
+# scales or the remainder that its storage format may add. The parameter's remainder is column 1.
+PARAMETER_COLUMN, GRADIENT_COLUMN, STEP_COLUMN, FIRST_STATE_COLUMN = 0, 2, 3, 4
+
 # The first entries of a kernel's `numbers` and of each parameter's `slots` belong to the runtime.
 RUNTIME_NUMBERS = ("gradient_factor", "skip")
 RUNTIME_SLOTS = ("gradient_squares",)
@@ -44,6 +48,11 @@ _KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", ty
 
 def kind_of(value: object) -> ValueKind:
     return _KINDS.get(type(value), "number")
+
+
+def state_column(position: int) -> int:
+    """The column of the state that is at `position` among those that are not Shared."""
+    return FIRST_STATE_COLUMN + 2 * position
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The compiler's stages, in order: parse, simplify, schedule, prove."""
+"""The compiler's stages, in order: parse, simplify, plan, prove."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from optdsl.compiler.passes.drop_unused import drop_unused
 from optdsl.compiler.passes.merge_choices import merge_choices
 from optdsl.compiler.plan import Plan
+from optdsl.compiler.planning import make_plan
 from optdsl.compiler.proofs import state_codes
 from optdsl.compiler.rule import Method, Rule
-from optdsl.compiler.schedule import schedule
 from optdsl.compiler.verify import verify
 from optdsl.interface import Code
 
@@ -24,7 +24,7 @@ class Compiled:
 
 def compile_rule(rule: Rule) -> Compiled:
     rule = replace(rule, methods=tuple(map(_simplify, rule.methods)))
-    return Compiled(rule, tuple(schedule(rule, method) for method in rule.methods), state_codes(rule))
+    return Compiled(rule, tuple(make_plan(rule, method) for method in rule.methods), state_codes(rule))
 
 
 def _simplify(method: Method) -> Method:

@@ -71,16 +71,11 @@ class Stage:
     torch: Block
 
 
-# The table of pointers has these columns, then a pair for each state that is not Shared: its data, and the
-# scales or the remainder that its storage format may add. The parameter's remainder is column 1.
-PARAMETER_COLUMN, GRADIENT_COLUMN, STEP_COLUMN, FIRST_STATE_COLUMN = 0, 2, 3, 4
-
-
 @dataclass(frozen=True)
 class Plan:
     rule: Rule
     variants: Variants
-    placement: Stages
+    staging: Stages
     stages: tuple[Stage, ...]  # only the last one stores the parameter, the state or the count
     numbers: tuple[Symbol, ...]  # after the runtime's own
     slots: tuple[Symbol, ...]  # after the runtime's own

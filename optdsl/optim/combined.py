@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper._arguments import checked_number, checked_optimizer
-from optdsl.optim.wrapper._clipping import gradient_norm, innermost, scaled_gradients
-from optdsl.optim.wrapper._delegate import Delegate, StateDict
-from optdsl.optim.wrapper._loading import load_whole, match_groups, prepare_undo
-from optdsl.runtime.state_dicts import check_numbering
+from optdsl.optim.wrapper._delegate import Delegate, parts_of
+from optdsl.optim.wrapper.lookahead import Lookahead
+from optdsl.runtime import layers
+from optdsl.runtime.layers import StateDict
 
 # Where a checkpoint keeps what a member saves outside torch's layout. It is absent if no member does.
 _EXTRAS = "member_extras"
@@ -41,7 +41,7 @@ class Combined(Delegate):
             raise ValueError("optimizers is empty: Combined needs at least one")
         self.optimizers = tuple(checked_optimizer(f"optimizers[{i}]", member) for i, member in enumerate(optimizers))
         for index, member in enumerate(self.optimizers):
-            closure = inspect.signature(type(innermost(member)).step).parameters.get("closure")
+            closure = inspect.signature(type(_innermost(member)).step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
                 raise ValueError(f"{self._label(index)} needs to call the closure itself, and Combined calls it once")
         self.max_grad_norm = max_grad_norm
@@ -91,12 +91,7 @@ class Combined(Delegate):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._check_later_members()
-        if self.max_grad_norm is None:
-            for member in self.optimizers:
-                member.step()
-        else:
-            self._step_clipped(self.max_grad_norm)
+        self._integrity.change(self._step_members)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -135,6 +130,7 @@ class Combined(Delegate):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self) -> None:
+        self._integrity.require()
         self._refuse_graph_capture()
         # A member may have been given a group directly.
         self._check_disjoint()
@@ -145,20 +141,32 @@ class Combined(Delegate):
                     if "momentum" in group:
                         group["betas"] = (group["momentum"], *group["betas"][1:])
 
+    def _inner(self) -> Sequence[Optimizer]:
+        return self.optimizers
+
+    def _step_members(self) -> None:
+        self._check_later_members()
+        if self.max_grad_norm is None:
+            for member in self.optimizers:
+                member.step()
+        else:
+            self._step_clipped(self.max_grad_norm)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check_later_members(self) -> None:
-        """So that a member's refusal comes before the first member has stepped. Only generated ones can be asked."""
-        for member in self.optimizers[1:]:
-            if check := getattr(innermost(member), "_check_step", None):
-                check()
+        """So that a member's refusal comes before the first member has stepped."""
+        for part in chain.from_iterable(map(parts_of, self.optimizers[1:])):
+            if isinstance(part, Delegate):
+                part._before_step()
+            else:
+                layers.check_step(part)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_clipped(self, limit: float) -> None:
-        self.grad_norm = gradient_norm(self.optimizers)
-        # The factor of torch.nn.utils.clip_grad_norm_.
-        factor = (limit / (self.grad_norm + 1e-6)).clamp(max=1)
+        self.grad_norm = layers.gradient_norm(list(map(_innermost, self.optimizers)))
+        factor = layers.clipping_factor(self.grad_norm, limit)
         for member in self.optimizers:
-            with scaled_gradients(member, factor):
+            with layers.scaled_gradients(_innermost(member), factor):
                 member.step()
 
     def _label(self, index: int) -> str:
@@ -181,7 +189,7 @@ class Combined(Delegate):
         remaining = iter(groups)
         return [[next(remaining) for _ in member.param_groups] for member in self.optimizers]
 
-    def _save(self) -> StateDict:
+    def _make_state_dict(self) -> StateDict:
         state: dict[int, Any] = {}
         groups, extras, start = [], [], 0
         for member in self.optimizers:
@@ -197,23 +205,28 @@ class Combined(Delegate):
         saved = {"state": state if any(state.values()) else {}, "param_groups": groups}
         return saved | {_EXTRAS: extras} if any(extras) else saved
 
-    def _load(self, state_dict: StateDict) -> None:
-        match_groups(self.param_groups, state_dict)
-        check_numbering(state_dict)
+    def _take_state_dict(self, state_dict: StateDict) -> None:
+        layers.match(self, state_dict, is_strict=True)
         extras = state_dict.get(_EXTRAS, [{}] * len(self.optimizers))
         if len(extras) != len(self.optimizers):
             raise ValueError(f"{_EXTRAS!r} is for {len(extras)} optimizers, and there are {len(self.optimizers)}")
+        layers.hold_signals()
         with ExitStack() as undo:
             for index, groups in enumerate(self._shares(state_dict["param_groups"])):
                 member = self.optimizers[index]
                 # A member that refuses takes itself back, so the last one needs no undoing.
-                restore = prepare_undo(member) if index < len(self.optimizers) - 1 else lambda: None
+                restore = layers.prepare_undo(member) if index < len(self.optimizers) - 1 else lambda: None
                 try:
-                    load_whole(member, _member_checkpoint(state_dict["state"], groups, extras[index]))
+                    layers.load_whole(member, _member_checkpoint(state_dict["state"], groups, extras[index]))
                 except ValueError as error:
                     raise ValueError(f"{self._label(index)}: {error}") from error
                 undo.callback(restore)
             undo.pop_all()
+
+
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that reads the gradients, inside any wrappers."""
+    return _innermost(optimizer.base_optimizer) if isinstance(optimizer, Lookahead) else optimizer
 
 
 def _member_checkpoint(state: dict[Any, Any], groups: list[dict[str, Any]], extra: StateDict) -> StateDict:

@@ -13,12 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from optdsl.optim._backward_hazards import averaging_wrapper, loss_is_scaled
 from optdsl.optim.combined import Combined
-from optdsl.optim.wrapper import Lookahead
-from optdsl.runtime import layouts
-from optdsl.runtime.members import is_dormant
-from optdsl.runtime.one_by_one import OneByOne
-from optdsl.runtime.optimizer import RuleOptimizer
-from optdsl.runtime.roster import check_groups
+from optdsl.optim.wrapper._delegate import Delegate, parts_of
+from optdsl.runtime.layers import ParameterSteps, RuleOptimizer, is_dormant, parameters_of, sharing_memory
 
 
 def step_in_backward(optimizer: Optimizer) -> "StepInBackward":
@@ -70,7 +66,7 @@ class StepInBackward:
 
 
 class _Hook:
-    """Sits on one parameter."""
+    """The hook on one parameter, which autograd calls when the gradient is complete."""
 
     def __init__(self, hooks: "_Hooks", owner: RuleOptimizer) -> None:
         self.hooks = weakref.ref(hooks)
@@ -82,7 +78,7 @@ class _Hook:
 
 
 class _Hooks:
-    """Those of one optimizer, which keeps this alive. Every way back to it is weak, so that there is no cycle."""
+    """All hooks of one optimizer, which keeps this alive. Every way back to it is weak, so that there is no cycle."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.pauses = 0
@@ -95,7 +91,7 @@ class _Hooks:
             raise ValueError(f"step_in_backward: {reason}")
         self._owners = weakref.WeakSet(_owners(optimizer))
         for owner in self._owners:
-            owner._one_by_one = OneByOne(owner._rule, owner._options, owner._backends, self.cover)
+            ParameterSteps(owner).turn_on(self.cover)
         weakref.finalize(optimizer, _remove_all, weakref.ref(self))
         try:
             self.cover()
@@ -104,12 +100,12 @@ class _Hooks:
             raise
 
     def _overlap(self, optimizer: Optimizer) -> str | None:
-        params = list(filterfalse(is_dormant, _params(optimizer)))
+        params = list(filterfalse(is_dormant, parameters_of(optimizer)))
         hooks = (hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values())
         is_hooked = any(isinstance(hook, _Hook) and hook.hooks() is not None for hook in hooks)
-        if is_hooked or any(owner._one_by_one is not None for owner in _owners(optimizer)):
+        if is_hooked or any(ParameterSteps(owner).is_on for owner in _owners(optimizer)):
             return "it is already installed for these parameters; call remove() on the earlier handle first"
-        if layouts.sharing_memory((param, True) for param in params):
+        if sharing_memory((param, True) for param in params):
             return "two parameters share memory, so one would move before the other's gradient is ready"
         return None
 
@@ -117,9 +113,8 @@ class _Hooks:
         """Give each of the optimizer's parameters a hook, and no other tensor."""
         former, self._handles = self._handles, {}
         for owner in self._owners:
-            assert owner._one_by_one is not None
-            owner._one_by_one.seat(owner.param_groups)
-            for param in filterfalse(is_dormant, _params(owner)):
+            ParameterSteps(owner).follow_groups()
+            for param in filterfalse(is_dormant, parameters_of(owner)):
                 kept = former.pop(id(param), None)
                 self._handles[id(param)] = kept or (param, _attach(param, _Hook(self, owner)))
         for _, handle in former.values():
@@ -130,7 +125,7 @@ class _Hooks:
             handle.remove()
         self._handles = {}
         for owner in self._owners:
-            owner._one_by_one = None
+            ParameterSteps(owner).turn_off()
         self._owners.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -143,8 +138,7 @@ class _Hooks:
                 self._begin_pass(optimizer)
                 self._pass, self._seen = this_pass, set()
             self._seen.add(id(param))
-            if owner._step_one(param):
-                param.grad = None
+            ParameterSteps(owner).step(param)
 
     def _begin_pass(self, optimizer: Optimizer) -> None:
         reason = _obstacle(optimizer)
@@ -158,12 +152,10 @@ class _Hooks:
         if reason is not None:
             raise RuntimeError(f"step_in_backward: {reason}")
         self.cover()
-        for part in _parts(optimizer):
+        for part in parts_of(optimizer):
             part._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns that it stepped first
-            if isinstance(part, Combined):
-                part._before_step()
-            elif isinstance(part, Lookahead):  # its first slow weights are those before the step
-                part._buffers = part._before_step()
+            if isinstance(part, Delegate):
+                part._before_backward()
 
 
 def _remove_all(reference: "weakref.ref[_Hooks]") -> None:
@@ -181,47 +173,23 @@ def _attach(param: Tensor, hook: _Hook) -> RemovableHandle:
     return handle
 
 
-def _parts(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """`optimizer` and all that are inside it."""
-    yield optimizer
-    if isinstance(optimizer, Lookahead):
-        yield from _parts(optimizer.base_optimizer)
-    for member in optimizer.optimizers if isinstance(optimizer, Combined) else ():
-        yield from _parts(member)
-
-
 def _owners(optimizer: Optimizer) -> list[RuleOptimizer]:
-    return [part for part in _parts(optimizer) if isinstance(part, RuleOptimizer)]
-
-
-def _params(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return [part for part in parts_of(optimizer) if isinstance(part, RuleOptimizer)]
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:
     """Why the parameters cannot be stepped one at a time, if they cannot."""
-    for part in _parts(optimizer):
+    for part in parts_of(optimizer):
         name = type(part).__name__
-        if not isinstance(part, RuleOptimizer | Combined | Lookahead):
+        if not isinstance(part, RuleOptimizer | Delegate):
             raise TypeError(
                 f"step_in_backward: {type(part).__module__}.{name} cannot step one parameter at a time; "
                 "it takes optdsl's optimizers, alone or in Combined, Lookahead or Scout"
             )
-        if not isinstance(part, Lookahead) and part.max_grad_norm is not None:
+        if isinstance(part, RuleOptimizer | Combined) and part.max_grad_norm is not None:
             return f"{name} has max_grad_norm, and that norm is not known until the last gradient is ready"
-        if isinstance(part, RuleOptimizer) and (reason := _rule_obstacle(part)):
+        if isinstance(part, RuleOptimizer) and (reason := ParameterSteps(part).obstacle()):
             return f"{name} {reason}"
-    if wrapper := averaging_wrapper(set(map(id, _params(optimizer)))):
+    if wrapper := averaging_wrapper(set(map(id, parameters_of(optimizer)))):
         return f"{wrapper} averages gradients after the step would have used them; `fully_shard` (FSDP2) works"
-    return None
-
-
-def _rule_obstacle(optimizer: RuleOptimizer) -> str | None:
-    rule = optimizer._rule
-    if rule.shared_states:
-        return "has state that all parameters share, which needs every gradient before any parameter moves"
-    if rule.step.totals:
-        variants = {member.variant for member in check_groups(rule, optimizer.param_groups, assertions=False)}
-        if any(total.when(variant) for total in rule.step.totals for variant in variants):
-            return "takes a sum over the whole model with these settings, which needs every gradient first"
     return None

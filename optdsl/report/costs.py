@@ -9,8 +9,8 @@ from optdsl.compiler import host
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.levels import Domain
-from optdsl.compiler.plan import GRADIENT_COLUMN, Access, Memory, Plan, Role
-from optdsl.interface import StateKind
+from optdsl.compiler.plan import Access, Memory, Plan, Role
+from optdsl.interface import GRADIENT_COLUMN, StateKind
 
 DEFAULT_SHAPE = (1024, 1024)
 _FLOAT, _DOUBLE = 4, 8

@@ -1,10 +1,15 @@
-"""The abstract base of every optimizer in optdsl."""
+"""The abstract bases of optdsl's optimizers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+
+from optdsl.runtime.commit import Integrity
+
+StateDict = dict[str, Any]
 
 
 class OptimizerBase(torch.optim.Optimizer, ABC):
@@ -21,3 +26,37 @@ class OptimizerBase(torch.optim.Optimizer, ABC):
     def __repr__(self) -> str:
         heading, _, groups = super().__repr__().partition("\n")
         return "\n".join(part for part in (heading, self.extra_repr(), groups) if part)
+
+
+class AtomicOptimizer(OptimizerBase):
+    """An optimizer that loads whole or not at all, and does not save a torn step. It runs torch's hooks for both."""
+
+    _integrity: Integrity  # a subclass makes it, and passes each of its steps through it
+
+    @abstractmethod
+    def _make_state_dict(self) -> StateDict:
+        """The checkpoint, before hooks see it."""
+
+    @abstractmethod
+    def _take_state_dict(self, state_dict: StateDict) -> None:
+        """Take over the whole checkpoint, or raise and change nothing."""
+
+    def state_dict(self) -> StateDict:
+        """A checkpoint in torch's layout: `state` by parameter, and `param_groups`."""
+        self._integrity.require()
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        saved = self._make_state_dict()
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = result if (result := after(self, saved)) is not None else saved
+        return saved
+
+    @_disable_dynamo
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Continue from a checkpoint. One that does not fit is a `ValueError`, and changes nothing."""
+        state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = result if (result := before(self, state_dict)) is not None else state_dict
+        self._integrity.replace(lambda: self._take_state_dict(state_dict))
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)

@@ -7,22 +7,26 @@ from typing import Any, ClassVar
 import torch
 from torch._compile import _disable_dynamo
 
-from optdsl.runtime import checkpoint
-from optdsl.runtime.backends import Backends
-from optdsl.runtime.base import OptimizerBase
-from optdsl.runtime.description import Rule
-from optdsl.runtime.display import ClassLatex
-from optdsl.runtime.engine import Engine, GradientPolicy
-from optdsl.runtime.explain import explain
+from optdsl.runtime.base import AtomicOptimizer, StateDict
+from optdsl.runtime.checkpoint import loading, saving
+from optdsl.runtime.commit import Integrity
 from optdsl.runtime.functional import Functional
-from optdsl.runtime.one_by_one import OneByOne
 from optdsl.runtime.options import GROUP_DEFAULTS, Options, check_max_grad_norm
-from optdsl.runtime.roster import Assignment, check_groups
+from optdsl.runtime.params.describe import check_groups, check_last_group
+from optdsl.runtime.rule.description import Rule
+from optdsl.runtime.rule.display import ClassLatex
+from optdsl.runtime.step.backend_choice import BackendChooser
+from optdsl.runtime.step.bucketing import Bucket
+from optdsl.runtime.step.explain import explain
+from optdsl.runtime.step.per_parameter import PerParameter
+from optdsl.runtime.step.stepper import GradientPolicy, Stepper
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 
-class RuleOptimizer(OptimizerBase):
+class RuleOptimizer(AtomicOptimizer):
+    """An optimizer that runs the rule in `_rule`. It has torch's interface, and leaves the work to its steppers."""
+
     _rule: ClassVar[Rule]
     _repr_latex_ = ClassLatex()
 
@@ -44,11 +48,14 @@ class RuleOptimizer(OptimizerBase):
         super().__init__(params, defaults)
 
     def _start_afresh(self) -> None:
-        self._backends = backends = Backends(self._options)
-        self._one_by_one: OneByOne | None = None  # while `step_in_backward` is installed
-        self._engines = {m.name: Engine(self._rule, m, self._options, backends) for m in self._rule.methods}
-        self._last_step: list[Assignment] = []
-        self._gradient_factor: torch.Tensor | float | None = None
+        """Make all that is not pickled."""
+        rule, group = self._rule, self._options.process_group
+        self._integrity = Integrity(rule.name)
+        self._chooser = BackendChooser(self._options)
+        self._steppers = {method.name: Stepper(rule, method, self._chooser, group) for method in rule.methods}
+        self._per_parameter: PerParameter | None = None  # while `step_in_backward` is installed
+        self._last_step: list[Bucket] = []
+        self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers
         self.backends_used = set()
         self.grad_norm = None
         if self._options.fused:  # GradScaler then leaves unscaling and skipping to the step
@@ -66,17 +73,17 @@ class RuleOptimizer(OptimizerBase):
         count = len(self.param_groups)
         try:
             super().add_param_group(param_group)
-            param_group.update(checkpoint.own_group_keys(rule, self.param_groups[:count]))
-            check_groups(rule, self.param_groups, count)
-        except Exception:
+            param_group.update(loading.own_group_keys(rule, self.param_groups[:count]))
+            check_last_group(rule, self.param_groups)
+        except BaseException:
             del self.param_groups[count:]
             if given is not None:
                 param_group.clear()
                 param_group.update(given)
             raise
         self._warn_of_misplaced_options(param_group)
-        if self._one_by_one:
-            self._one_by_one.on_new_parameters()
+        if self._per_parameter:
+            self._per_parameter.on_new_parameters()
 
     def _warn_of_misplaced_options(self, group: dict[str, Any]) -> None:
         """ZeRO copies the constructor's arguments into each group, so only another value is a mistake."""
@@ -97,95 +104,63 @@ class RuleOptimizer(OptimizerBase):
         self._step()
         return loss
 
+    # The kernels are already fused, and Dynamo cannot follow a table of pointers.
+    @_disable_dynamo
+    def _step(self) -> None:
+        with torch.no_grad():
+            self._integrity.change(self._step_all)
+
+    def _step_all(self) -> None:
+        self._require_train_mode()
+        check_max_grad_norm(self.max_grad_norm)
+        factor = 1.0 if self._gradient_factor is None else self._gradient_factor
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            factor = scale.double().reciprocal().reshape(()) * factor
+        policy = GradientPolicy(factor, self.max_grad_norm, getattr(self, "found_inf", None))
+        self._last_step, self.grad_norm = self._steppers["step"].run(self.param_groups, self.state, policy)
+        self.backends_used = {bucket.make_runner.backend for bucket in self._last_step}
+        if in_backward := self._per_parameter:
+            self.backends_used |= in_backward.backends_used
+            in_backward.end_step()
+            if self._last_step:  # these had no hook, as a lazy module's have none at first
+                in_backward.on_new_parameters()
+
     def _require_train_mode(self) -> None:
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
             raise RuntimeError(f"{self._rule.name} is in eval mode: call optimizer.train() before a step")
 
-    # The kernels are already fused, and Dynamo cannot follow a table of pointers.
-    @_disable_dynamo
-    def _step(self) -> None:
-        self._require_train_mode()
-        check_max_grad_norm(self.max_grad_norm)
-        policy = GradientPolicy(found_inf=getattr(self, "found_inf", None), max_norm=self.max_grad_norm)
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            policy.factor = scale.double().reciprocal().reshape(())
-        if self._gradient_factor is not None:
-            policy.factor = policy.factor * self._gradient_factor
-        with torch.no_grad():
-            schedule = self._engines["step"].run(self.param_groups, self.state, policy)
-        self.grad_norm = policy.norm
-        self.backends_used = set(schedule.backends) if schedule else set()
-        self._last_step = [bucket.assignment for bucket in schedule.buckets] if schedule else []
-        if early := self._one_by_one:
-            self.backends_used |= early.backends_used
-            self._last_step[:0] = early.assignments
-            early.end_step()
-            if schedule and schedule.buckets:  # these had no hook, as a lazy module's have none at first
-                early.on_new_parameters()
-
-    def _check_step(self) -> None:
-        """Raise what a step would, for a caller that has other optimizers to step first."""
-        self._require_train_mode()
-        with torch.no_grad():
-            self._engines["step"].check(self.param_groups, self.state)
-
-    def _step_one(self, param: torch.Tensor) -> bool:
-        """Returns whether `param` is still one of the optimizer's."""
-        assert self._one_by_one
-        self._require_train_mode()
-        with torch.no_grad():
-            has_stepped = self._one_by_one.step(param, self.param_groups, self.state)
-        self.backends_used = self._one_by_one.backends_used
-        return has_stepped
-
-    @_disable_dynamo
-    def _gradient_squares(self) -> torch.Tensor:
-        """The sum of squares of all gradients, on all ranks."""
-        policy = GradientPolicy(measure_only=True)
-        with torch.no_grad():
-            self._engines["step"].run(self.param_groups, self.state, policy)
-        assert policy.norm is not None
-        return policy.norm.square()
-
     @_disable_dynamo
     def _run_method(self, name: str) -> None:
+        """What a generated class's further methods call."""
         mode = {"train": True, "eval": False}.get(name) if self._rule.has_modes else None
-        if mode is not None and self.param_groups[0]["train_mode"] == mode:
-            return
-        policy = GradientPolicy()
+
+        def run() -> None:
+            if mode is None or self.param_groups[0]["train_mode"] != mode:
+                self._steppers[name].run(self.param_groups, self.state)
+                for group in self.param_groups if mode is not None else ():
+                    group["train_mode"] = mode
+
         with torch.no_grad():
-            self._engines[name].run(self.param_groups, self.state, policy)
-        for group in self.param_groups if mode is not None else ():
-            group["train_mode"] = mode
+            self._integrity.change(run)
 
     def explain(self) -> str:
         """Which parameters run on which back end, why, and the bytes that they take."""
-        last_step = (self._one_by_one.assignments if self._one_by_one else []) or self._last_step
+        last_step = (self._per_parameter.buckets() if self._per_parameter else []) + self._last_step
         with torch.no_grad():
-            return explain(self._rule, self._engines["step"], self.param_groups, self.state, last_step)
+            return explain(self._rule, self._steppers["step"], self.param_groups, self.state, last_step)
 
-    def state_dict(self) -> dict[str, Any]:
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
-        saved = checkpoint.save(self._rule, self.param_groups, self.state)
-        for after in self._optimizer_state_dict_post_hooks.values():
-            saved = result if (result := after(self, saved)) is not None else saved
-        return saved
+    def _make_state_dict(self) -> StateDict:
+        return saving.save(self._rule, self.param_groups, self.state)
 
-    @_disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = result if (result := before(self, state_dict)) is not None else state_dict
-        checkpoint.load(self._rule, state_dict, self.param_groups, self.state)
-        for engine in self._engines.values():
-            engine.forget()
-        if self._one_by_one:
-            self._one_by_one.forget()
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+    def _take_state_dict(self, state_dict: StateDict) -> None:
+        loading.load(self._rule, state_dict, self.param_groups, self.state)
+        for stepper in self._steppers.values():
+            stepper.forget()
+        if self._per_parameter:
+            self._per_parameter.forget()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._integrity.require()
         return {**super().__getstate__(), "_options": self._options, "max_grad_norm": self.max_grad_norm}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

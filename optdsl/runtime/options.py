@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optdsl.runtime.description import Rule
+from optdsl.runtime.rule.description import Rule
 
 BACKENDS = ("auto", "eager", "triton", "c")
 ROUNDINGS = ("nearest", "stochastic", "kahan")
@@ -23,9 +23,18 @@ def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but {name}={value!r}")
 
 
+@dataclass(frozen=True)
+class StateDtypes:
+    """A `state_dtype` that differs from state to state. It describes a wrapper's tensors, and is never saved."""
+
+    by_name: dict[str, torch.dtype]
+
+
 class GroupOptions(NamedTuple):
+    """The options that each parameter group may set for itself."""
+
     maximize: bool
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | StateDtypes | None
     rounding: str
     rounding_seed: int
 
@@ -38,7 +47,8 @@ def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
 
 def check_group_options(options: GroupOptions) -> GroupOptions:
     _require_one_of("maximize", options.maximize, (False, True))
-    _require_one_of("state_dtype", options.state_dtype, STATE_DTYPES)
+    if not isinstance(options.state_dtype, StateDtypes):
+        _require_one_of("state_dtype", options.state_dtype, STATE_DTYPES)
     _require_one_of("rounding", options.rounding, ROUNDINGS)
     if not isinstance(options.rounding_seed, numbers.Integral):
         raise ValueError(f"rounding_seed must be a whole number, but rounding_seed={options.rounding_seed!r}")
@@ -52,6 +62,8 @@ def check_max_grad_norm(value: Any) -> None:
 
 @dataclass(frozen=True)
 class Options:
+    """The options of a whole optimizer. Pickles name this class."""
+
     backend: str = "auto"
     use_triton: bool | None = None
     process_group: Any = None

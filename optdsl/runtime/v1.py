@@ -1,7 +1,9 @@
 """Version 1 of what built packages import. They outlive the compiler that wrote them, so it never shrinks."""
 
 from optdsl.interface import Fact, Question
-from optdsl.runtime.description import (
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.optimizer import Params, RuleOptimizer
+from optdsl.runtime.rule.description import (
     Check,
     IsNew,
     Method,
@@ -18,9 +20,7 @@ from optdsl.runtime.description import (
     always,
     never,
 )
-from optdsl.runtime.eager.frame import Frame
-from optdsl.runtime.hyperparameters import REQUIRED, Items, Number
-from optdsl.runtime.optimizer import Params, RuleOptimizer
+from optdsl.runtime.rule.hyperparameters import REQUIRED, Items, Number
 
 __all__ = [
     "REQUIRED",

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import formats, losses, speed, wrappers
+from benchmarks import formats, groups, losses, speed, wrappers
 from benchmarks.limit import BareLoop
 from benchmarks.workloads import WORKLOADS, Model
 from optdsl.runtime.c.launcher import CRunner
@@ -47,7 +47,7 @@ def test_the_bare_loop_moves_the_plans_bytes_and_changes_nothing(rule, moved):
 def test_a_wrong_result_is_not_timed(monkeypatch):
     model = Model(SHAPES, torch.float32, torch.device("cpu"))
     speed.check_result("AdamW", model, "c")
-    monkeypatch.setattr(CRunner, "run_stages", lambda *_: None)
+    monkeypatch.setattr(CRunner, "launch", lambda *_: None)
     with pytest.raises(SystemExit, match="no point timing"):
         speed.check_result("AdamW", model, "c")
 
@@ -60,9 +60,10 @@ def test_speed_writes_a_table_json_and_a_plot(run, tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_formats_and_wrappers_report_each_case(run, tmp_path):
+def test_formats_groups_and_wrappers_report_each_case(run, tmp_path):
     table = run(formats, "--workload", "tiny", "--seconds", 0, "--output", tmp_path / "formats")
     assert all(name in table for name in formats.FORMATS)
+    assert "torch's fused, 3 groups" in run(groups, "--workload", "tiny", "--seconds", 0)
     assert "Scout takes" in run(wrappers, "--workload", "tiny", "--periods", 1)
 
 

@@ -11,6 +11,7 @@ import optdsl
 from optdsl.compiler import operations
 from optdsl.compiler.levels import Domain
 from optdsl.runtime import v1
+from optdsl.runtime.c import launcher
 from optdsl.runtime.eager import ops
 
 _PRODUCT = Path(optdsl.__file__).parent
@@ -28,6 +29,12 @@ def _c_names(texts):
     return {name for text in texts for name in re.findall(r"\b(?:od|OD)_\w+", text)}
 
 
+def names_in_c():
+    """Those of the headers, outside comments, and those that the launcher gives them as macros."""
+    headers = (re.sub("//.*", "", file.read_text("utf-8")) for file in _PRODUCT.rglob("*.h"))
+    return _c_names([*headers, *map(str, launcher.LAYOUT.values())])
+
+
 def _printed_in_c():
     """Of the names that the C printer spells or puts together, those that the headers have. The rest are its locals."""
     every = [value for value in vars(operations).values() if isinstance(value, operations.Operation)]
@@ -35,7 +42,7 @@ def _printed_in_c():
     printer = [*_PRODUCT.glob("codegen/c/*.py"), *_PRODUCT.glob("codegen/c/templates/*")]
     printed = _c_names([*(operation.c for operation in every), *(file.read_text("utf-8") for file in printer)])
     printed |= {f"OD_{each.name.upper()}" for each in (*Domain, *reductions)}
-    return printed & _c_names(file.read_text("utf-8") for file in _PRODUCT.rglob("*.h"))
+    return printed & names_in_c()
 
 
 def write(release):

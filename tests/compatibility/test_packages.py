@@ -3,15 +3,14 @@
 import inspect
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
-import optdsl
 from optdsl.runtime import v1
 from optdsl.runtime.eager import ops
 from tests.compatibility import problem
+from tests.compatibility.interface import names_in_c
 from tests.compatibility.packages import RULES, SPECS
 from tests.compatibility.problem import after, assert_same_move, before, weights
 from tests.compatibility.releases import RELEASES, import_frozen, recorded
@@ -75,7 +74,7 @@ def used(release, part, packages):
 
 def offered(part):
     if part == "optdsl_v1.h":
-        return mentioned(Path(optdsl.__file__).parent.rglob("*.h"), USES[part][1])
+        return names_in_c()
     if part == "triton.v1":
         return set(dir(pytest.importorskip("optdsl.runtime.triton.v1")))
     if part == "Frame":

@@ -11,13 +11,13 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 _COMPILER = ("optdsl.compiler", "optdsl.codegen", "optdsl.build", "optdsl.in_process", "optdsl.cli", "optdsl.lang")
-_RUNTIME = ("torch", "triton", "optdsl.runtime", "optdsl.optim", "optdsl_generated")
+_RUNTIME = ("torch", "triton", "optdsl.runtime", "optdsl.optim", "optdsl_generated", "optdsl_wrappers")
 FORBIDDEN = {
     "optdsl/lang": (*_RUNTIME, "optdsl.compiler", "optdsl.codegen", "sympy"),
     "optdsl/compiler": (*_RUNTIME, "optdsl.codegen", "optdsl.build", "optdsl.cli", "jinja2"),
     "optdsl/codegen": (*_RUNTIME, "optdsl.compiler.frontend", "optdsl.build", "optdsl.cli"),
     "optdsl/build": (*_RUNTIME, "optdsl.cli"),
-    "optdsl/runtime": (*_COMPILER, "optdsl.optim", "optdsl_generated", "sympy", "jinja2"),
+    "optdsl/runtime": (*_COMPILER, "optdsl.optim", "optdsl_generated", "optdsl_wrappers", "sympy", "jinja2"),
     "optdsl/optim": (*_COMPILER, "sympy", "jinja2"),
     "generated": (*_COMPILER, "optdsl.optim", "sympy", "jinja2"),
 }

@@ -13,7 +13,7 @@ from torch.testing._internal import common_optimizers as common
 from optdsl import optim
 
 INFOS = {info.name: info for info in common.optim_db}
-# docs/options.md lists these.
+# docs/porting.md lists these.
 ACCEPTED_ON_PURPOSE = (
     "lr as a Tensor is not supported",
     "as a Tensor is not supported for",

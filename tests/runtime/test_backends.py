@@ -76,17 +76,17 @@ def test_a_demand_that_cannot_be_met_changes_nothing(no_triton):
 @pytest.fixture(params=["wrong sign", "wrong state"])
 def wrong_kernel(request, monkeypatch):
     """A kernel that runs and is wrong, as after a compiler's fault. Returns the name of what it gets wrong."""
-    run_stages = launcher.CRunner.run_stages
+    run_stage = launcher.CRunner.run_stage
 
-    def run_wrongly(runner, first, stop):
+    def run_wrongly(runner, index, totals):
         if request.param == "wrong sign":
             runner.inputs.gradient_factor = -runner.inputs.gradient_factor
         else:
             runner.inputs.gradient_factor = 1.01 * runner.inputs.gradient_factor
-        run_stages(runner, first, stop)
+        run_stage(runner, index, totals)
 
-    monkeypatch.setattr(launcher.CRunner, "run_stages", run_wrongly)
-    monkeypatch.setattr("optdsl.runtime.backends.Backends._proved", set())
+    monkeypatch.setattr(launcher.CRunner, "run_stage", run_wrongly)
+    monkeypatch.setattr("optdsl.runtime.step.backend_choice.BackendChooser._proved", set())
     return "p" if request.param == "wrong sign" else "exp_avg"
 
 
@@ -105,7 +105,7 @@ def test_the_self_check_is_not_blinded_by_a_warm_up(wrong_kernel):
 
 @pytest.mark.parametrize("setting", ["float64", "meta", "autocast", "inference"])
 def test_global_settings_do_not_upset_a_first_step(monkeypatch, request, setting):
-    monkeypatch.setattr("optdsl.runtime.backends.Backends._proved", set())
+    monkeypatch.setattr("optdsl.runtime.step.backend_choice.BackendChooser._proved", set())
     optimizer = Lion(make_params())
     if setting == "float64":
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))

@@ -2,12 +2,13 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from optdsl import optim
-from optdsl.runtime import engine
+from optdsl.runtime.step import stepper
 from tests.support.same_bits import assert_same_bits
 
 SHAPES = [(5, 7), (33,), (2, 9), (4,), (6, 3), (3, 3)]
@@ -41,16 +42,14 @@ def test_each_step_is_that_of_an_optimizer_resumed_just_before(name, backend):
         assert optimizer.backends_used == resumed.backends_used
 
 
-def test_a_parameter_that_returns_costs_no_new_roster(monkeypatch):
+def test_a_parameter_that_returns_costs_no_new_buckets(monkeypatch):
     params, optimizer = make("AdamW", "c", [torch.ones(shape) for shape in SHAPES])
-    rosters = []
-    draw_up = engine.draw_up
-    monkeypatch.setattr(engine, "draw_up", lambda *args, **kwargs: rosters.append(1) or draw_up(*args, **kwargs))
+    monkeypatch.setattr(stepper, "sort_into_buckets", sort := mock.Mock(wraps=stepper.sort_into_buckets))
     for step in range(5 * len(params)):
         optimizer.zero_grad()
         params[step % len(params)].grad = torch.ones(SHAPES[step % len(params)])
         optimizer.step()
-    assert len(rosters) == len(params)
+    assert sort.call_count == len(params)
     assert [optimizer.state[param]["step"].item() for param in params] == [5] * len(params)
 
 

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from optdsl.runtime import backends
+from optdsl.runtime.step import backend_choice
 from optdsl.runtime.triton import launcher, runner
 from tests.support.settings import accepted, other_settings
 from tests.triton import problem, rules
@@ -104,7 +104,7 @@ def main():
     triton.knobs.compilation.disable_line_info = True
     runner.launch = compiler = Compiler()
     launcher._obstacle = lambda device: None
-    backends.check_kernel = lambda *arguments: None
+    backend_choice.check_kernel = lambda *arguments: None
     for case in json.load(sys.stdin):
         print(json.dumps(compiler.case(**case)), flush=True)
 

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optdsl.runtime import engine
-from optdsl.runtime.triton import launcher, runner
+from optdsl.runtime.backend import capture as capturing
+from optdsl.runtime.triton import runner
 
 aten = torch.ops.aten
 
@@ -47,12 +47,8 @@ class Stream(TorchDispatchMode):
                 call()
 
 
-@contextlib.contextmanager
 def pretending_to_capture():
-    with contextlib.ExitStack() as stack:
-        for module, name in (runner, "is_capturing"), (launcher, "is_capturing"), (engine, "_is_capturing"):
-            stack.enter_context(mock.patch.object(module, name, return_value=True))
-        yield
+    return mock.patch.object(capturing, "is_capturing", return_value=True)
 
 
 def capture(function, device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from optdsl.optim import SGD, AdamW, Lamb, Prodigy
-from optdsl.runtime import engine
+from optdsl.runtime.step import stepper
 from tests.support.same_bits import assert_same_bits
 from tests.triton import graphs
 from tests.triton.problem import DEVICES, INTERPRETER, give_gradients, parameters, random, result
@@ -16,9 +16,10 @@ on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 @pytest.fixture(autouse=True)
-def leave_tensors_unread(monkeypatch):
-    """A tensor `lr` on the CPU is treated as one on a device is."""
-    monkeypatch.setattr(engine, "Settings", partial(engine.Settings, keep_tensors=True))
+def leave_tensors_unread(request, monkeypatch):
+    """In the model of a stream, a tensor `lr` on the CPU stands for one on a device. A GPU needs no such patch."""
+    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("device") == "cpu":
+        monkeypatch.setattr(stepper, "Reader", partial(stepper.Reader, keep_tensors=True))
 
 
 def warmed_up(cls, device, dtype=torch.float32, **options):

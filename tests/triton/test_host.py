@@ -1,15 +1,17 @@
 """The host's side of a step. Meta tensors stand in for a device: they hold no values, so reading one is an error."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
-from optdsl.runtime import backends
-from optdsl.runtime.kernels import tables
+from optdsl.optim import SGD, AdamW, Lamb, Lion, Muon, Prodigy
+from optdsl.runtime.backend import stages, tables
+from optdsl.runtime.backend.torch_code import run_for_member
+from optdsl.runtime.step import backend_choice
 from optdsl.runtime.triton import launcher, runner, v1
 from tests.support.settings import accepted
 from tests.triton import graphs, rules
@@ -24,15 +26,30 @@ def launches(monkeypatch):
     seen = []
     monkeypatch.setattr(runner, "launch", lambda kernel, grid, tables, _: seen.append((kernel.__name__, tables)))
     monkeypatch.setattr(launcher, "_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "check_kernel", lambda *arguments: None)
-    monkeypatch.setattr(backends.Backends, "_proved", set())
+    monkeypatch.setattr(backend_choice, "check_kernel", lambda *arguments: None)
+    monkeypatch.setattr(backend_choice.BackendChooser, "_proved", set())
     return seen
 
 
 class Traffic(TorchDispatchMode):
     """Counts torch operations, and refuses a copy to the device that makes the host wait."""
 
-    operations = 0
+    operations = in_torch_code = products = 0
+
+    def __enter__(self):
+        def counted(*arguments):
+            before = self.operations
+            run_for_member(*arguments)
+            self.in_torch_code += self.operations - before
+
+        # torch runs products matrix by matrix, so only what lies outside them can be the same for any number.
+        self._patch = mock.patch.object(stages, "run_for_member", counted)
+        self._patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patch.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -41,6 +58,7 @@ class Traffic(TorchDispatchMode):
         if function is aten._to_copy.default and args[0].is_cpu:
             assert kwargs.get("device", args[0].device).type == "cpu", "a blocking copy"
         self.operations += 1
+        self.products += function is aten.mm.default
         return function(*args, **kwargs)
 
 
@@ -65,10 +83,19 @@ def test_a_step_never_waits_and_its_launches_do_not_grow_with_the_tensors(name, 
             optimizer.step()
             for method in rules.further_methods(cls):
                 getattr(optimizer, method)()
-        has_products = any(stage.torch_code for stage in cls._rule.step.stages)  # torch runs them matrix by matrix
-        counts.append((len(launches), 0 if has_products else traffic.operations))
+        counts.append((len(launches), traffic.operations - traffic.in_torch_code))
+        assert (traffic.products > 0) == (traffic.in_torch_code > 0) == (name in ("Muon", "NorMuon"))
     assert counts[0] == counts[1]
     assert launches
+
+
+def test_muons_torch_code_is_its_products_and_little_else(launches):
+    """Five turns have three products and six operations on elements each."""
+    optimizer = warmed_up(Muon, [(4, 6)] * 3)
+    with Traffic() as traffic:
+        optimizer.step()
+    assert traffic.products == 3 * 15
+    assert traffic.in_torch_code <= 3 * (15 + 30 + 40)
 
 
 @pytest.mark.parametrize(("cls", "count"), [(AdamW, 2), (Lion, 2), (Lamb, 5)])
@@ -89,7 +116,7 @@ def test_nor_does_it_wait_for_a_grad_scalers_verdict(cls, launches):
 def test_each_device_has_tables_of_its_own(launches):
     warmed_up(Lamb, [(5,), (6,)], devices=("meta", "cpu"))
     devices = [{table.device.type for table in each} for _, each in launches]
-    assert devices == [{"meta"}] * 5 + [{"cpu"}] * 5
+    assert (len(devices), devices.count({"meta"}), devices.count({"cpu"})) == (10, 5, 5)
 
 
 def test_shared_state_stays_where_a_graph_has_it(launches):
@@ -122,7 +149,7 @@ def test_offsets_past_two_to_the_31(monkeypatch):
 
 @INTERPRETER
 def test_the_self_check_reaches_the_vectorised_loop_in_the_narrowest_format(monkeypatch):
-    monkeypatch.setattr(backends.Backends, "_proved", set())
+    monkeypatch.setattr(backend_choice.BackendChooser, "_proved", set())
     stop_row = v1.stop_row
     monkeypatch.setattr(v1, "stop_row", lambda block, aligned: block.first_row if aligned else stop_row(block, aligned))
     with pytest.raises(RuntimeError, match="self-check"):
@@ -149,7 +176,7 @@ OBSTACLES = {
 @INTERPRETER
 @pytest.mark.parametrize("reason", OBSTACLES)
 def test_an_obstacle_is_an_error_on_demand_and_one_warning_otherwise(reason, monkeypatch):
-    monkeypatch.setattr(backends.Backends, "_proved", set())
+    monkeypatch.setattr(backend_choice.BackendChooser, "_proved", set())
     OBSTACLES[reason](monkeypatch)
     demanding, asking = (SGD([torch.ones(3)], lr=0.5, **how) for how in ({"backend": "triton"}, {"use_triton": True}))
     for optimizer in demanding, asking:

@@ -109,7 +109,8 @@ def check_mixed_placements(grid):
     def place(tensor, layout):
         return tensor if layout is None else distribute_tensor(tensor, *layout, src_data_rank=None)
 
-    for make, collectives in ((STACKS["lookahead"], 0), (STACKS["scout"], 1), (STACKS["combined"], None)):
+    # Scout takes one collective for each set of ranks that shares a parameter: the grid, and its rows.
+    for make, collectives in ((STACKS["lookahead"], 0), (STACKS["scout"], 2), (STACKS["combined"], None)):
         twins = make_params(torch.float64, [(5, 3)] * len(layouts))
         params = copies(list(map(place, copies(twins), layouts)))
         optimizer, single = make(params), make(twins)

@@ -141,7 +141,7 @@ def without_steps(saved):
 
 FAULTS_OF_THE_BASE = [
     (lambda saved: saved.pop("state"), "no 'state'"),
-    (lambda saved: saved["param_groups"].pop(), "parameter groups"),
+    (lambda saved: saved["param_groups"].pop(), r"has \d 'param_groups'"),
     (lambda saved: group(saved)["params"].pop(), "'params'"),
     (lambda saved: saved["state"][3].update(exp_avg=torch.zeros(3, 2)), r"'exp_avg' of parameter 'd' has shape \(3, 2"),
     (lambda saved: saved["state"][3].pop("exp_avg_sq"), "parameter 'd' lacks 'exp_avg_sq'"),

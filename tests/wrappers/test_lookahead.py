@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.optim import LBFGS, SGD, AdamW
 
-from optdsl.optim.wrapper import Lookahead, Scout, _tiles
+from optdsl.optim.wrapper import Lookahead, Scout
+from optdsl.runtime.eager import batches
 from tests.wrappers.helpers import Reference, assert_same, copies, golden, make_params, params_of, run, set_grads
 
 pytestmark = pytest.mark.parametrize("wrap", [Lookahead, Scout])
@@ -41,7 +42,7 @@ def test_matches_holocron(wrap, number):
 @pytest.mark.parametrize("period", [1, 2, 3, 7])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_follows_the_definition_in_every_layout(wrap, period, dtype, monkeypatch):
-    monkeypatch.setattr(_tiles, "CPU_TILE", 16)
+    monkeypatch.setattr(batches, "BATCH", 16)
     plain, transposed, gapped, image, *others = make_params(dtype, [(7, 9), (6, 8), (9, 10), (2, 3, 4, 2), (), (0, 3)])
     laid_out = [plain, transposed.T, gapped[:, ::2], image.contiguous(memory_format=torch.channels_last), *others]
     params = [param.detach().requires_grad_() for param in laid_out]
@@ -165,7 +166,8 @@ def test_memory_is_a_fixed_number_of_copies_of_what_is_trained(wrap, dtype, peri
     trained, frozen = make_params(dtype, [(64,), (64,)])
     optimizer = wrap(SGD([trained, frozen.requires_grad_(False)], lr=0.1), sync_period=period)
     run(optimizer, range(period + period // 2))
-    held = sum(buffer.untyped_storage().nbytes() for own in optimizer._buffers.values() for buffer in own.values())
+    buffers = (buffer for own in optimizer._buffers.values() for buffer in own.values() if buffer.ndim)
+    held = sum(buffer.untyped_storage().nbytes() for buffer in buffers)
     assert held == trained.nbytes * (5 if wrap is Scout else 1)
 
 

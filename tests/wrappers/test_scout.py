@@ -5,7 +5,6 @@ import torch
 from torch.optim import SGD
 
 from optdsl.optim.wrapper import Lookahead, Scout
-from optdsl.optim.wrapper._tiles import Noise, round_with_noise
 from tests.wrappers.helpers import assert_same, coherence, copies, make_params, run
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -87,10 +86,3 @@ def test_a_step_of_one_ulp_survives_if_the_group_asks_for_it(dtype, wrap, roundi
     assert (moving.double().mean().item() - 1) / ulp == pytest.approx(kept, abs=0.01)
     assert (still == 1).all()
     assert torch.equal(torch.get_rng_state(), generator_before)
-
-
-@pytest.mark.parametrize("dtype", HALVES)
-def test_rounding_with_noise_keeps_nan_and_infinity(dtype):
-    special = torch.tensor([0x7FFFFFFF, 0x7FC00000, 0x7F800000, -0x800000, 0], dtype=torch.int32).view(torch.float32)
-    values = special.repeat(100)
-    assert_same(round_with_noise(values.clone(), dtype, Noise(0).like(values)), values)

@@ -13,8 +13,9 @@ from optdsl.codegen.text import Text, render
 from optdsl.codegen.wrapping import wrap_c
 from optdsl.compiler import operations as op
 from optdsl.compiler.operations import Binding
-from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
+from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Sweep
 from optdsl.compiler.rule import Statement
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
 
 LOGIC = Logic("IF_{upper}", "!", " && ", " || ", "1", "0")
 

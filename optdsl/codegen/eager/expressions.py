@@ -33,7 +33,7 @@ class EagerExpressions(Expressions):
     def spelling(self, statement: Statement) -> str:
         if statement.op is op.INDICATOR and not statement.level.is_tensor:
             return "ops.indicator({0})"
-        if statement.op is op.BFLOAT16 and statement.symbol in self.plan.placement.in_torch:
+        if statement.op is op.BFLOAT16 and statement.symbol in self.plan.staging.in_torch:
             return "ops.to_bfloat16({0})"
         return statement.op.eager
 

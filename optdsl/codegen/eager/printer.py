@@ -120,16 +120,16 @@ class _Printer:
             handed[:] = [item for item in handed if item[0] != item[1] or not self._is_in_values(method[item[0]])]
         roots = [(symbol, when) for handed in leaving for _, symbol, when in handed]
         roots += [(method.results[name], when) for name, when in stores.items()]
-        live = plan.variants.needed(roots, plan.placement.arrives)
-        given = [s for s in live if plan.placement.arrives(method[s]) and method[s].op is not op.CONSTANT]
+        live = plan.variants.needed(roots, plan.staging.arrives)
+        given = [s for s in live if plan.staging.arrives(method[s]) and method[s].op is not op.CONSTANT]
         expressions = self._sliced(live, given, [symbol for symbol, _ in roots])
 
         lines: list[Line] = []
         for index, handed in enumerate(leaving):
             lines += [Line(self._always, "yield")] * (index > 0)
-            loads = [method[s] for s in given if plan.placement.ready[s] == index]
+            loads = [method[s] for s in given if plan.staging.ready[s] == index]
             lines += [Line(self._always if _is_always_there(s) else live[s.symbol], self._input(s)) for s in loads]
-            computed = expressions.lines(s for s in live if plan.placement.ready[s] == index and s not in given)
+            computed = expressions.lines(s for s in live if plan.staging.ready[s] == index and s not in given)
             for key, symbol, when in handed:
                 text = expressions.use(symbol)
                 text = text if key == symbol else method[key].op.eager.format(text, detail=method[key].detail)
@@ -144,7 +144,7 @@ class _Printer:
     def _is_in_values(self, statement: Statement) -> bool:
         """Whether the runtime has put the value in `frame.values` by the time that it is needed."""
         is_tensor_input = statement.op.kind is Kind.INPUT and statement.symbol not in self._plan.numbers
-        return self._plan.placement.arrives(statement) and not (
+        return self._plan.staging.arrives(statement) and not (
             is_tensor_input and statement.op not in (op.FACT, op.IS_NEW)
         )
 

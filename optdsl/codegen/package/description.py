@@ -11,8 +11,9 @@ from optdsl.codegen.names import Names
 from optdsl.codegen.package.layout import Call, Code
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
-from optdsl.compiler.plan import GRADIENT_COLUMN, Access, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.plan import Access, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.rule import Check, Statement
+from optdsl.interface import GRADIENT_COLUMN
 
 
 def describe_method(plan: Plan, names: Names, stem: str) -> Call:

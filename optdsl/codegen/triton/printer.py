@@ -13,7 +13,8 @@ from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.levels import Domain
-from optdsl.compiler.plan import GRADIENT_COLUMN, PARAMETER_COLUMN, Access, Block, Memory, Plan, Role, Sweep
+from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Sweep
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
 
 Lines = list[tuple[Guard, str]]
 

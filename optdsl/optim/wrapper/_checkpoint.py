@@ -5,24 +5,23 @@ tensors join each parameter's state, and its settings and counts join each group
 `wrapper_`. The keys of a wrapper further in become `wrapper_inner_...`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from optdsl.optim.wrapper._arguments import checked_count, checked_number
-from optdsl.optim.wrapper._delegate import StateDict
-from optdsl.optim.wrapper._loading import SavedParameter, check_shape, match_groups
-from optdsl.optim.wrapper._shards import layout_of
+from optdsl.runtime import layers
+from optdsl.runtime.layers import Buffers, StateDict
 
 FORMAT_VERSION = 1
 _OWN = "wrapper_"
 _INNER = "wrapper_inner_"
 
-Buffers = dict[str, Tensor]
-Groups = Sequence[dict[str, Any]]
+Dtypes = Callable[[dict[str, Any], Tensor], dict[str, torch.dtype]]  # of the buffers, for a group and a parameter
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,11 @@ class Progress:
 
 
 def merge(
-    base: StateDict, groups: Groups, kind: str, progress: Progress, buffers: Mapping[Tensor, Buffers]
+    wrapper: Optimizer, base: StateDict, kind: str, progress: Progress, buffers: Mapping[Tensor, Buffers]
 ) -> StateDict:
     """A copy of the base's checkpoint with the wrapper's state in it."""
     state, saved_groups = dict(base["state"]), []
-    for group, saved in zip(groups, base["param_groups"], strict=True):
+    for group, saved in zip(wrapper.param_groups, base["param_groups"], strict=True):
         for param, key in zip(group["params"], saved["params"], strict=True):
             if key in state or param in buffers:
                 state[key] = _with_own(state.get(key, {}), buffers.get(param, {}))
@@ -52,10 +51,10 @@ def merge(
 
 
 def split(
-    state_dict: StateDict, groups: Groups, kind: str, dtypes_for: Callable[[Tensor], dict[str, torch.dtype]]
+    wrapper: Optimizer, state_dict: StateDict, kind: str, dtypes_for: Dtypes
 ) -> tuple[StateDict, Progress, dict[Tensor, Buffers]]:
     """The base's checkpoint, the wrapper's progress, and new buffers beside their parameters. All are checked."""
-    matched = match_groups(groups, state_dict)
+    matched = layers.match(wrapper, state_dict)
     saved_groups = state_dict["param_groups"]
     for index, saved_group in enumerate(saved_groups):
         _check_format(index, saved_group, kind)
@@ -69,8 +68,8 @@ def split(
         for saved, digit in zip(group, tracked, strict=True):
             # torch.distributed.checkpoint leaves out all state of a parameter that is frozen now.
             if digit == "1" and (saved.entry or saved.param.requires_grad):
-                dtypes = dtypes_for(saved.param)
-                buffers[saved.param] = {name: _read_buffer(saved, _OWN + name, dtypes[name]) for name in dtypes}
+                dtypes = dtypes_for(wrapper.param_groups[index], saved.param)
+                buffers[saved.param] = {name: saved.copy(_OWN + name, dtypes[name]) for name in dtypes}
 
     state = dict(state_dict["state"])
     for key in (key for saved_group in saved_groups for key in saved_group["params"]):
@@ -122,18 +121,3 @@ def _read_progress(saved_group: Mapping[str, Any]) -> Progress:
 
     rate = checked_number(f"'{_OWN}sync_rate'", _setting(saved_group, "sync_rate"), 0, 1)
     return Progress(rate, count("sync_period", 1), count("steps", 0), count("steps_since_sync", 0))
-
-
-def _read_buffer(saved: SavedParameter, key: str, dtype: torch.dtype) -> Tensor:
-    if key not in saved.entry:
-        raise ValueError(f"the state of {saved.label} lacks {key!r}")
-    check_shape(saved, key)
-    value = saved.entry[key]
-    if value.is_complex() != dtype.is_complex or not (value.is_complex() or value.is_floating_point()):
-        raise ValueError(f"{key!r} of {saved.label} is {value.dtype}, and the parameter {saved.param.dtype}")
-    if layout_of(value) != layout_of(saved.param):
-        raise ValueError(
-            f"{key!r} of {saved.label} is not sharded like the parameter: load it through torch.distributed.checkpoint"
-        )
-    with torch.inference_mode(False), torch.no_grad():
-        return torch.empty_like(saved.param, dtype=dtype).copy_(value)

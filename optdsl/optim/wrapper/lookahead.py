@@ -1,21 +1,23 @@
 """Lookahead: slow weights that follow another optimizer's fast ones."""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
+from optdsl_wrappers import SlowWeights
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper import _checkpoint
 from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer
-from optdsl.optim.wrapper._checkpoint import Buffers, Progress
-from optdsl.optim.wrapper._delegate import Delegate, StateDict
-from optdsl.optim.wrapper._loading import load_whole
-from optdsl.optim.wrapper._tiles import DROPPED_BITS, Noise, round_with_noise, tiles
+from optdsl.optim.wrapper._checkpoint import Progress
+from optdsl.optim.wrapper._delegate import Delegate, parts_of
+from optdsl.runtime import layers
+from optdsl.runtime.layers import Buffers, StateDict
 
 
 def _from_base(name: str) -> Any:
@@ -80,10 +82,14 @@ class Lookahead(Delegate):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step of the base, and synchronise if that ends a period."""
-        buffers = self._before_step()
-        loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(closure)
-        self._after_step(buffers)
-        return loss
+
+        def step_and_follow() -> Any:
+            buffers = self._before_step()
+            loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(closure)
+            self._after_step(buffers)
+            return loss
+
+        return self._integrity.change(step_and_follow)
 
     def sync_params(self, sync_rate: float = 0.0) -> None:
         """Synchronise now, at this rate. The default goes back to the slow weights. Periods end when they would."""
@@ -92,7 +98,7 @@ class Lookahead(Delegate):
         if not self._is_training():
             raise RuntimeError("sync_params() cannot run in eval mode, whose weights are others: call train() first")
         self._buffers = self._fitted_buffers(start_new=False)
-        self._synchronise(rate)
+        self._integrity.change(lambda: self._synchronise(rate))
 
     @contextmanager
     def slow_weights(self) -> Iterator[None]:
@@ -140,33 +146,67 @@ class Lookahead(Delegate):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_showing_slow_weights": False}
 
-    def _buffer_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
-        """What is kept for each parameter."""
-        return {"slow": param.dtype}
+    def _inner(self) -> Sequence[Optimizer]:
+        return [self.base_optimizer]
 
-    def _new_buffers(self, param: Tensor) -> Buffers:
-        return {"slow": param.detach().clone()}
+    @cached_property
+    def _passes(self) -> layers.Passes:
+        return layers.make_passes(SlowWeights, list(parts_of(self.base_optimizer)))
 
-    def _observe_step(self, ends_period: bool) -> float | Tensor:
-        """See the weights after a step. If it ends a period, the result is the rate to synchronise at."""
+    def _buffer_dtypes(self, group: dict[str, Any], param: Tensor) -> dict[str, torch.dtype]:
+        """What is kept, and saved, for each parameter."""
+        return {"slow": layers.buffer_dtype(group, param)}
+
+    def _new_buffers(self, group: dict[str, Any], param: Tensor) -> Buffers:
+        return {"slow": layers.copy_weights(self.base_optimizer, group, param)}
+
+    def _observing_pass(self, count: int, ends_period: bool) -> str | None:
+        """The pass that sees the weights after update number `count` since the last synchronisation."""
+        return None
+
+    def _rate(self) -> float | Tensor:
+        """The rate for the period that has just ended."""
         return self.sync_rate
+
+    def _before_backward(self) -> None:
+        self._buffers = self._before_step()  # the first slow weights are those before the step
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self) -> dict[Tensor, Buffers]:
+        self._integrity.require()
         self._refuse_graph_capture()
         self._refuse_on_slow_weights("step")
-        return self._fitted_buffers(start_new=True)
+        buffers = self._fitted_buffers(start_new=True)
+        count, ends_period = self._steps_since_sync + 1, (self._steps + 1) % self.sync_period == 0
+        observing = self._observing_pass(count, ends_period)
+        for name in filter(None, (observing, "synchronise" if ends_period else None)):
+            self._passes.compile(name, self.base_optimizer, buffers, name == observing, rate=0.0, count=count)
+        return buffers
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, buffers: dict[Tensor, Buffers]) -> None:
+        layers.begin_storing()
         self._buffers = buffers
         self._mark_as_started()
         self._steps += 1
         self._steps_since_sync += 1
         ends_period = self._steps % self.sync_period == 0
-        rate = self._observe_step(ends_period)
+        if name := self._observing_pass(self._steps_since_sync, ends_period):
+            # Rounded to nearest, a 16-bit sum would stop growing in a long period.
+            self._run_pass(name, at_random=True)
         if ends_period:
-            self._synchronise(rate)
+            self._synchronise(self._rate())
+
+    def _run_pass(self, name: str, rate: float | Tensor = 0.0, at_random: bool = False) -> bool:
+        arguments = {"rate": rate, "count": self._steps_since_sync}
+        return self._passes.run(name, self.base_optimizer, self._buffers, self._steps, at_random, **arguments)
+
+    def _synchronise(self, rate: float | Tensor) -> None:
+        has_rounded_at_random = self._run_pass("synchronise", rate)
+        if has_rounded_at_random:  # the fast and the slow weights then drew different bits
+            self._run_pass("go_back")
+        self._buffers = {param: own for param, own in self._buffers.items() if _is_trained(param)}
+        self._steps_since_sync = 0
 
     def _mark_as_started(self) -> None:
         # torch.distributed.checkpoint steps an optimizer whose `state` is empty, as plain SGD's always is. Saving
@@ -182,31 +222,13 @@ class Lookahead(Delegate):
             for param in group["params"]:
                 own = self._buffers.get(param)
                 if own is not None and (slow := own["slow"]).shape == param.shape:
-                    if slow.dtype != param.dtype or slow.device != param.device:
-                        dtypes = self._buffer_dtypes(param)
-                        own = {name: buffer.to(param.device, dtypes[name]) for name, buffer in own.items()}
+                    if slow.dtype != layers.buffer_dtype(group, param) or slow.device != param.device:
+                        dtypes = self._buffer_dtypes(group, param)
+                        own = {name: own[name].to(param.device, dtype) for name, dtype in dtypes.items()}
                     fitted[param] = own
                 elif start_new and _is_trained(param):
-                    fitted[param] = self._new_buffers(param)
+                    fitted[param] = self._new_buffers(group, param)
         return fitted
-
-    @torch.no_grad()
-    def _synchronise(self, rate: float | Tensor) -> None:
-        noise = Noise(self._steps)
-        for group in self.param_groups:
-            # Rounding to nearest would undo the steps of one ulp by which such a group makes its progress.
-            keeps_small_steps = group.get("rounding") in ("stochastic", "kahan")
-            for param in group["params"]:
-                if (own := self._buffers.get(param)) is None:
-                    continue
-                for fast, slow in tiles(param, own["slow"]):
-                    _move_slow(slow, fast, rate, noise if keeps_small_steps else None)
-                    fast.copy_(slow)
-                # A write to a DTensor's shard does not count as a write to the DTensor.
-                torch.autograd.graph.increment_version(param)
-                if not _is_trained(param):
-                    del self._buffers[param]
-        self._steps_since_sync = 0
 
     def _is_training(self) -> bool:
         return all(group.get("train_mode", True) for group in self.param_groups)
@@ -215,24 +237,23 @@ class Lookahead(Delegate):
         if self._showing_slow_weights:
             raise RuntimeError(f"{method}() cannot run inside slow_weights(), which restores the weights when it ends")
 
-    def _save(self) -> StateDict:
+    def _make_state_dict(self) -> StateDict:
         progress = Progress(self.sync_rate, self.sync_period, self._steps, self._steps_since_sync)
-        buffers = self._fitted_buffers(start_new=False)
-        return _checkpoint.merge(self.base_optimizer.state_dict(), self.param_groups, self._kind, progress, buffers)
+        fitted = self._fitted_buffers(start_new=False).items()
+        buffers = {param: {name: own[name] for name in self._buffer_dtypes({}, param)} for param, own in fitted}
+        return _checkpoint.merge(self, self.base_optimizer.state_dict(), self._kind, progress, buffers)
 
-    def _load(self, state_dict: StateDict) -> None:
+    def _take_state_dict(self, state_dict: StateDict) -> None:
         self._refuse_on_slow_weights("load_state_dict")
         buffers: dict[Tensor, Buffers]
         if "base_state_dict" in state_dict:
             # Holocron's layout, which has neither slow weights nor a count.
-            base, progress, buffers = (
-                state_dict["base_state_dict"],
-                Progress(self.sync_rate, self.sync_period, 0, 0),
-                {},
-            )
+            base, buffers = state_dict["base_state_dict"], {}
+            progress = Progress(self.sync_rate, self.sync_period, 0, 0)
         else:
-            base, progress, buffers = _checkpoint.split(state_dict, self.param_groups, self._kind, self._buffer_dtypes)
-        load_whole(self.base_optimizer, base)
+            base, progress, buffers = _checkpoint.split(self, state_dict, self._kind, self._buffer_dtypes)
+        layers.hold_signals()
+        layers.load_whole(self.base_optimizer, base)
         self.sync_rate, self.sync_period = progress.sync_rate, progress.sync_period
         self._steps, self._steps_since_sync = progress.steps, progress.steps_since_sync
         self._buffers = buffers
@@ -248,16 +269,3 @@ def _is_trained(param: Tensor) -> bool:
 def _overwrite(values: dict[Tensor, Tensor]) -> None:
     for param, value in values.items():
         param.copy_(value)
-
-
-def _move_slow(slow: Tensor, fast: Tensor, rate: float | Tensor, noise: Noise | None) -> None:
-    if isinstance(rate, Tensor):
-        rate = rate.to(slow.device, torch.promote_types(slow.dtype, torch.float32))
-    elif rate == 0:
-        # Not a product with zero, so that the slow weights survive fast ones that diverged.
-        return
-    if slow.dtype not in DROPPED_BITS:
-        slow.lerp_(fast, rate)
-        return
-    moved = slow.float().lerp_(fast.float(), rate)
-    slow.copy_(moved if noise is None else round_with_noise(moved, slow.dtype, noise.like(moved)))

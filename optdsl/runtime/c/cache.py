@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from optdsl.runtime.kernels.runner import UnavailableError
+from optdsl.runtime.backend.runner import UnavailableError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime import storage
+from optdsl import interface
+from optdsl.runtime.backend.kernel_runner import KernelRunner
+from optdsl.runtime.backend.runner import UnavailableError, Work
+from optdsl.runtime.backend.tables import Heading, Tiler, Tiling, Widths
 from optdsl.runtime.c import toolchain
 from optdsl.runtime.c.library import address, compiled
-from optdsl.runtime.description import DOMAINS
-from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
-from optdsl.runtime.kernels.tables import Tiler
-from optdsl.runtime.members import Member
-from optdsl.runtime.runner import Work
+from optdsl.runtime.params import storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import DOMAINS
 
 # Blocks do not depend on the number of threads, so neither do the bits of a reduction.
 FLAT_BLOCK = 16384
@@ -37,11 +38,27 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+_SIZES = ("count", "threads", *Widths._fields)
+# The headers declare their structures and constants from these.
+LAYOUT = {
+    "OD_SIZE_FIELDS": ",".join(_SIZES),
+    "OD_HEADING_FIELDS": ",".join(Heading._fields),
+    "OD_TILING_FIELDS": ",".join(Tiling._fields),
+    "OD_DOMAIN_NAMES": ",".join(f"OD_{name.upper()}" for name in DOMAINS),
+    "OD_NUMBER_NAMES": ",".join(f"OD_{name.upper()}" for name in interface.RUNTIME_NUMBERS),
+    "OD_SLOT_NAMES": ",".join(f"OD_{name.upper()}" for name in interface.RUNTIME_SLOTS),
+    "OD_GRADIENT_COLUMN": interface.GRADIENT_COLUMN,
+    "OD_GRADIENT_FORMAT": f"FORMAT_{interface.GRADIENT_COLUMN}",
+    "OD_STEP_COLUMN": interface.STEP_COLUMN,
+    "OD_CODE_BLOCK": storage.BLOCK,
+}
+
+
 class _Launch(ctypes.Structure):
     """`od_launch` in launch.h."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("count", "threads", "geometry_width", "slot_count", "partials_width")),
+        *((name, ctypes.c_int64) for name in _SIZES),
         *(
             (name, ctypes.c_void_p)
             for name in ("parallel", "pointers", "geometry", "numbers", "slots", "scratch", "partials")
@@ -53,22 +70,23 @@ class _Launch(ctypes.Structure):
 
 
 class CRunner(KernelRunner):
+    """Runs a bucket's stages, each as one call into its compiled library."""
+
     backend = "c"
 
     def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member]) -> None:
         super().__init__(work, members, _TILER)
         tables = self.tables
-        self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(len(members), tables.slot_count)
+        self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(len(members), -1)
         self._library = library
         blocks = [len(tables.owners[domain]) for domain in DOMAINS]
-        self._partials = array("d", [0.0]) * (max(blocks) * tables.partials_width)
+        self._partials = array("d", [0.0]) * (max(blocks) * tables.widths.partials_width)
         self._launch = _Launch(
             count=len(members),
-            geometry_width=tables.geometry_width,
-            slot_count=tables.slot_count,
-            partials_width=tables.partials_width,
+            **tables.widths._asdict(),
             parallel=toolchain.parallel_entry(),
             geometry=address(tables.geometry),
+            numbers=address(self.numbers.values),
             slots=address(tables.slots),
             partials=address(self._partials),
             owners=tuple(address(tables.owners[domain]) for domain in DOMAINS),
@@ -86,16 +104,20 @@ class CRunner(KernelRunner):
     def measure_gradients(self) -> None:
         self._library.od_measure_gradients(self._arguments())
 
-    def run_stages(self, first: int, stop: int) -> None:
-        numbers = array("d", self.numbers())
-        self._launch.numbers = address(numbers)
-        self._library.od_run(self._arguments(), first, stop)
+    def launch(self, index: int, has_new_numbers: bool) -> None:
+        values = self.numbers.values
+        for places, tensor in self.numbers.tensors if has_new_numbers else ():
+            values[places] = array("d", [tensor.item()]) * len(values[places])
+        self._library.od_run(self._arguments(), index)
 
 
 @dataclass(frozen=True)
 class _Kernel:
+    """A compiled library, which makes the runners for its kind of work."""
+
     library: ctypes.CDLL
     backend = CRunner.backend
+    flat_block = FLAT_BLOCK
 
     def __call__(self, work: Work, members: list[Member]) -> CRunner:
         return CRunner(self.library, work, members)
@@ -111,8 +133,8 @@ def load(work: Work) -> _Kernel:
     formats = dict(work.formats)
     flags = {f"IF_{name.upper()}": int(value) for name, value in work.variant._asdict().items()}
     macros = {name: value for name, value in flags.items() if name in source}  # the others need no kernel of their own
-    macros["OD_DOUBLE"] = int(formats[0].dtype is torch.float64)
-    for column in range(0, 4 + 2 * len(work.rule.own_states), 2):
+    macros["OD_DOUBLE"] = int(formats[interface.PARAMETER_COLUMN].dtype is torch.float64)
+    for column in range(0, work.rule.column_count, 2):
         macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
-    defines = tuple(f"-D{name}={value}" for name, value in macros.items())
+    defines = tuple(f"-D{name}={value}" for name, value in (macros | LAYOUT).items())
     return _Kernel(compiled(source, defines, toolchain.find_compiler()))

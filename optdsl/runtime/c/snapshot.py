@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime.backend.runner import UnavailableError
 from optdsl.runtime.c import toolchain
 from optdsl.runtime.c.library import address, compiled
-from optdsl.runtime.kernels.runner import UnavailableError
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FIXED_WORDS = 4  # of `od_row`
@@ -41,7 +41,10 @@ def _look() -> Any:
 
 
 class Snapshot:
-    """It holds no tensor. DLPack does not show a pending negation or conjugation, so neither does this."""
+    """The types, dtypes, devices, shapes and strides of a list of tensors, without the tensors themselves.
+
+    DLPack does not show a pending negation or conjugation, so neither does this.
+    """
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._count = len(tensors)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from optdsl.runtime.kernels.runner import UnavailableError
+from optdsl.runtime.backend.runner import UnavailableError
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -31,6 +31,8 @@ _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", 
 
 @dataclass(frozen=True)
 class Compiler:
+    """A C compiler on this machine."""
+
     command: tuple[str, ...]
     identity: str  # the cache key's share, found without starting a process
 

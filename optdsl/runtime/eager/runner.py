@@ -1,41 +1,32 @@
 """Applies a rule's eager function to a bucket: loads, the function, then stores."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from optdsl.runtime import shapes, storage
-from optdsl.runtime.description import IsNew
-from optdsl.runtime.eager import batches, formats, ops
-from optdsl.runtime.eager.frame import Frame
-from optdsl.runtime.members import Member
-from optdsl.runtime.runner import GRADIENT_COLUMN, GRADIENT_SQUARES, STEP_COLUMN, Inputs, Runner, Work, as_float64
-from optdsl.runtime.storage import Stored
-from optdsl.runtime.torch_code import run_torch_code
-
-
-@dataclass(slots=True)
-class _Update:
-    """One member's step, or a piece of it, under way."""
-
-    member: Member
-    tensors: dict[int, torch.Tensor]  # by column
-    frame: Frame
-    stages: Iterator[None]
-    start: int  # of the piece
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN, STEP_COLUMN
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Runner, Work, as_float64
+from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.eager import batches, ops
+from optdsl.runtime.eager.batches import Tensors
+from optdsl.runtime.eager.update import Update
+from optdsl.runtime.params import formats, shapes, storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.storage import Stored
+from optdsl.runtime.rule.description import IsNew, Values
 
 
 class EagerRunner(Runner):
+    """Updates a bucket with plain torch operations, on any device and in any layout."""
+
     backend = "eager"
 
     def __init__(self, work: Work, members: list[Member]) -> None:
         super().__init__(work, members)
         self._dtype = storage.arithmetic_dtype(members[0].dtype)
         self._is_new = {key: source.state for key, source in work.method.slots.items() if isinstance(source, IsNew)}
-        self._host_slots = set(work.method.slots if work.device.type == "cpu" and work.method.stages[1:] else ())
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
         is_elementwise = len(work.method.stages) == 1 and not (work.in_rows or work.rule.matrix_view)
@@ -44,18 +35,18 @@ class EagerRunner(Runner):
         is_uniform = all(stored.domain and stored.format.rounding != "stochastic" for stored in members[0].stored)
         self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
         self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
-        self._updates: list[_Update] = []
+        has_handover = work.device.type == "cpu" and len(work.method.stages) > 1
+        self._as_floats = frozenset(work.method.slots if has_handover else ())
+        self._updates: list[Update] = []
         self._squares: list[torch.Tensor] = []
-
-    def start(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+        self._group_values: dict[int, Values] = {}
 
     def finish(self) -> None:
-        del self._inputs
-        self._updates, self._squares = [], []
+        super().finish()
+        self._updates, self._squares, self._group_values = [], [], {}
 
-    def _tensors(self, position: int) -> dict[int, torch.Tensor]:
-        tensors = {column: items[position] for column, items in self._inputs.columns.items()}
+    def _tensors(self, position: int) -> Tensors:
+        tensors = {column: items[position] for column, items in self.inputs.columns.items()}
         if self.members[position].dtype.is_complex:
             return {c: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for c, t in tensors.items()}
         return tensors
@@ -64,58 +55,52 @@ class EagerRunner(Runner):
         gradients = (self._tensors(position)[GRADIENT_COLUMN] for position in range(len(self.members)))
         self._squares = [ops.sum(gradient.to(self._dtype).square(), None) for gradient in gradients]
 
-    def run_alone(self) -> None:
+    def run_stage(self, index: int, totals: Values) -> None:
+        if index == 0:
+            self._updates = [self._load(member, self._tensors(i)) for i, member in enumerate(self.members)]
+        totals = {key: self._here(value) for key, value in totals.items()}
+        for position, update in enumerate(self._updates):
+            update.run_stage(index, totals)
+            if index == len(self.work.method.stages) - 1:
+                self._store_elements(update, tensors := self._tensors(position), 0)
+                self._store_scalars(update, tensors)
+
+    def run_in_batches(self) -> None:
+        """Finish each batch before starting the next, so that only one has temporaries at a time.
+
+        That is for members that need nothing of other parameters or ranks.
+        """
         packs: dict[tuple[Any, ...], batches.Pack] = {}
         for position, member in enumerate(self.members):
             tensors = self._tensors(position)
-            count = tensors[0].numel()
-            if self._can_join and count < batches.BATCH // 4 and batches.can_flatten(tensors):
+            count = tensors[PARAMETER_COLUMN].numel()
+            is_small = self._can_join and count < batches.BATCH // 4
+            is_large = self._can_cut and count > batches.BATCH and member.first_element is not None
+            if is_small and batches.can_flatten(tensors):
                 key = batches.Pack.key(member, tensors)
                 packs.setdefault(key, batches.Pack(member)).add(tensors)
                 if packs[key].elements >= batches.BATCH:
                     self._run_pack(packs.pop(key))
-            elif (
-                self._can_cut
-                and count > batches.BATCH
-                and member.first_element is not None
-                and batches.can_flatten(tensors)
+                continue
+            for start, piece in (
+                batches.pieces(tensors) if is_large and batches.can_flatten(tensors) else [(0, tensors)]
             ):
-                for start, piece in batches.pieces(tensors):
-                    update = self._run_elements(member, piece, start)
-                self._store_scalars(update)
-            else:
-                self._store_scalars(self._run_elements(member, tensors, 0))
+                update = self._run_elements(member, piece, start)
+            self._store_scalars(update, tensors)
+            del update  # and its temporaries
         for pack in packs.values():
             self._run_pack(pack)
 
-    def _run_elements(self, member: Member, tensors: batches.Tensors, start: int) -> _Update:
-        update = self._begin(member, tensors, start)
-        values = update.frame.values
-        for stage in self.work.method.stages:
-            next(update.stages)
-            for key in self._host_slots & values.keys():  # the scalar program is far quicker on floats
-                values[key] = self._here(values[key])
-            if (code := stage.torch_code) and code.when(member.variant):
-                values.update(run_torch_code(self.work.method, code, member, values.__getitem__))
-        self._store_elements(update)
+    def _run_elements(self, member: Member, tensors: Tensors, start: int) -> Update:
+        update = self._load(member, tensors)
+        run_stages(self.work.rule, self.work.method, [update])
+        self._store_elements(update, tensors, start)
         return update
 
     def _run_pack(self, pack: batches.Pack) -> None:
         joined = pack.join()
-        self._store_scalars(self._run_elements(pack.member, joined, 0))
-        columns = [stored.column + extra for stored in self._written for extra in range(1 + bool(stored.extra_key))]
-        pack.scatter(joined, columns)
-
-    def run_stage(self, index: int) -> None:
-        if index == 0:
-            self._updates = [self._begin(member, self._tensors(i), 0) for i, member in enumerate(self.members)]
-        totals = {key: self._here(value) for key, value in self._inputs.totals.items()}
-        for update in self._updates:
-            update.frame.values.update(totals)
-            next(update.stages)
-            if index == len(self.work.method.stages) - 1:
-                self._store_elements(update)
-                self._store_scalars(update)
+        self._store_scalars(self._run_elements(pack.member, joined, 0), joined)
+        pack.scatter(joined, [column for stored in self._written for column in stored.columns])
 
     def _here(self, value: Any) -> Any:
         """A scalar that can meet this device's tensors."""
@@ -125,23 +110,25 @@ class EagerRunner(Runner):
             return value.item()
         return value.to(self.work.device, torch.float64)
 
-    def _begin(self, member: Member, tensors: dict[int, torch.Tensor], start: int) -> _Update:
-        values = self._inputs.values | member.facts
-        if self._inputs.has_tensors:
-            values = {key: self._here(value) for key, value in values.items()}
+    def _load(self, member: Member, tensors: Tensors) -> Update:
+        if member.group not in self._group_values:
+            given = self.inputs.answers.of_group(member.group) | self.inputs.shared
+            self._group_values[member.group] = {key: self._here(value) for key, value in given.items()}
+        values = self._group_values[member.group] | member.facts
         for key, name in self._is_new.items():
             values[key] = name in member.new
-        frame = Frame(values, shapes.viewed(tensors[0].shape, member.rule.matrix_view), self._dtype, member.device)
-        frame.step = self._here(tensors[STEP_COLUMN]) + (self.work.method.name == "step")
-        frame.parameter = self._load(member.stored[0], tensors, frame)
+        shape = shapes.viewed(tensors[PARAMETER_COLUMN].shape, member.rule.matrix_view)
+        frame = Frame(values, shape, self._dtype, member.device)
+        frame.step = self._here(tensors[STEP_COLUMN]) + self.work.method.counts
+        frame.parameter = self._load_stored(member.stored[0], tensors, frame)
         for stored in member.stored[1:]:
-            frame.state[stored.name] = self._load(stored, tensors, frame)
+            frame.state[stored.name] = self._load_stored(stored, tensors, frame)
         if GRADIENT_COLUMN in tensors:
-            gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self._inputs.gradient_factor)
+            gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)
             frame.gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
-        return _Update(member, tensors, frame, self.work.method.update(member.variant, frame), start)
+        return Update.of(self.work.method, member, frame, self._as_floats)
 
-    def _load(self, stored: Stored, tensors: dict[int, torch.Tensor], frame: Frame) -> Any:
+    def _load_stored(self, stored: Stored, tensors: Tensors, frame: Frame) -> Any:
         data = tensors[stored.column]
         if stored.domain != "elements":
             return data if stored.domain else self._here(data.clone())
@@ -149,55 +136,52 @@ class EagerRunner(Runner):
             data = formats.load(stored.format, data, tensors[stored.column + 1], self._dtype)
         return _shaped(data, frame)
 
-    def _store_elements(self, update: _Update) -> None:
-        frame, tensors = update.frame, update.tensors
+    def _store_elements(self, update: Update, tensors: Tensors, start: int) -> None:
+        """`tensors` may be a piece of the member's, whose first element has the index `start`."""
+        frame, (member,) = update.frame, update.members
         results = [(s, frame.new[s.name] if s.key else frame.new_parameter) for s in self._written if s.domain]
         # A result may be another tensor's old value, as in `previous = p`.
         inputs = {id(tensor) for tensor in tensors.values()}
-        results = [
-            (s, value.clone() if id(value) in inputs or value._base is not None else value) for s, value in results
-        ]
+        results = [(s, v.clone() if id(v) in inputs or v._base is not None else v) for s, v in results]
+        self.inputs.before_storing()
         for stored, value in results:
             data, random = tensors[stored.column], None
             if stored.format.rounding == "stochastic":
-                random = formats.noise(self._indices(update), update.member.identity, frame.step, stored.column)
+                random = formats.noise(_indices(member, data, start), member.identity, frame.step, stored.column)
             extra = tensors[stored.column + 1] if stored.extra_key else None
-            formats.store(
-                stored.format, value if value.shape == data.shape else value.reshape(data.shape), data, extra, random
-            )
+            value = value if value.shape == data.shape else value.reshape(data.shape)
+            formats.store(stored.format, value, data, extra, random)
 
-    def _indices(self, update: _Update) -> torch.Tensor:
-        """Each element's index in the whole parameter."""
-        member, like = update.member, update.tensors[0]
-        if member.sharding and member.first_element is None:
-            return member.sharding.part_of(torch.arange(math.prod(member.shape), device=like.device).view(member.shape))
-        first = (member.first_element or 0) + update.start
-        return torch.arange(first, first + like.numel(), device=like.device).view(like.shape)
-
-    def _store_scalars(self, update: _Update) -> None:
+    def _store_scalars(self, update: Update, tensors: Tensors) -> None:
         for stored in self._written:
             if stored.domain is None:
-                update.tensors[stored.column].fill_(update.frame.new[stored.name])
-        if self.work.method.name == "step":
-            update.tensors[STEP_COLUMN].fill_(update.frame.step)
+                tensors[stored.column].fill_(update.frame.new[stored.name])
+        if self.work.method.counts:
+            tensors[STEP_COLUMN].fill_(update.frame.step)
 
-    def read(self, position: int, key: str) -> torch.Tensor | float:
-        return self._squares[position] if key == GRADIENT_SQUARES else self._updates[position].frame.values[key]
+    def read(self, position: int, key: str) -> Any:
+        return self._squares[position] if key == GRADIENT_SQUARES else self._updates[position].read(0, key)
 
-    def write(self, items: list[tuple[int, str, torch.Tensor]]) -> None:
+    def write(self, items: list[tuple[int, str, Any]]) -> None:
         for position, key, value in items:
             if key == GRADIENT_SQUARES:
                 self._squares[position] = value
             else:
-                is_wide = isinstance(value, torch.Tensor) and value.ndim and value.is_floating_point()
-                self._updates[position].frame.values[key] = value.to(self._dtype) if is_wide else value
+                self._updates[position].write([(0, key, value)])
 
     def total(self, key: str) -> torch.Tensor:
         device = self.members[0].scalar_device
-        terms = (self.read(position, key) for position in range(len(self.members)))
-        return torch.stack([as_float64(term, device) for term in terms]).sum()
+        return torch.stack([as_float64(self.read(i, key), device) for i in range(len(self.members))]).sum()
 
 
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
     tensor = tensor if tensor.dtype is frame.dtype else tensor.to(frame.dtype)
     return tensor if tensor.shape == frame.shape else tensor.reshape(frame.shape)
+
+
+def _indices(member: Member, like: torch.Tensor, start: int) -> torch.Tensor:
+    """Each element's index in the whole parameter."""
+    if member.sharding and member.first_element is None:
+        return member.sharding.part_of(torch.arange(math.prod(member.shape), device=like.device).view(member.shape))
+    first = (member.first_element or 0) + start
+    return torch.arange(first, first + like.numel(), device=like.device).view(like.shape)

@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from optdsl.interface import RUNTIME_NUMBERS
-from optdsl.runtime import runner
-from optdsl.runtime.kernels import tables
+from optdsl import interface
+from optdsl.runtime.backend import tables
 from optdsl.runtime.triton.jit import helper
 
-GRADIENT_COLUMN, STEP_COLUMN = tl.constexpr(runner.GRADIENT_COLUMN), tl.constexpr(runner.STEP_COLUMN)
-GRADIENT_FACTOR, _SKIP = (tl.constexpr(RUNTIME_NUMBERS.index(name)) for name in ("gradient_factor", "skip"))
+GRADIENT_COLUMN, STEP_COLUMN = tl.constexpr(interface.GRADIENT_COLUMN), tl.constexpr(interface.STEP_COLUMN)
+GRADIENT_FACTOR, _SKIP = (tl.constexpr(interface.RUNTIME_NUMBERS.index(name)) for name in ("gradient_factor", "skip"))
 SCRATCH_START = tl.constexpr(tables.SCRATCH_START)
+IDENTITY, FIRST_ELEMENT, FIRST_NUMBER = (
+    tl.constexpr(tables.Heading._fields.index(name)) for name in ("identity", "first_element", "first_number")
+)
 NUMEL, LEAD, ROWS, COLS, TILE_ROWS, FIRST_BLOCK, BLOCKS = (
     tl.constexpr(tables.Tiling._fields.index(name))
     for name in ("numel", "lead", "rows", "cols", "tile_rows", "first_block", "blocks")
@@ -51,6 +53,8 @@ class Layout(NamedTuple):
 
 
 class Members(NamedTuple):
+    """The members of one scalar program, one in each lane. `numbers`, `slots` and `addresses` point to their rows."""
+
     zero: Any  # in the type of the arithmetic
     numbers: Any
     slots: Any
@@ -59,6 +63,8 @@ class Members(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """The part of one member that one program of a sweep covers, with pointers to the member's rows."""
+
     zero: Any
     numbers: Any
     slots: Any
@@ -101,9 +107,10 @@ def members(tables, LAYOUT: tl.constexpr):
     if LAYOUT.obeys_skip:
         mask = tl.where(_is_skipped(tables), -1, position) >= 0
     position = tl.maximum(position, 0)  # spare lanes repeat the first member, and store nothing
-    addresses = tables.members + position * LAYOUT.member_width + LAYOUT.addresses
+    geometry = tables.members + position * LAYOUT.member_width
+    numbers = tables.numbers + tl.load(geometry + FIRST_NUMBER)
     slots = tables.slots + position * LAYOUT.slot_count
-    return Members(tl.full((), 0, tl.float64), tables.numbers, slots, addresses, mask)
+    return Members(tl.full((), 0, tl.float64), numbers, slots, geometry + LAYOUT.addresses, mask)
 
 
 @helper
@@ -128,7 +135,7 @@ def tile(tables, LAYOUT: tl.constexpr):
     is_aligned = (gradient | tl.load(addresses + GRADIENT_COLUMN)) & 15 | width % LAYOUT.vector == 0
     return Tile(
         tl.full((), 0, tables.scratch.dtype.element_ty),
-        tables.numbers,
+        tables.numbers + tl.load(geometry + FIRST_NUMBER),
         tables.slots + position * LAYOUT.slot_count,
         addresses,
         geometry,

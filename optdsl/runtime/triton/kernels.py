@@ -7,16 +7,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from optdsl.interface import RUNTIME_SLOTS
-from optdsl.runtime import storage
-from optdsl.runtime.description import DOMAINS, Domain, Sweep
-from optdsl.runtime.kernels.tables import SCRATCH_START, TILINGS_START, Tiler, Tiling
-from optdsl.runtime.runner import Work
+from optdsl.runtime.backend.runner import Work
+from optdsl.runtime.backend.tables import Tiler, Widths, tiling_start
+from optdsl.runtime.params import storage
+from optdsl.runtime.rule.description import Domain, Sweep
 from optdsl.runtime.triton import reductions
 from optdsl.runtime.triton.blocks import Layout
 from optdsl.runtime.triton.jit import INTERPRETED
-from optdsl.runtime.triton.launcher import FLAT_BLOCK
 from optdsl.runtime.triton.tensors import format_constant
 
+FLAT_BLOCK = 4096
 _ROWS_FOR_COLUMNS = 32  # keeps the partial column sums small beside the parameter
 _MOST_REGISTERS = 168  # of a thread, so that three programs fit on a multiprocessor
 
@@ -48,6 +48,8 @@ TILER = Tiler(FLAT_BLOCK, _tile_rows)
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """One Triton function, with the constants that it is compiled for."""
+
     function: Any
     arguments: dict[str, Any]  # by keyword: constants, and options for the compiler
     over: Domain | Literal["members", "tiles", "columns"]  # what its programs are dealt out by
@@ -64,19 +66,15 @@ def _options(threads: int, is_heavy: bool = False) -> dict[str, Any]:
     return options | {"enable_reflect_ftz": False, "maxnreg": _MOST_REGISTERS if is_heavy else None}
 
 
-def _tiling(domain: Domain) -> int:
-    return TILINGS_START + DOMAINS.index(domain) * len(Tiling._fields)
-
-
 class Kernels:
+    """All kernels for one kind of work: a list for each stage, and one that measures the gradients."""
+
     def __init__(self, work: Work, shapes: Shapes) -> None:
         method, variant = work.method, work.variant
         self.shapes = shapes
         self._work = work
-        self._addresses = SCRATCH_START + len(method.scratch)
-        self._member_width = self._addresses + 4 + 2 * len(work.rule.own_states)
-        self._slot_count = len(RUNTIME_SLOTS) + len(method.slots)
-        self._partials_width = max((len(sweep.reductions) for sweep in method.sweeps), default=0) or 1
+        self._addresses, _, self._slot_count, self._partials_width = Widths.of(method)
+        self._member_width = self._addresses + work.rule.column_count
         self._constants = {f"IF_{name.upper()}": bool(value) for name, value in variant._asdict().items()}
         self._constants |= {f"FORMAT_{column}": format_constant(form) for column, form in work.formats}  # type: ignore[misc]
 
@@ -100,7 +98,7 @@ class Kernels:
     def _layout(self, domain: Domain | None, obeys_skip: bool, reduces: bool) -> Layout:
         sizes = self._member_width, self._addresses, self._slot_count, self._partials_width
         if domain != "elements":
-            tiling, cols = (_tiling(domain), self.shapes.small_span) if domain else (0, self.shapes.members)
+            tiling, cols = (tiling_start(domain), self.shapes.small_span) if domain else (0, self.shapes.members)
             return Layout(*sizes, tiling, False, obeys_skip, 1, cols, 1, cols, 1, False)
         threads, is_flat = self.shapes.threads, not self._work.in_rows
         widths = {form.dtype.itemsize for _, form in self._work.formats}
@@ -113,7 +111,7 @@ class Kernels:
             narrow = cols if 1 in widths else min(threads, cols)  # a block of codes is seen whole
             slow = max(min(threads // narrow, rows), 1), narrow
         span = rows, cols, *slow
-        return Layout(*sizes, _tiling(domain), is_flat, obeys_skip, *span, vector, len(widths) > 1)
+        return Layout(*sizes, tiling_start(domain), is_flat, obeys_skip, *span, vector, len(widths) > 1)
 
     def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool, reduces: bool = False) -> Kernel:
         """A kernel gets only the constants that it names, so no other makes it compile again."""
@@ -141,7 +139,7 @@ class Kernels:
 
     def _combine(self, domain: Domain, operation: str) -> dict[str, Any]:
         how = reductions.SUM if operation == "sum" else reductions.AMAX
-        arguments = {"member_width": self._member_width, "tiling": _tiling(domain), "HOW": how.value}
+        arguments = {"member_width": self._member_width, "tiling": tiling_start(domain), "HOW": how.value}
         return arguments | _options(self.shapes.threads, is_heavy=True)
 
     def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> Kernel:

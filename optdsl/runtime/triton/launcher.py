@@ -1,49 +1,23 @@
 """Loads the Triton kernels for a bucket, or says why they cannot run. Triton is imported only then."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
 
-from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
-from optdsl.runtime.members import Member
-from optdsl.runtime.runner import Work
-from optdsl.runtime.triton.uploads import is_capturing
+from optdsl.runtime.backend import capture
+from optdsl.runtime.backend.runner import RunnerMaker, UnavailableError, Work
 
-if TYPE_CHECKING:
-    from optdsl.runtime.triton.kernels import Kernels
-
-FLAT_BLOCK = 4096
 _OLDEST = (3, 6)
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    kernels: "Kernels"
-    backend = "triton"
-
-    def __call__(self, work: Work, members: list[Member]) -> KernelRunner:
-        from optdsl.runtime.triton.runner import TritonRunner
-
-        return TritonRunner(self.kernels, work, members)
-
-
-def load(work: Work) -> _Loaded:
+def load(work: Work) -> RunnerMaker:
     if obstacle := _obstacle(work.device.type):
         raise UnavailableError(obstacle)
-    if is_capturing(work.device):
-        raise needs_warm_up(work)
+    if capture.is_capturing(work.device):
+        raise capture.needs_warm_up(work.rule.name)
     try:
         return _load(work)
     except Exception as error:
         raise UnavailableError(f"its kernels could not be loaded: {type(error).__name__}: {error}") from error
-
-
-def needs_warm_up(work: Work) -> RuntimeError:
-    return RuntimeError(
-        f"{work.rule.name}: take one ordinary step, with gradients for the same parameters, "
-        "before capturing a step in a CUDA graph"
-    )
 
 
 def _obstacle(device: str) -> str | None:
@@ -63,7 +37,7 @@ def _obstacle(device: str) -> str | None:
 
 
 @cache
-def _load(work: Work) -> _Loaded:
-    from optdsl.runtime.triton import kernels
+def _load(work: Work) -> RunnerMaker:
+    from optdsl.runtime.triton import kernels, runner
 
-    return _Loaded(kernels.Kernels(work, kernels.SHAPES))
+    return runner.LoadedKernels(kernels.Kernels(work, kernels.SHAPES))

@@ -3,27 +3,31 @@
 from array import array
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
-from operator import is_, or_
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 
-from optdsl.runtime import shapes, storage
-from optdsl.runtime.kernels.runner import KernelRunner, UnavailableError
-from optdsl.runtime.members import Member
-from optdsl.runtime.runner import GRADIENT_COLUMN, Inputs, Work
+from optdsl.interface import GRADIENT_COLUMN
+from optdsl.runtime.backend import capture
+from optdsl.runtime.backend.kernel_runner import KernelRunner
+from optdsl.runtime.backend.runner import Inputs, UnavailableError, Work
+from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params.member import Member
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
-from optdsl.runtime.triton.kernels import TILER, Kernel, Kernels
-from optdsl.runtime.triton.launcher import needs_warm_up
-from optdsl.runtime.triton.uploads import ChangingTable, Uploader, is_capturing
+from optdsl.runtime.triton.kernels import FLAT_BLOCK, TILER, Kernel, Kernels
+from optdsl.runtime.triton.uploads import ChangingTable, Uploader
 
 _MOST_PROGRAMS_FOR_COLUMNS = 128  # of one member
 
 
 class _Launch(NamedTuple):
+    """What one kernel is launched with, for one bucket."""
+
     grid: tuple[int, ...]
     owners: torch.Tensor
     arguments: dict[str, Any]
@@ -34,6 +38,8 @@ def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict
 
 
 class TritonRunner(KernelRunner):
+    """Runs a bucket's stages on its device, from copies of the tables that stay there."""
+
     backend = "triton"
     obeys_skip = True
 
@@ -43,30 +49,25 @@ class TritonRunner(KernelRunner):
         self._uploader = Uploader(work.device)
         self._gradient_table, self._number_table = ChangingTable(self._uploader), ChangingTable(self._uploader)
         self._is_resident = False
-        self._numbers_sent: list[Any] = []
 
     def start(self, inputs: Inputs) -> None:
-        self._uploader.is_capturing = is_capturing(self.work.device)
+        self._uploader.is_capturing = capture.is_capturing(self.work.device)
         if self._uploader.is_capturing and any(member.new for member in self.members):
-            raise needs_warm_up(self.work)  # every replay would set that state to zero again
+            raise capture.needs_warm_up(self.work.rule.name)  # every replay would set that state to zero again
         super().start(inputs)
         if not self._is_resident:
             self._send_fixed_tables()
             self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
         self._gradients = self._gradient_table.holding(inputs.gradient_pointers or array("q", [0]) * len(self.members))
-        self._numbers, self._numbers_sent = self.slots, []  # measuring gradients reads no number
-
-    def finish(self) -> None:
-        super().finish()
-        self._numbers_sent = []
+        self._numbers = self.slots  # measuring gradients reads no number
 
     def _send_fixed_tables(self) -> None:
         tables, send = self.tables, self._uploader.send
         self._members = send(self._member_rows())
         with torch.inference_mode(False):
-            self.slots = send(tables.slots).view(len(self.members), tables.slot_count)
+            self.slots = send(tables.slots).view(len(self.members), -1)
         most_tiles = max(map(len, tables.owners.values()))
-        self._partials = self._uploader.empty(most_tiles * tables.partials_width, self.dtype)
+        self._partials = self._uploader.empty(most_tiles * tables.widths.partials_width, self.dtype)
         self._launches: dict[Kernel, _Launch] = {}
         sent: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
         for kernel in chain(self._kernels.measure, *self._kernels.stages):
@@ -77,7 +78,7 @@ class TritonRunner(KernelRunner):
             self._launches[kernel] = _Launch(grid, sent[key], kernel.arguments | count)
 
     def _member_rows(self) -> "array[int]":
-        count, width = len(self.members), self.tables.geometry_width
+        count, width = len(self.members), self.tables.widths.geometry_width
         swept = [stored for stored in self.members[0].stored if stored.domain == "elements"]
         columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.rounding == "kahan"]
         rows = array("q")
@@ -104,11 +105,10 @@ class TritonRunner(KernelRunner):
     def measure_gradients(self) -> None:
         self._run(self._kernels.measure)
 
-    def run_stages(self, first: int, stop: int) -> None:
-        numbers = self.numbers()
-        if not self._numbers_sent or not all(map(is_, numbers, self._numbers_sent)):
-            self._numbers, self._numbers_sent = self._number_table.holding_numbers(numbers), numbers
-        self._run(chain.from_iterable(self._kernels.stages[first:stop]))
+    def launch(self, index: int, has_new_numbers: bool) -> None:
+        if has_new_numbers:
+            self._numbers = self._number_table.holding(self.numbers.values, self.numbers.tensors)
+        self._run(self._kernels.stages[index])
 
     def _run(self, kernels: Iterable[Kernel]) -> None:
         scratch = self._partials if self.scratch is None else self.scratch
@@ -121,6 +121,18 @@ class TritonRunner(KernelRunner):
                         launch(kernel.function, grid, Tables(*shared, owners), arguments)
                 except Exception as error:  # the self-check meets it first, before any weight has changed
                     raise UnavailableError(f"{kernel.function.__name__} failed: {_root_cause(error)}") from error
+
+
+@dataclass(frozen=True)
+class LoadedKernels:
+    """The kernels for one kind of work, which make its runners."""
+
+    kernels: Kernels
+    backend = TritonRunner.backend
+    flat_block = FLAT_BLOCK
+
+    def __call__(self, work: Work, members: list[Member]) -> TritonRunner:
+        return TritonRunner(self.kernels, work, members)
 
 
 def _launching_on(device: torch.device) -> AbstractContextManager[Any]:

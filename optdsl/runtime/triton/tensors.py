@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from optdsl.runtime import storage
+from optdsl.runtime.params import storage
 from optdsl.runtime.triton import blocks, formats
 from optdsl.runtime.triton.jit import helper
 
@@ -30,6 +30,8 @@ def format_constant(form: storage.Format) -> Format:
 
 
 class Tensor(NamedTuple):
+    """Where one of a member's tensors is, and what a store to it needs."""
+
     address: Any
     extra: Any  # the address of the scales or the remainders
     counter: Any  # of the generator for stochastic rounding
@@ -42,7 +44,10 @@ def tensor(block, column: tl.constexpr, FORMAT: tl.constexpr):
     if FORMAT.rounding == "nearest":
         found = Tensor(address, address, address, address)
     else:
-        identity, first_element = tl.load(block.geometry), tl.load(block.geometry + 1)
+        identity, first_element = (
+            tl.load(block.geometry + blocks.IDENTITY),
+            tl.load(block.geometry + blocks.FIRST_ELEMENT),
+        )
         counter, flips = formats.generator(identity, blocks.scalar(block, blocks.STEP_COLUMN), column, first_element)
         found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips)
     return found
@@ -110,7 +115,7 @@ def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, valu
 @helper
 def scratch(block, index):
     offset = tl.load(block.geometry + blocks.SCRATCH_START + index)
-    return block.scratch + offset // 4 * 4  # as it was: each entry starts on a multiple of 16 bytes
+    return block.scratch + offset // 4 * 4  # changes no value, and shows the compiler that the entry is aligned
 
 
 @helper

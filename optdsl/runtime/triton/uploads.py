@@ -9,14 +9,9 @@ import torch
 _DTYPES = {"d": torch.float64, "q": torch.int64, "i": torch.int32}
 
 
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 class Uploader:
+    """Copies tables to one device through pinned memory."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_capturing = False
@@ -44,23 +39,20 @@ class ChangingTable:
     def __init__(self, uploader: Uploader) -> None:
         self._uploader = uploader
         self._table: torch.Tensor | None = None
-        self._sent: tuple[bytes, Sequence[int]] | None = None
+        self._sent: tuple[bytes, list[slice]] | None = None
 
-    def holding(self, values: "array[Any]", overwritten: Sequence[int] = ()) -> torch.Tensor:
-        """`overwritten` are the places that the caller goes on to fill on the device."""
+    def holding(self, values: "array[Any]", tensors: Sequence[tuple[slice, torch.Tensor]] = ()) -> torch.Tensor:
+        """The table with `values`, and each of `tensors` in its places.
+
+        Tensors are copied on the device, so nothing waits, and a replay sees what they hold by then.
+        """
+        content = values.tobytes(), [places for places, _ in tensors]
         if self._uploader.is_capturing:
-            return self._uploader.send(values)
-        content = values.tobytes(), overwritten
-        if self._table is None or content != self._sent:
-            self._table, self._sent = self._uploader.send(values, self._table), content
-        return self._table
-
-    def holding_numbers(self, numbers: list[Any]) -> torch.Tensor:
-        """Tensors are copied on the device, so nothing waits, and a replay sees what they hold by then."""
-        on_host = self._uploader.device.type == "cpu"
-        tensors = {i: n for i, n in enumerate(numbers) if isinstance(n, torch.Tensor) and (on_host or not n.is_cpu)}
-        plain = [0.0 if i in tensors else float(n) for i, n in enumerate(numbers)]
-        table = self.holding(array("d", plain), list(tensors))
-        for index, tensor in tensors.items():
-            table[index].copy_(tensor.reshape(()), non_blocking=tensor.device.type == table.device.type)
+            table = self._uploader.send(values)
+        elif self._table is None or content != self._sent:
+            self._table, self._sent = (table := self._uploader.send(values, self._table)), content
+        else:
+            table = self._table
+        for places, tensor in tensors:
+            table[places].copy_(tensor.reshape(()), non_blocking=tensor.device.type == table.device.type)
         return table

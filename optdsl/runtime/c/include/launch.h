@@ -1,13 +1,14 @@
-// The tables of a launch (see kernels/tables.py), and how its blocks are dealt out to threads.
+// The tables of a launch, and how its blocks are dealt out to threads. The macros that name the tables' columns
+// come from launcher.py, which takes them from backend/tables.py.
 
-enum { OD_LEAD, OD_ROWS, OD_COLS, OD_ELEMENTS, OD_DOMAINS };
-enum { OD_GRADIENT_FACTOR };
-enum { OD_STEP_COLUMN = 3 };
-enum { OD_SPAN = 256 };  // elements in flight at once, and under one scale of an 8-bit state
+enum { OD_DOMAIN_NAMES, OD_DOMAINS };
+enum { OD_NUMBER_NAMES };
+enum { OD_SLOT_NAMES };
+enum { OD_SPAN = OD_CODE_BLOCK };  // elements in flight at once, and under one scale of an 8-bit state
 enum { OD_ELEMENTS_PER_THREAD = 16384 };  // less is not worth waking a thread for
 
 typedef struct {
-    int64_t count, threads, geometry_width, slot_count, partials_width;
+    int64_t OD_SIZE_FIELDS;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     char *const *pointers;
     const int64_t *geometry;
@@ -20,11 +21,11 @@ typedef struct {
 } od_launch;
 
 typedef struct {
-    int64_t numel, lead, rows, cols, tile_rows, first_block, blocks;
+    int64_t OD_TILING_FIELDS;
 } od_tiling;
 
 typedef struct {
-    int64_t identity, first_element;
+    int64_t OD_HEADING_FIELDS;
     od_tiling tilings[OD_DOMAINS];
     int64_t scratch[];
 } od_geometry;
@@ -52,7 +53,8 @@ typedef struct {
 
 OD_INLINE od_member od_member_at(const od_launch *launch, const int64_t position) {
     const od_geometry *geometry = (const od_geometry *)(launch->geometry + position * launch->geometry_width);
-    return (od_member){launch, position, geometry, launch->numbers, launch->slots + position * launch->slot_count};
+    const double *numbers = launch->numbers + geometry->first_number;
+    return (od_member){launch, position, geometry, numbers, launch->slots + position * launch->slot_count};
 }
 
 OD_INLINE char *od_pointer(const od_member member, const int column) {

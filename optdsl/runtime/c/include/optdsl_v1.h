@@ -25,12 +25,10 @@ typedef float real;
 
 static void od_stage(const od_launch *launch, int stage);
 
-void od_run(const od_launch *launch, const int first, const int stop) {
-    for (int stage = first; stage < stop; stage++) od_stage(launch, stage);
-}
+void od_run(const od_launch *launch, const int stage) { od_stage(launch, stage); }
 
 static void od_gradient_squares(const od_member member, const od_tile tile) {
-    OD_TENSOR(gradient, 2, FORMAT_2);
+    OD_TENSOR(gradient, OD_GRADIENT_COLUMN, OD_GRADIENT_FORMAT);
     od_lanes lanes = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
@@ -44,9 +42,10 @@ static void od_gradient_squares(const od_member member, const od_tile tile) {
 }
 
 static void od_gradient_squares_combine(const od_member member, const int domain) {
-    member.slots[0] = od_combine(OD_SUM, member, domain, 0);
+    member.slots[OD_GRADIENT_SQUARES] = od_combine(OD_SUM, member, domain, 0);
 }
 
 void od_measure_gradients(const od_launch *launch) {
-    if (FORMAT_2 != OD_ABSENT) od_run_sweep(launch, OD_ELEMENTS, od_gradient_squares, od_gradient_squares_combine);
+    if (OD_GRADIENT_FORMAT == OD_ABSENT) return;
+    od_run_sweep(launch, OD_ELEMENTS, od_gradient_squares, od_gradient_squares_combine);
 }

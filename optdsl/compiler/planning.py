@@ -1,0 +1,175 @@
+"""Cuts a method into a Plan. Sweeps recompute what they need; only small values and torch's inputs are kept."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
+
+from sympy import Symbol
+
+from optdsl import interface
+from optdsl.compiler import operations as op
+from optdsl.compiler.guards import NEVER, Guard
+from optdsl.compiler.levels import Domain, Varies
+from optdsl.compiler.operations import Kind
+from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.rule import Method, Rule, Statement
+from optdsl.compiler.stages import find_stages
+from optdsl.compiler.variants import find_variants
+from optdsl.interface import RUNTIME_NUMBERS, RUNTIME_SLOTS
+
+Needs = dict[Symbol, Guard]
+
+
+def make_plan(rule: Rule, method: Method) -> Plan:
+    return _Planner(rule, method).plan()
+
+
+def _add(needs: Needs, symbol: Symbol, guard: Guard) -> None:
+    needs[symbol] = needs.get(symbol, NEVER) | guard
+
+
+def _is_number(statement: Statement) -> bool:
+    """Whether the runtime supplies this value once for a whole launch."""
+    is_input = statement.op.kind in (Kind.INPUT, Kind.TOTAL)
+    return is_input and statement.level.varies in (Varies.GROUP, Varies.MODEL)
+
+
+def _role(value: Domain | None, sweep: Domain | None) -> Role:
+    if value is None or value is sweep or sweep is None:
+        return Role.ELEMENT if value else Role.WHOLE
+    if sweep is not Domain.ELEMENTS:  # a vector per matrix is swept as one row per matrix
+        return Role.ROW
+    return {Domain.LEAD: Role.LEAD, Domain.ROWS: Role.ROW, Domain.COLS: Role.COL}[value]
+
+
+class _Planner:
+    def __init__(self, rule: Rule, method: Method) -> None:
+        self._rule = rule
+        self._method = method
+        self._variants = find_variants(method)
+        self._staging = find_stages(method)
+        self._live = self._variants.live
+        self._last = max((self._staging.ready[symbol] for symbol in self._live), default=0)
+        names = [state.name for state in rule.states if state.kind != "shared"]
+        self._columns = {rule.parameter: interface.PARAMETER_COLUMN}
+        self._columns |= {name: interface.state_column(index) for index, name in enumerate(names)}
+        self._numbers = {s.symbol: i for i, s in enumerate(filter(_is_number, method.statements))}
+        self._slots = {s.symbol: i for i, s in enumerate(s for s in method.statements if s.op is op.FACT)}
+        self._scratch: dict[Symbol, int] = {}
+        self._scratch_guards: Needs = {}
+        self._exports: list[Needs] = [{} for _ in range(self._last + 1)]  # what a stage leaves for another phase
+
+    def plan(self) -> Plan:
+        torch_blocks = [self._torch_block(index) for index in range(self._last + 1)]
+        stages = tuple(self._stage(index, block) for index, block in enumerate(torch_blocks))
+        numbers, slots = tuple(self._numbers), tuple(self._slots)
+        scratch = {symbol: self._scratch_guards[symbol] for symbol in self._scratch}
+        return Plan(self._rule, self._variants, self._staging, stages, numbers, slots, scratch, self._columns)
+
+    def _made_at_end_of(self, stage: int) -> list[Statement]:
+        statements = (self._method[symbol] for symbol in self._live if self._staging.ready[symbol] == stage + 1)
+        return [statement for statement in statements if self._staging.arrives(statement)]
+
+    def _kept(self, symbol: Symbol, when: Guard, sweep: Domain | None = None) -> Access:
+        """A value that passes from one phase to another."""
+        domain = self._method[symbol].level.domain
+        if symbol in self._numbers:
+            return Access(symbol, when, Memory.NUMBER, len(RUNTIME_NUMBERS) + self._numbers[symbol])
+        if domain is None:
+            return Access(
+                symbol, when, Memory.SLOT, len(RUNTIME_SLOTS) + self._slots.setdefault(symbol, len(self._slots))
+            )
+        _add(self._scratch_guards, symbol, when)
+        index = self._scratch.setdefault(symbol, len(self._scratch))
+        return Access(symbol, when, Memory.SCRATCH, index, _role(domain, sweep))
+
+    def _column(self, statement: Statement) -> int | None:
+        if statement.op is op.STATE:
+            return self._columns.get(statement.detail.name)
+        inputs = {
+            op.PARAMETER: interface.PARAMETER_COLUMN,
+            op.GRADIENT: interface.GRADIENT_COLUMN,
+            op.STEP: interface.STEP_COLUMN,
+        }
+        return inputs.get(statement.op)
+
+    def _block(
+        self,
+        writes: list[Access],
+        is_given: Callable[[Statement], bool],
+        read: Callable[[Statement, Guard], Access],
+        further: tuple[tuple[Symbol, Guard], ...] = (),
+    ) -> Block:
+        roots = [*((write.symbol, write.when) for write in writes), *further]
+        live = self._variants.needed(roots, is_given)
+        given = [self._method[symbol] for symbol in live if is_given(self._method[symbol])]
+        reads = tuple(read(s, live[s.symbol]) for s in given if s.op is not op.CONSTANT)
+        return Block(reduce(or_, (guard for _, guard in roots), NEVER), live, reads, tuple(writes))
+
+    def _request(self, stage: int, statement: Statement, when: Guard) -> None:
+        """Have `stage` compute and keep a value, unless it is in a number, a slot or scratch already."""
+        if not self._staging.arrives(statement) or self._column(statement) is not None or statement.op is op.CONSTANT:
+            _add(self._exports[stage], statement.symbol, when)
+
+    def _torch_block(self, stage: int) -> Block:
+        in_torch = self._staging.in_torch
+        used_outside: Needs = {}
+        for name, guard in self._variants.stored.items():
+            _add(used_outside, self._method.results[name], guard)
+        for symbol, guard in self._live.items():
+            for arg, part in self._variants.operands(self._method[symbol], guard) if symbol not in in_torch else ():
+                _add(used_outside, arg, part)
+        made = [s.symbol for s in self._made_at_end_of(stage) if s.symbol in in_torch and used_outside.get(s.symbol)]
+
+        def is_given(statement: Statement) -> bool:
+            return statement.symbol not in in_torch and not (statement.level.is_host and statement.args)
+
+        def read(statement: Statement, when: Guard) -> Access:
+            self._request(self._staging.ready[statement.symbol], statement, when)
+            return self._kept(statement.symbol, when)
+
+        return self._block([self._kept(symbol, used_outside[symbol]) for symbol in made], is_given, read)
+
+    def _stage(self, stage: int, torch_block: Block) -> Stage:
+        made = [s for s in self._made_at_end_of(stage) if s.symbol not in self._staging.in_torch]
+        totals = [statement for statement in made if statement.op is op.TOTAL]
+        for total in totals:
+            self._request(stage, self._method[total.args[0]], self._live[total.symbol])
+            self._kept(total.args[0], self._live[total.symbol])
+        reductions = [statement for statement in made if statement.op.kind is Kind.REDUCTION]
+        # Large domains first, because they say which small values they need.
+        sweeps = [self._sweep(stage, domain, reductions) for domain in reversed(Domain)]
+        scalars = self._block(self._writes(stage, None), self._staging.arrives, partial(self._read, stage, None))
+        if stage == self._last and self._method.name == "step":  # it also counts the step
+            scalars = replace(scalars, when=self._variants.guards.always)
+        running = tuple(sweep for sweep in reversed(sweeps) if sweep.block.when)
+        return Stage(scalars, running, tuple(total.symbol for total in totals), torch_block)
+
+    def _sweep(self, stage: int, domain: Domain, made: list[Statement]) -> Sweep:
+        own = [statement for statement in made if self._method[statement.args[0]].level.domain is domain]
+
+        def is_given(statement: Statement) -> bool:
+            return self._staging.arrives(statement) or statement.level.domain is not domain
+
+        operands = tuple((statement.args[0], self._live[statement.symbol]) for statement in own)
+        block = self._block(self._writes(stage, domain), is_given, partial(self._read, stage, domain), operands)
+        return Sweep(domain, block, tuple(self._kept(s.symbol, self._live[s.symbol], domain) for s in own))
+
+    def _read(self, stage: int, domain: Domain | None, statement: Statement, when: Guard) -> Access:
+        column = self._column(statement)
+        if statement.level.domain is not domain:
+            self._request(stage, statement, when)
+        elif column is not None:
+            return Access(statement.symbol, when, Memory.TENSOR, column, _role(domain, domain))
+        return self._kept(statement.symbol, when, domain)
+
+    def _writes(self, stage: int, domain: Domain | None) -> list[Access]:
+        method = self._method
+        exports = self._exports[stage].items()
+        writes = [self._kept(symbol, when, domain) for symbol, when in exports if method[symbol].level.domain is domain]
+        for name, when in self._variants.stored.items() if stage == self._last else ():
+            if when and name in self._columns and method[method.inputs[name]].level.domain is domain:
+                role = _role(domain, domain)
+                writes.append(Access(method.results[name], when, Memory.TENSOR, self._columns[name], role))
+        return writes

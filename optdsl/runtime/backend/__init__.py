@@ -1,0 +1,1 @@
+"""What all back ends share: the runner, the driver of the stages, and the tables of a kernel."""

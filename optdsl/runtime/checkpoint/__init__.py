@@ -1,0 +1,1 @@
+"""Saving and loading state dicts. docs/checkpoints.md describes the format."""

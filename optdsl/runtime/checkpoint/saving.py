@@ -1,0 +1,59 @@
+"""Writes an optimizer's groups and state as a state dict."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from optdsl.runtime.params import state
+from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Groups, Rule, States
+from optdsl.runtime.rule.hyperparameters import Reader
+
+
+def _plain(value: Any) -> Any:
+    """`value` in the types that `torch.load(weights_only=True)` accepts, as far as it has an equal among them."""
+    if isinstance(value, torch.Tensor) or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, Sequence):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
+    with torch.no_grad():
+        members = list(describe(rule, rule.step, groups, Reader(rule, rule.step).read(groups)))
+    saved_groups = [{key: _plain(value) for key, value in group.items() if key != "params"} for group in groups]
+    for group in saved_groups:
+        group.update({name: float(group[name]) for name in rule.shared_states})
+        if isinstance(group.get("state_dtype"), torch.dtype):  # torch cannot gather a full state dict that has one
+            group["state_dtype"] = str(group["state_dtype"])
+        group["params"] = []
+    for member in members:
+        saved_groups[member.group]["params"].append(member.index)
+    saved = {
+        member.index: _save_entries(member, states[member.param]) for member in members if states.get(member.param)
+    }
+    return {"state": saved, "param_groups": saved_groups}
+
+
+def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
+    saved = {key: _plain(value) for key, value in entries.items()}
+    if member.sharding:  # neither gloo nor NCCL carries int16, so a remainder could not be gathered as it is
+        remainders = {stored.extra_key for stored in member.stored if stored.format.rounding == "kahan"}
+        saved |= {key: value.int() for key, value in saved.items() if key in remainders and torch.is_tensor(value)}
+    step = saved.get("step", 0)
+    if not (isinstance(step, torch.Tensor) and step.dtype is torch.float64):
+        saved["step"] = torch.tensor(float(step), dtype=torch.float64)
+    for stored in member.stored[1:]:
+        if state.find(stored, entries) is None:  # not yet created, which a loader must tell from lost
+            saved[stored.name] = None
+    return saved

@@ -1,0 +1,101 @@
+"""Makes a change to an optimizer happen whole or not at all.
+
+Python runs a signal's handler between any two instructions. So from a change's first store to its end the handlers
+are held back, and Ctrl-C raises afterwards. An exception in that stretch cannot be undone, since the stores are in
+place: the optimizer is then torn, and refuses to step or save until a load.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at 30 us a step
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+# Ctrl-C, and what job schedulers send to a program whose handler saves a checkpoint.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class TornError(RuntimeError):
+    """An optimizer was used after a failure had left only a part of a step done."""
+
+
+class _Changes(threading.local):
+    """The changes that are under way in one thread. They nest, as a wrapper's step holds its base's."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.stores = 0  # only ever rises, so each change can tell whether one fell within it
+        self.handlers: dict[int, Any] | None = None  # those that are held back
+        self.arrived: dict[int, Any] = {}  # the frame that each signal interrupted
+
+
+_changes = _Changes()
+
+
+class Integrity:
+    """Whether one optimizer's weights and state are those of a whole number of steps."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._failure: str | None = None
+
+    def require(self) -> None:
+        if self._failure is not None:
+            raise TornError(
+                f"{self._name}: an earlier update failed half-way ({self._failure}), so only some of the weights and "
+                "state have moved. Load the model and the optimizer from a checkpoint to go on"
+            )
+
+    def change(self, action: Callable[[], Result]) -> Result:
+        """Run `action`, which calls `begin_storing` before it first writes to a weight or to state."""
+        self.require()
+        return self._run(action)
+
+    def replace(self, load: Callable[[], None]) -> None:
+        """Run `load`, which calls `hold_signals` before it replaces all state. That mends a torn optimizer."""
+
+        def load_and_mend() -> None:
+            load()
+            self._failure = None
+
+        self._run(load_and_mend)
+
+    def _run(self, action: Callable[[], Result]) -> Result:
+        # Not a context manager: Ctrl-C could strike on the way into `__exit__`, and `depth` would stay raised.
+        depth, stores = _changes.depth, _changes.stores
+        try:
+            _changes.depth = depth + 1
+            return action()
+        except BaseException as error:
+            if _changes.stores != stores:
+                self._failure = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            _changes.depth = depth
+            if depth == 0 and _changes.handlers is not None:
+                _release_signals()
+
+
+def begin_storing() -> None:
+    hold_signals()
+    _changes.stores += 1
+
+
+def hold_signals() -> None:
+    """Until the outermost change ends. Handlers run in the main thread only, so no other has any to hold."""
+    if _changes.handlers is None and _changes.depth and threading.current_thread() is threading.main_thread():
+        _changes.handlers = handlers = {}
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, _changes.arrived.__setitem__)
+
+
+def _release_signals() -> None:
+    handlers, arrived = _changes.handlers or {}, _changes.arrived
+    _changes.handlers, _changes.arrived = None, {}
+    for number, handler in reversed(handlers.items()):  # Ctrl-C last, so that it cannot cut this loop short
+        signal.signal(number, handler)
+    for number, frame in arrived.items():
+        handlers[number](number, frame)

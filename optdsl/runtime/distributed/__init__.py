@@ -1,0 +1,1 @@
+"""What ranks exchange when parameters are sharded, or a sum is over several processes."""

@@ -1,0 +1,49 @@
+"""The work between two stages when parameters are sharded, or sums are over a process group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from optdsl.runtime.backend.runner import Runner, StageRunner, as_float64
+from optdsl.runtime.backend.stages import OneProcess
+from optdsl.runtime.distributed import matrix_owners
+from optdsl.runtime.distributed.collectives import all_reduce
+from optdsl.runtime.distributed.reductions import GRADIENT_STAGE, ShardReductions
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method, TorchCode
+
+
+class ManyProcesses(OneProcess):
+    """Adds the collectives between stages, for one set of runners."""
+
+    def __init__(self, method: Method, runners: Sequence[Runner], sharded: list[Member], process_group: Any) -> None:
+        """`sharded` has those without a gradient too, since every rank must lay a collective out alike."""
+        self._positions = {member: (runner, i) for runner in runners for i, member in enumerate(runner.members)}
+        self._process_group = process_group
+        stages = [*method.stages, GRADIENT_STAGE]
+        self._reductions = [ShardReductions(method, stage, sharded, self._positions) for stage in stages]
+        self._has_checked_presence = False
+        self.joins_stages = any(self._reductions[:-1]) or bool(process_group and method.totals)
+        self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum
+
+    def start(self) -> None:
+        self._has_checked_presence = False
+
+    def complete_reductions(self, index: int) -> None:
+        """Index -1 stands for the measuring of the gradients."""
+        if reductions := self._reductions[index]:
+            reductions.run(checks_presence=not self._has_checked_presence)
+            self._has_checked_presence = True
+
+    def add_up(self, terms: list[list[Any]]) -> list[Any]:
+        if self._process_group is None:
+            return super().add_up(terms)
+        sums = super().add_up([*terms, [float(len(self._positions))]])
+        device = next((each.device for each in sums if isinstance(each, torch.Tensor)), torch.device("cpu"))
+        stacked = torch.stack([as_float64(each, device) for each in sums])
+        *sums, self.members_anywhere = all_reduce(stacked, self._process_group, "sum")
+        return sums
+
+    def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
+        matrix_owners.run_for_all(method, code, self._positions)

@@ -1,0 +1,169 @@
+"""Shares out the matrix products of sharded parameters: each matrix goes whole to one rank, and its results come back.
+
+That takes two collectives for any number of matrices, and no rank repeats another's work.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_whole
+from optdsl.runtime.distributed.collectives import moved_to
+from optdsl.runtime.distributed.reductions import Positions
+from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method, TorchCode, active
+
+_ALIGNMENT = 8  # bytes, so that any value in a message can be read in place
+
+
+@dataclass(frozen=True)
+class _Value:
+    """An input or a result of one member's code."""
+
+    member: Member
+    key: str
+    shape: shapes.Shape  # of the whole
+    dtype: torch.dtype
+    axis: int | None  # along which the ranks cut it; None if each has all of it
+
+    def stretch(self, rank: int, ranks: int) -> tuple[int, int]:
+        """The start and length of a rank's part along `axis`, as `torch.chunk` cuts."""
+        size = self.shape[self.axis or 0]
+        chunk = -(-size // ranks)
+        start = min(chunk * rank, size)
+        return start, min(chunk, size - start)
+
+    def part_shape(self, rank: int, ranks: int) -> shapes.Shape:
+        return tuple(self.stretch(rank, ranks)[1] if i == self.axis else size for i, size in enumerate(self.shape))
+
+
+class _Message:
+    """A buffer of bytes with a section for each rank, and a typed place in it for each value."""
+
+    def __init__(self, sections: Sequence[Sequence[tuple[_Value, shapes.Shape]]], device: torch.device) -> None:
+        self.sizes = [sum(_padded_size(value, shape) for value, shape in section) for section in sections]
+        self.buffer = torch.empty(sum(self.sizes), dtype=torch.uint8, device=device)
+        self.places: dict[tuple[int, _Value], torch.Tensor] = {}
+        start = 0
+        for rank, section in enumerate(sections):
+            for value, shape in section:
+                place = self.buffer[start : start + math.prod(shape) * value.dtype.itemsize]
+                self.places[rank, value] = place.view(value.dtype).view(shape)
+                start += _padded_size(value, shape)
+
+
+def _padded_size(value: _Value, shape: shapes.Shape) -> int:
+    return -(-math.prod(shape) * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def run_for_all(method: Method, code: TorchCode, positions: Positions) -> None:
+    batches: dict[tuple[Any, int], list[Member]] = {}
+    for member in sorted(positions, key=attrgetter("index")):  # in one order on every rank
+        if not code.when(member.variant):
+            continue
+        if member.sharding and (dim := member.sharding.only_cut) is not None:
+            batches.setdefault((member.sharding.mesh, dim), []).append(member)
+        else:
+            run_for_member(method, code, *positions[member])
+    for (mesh, dim), members in batches.items():
+        _Batch(method, code, positions, mesh, dim, members).run()
+
+
+class _Batch:
+    """The members that one dimension of a mesh cuts."""
+
+    def __init__(
+        self, method: Method, code: TorchCode, positions: Positions, mesh: Any, dim: int, members: list[Member]
+    ) -> None:
+        self._method, self._code, self._positions, self._mesh, self._dim = method, code, positions, mesh, dim
+        self._rank, self._ranks = mesh.get_local_rank(dim), mesh.size(dim)
+        self._device = members[0].device
+        self._owned = _share_out(members, self._ranks)
+
+    def run(self) -> None:
+        inputs = [self._values(owned, self._code.reads, only_cut=True) for owned in self._owned]
+        results = [self._values(owned, self._code.writes, only_cut=False) for owned in self._owned]
+        gathered = self._swap(self._read_parts(inputs), self._all_parts(inputs[self._rank]))
+        computed = self._compute(gathered, results[self._rank])
+        del gathered
+        for (_, value), part in self._swap(computed, self._own_parts(results)).places.items():
+            runner, position = self._positions[value.member]
+            runner.write([(position, value.key, part.to(value.member.device))])
+
+    def _values(self, members: list[Member], keys: Any, *, only_cut: bool) -> list[_Value]:
+        values = (self._value(member, key) for member in members for key in active(keys, member.variant))
+        return [value for value in values if value.axis is not None or not only_cut]
+
+    def _value(self, member: Member, key: str) -> _Value:
+        if (domain := domain_of(self._method, key)) is None:
+            return _Value(member, key, (), torch.float64, None)
+        sharding = member.sharding_of(domain)
+        assert sharding
+        shape = shapes.domain_shape(shapes.viewed(member.shape, member.rule.matrix_view), domain)
+        axis = getattr(sharding.placements[self._dim], "dim", None)
+        return _Value(member, key, shape, storage.arithmetic_dtype(member.dtype), axis)
+
+    def _own_parts(self, by_owner: list[list[_Value]]) -> _Message:
+        """Room for this rank's part of every value."""
+        sections = [[(v, v.part_shape(self._rank, self._ranks)) for v in values] for values in by_owner]
+        return _Message(sections, self._device)
+
+    def _all_parts(self, values: list[_Value]) -> _Message:
+        """Room for every rank's part of the values that this rank owns."""
+        sections = [[(v, v.part_shape(rank, self._ranks)) for v in values] for rank in range(self._ranks)]
+        return _Message(sections, self._device)
+
+    def _read_parts(self, by_owner: list[list[_Value]]) -> _Message:
+        message = self._own_parts(by_owner)
+        for (_, value), place in message.places.items():
+            runner, position = self._positions[value.member]
+            place.copy_(torch.as_tensor(runner.read(position, value.key)))
+        return message
+
+    def _swap(self, outgoing: _Message, incoming: _Message) -> _Message:
+        sent, received = (moved_to(message.buffer, self._mesh.device_type) for message in (outgoing, incoming))
+        dist.all_to_all_single(received, sent, incoming.sizes, outgoing.sizes, self._mesh.get_group(self._dim))
+        if received is not incoming.buffer:
+            incoming.buffer.copy_(received)
+        return incoming
+
+    def _compute(self, gathered: _Message, results: list[_Value]) -> _Message:
+        message, ranks = self._all_parts(results), range(self._ranks)
+        for member in self._owned[self._rank]:
+            runner, position = self._positions[member]
+            inputs = {
+                value.key: runner.read(position, value.key)
+                if value.axis is None
+                else torch.cat([gathered.places[rank, value] for rank in ranks], value.axis).to(member.device)
+                for value in self._values([member], self._code.reads, only_cut=False)
+            }
+            for key, result in run_on_whole(self._method, self._code, member, inputs).items():
+                value = self._value(member, key)
+                whole = torch.as_tensor(result, dtype=value.dtype).expand(value.shape)
+                for rank in ranks:
+                    part = whole if value.axis is None else whole.narrow(value.axis, *value.stretch(rank, self._ranks))
+                    message.places[rank, value].copy_(part)
+        return message
+
+
+def _share_out(members: list[Member], ranks: int) -> list[list[Member]]:
+    """The costliest matrix first, each to the rank with the least work so far."""
+    owned: list[list[Member]] = [[] for _ in range(ranks)]
+    work = [0] * ranks
+    for member in sorted(members, key=_cost, reverse=True):
+        rank = work.index(min(work))
+        owned[rank].append(member)
+        work[rank] += _cost(member)
+    return owned
+
+
+def _cost(member: Member) -> int:
+    """The cost of multiplying the matrix by its transpose, the cheaper way round."""
+    lead, rows, cols = shapes.lead_rows_cols(shapes.viewed(member.shape, member.rule.matrix_view))
+    return lead * rows * cols * min(rows, cols)

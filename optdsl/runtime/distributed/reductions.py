@@ -1,0 +1,140 @@
+"""Completes reductions over sharded parameters, with one collective for all tensors of a stage."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from optdsl.runtime.backend.kernel_runner import KernelRunner
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Runner, as_float64
+from optdsl.runtime.distributed.collectives import PresenceCheck, Ranks
+from optdsl.runtime.params import shapes
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method, Reduction, Stage, Sweep, always
+
+Positions = Mapping[Member, tuple[Runner, int]]  # of each member that takes part in the step, in its runner
+
+GRADIENT_STAGE = Stage(sweeps=(Sweep("elements", always, {}, {}, (Reduction(GRADIENT_SQUARES, "sum", None, always),)),))
+
+_NEUTRAL = {"sum": 0.0, "amax": -math.inf}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One reduction of one member."""
+
+    member: Member
+    key: str
+    shape: shapes.Shape
+    is_copy: bool  # another rank holds the same shard, and only that one counts
+
+
+class _Collective:
+    """One all-reduce, for all reductions of a stage that have the same operation and the same ranks.
+
+    Every sharded parameter has a place in the buffer, with or without a gradient, so all ranks lay it out alike.
+    """
+
+    def __init__(self, ranks: Ranks, operation: str, parts: list[_Part], positions: Positions) -> None:
+        self.ranks = ranks
+        self._operation = operation
+        self._device = parts[0].member.device
+        self._size = 0
+        self._singles: dict[Runner, list[tuple[int, _Part, slice]]] = {}
+        columns: dict[tuple[KernelRunner, str], list[tuple[int, int]]] = {}
+        copies = []
+        for part in parts:
+            place = slice(self._size, self._size + math.prod(part.shape))
+            self._size = place.stop
+            copies += [place] * part.is_copy
+            runner, position = positions.get(part.member, (None, 0))
+            if isinstance(runner, KernelRunner) and not part.shape and part.member.device == self._device:
+                columns.setdefault((runner, part.key), []).append((position, place.start))
+            elif runner:
+                self._singles.setdefault(runner, []).append((position, part, place))
+        # A kernel keeps a number for all of its members in one column, so these cost nothing per tensor.
+        self._columns = {key: torch.tensor(pairs, device=self._device).unbind(1) for key, pairs in columns.items()}
+        self._is_copy = torch.zeros(self._size, dtype=torch.bool, device=self._device)
+        for place in copies:
+            self._is_copy[place] = True
+
+    def run(self, extra: torch.Tensor | None = None) -> torch.Tensor:
+        """`extra`, which is not negative, is reduced in the same collective and returned."""
+        partial = torch.full((self._size,), _NEUTRAL[self._operation], dtype=torch.float64, device=self._device)
+        for (runner, key), (rows, places) in self._columns.items():
+            partial[places] = runner.slot_column(key)[rows]
+        for single, items in self._singles.items():
+            for position, part, place in items:
+                partial[place].view(part.shape).copy_(as_float64(single.read(position, part.key), self._device))
+        partial.masked_fill_(self._is_copy, _NEUTRAL[self._operation])
+        complete, extra = self._reduce(partial, partial[:0] if extra is None else extra.to(partial))
+        for (runner, key), (rows, places) in self._columns.items():
+            runner.slot_column(key)[rows] = complete[places]
+        for single, items in self._singles.items():
+            single.write([(position, part.key, complete[place].view(part.shape)) for position, part, place in items])
+        return extra
+
+    def _reduce(self, partial: torch.Tensor, extra: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        size = self._size
+        if self._operation == "sum":
+            buffer = self.ranks.all_reduce(torch.cat([partial, extra]), "sum")
+            return buffer[:size], buffer[size:]
+        is_nan = partial.isnan()  # what a collective's maximum does with NaN is not defined
+        buffer = self.ranks.all_reduce(torch.cat([partial.masked_fill(is_nan, -math.inf), is_nan, extra]), "max")
+        return buffer[:size].masked_fill(buffer[size : 2 * size] > 0, math.nan), buffer[2 * size :]
+
+
+class ShardReductions:
+    """The collectives that complete one stage's reductions. It is false if ranks exchange nothing after the stage."""
+
+    def __init__(self, method: Method, stage: Stage, sharded: Sequence[Member], positions: Positions) -> None:
+        parts: dict[tuple[Ranks, str], list[_Part]] = {}
+        self._gathers = False
+        for member in sharded:
+            assert member.sharding
+            for sweep in stage.sweeps:
+                for reduction in (reduction for reduction in sweep.reductions if reduction.when(member.variant)):
+                    dims = shapes.domain_dims(member.rule, len(member.shape), sweep.domain, reduction.axis)
+                    if cuts := member.sharding.mesh_dims(dims):
+                        # Replicas join too: they then get the same bits, and one collective can reach every rank.
+                        ranks = Ranks(member.sharding.mesh, tuple(sorted(cuts + member.sharding.replicating_dims)))
+                        shape = _shape(method, member, reduction)
+                        part = _Part(member, reduction.key, shape, member.sharding.is_copy)
+                        parts.setdefault((ranks, reduction.operation), []).append(part)
+            if stage.torch_code and stage.torch_code.when(member.variant):
+                self._gathers |= bool(member.sharding.mesh_dims(range(len(member.shape))))
+        self._collectives = [_Collective(*key, alike, positions) for key, alike in parts.items()]
+        # The check waits for the device. Without gradients ranks hardly differ, and only a gather could then hang.
+        is_checked = self._gathers or (self._collectives and method.takes_gradient)
+        answers = [(member.param, member in positions) for member in sharded] if is_checked else []
+        self._presence = PresenceCheck(answers, lambda index: _label(sharded[index]))
+
+    def __bool__(self) -> bool:
+        return self._gathers or bool(self._collectives)
+
+    def run(self, *, checks_presence: bool) -> None:
+        """With `checks_presence`, all ranks raise if they disagree on which parameters take part."""
+        waiting = list(self._collectives)
+
+        def carry(ranks: Ranks, answers: torch.Tensor) -> torch.Tensor:
+            if (carrier := next((each for each in waiting if each.ranks == ranks), None)) is None:
+                return ranks.all_reduce(answers, "sum")
+            waiting.remove(carrier)
+            return carrier.run(answers)
+
+        if checks_presence:
+            self._presence.run(carry)
+        for collective in waiting:
+            collective.run()
+
+
+def _label(member: Member) -> str:
+    return f"{member.rule.name}: {member}"
+
+
+def _shape(method: Method, member: Member, reduction: Reduction) -> shapes.Shape:
+    if reduction.axis is None:
+        return ()
+    view = shapes.viewed(member.local_shape, member.rule.matrix_view)
+    return shapes.domain_shape(view, method.scratch[reduction.key].domain)

@@ -1,0 +1,46 @@
+"""Runs a rule's generated eager function for one parameter, a stage at a time."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.backend.runner import StageRunner
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method, Values, Variant
+
+
+@dataclass(eq=False)
+class Update(StageRunner):
+    """The computation of one member's new values. It stores nothing: the results are left in its frame."""
+
+    members: list[Member]  # just the one
+    variant: Variant
+    frame: Frame
+    stages: Iterator[None]  # the generated function, which yields at the end of each stage
+    as_floats: Set[str] = frozenset()  # slots to turn into Python's floats, on which scalar programs are far quicker
+
+    @classmethod
+    def of(cls, method: Method, member: Member, frame: Frame, as_floats: Set[str] = frozenset()) -> "Update":
+        return cls([member], member.variant, frame, method.update(member.variant, frame), as_floats)
+
+    def run_stage(self, index: int, totals: Values) -> None:
+        values = self.frame.values
+        values.update(totals)
+        next(self.stages)
+        for key in self.as_floats and self.as_floats & values.keys():
+            if isinstance(values[key], torch.Tensor):
+                values[key] = values[key].item()
+
+    def read(self, position: int, key: str) -> Any:
+        return self.frame.values[key]
+
+    def write(self, items: list[tuple[int, str, Any]]) -> None:
+        for _, key, value in items:
+            has_elements = isinstance(value, torch.Tensor) and value.ndim and value.is_floating_point()
+            self.frame.values[key] = value.to(self.frame.dtype) if has_elements else value
+
+    def total(self, key: str) -> Any:
+        return self.frame.values[key]

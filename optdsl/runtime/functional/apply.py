@@ -1,0 +1,85 @@
+"""Checks the arguments of one call of the functional form, and runs the method on the tensors that take part."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.functional import state as functional_state
+from optdsl.runtime.functional.pure import run_pure
+from optdsl.runtime.functional.state import IN_EVAL_MODE, State
+from optdsl.runtime.params import dtensor, strides
+from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method, Rule
+from optdsl.runtime.rule.hyperparameters import REQUIRED, Reader
+
+
+def apply(
+    rule: Rule,
+    method: Method,
+    group: dict[str, Any],
+    keys: list[Any],
+    tensors: list[Any],
+    grads: list[Any],
+    states: list[Any],
+) -> tuple[list[Tensor], list[State | None]]:
+    """Run `method` on the tensors that take part. The others, and their state, come back as they are."""
+    is_step, mode = method is rule.step, method.name if rule.has_modes else None
+    if "lr" in rule.hyperparameters:
+        group.setdefault("lr", REQUIRED if "lr" in method.questions else 1.0)
+    answers = Reader(rule, method, keep_tensors=True).read([group], assertions=True)
+    group |= {"params": [_as_parameter(*each) for each in zip(keys, tensors, strict=True)], "param_names": keys}
+    members = []
+    for member, grad, state in zip(describe(rule, method, [group], answers), grads, states, strict=True):
+        functional_state.check(member, state)
+        in_eval = bool(state) and IN_EVAL_MODE in state
+        if in_eval and is_step:
+            raise RuntimeError(f"{rule.name}: the state of {member} is in eval mode: call train() before a step")
+        is_in_that_mode = mode == ("eval" if in_eval else "train")
+        if (grad is not None if method.takes_gradient else state) and not is_in_that_mode:
+            members.append(member)
+
+    # Every tensor's state has a copy of the rule's Shared state, also that of a tensor with no gradient in this step.
+    shared = next(({name: state[name] for name in rule.shared_states} for state in states if state), {})
+    if members and rule.shared_states and not shared and not is_step:
+        raise ValueError(f"{rule.name}: {method.name} needs the state of at least one step")
+    given = [(m, _gradient(m, grads[m.index]) if method.takes_gradient else m.param, states[m.index]) for m in members]
+    results = run_pure(rule, method, answers.of_group(0), shared, given) if members else []
+    shared = {name: results[0][1][name] for name in rule.shared_states} if results else {}
+    new_tensors = list(tensors)
+    new_states = [{**state, **{k: v.clone() for k, v in shared.items()}} if state else None for state in states]
+    for member, (tensor, state) in zip(members, results, strict=True):
+        if mode == "eval":
+            state[IN_EVAL_MODE] = torch.tensor(True)
+        elif mode == "train":
+            del state[IN_EVAL_MODE]
+        new_tensors[member.index], new_states[member.index] = tensor, state
+    return new_tensors, new_states
+
+
+def _as_parameter(key: Any, tensor: Any) -> Tensor:
+    """A tensor that `describe` accepts. It refuses repeated and expanded ones, which only an update in place must."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor {key!r} is a {type(tensor).__name__}; a list or dict must hold tensors only")
+    if dtensor.is_sharded(tensor):
+        raise ValueError(f"tensor {key!r} is a DTensor, which the functional form does not take: use full_tensor()")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor
+    return tensor.contiguous() if strides.overlaps_itself(tensor) else tensor.view_as(tensor)
+
+
+def _gradient(member: Member, grad: Any) -> Tensor:
+    if not isinstance(grad, Tensor):
+        fault = f"is a {type(grad).__name__}, not a tensor"
+    elif grad.layout is not torch.strided:
+        fault = "is sparse"
+    elif grad.shape != member.shape:
+        fault = f"has shape {tuple(grad.shape)}"
+    elif not (grad.is_complex() if member.dtype.is_complex else grad.is_floating_point()):
+        fault = f"has dtype {grad.dtype}, and the tensor {member.dtype}"
+    elif grad.device != member.device:
+        fault = f"is on {grad.device}, and the tensor on {member.device}"
+    else:
+        return -grad if member.options.maximize else grad
+    raise ValueError(f"{member.rule.name}: the grad of {member} {fault}")

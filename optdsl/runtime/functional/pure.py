@@ -1,0 +1,92 @@
+"""Runs a rule's eager function over a list of tensors without changing any, so that autograd can follow."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.backend.runner import as_float64
+from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.eager.update import Update
+from optdsl.runtime.functional.state import State
+from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import IsNew, Method, Rule, Values
+
+
+def run_pure(
+    rule: Rule, method: Method, values: Values, shared: Values, given: list[tuple[Member, Tensor, State | None]]
+) -> list[tuple[Tensor, State]]:
+    """`given` has each member with its gradient and state. Returns each one's new tensor and new state."""
+    values = values | method.shared_values(shared, is_new=not shared)
+    with _GuardedProducts() if torch.is_grad_enabled() else nullcontext():
+        updates = [
+            Update.of(method, m, _frame(method, m, gradient, state or {}, values)) for m, gradient, state in given
+        ]
+        totals = run_stages(rule, method, updates)
+        if method.update_shared:
+            whole_model = Frame(values | totals)
+            method.update_shared(updates[0].variant, whole_model)
+            shared = shared | whole_model.new
+    return [
+        _results(m, update.frame, state or {}, shared) for (m, _, state), update in zip(given, updates, strict=True)
+    ]
+
+
+class _GuardedProducts(TorchFunctionMode):
+    """No gradient passes through a product that is not finite.
+
+    A rule may compute infinity on a side that it does not take. The gradient there is zero, and autograd would
+    multiply that by the infinite factor and hand NaN to the other one.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is not Tensor.mul or not result.requires_grad or not isinstance(args[1], Tensor):
+            return result
+        first, second = (factor.nan_to_num(0.0, 0.0, 0.0) for factor in args)
+        return torch.where(result.isfinite(), first * second, result.detach())
+
+
+def _frame(method: Method, member: Member, gradient: Tensor, state: State, values: Values) -> Frame:
+    rule, dtype = member.rule, storage.arithmetic_dtype(member.dtype)
+    shape = shapes.viewed((*member.shape, 2) if member.dtype.is_complex else member.shape, rule.matrix_view)
+
+    def elements(tensor: Tensor) -> Tensor:
+        return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).to(dtype).reshape(shape)
+
+    frame = Frame(values | member.facts, shape, dtype, member.device, elements(member.param), elements(gradient))
+    frame.step = (float(state["step"]) if state else 0.0) + method.counts
+    for key, source in method.slots.items():
+        if isinstance(source, IsNew):
+            frame.values[key] = source.state not in state
+    for stored in member.stored[1:]:
+        if (value := state.get(stored.name)) is None:
+            frame.state[stored.name] = frame.spread(0.0, stored.domain) if stored.domain else 0.0
+        else:
+            frame.state[stored.name] = elements(value) if stored.domain == "elements" else value
+    return frame
+
+
+def _results(member: Member, frame: Frame, state: State, shared: Values) -> tuple[Tensor, State]:
+    def in_storage(value: Tensor, dtype: torch.dtype) -> Tensor:
+        value = value.to(dtype, copy=True)  # never an alias of an input, nor a spread view
+        if member.dtype.is_complex:
+            return torch.view_as_complex(value.reshape(*member.shape, 2).contiguous())
+        return value.reshape(member.shape)
+
+    new: dict[str, Any] = {**state, "step": as_float64(frame.step, torch.device("cpu"))}
+    latest = frame.state | frame.new
+    for stored in member.stored[1:]:
+        value = latest[stored.name]
+        if stored.domain == "elements":
+            new[stored.name] = in_storage(value, stored.format.dtype)
+        else:
+            new[stored.name] = value.clone() if stored.domain else as_float64(value, member.scalar_device).clone()
+    for name in member.rule.shared_states:
+        new[name] = as_float64(shared.get(name, 0.0), member.scalar_device).clone()
+    parameter = frame.parameter if frame.new_parameter is None else frame.new_parameter
+    return in_storage(parameter, member.dtype.to_real()), new

@@ -1,0 +1,158 @@
+"""All that the hand-written layers in `optdsl.optim` may use of the runtime.
+
+A function that takes an optimizer takes the one that reads the gradients, inside any wrappers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optdsl.runtime.backend import capture
+from optdsl.runtime.backend.stages import OneProcess
+from optdsl.runtime.base import AtomicOptimizer, StateDict
+from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
+from optdsl.runtime.commit import Integrity, begin_storing, hold_signals
+from optdsl.runtime.distributed.gradients import gradient_squares
+from optdsl.runtime.optimizer import RuleOptimizer
+from optdsl.runtime.options import Options
+from optdsl.runtime.params import dtensor
+from optdsl.runtime.params.describe import check_groups
+from optdsl.runtime.params.member import is_dormant
+from optdsl.runtime.params.strides import sharing_memory
+from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weights
+from optdsl.runtime.step.per_parameter import PerParameter
+from optdsl.runtime.step.stepper import clipping_factor
+
+__all__ = [
+    "AtomicOptimizer",
+    "Buffers",
+    "Integrity",
+    "ParameterSteps",
+    "Passes",
+    "RuleOptimizer",
+    "StateDict",
+    "begin_storing",
+    "buffer_dtype",
+    "capture",
+    "check_step",
+    "clipping_factor",
+    "copy_weights",
+    "gradient_norm",
+    "hold_signals",
+    "is_dormant",
+    "load_whole",
+    "make_passes",
+    "match",
+    "parameters_of",
+    "prepare_undo",
+    "scaled_gradients",
+    "sharing_memory",
+]
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def check_step(optimizer: Optimizer) -> None:
+    """Raise what a step would, before another optimizer steps. Only a generated one can be asked."""
+    if isinstance(optimizer, RuleOptimizer):
+        optimizer._integrity.require()
+        optimizer._require_train_mode()
+        with torch.no_grad():
+            optimizer._steppers["step"].check(optimizer.param_groups, optimizer.state)
+
+
+def make_passes(rule_class: type[RuleOptimizer], wrapped: Sequence[Optimizer]) -> Passes:
+    """The further methods of a built rule, on the back end that the first generated optimizer in `wrapped` asks for."""
+    theirs = next((each._options for each in wrapped if isinstance(each, RuleOptimizer)), Options())
+    use_triton = theirs.use_triton if theirs.backend == "auto" else theirs.backend == "triton" or None
+    options = Options("eager") if theirs.backend == "eager" else Options(use_triton=use_triton)
+    return Passes(rule_class._rule, options, depth=len(wrapped))
+
+
+@torch.no_grad()
+def gradient_norm(optimizers: Sequence[Optimizer]) -> torch.Tensor:
+    """The 2-norm of all gradients, over all their shards."""
+    squares, others = [], []
+    for each in optimizers:
+        if isinstance(each, RuleOptimizer):
+            squares.append(each._steppers["step"].gradient_norm(each.param_groups, each.state).square())
+        else:
+            others += parameters_of(each)
+    # The sum is taken where its first term is. On an accelerator, the host need not wait for it.
+    terms = sorted(squares + gradient_squares(others), key=lambda term: term.is_cpu)
+    return torch.as_tensor(OneProcess().add_up([terms])[0], dtype=torch.float64).sqrt()
+
+
+@contextmanager
+def scaled_gradients(optimizer: Optimizer, factor: torch.Tensor) -> Iterator[None]:
+    """Within the block, a step of `optimizer` sees its gradients times `factor`. None of them is written to."""
+    if isinstance(optimizer, RuleOptimizer):  # its kernels scale as they load
+        try:
+            optimizer._gradient_factor = factor
+            yield
+        finally:
+            optimizer._gradient_factor = None
+        return
+    # Any other optimizer gets scaled copies. On the CPU it costs nothing to see that it needs none.
+    scale: Any = factor.item() if factor.is_cpu else factor
+    params = [] if factor.is_cpu and scale == 1 else parameters_of(optimizer)
+    originals = [(param, param.grad) for param in params if param.grad is not None]
+    try:
+        with torch.no_grad():
+            for param, grad in originals:
+                param.grad = grad * (scale if factor.is_cpu else scale.to(dtensor.local(grad).device))
+        yield
+    finally:
+        for param, grad in originals:
+            param.grad = grad
+
+
+class ParameterSteps:
+    """Stepping a generated optimizer one parameter at a time. This is a view: all state is in the optimizer."""
+
+    def __init__(self, optimizer: RuleOptimizer) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def is_on(self) -> bool:
+        return self._optimizer._per_parameter is not None
+
+    def turn_on(self, on_new_parameters: Callable[[], None]) -> None:
+        self._optimizer._per_parameter = PerParameter(
+            self._optimizer._rule, self._optimizer._chooser, on_new_parameters
+        )
+
+    def turn_off(self) -> None:
+        self._optimizer._per_parameter = None
+
+    def follow_groups(self) -> None:
+        assert self._optimizer._per_parameter
+        self._optimizer._per_parameter.follow(self._optimizer.param_groups)
+
+    @torch.no_grad()
+    def step(self, param: torch.Tensor) -> None:
+        """Update `param` and free its gradient, as one change, if it is still one of the optimizer's."""
+        optimizer, steps = self._optimizer, self._optimizer._per_parameter
+
+        def step_and_free() -> None:
+            assert steps
+            optimizer._require_train_mode()
+            if steps.step(param, optimizer.param_groups, optimizer.state):
+                param.grad, optimizer.backends_used = None, steps.backends_used
+
+        optimizer._integrity.change(step_and_free)
+
+    def obstacle(self) -> str | None:
+        """Why the rule needs every gradient before any parameter moves, if it does."""
+        rule = self._optimizer._rule
+        if rule.shared_states:
+            return "has state that all parameters share, which needs every gradient before any parameter moves"
+        members = check_groups(rule, self._optimizer.param_groups, assertions=False) if rule.step.totals else []
+        if any(total.when(member.variant) for total in rule.step.totals for member in members):
+            return "takes a sum over the whole model with these settings, which needs every gradient first"
+        return None

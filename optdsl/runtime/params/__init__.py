@@ -1,0 +1,1 @@
+"""One parameter and its state: shapes, strides, shards and storage formats."""

@@ -1,0 +1,187 @@
+"""Creates a parameter's state, and converts state from a checkpoint or another program to the form it needs."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
+
+import torch
+
+from optdsl import interface
+from optdsl.runtime.params import dtensor, formats, storage, strides
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
+from optdsl.runtime.params.storage import Format, Stored
+from optdsl.runtime.rule.description import States
+
+Entries = Mapping[str, Any]
+STEP = Stored("step", Format(torch.float64), None, interface.STEP_COLUMN, "step")
+
+
+class Missing(NamedTuple):
+    """State that a step needs in a form in which it is not there."""
+
+    member: Member
+    wanted: Stored
+    found: Stored | None  # the form that it is in now, if it exists
+
+
+def keys_of(name: str) -> list[str]:
+    """Every key that the state `name` can have, in any storage format."""
+    suffixes = ("", *interface.CODE_SUFFIXES.values(), interface.SCALE_SUFFIX, interface.REMAINDER_SUFFIX)
+    return [name + suffix for suffix in suffixes]
+
+
+def remainder_key(stored: Stored) -> str:
+    return stored.name + interface.REMAINDER_SUFFIX if stored.key else interface.PARAMETER_REMAINDER
+
+
+def find(wanted: Stored, entries: Entries) -> Stored | None:
+    """The form in which `entries` hold this state, if they do."""
+    name = wanted.name
+    if wanted.key is None:  # the parameter, of which state holds at most a remainder
+        return wanted if entries.get(interface.PARAMETER_REMAINDER) is not None and wanted.extra_key else None
+    if entries.get(name) is not None:
+        remainder = remainder_key(wanted)
+        is_kahan = wanted.domain == "elements" and entries.get(remainder) is not None
+        form = Format(
+            wanted.format.dtype if not wanted.format.code else torch.float32, "kahan" if is_kahan else "nearest"
+        )
+        return replace(wanted, format=form, key=name, extra_key=remainder if is_kahan else None)
+    for code in get_args(interface.Code) if wanted.domain == "elements" else ():
+        if entries.get(key := name + interface.CODE_SUFFIXES[code]) is not None:
+            return replace(wanted, format=storage.coded(code), key=key, extra_key=name + interface.SCALE_SUFFIX)
+    return None
+
+
+def check(member: Member, found: Stored, entries: Entries) -> None:
+    for key, (shape, dtype) in storage.tensor_types(member.rule, found, member.shape, member.dtype).items():
+        fault = _fault(entries.get(key), shape, dtype, found.domain is None)
+        if not fault and getattr(entries[key], "is_meta", False) and member.device.type != "meta":
+            fault = "is on the meta device, and holds no values"
+        if fault:
+            raise ValueError(f"{member.rule.name}: the state '{key}' of {member} {fault}")
+        if found.name == STEP.name and not _is_count(entries[key]):
+            raise ValueError(f"{member.rule.name}: the state '{key}' of {member} is {entries[key]}, not a count")
+
+
+def _is_count(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        return True
+    count = float(dtensor.local(value.detach()) if isinstance(value, torch.Tensor) else value)
+    return count >= 0 and count.is_integer()
+
+
+def _fault(value: Any, shape: Shape, dtype: torch.dtype, is_scalar: bool) -> str | None:
+    if value is None:
+        return "is missing"
+    if not isinstance(value, torch.Tensor):
+        return None if is_scalar and isinstance(value, numbers.Real) else f"is a {type(value).__name__}, not a tensor"
+    if value.layout is not torch.strided:
+        return "is sparse"
+    if value.numel() != 1 if is_scalar else tuple(value.shape) != shape:
+        return f"has shape {tuple(value.shape)}, not {shape}"
+    if not _can_convert(value.dtype, dtype, is_scalar):
+        return f"has dtype {value.dtype}, not {dtype}"
+    if strides.has_lost_storage(dtensor.local(value)):
+        return "has no storage: it was freed"
+    return None
+
+
+def _can_convert(found: torch.dtype, wanted: torch.dtype, is_scalar: bool) -> bool:
+    if is_scalar:
+        return not found.is_complex
+    if wanted.is_complex:
+        return found.is_complex
+    if wanted is torch.int16:  # a remainder, which a sharded parameter saves in a type that collectives carry
+        return found in (torch.int16, torch.int32)
+    return found in storage.FLOAT_DTYPES if wanted.is_floating_point else found == wanted
+
+
+def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
+    """Whether a step can use these entries in place."""
+    if remainder_key(stored) in entries and stored.format.rounding != "kahan":
+        return False  # it must go, or a later return to Kahan would add a stale remainder to the weight
+    device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of(stored.domain)
+    for key, (shape, dtype) in storage.tensor_types(member.rule, stored, member.shape, member.dtype).items():
+        value = entries.get(key)
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return False
+        if (value.shape, value.dtype, value.device, dtensor.Sharding.of(value)) != (shape, dtype, device, sharding):
+            return False
+        part = dtensor.local(value)
+        if strides.overlaps_itself(part) or strides.has_lost_storage(part):
+            return False
+        is_like_param = stored.domain == "elements" and shape == member.shape and not (sharding or stored.format.code)
+        if is_like_param and _lies_otherwise(value, member.param):
+            return False
+    return True
+
+
+def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
+    """Whether state has another memory order than its parameter, as after `model.to(memory_format=...)`."""
+    return not strides.same_order(value, param) and strides.is_dense(param) and strides.is_dense(value)
+
+
+def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
+    """Zeros. Element state lies in memory as the parameter does, but for codes, whose blocks follow rows."""
+    param, entries = dtensor.local(member.param), {}
+    local_types = storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
+    for key, (shape, dtype) in local_types.items():
+        if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):
+            entries[key] = torch.zeros_like(param, dtype=dtype)
+        else:
+            entries[key] = torch.zeros(
+                shape, dtype=dtype, device=member.device if stored.domain else member.scalar_device
+            )
+    if sharding := member.sharding_of(stored.domain):
+        whole_types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
+        return {key: sharding.wrap(part, whole_types[key][0]) for key, part in entries.items()}
+    return entries
+
+
+def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> dict[str, torch.Tensor]:
+    """New tensors in the form `wanted`, with the values that `entries` hold in the form `found`."""
+    converted = create(member, wanted)
+    sharding = member.sharding_of(wanted.domain)
+
+    def source(key: str) -> Any:
+        value = entries[key]
+        if not isinstance(value, torch.Tensor):
+            return torch.tensor(value, dtype=torch.float64)
+        return sharding.part_of(value) if sharding else dtensor.whole(value.detach())
+
+    targets = {key: dtensor.local(tensor) for key, tensor in converted.items()}
+    if (
+        found.key == wanted.key
+        and (found.format.code or wanted.format.code is None)
+        and not _drops_bits(found, wanted, entries)
+    ):
+        for key in targets.keys() & {found.key, found.extra_key}:
+            targets[key].copy_(source(key).reshape(targets[key].shape))
+        return converted
+    assert found.key and wanted.key
+    data, extra = source(found.key), source(found.extra_key) if found.extra_key else None
+    form = found.format if found.format.code else replace(found.format, dtype=data.dtype)
+    value = formats.load(form, data, extra, torch.promote_types(data.dtype, torch.float32))
+    formats.store(wanted.format, value, targets[wanted.key], targets.get(wanted.extra_key or ""), None)
+    return converted
+
+
+def make_missing(missing: Iterable[Missing], states: States) -> States:
+    """The complete new entries of each parameter that lacks something. `states` stays as it is."""
+    made: States = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for member, wanted, found in missing:
+            old = states.get(member.param, {})
+            entries = made.setdefault(member.param, dict(old))
+            for key in keys_of(wanted.name) if wanted.key and old else [remainder_key(wanted)]:
+                entries.pop(key, None)
+            entries |= convert(member, found, old, wanted) if found else create(member, wanted)
+    return made
+
+
+def _drops_bits(found: Stored, wanted: Stored, entries: Entries) -> bool:
+    """Whether a plain copy would lose what a remainder holds, or could hold."""
+    has_remainder = "kahan" in (found.format.rounding, wanted.format.rounding)
+    return has_remainder and found.key is not None and entries[found.key].dtype != wanted.format.dtype

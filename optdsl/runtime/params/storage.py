@@ -1,0 +1,150 @@
+"""How the parameter and each state are stored: formats, checkpoint keys and shapes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from optdsl import interface
+from optdsl.interface import Code
+from optdsl.runtime.options import GroupOptions, StateDtypes
+from optdsl.runtime.params import shapes
+from optdsl.runtime.params.dtensor import Sharding
+from optdsl.runtime.params.shapes import Shape
+from optdsl.runtime.rule.description import Domain, Rule
+
+BLOCK = 256  # elements under one scale of an 8-bit state
+_FEWEST_CODED_ELEMENTS = 4096
+_FEWEST_CODED_COLS = 8  # below this the scales would cost about as much as they save
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+# For each code, in the order of its number: the low bits of a float32 that it drops, and its largest value.
+CODES: dict[Code, tuple[int, int]] = {"signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
+_ROUNDINGS = ("nearest", "stochastic", "kahan")
+ABSENT = -1  # the format number of a tensor that a variant does not have
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a tensor's values are stored: their type, how a store rounds, and the 8-bit code if there is one."""
+
+    dtype: torch.dtype
+    rounding: str = "nearest"
+    code: Code | None = None
+
+    @cached_property
+    def number(self) -> int:
+        """What kernels know it by: the type in the low four bits, the rounding above them."""
+        kind = len(FLOAT_DTYPES) + [*CODES].index(self.code) if self.code else FLOAT_DTYPES.index(self.dtype)
+        return kind | _ROUNDINGS.index(self.rounding) << 4
+
+    def limit(self, name: str) -> float:
+        """As `torch.finfo`. With its scale, a code has the range of float32."""
+        if self.code and name == "eps":
+            dropped, _ = CODES[self.code]
+            return torch.finfo(torch.float32).eps * (1 << dropped)
+        return float(getattr(torch.finfo(torch.float32 if self.code else self.dtype), name))
+
+    def __str__(self) -> str:
+        name = f"8 bits ({self.code})" if self.code else str(self.dtype).removeprefix("torch.")
+        return name if self.code or self.rounding == "nearest" else f"{name} ({self.rounding})"
+
+
+def coded(code: Code) -> Format:
+    return Format(torch.int8 if code == "signed" else torch.uint8, "stochastic", code)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of the rule, and where it is in a parameter's state."""
+
+    name: str
+    format: Format
+    domain: Domain | None  # None: one number
+    column: int  # in a kernel's table of pointers; the scales or the remainder are in the next
+    key: str | None  # None: the parameter itself
+    extra_key: str | None = None
+
+    @property
+    def columns(self) -> range:
+        return range(self.column, self.column + 1 + bool(self.extra_key))
+
+    @property
+    def keys(self) -> dict[int, str]:
+        """Its keys in the parameter's state, by column."""
+        return {column: key for column, key in enumerate((self.key, self.extra_key), self.column) if key}
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype.to_real(), torch.float32)
+
+
+def _float_format(dtype: torch.dtype, rounding: str) -> Format:
+    return Format(dtype, rounding if dtype.itemsize == 2 else "nearest")
+
+
+def stored_parameter(rule: Rule, dtype: torch.dtype, options: GroupOptions) -> Stored:
+    form = _float_format(dtype.to_real(), options.rounding)
+    extra_key = interface.PARAMETER_REMAINDER if form.rounding == "kahan" else None
+    return Stored(rule.parameter, form, "elements", interface.PARAMETER_COLUMN, None, extra_key)
+
+
+def stored_state(
+    rule: Rule, name: str, shape: Shape, dtype: torch.dtype, sharding: Sharding | None, options: GroupOptions
+) -> Stored:
+    state, column, real = rule.states[name], interface.state_column(rule.own_states.index(name)), dtype.to_real()
+    if state.kind == "scalar":
+        return Stored(name, Format(torch.float64), None, column, name)
+    if state.kind == "rows" or state.kind == "cols":
+        return Stored(name, Format(arithmetic_dtype(dtype)), state.kind, column, name)
+    if state.kind == "weights":
+        form = _float_format(real, options.rounding)
+        extra_key = name + interface.REMAINDER_SUFFIX if form.rounding == "kahan" else None
+        return Stored(name, form, "elements", column, name, extra_key)
+    chosen = options.state_dtype
+    if isinstance(chosen, StateDtypes):
+        chosen = chosen.by_name[name].to_real()
+    if chosen is torch.int8 and not dtype.is_complex and _can_code(rule, shape, sharding):
+        key = name + interface.CODE_SUFFIXES[state.code]
+        return Stored(name, coded(state.code), "elements", column, key, name + interface.SCALE_SUFFIX)
+    # The square of an ordinary gradient is below the range of fp16.
+    chosen = chosen or (torch.float32 if real is torch.float16 else real)
+    if chosen is torch.int8 or (dtype.is_complex and chosen.itemsize == 2):
+        chosen = arithmetic_dtype(dtype)
+    form = _float_format(chosen, "nearest" if options.rounding == "nearest" else "stochastic")
+    return Stored(name, form, "elements", column, name)
+
+
+def without_random_rounding(stored: Stored) -> Stored:
+    """Rounded to nearest in place of stochastically. A code has only the one way."""
+    is_random_float = stored.format.rounding == "stochastic" and not stored.format.code
+    return replace(stored, format=Format(stored.format.dtype)) if is_random_float else stored
+
+
+def _can_code(rule: Rule, shape: Shape, sharding: Sharding | None) -> bool:
+    if len(shape) < 2 or math.prod(shape) < _FEWEST_CODED_ELEMENTS:
+        return False
+    along_a_row = [len(shape) - 1] if rule.sweeps_last_axes else range(1, len(shape))
+    cuts_blocks = sharding is not None and sharding.mesh_dims(along_a_row)
+    return swept_shape(rule, shape)[-1] >= _FEWEST_CODED_COLS and not cuts_blocks
+
+
+def swept_shape(rule: Rule, shape: Shape) -> Shape:
+    """The shape whose last axis is a row, for sweeps and for the blocks of 8-bit state."""
+    return shapes.viewed(shape, not rule.sweeps_last_axes)
+
+
+def tensor_types(rule: Rule, stored: Stored, shape: Shape, dtype: torch.dtype) -> dict[str, tuple[Shape, torch.dtype]]:
+    """The shape and dtype under each of the state's keys, for a parameter or a shard of this shape."""
+    types: dict[str, tuple[Shape, torch.dtype]] = {}
+    if stored.key and stored.domain == "elements":
+        types[stored.key] = shape, stored.format.dtype.to_complex() if dtype.is_complex else stored.format.dtype
+    elif stored.key:
+        view = shapes.viewed(shape, rule.matrix_view)
+        types[stored.key] = shapes.domain_shape(view, stored.domain) if stored.domain else (), stored.format.dtype
+    if stored.extra_key and stored.format.code:
+        *rows, cols = swept_shape(rule, shape)
+        types[stored.extra_key] = (*rows, -(-cols // BLOCK)), torch.float32
+    elif stored.extra_key:
+        types[stored.extra_key] = (*shape, 2) if dtype.is_complex else shape, torch.int16
+    return types

@@ -1,0 +1,1 @@
+"""What a built package says of a rule, and how a parameter group answers its questions."""

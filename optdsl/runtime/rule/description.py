@@ -1,0 +1,221 @@
+"""What a built package tells the runtime about a rule and the Plans of its methods."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from optdsl.interface import Code, Fact, Question, StateKind, ValueKind, state_column
+
+Variant = Any  # a named tuple of bools, defined by each method
+When = Callable[[Variant], bool]
+Values = dict[str, Any]
+Groups = Sequence[dict[str, Any]]  # an optimizer's `param_groups`
+States = MutableMapping[Any, dict[str, Any]]  # an optimizer's `state`, by parameter
+Domain = Literal["lead", "rows", "cols", "elements"]
+DOMAINS: tuple[Domain, ...] = ("lead", "rows", "cols", "elements")
+
+
+def always(variant: Variant) -> bool:
+    return True
+
+
+def never(variant: Variant) -> bool:
+    return False
+
+
+def active(names: Mapping[str, When], variant: Variant) -> list[str]:
+    return [name for name, when in names.items() if when(variant)]
+
+
+@dataclass(frozen=True)
+class State:
+    """One state of a rule: its shape, and the 8-bit code that suits its range."""
+
+    kind: StateKind
+    code: Code
+
+
+@dataclass(frozen=True)
+class IsNew:
+    """The source of a value: whether this step creates `state`."""
+
+    state: str
+
+
+@dataclass(frozen=True)
+class SharedState:
+    """The source of a value: a state that all parameters share, which is kept in the groups."""
+
+    state: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on hyperparameters or shapes, with the words for its error."""
+
+    text: str
+    hyperparameters: tuple[str, ...]
+    uses_shape: bool = False
+    is_assertion: bool = False
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A tensor that one stage leaves for a later one, and that lives for one step."""
+
+    domain: Domain | Literal["tiles"]  # "tiles": a vector of partial column reductions for each tile
+    when: When
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A sum or a maximum that a sweep takes, over one axis or the whole parameter."""
+
+    key: str
+    operation: Literal["sum", "amax"]
+    axis: int | None
+    when: When
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over a domain of each parameter, with the tensors that it loads and stores."""
+
+    domain: Domain
+    when: When
+    loads: Mapping[str, When]
+    stores: Mapping[str, When]
+    reductions: tuple[Reduction, ...] = ()
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum over the whole model."""
+
+    key: str
+    term: str  # the key of each parameter's share
+    when: When
+
+
+@dataclass(frozen=True)
+class TorchCode:
+    """Matrix products and the loops around them, which torch runs between two stages."""
+
+    function: Callable[[Variant, Any], None]
+    when: When
+    reads: Mapping[str, When]
+    writes: Mapping[str, When]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """In order: a scalar program, sweeps, totals and torch code. Only a method's last stage stores."""
+
+    scalars: When = never
+    scalar_stores: Mapping[str, When] = field(default_factory=dict)
+    sweeps: tuple[Sweep, ...] = ()
+    totals: tuple[Total, ...] = ()
+    torch_code: TorchCode | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """The step of a rule, or a further method such as `eval`: its generated functions and its stages."""
+
+    name: str
+    stem: str  # of its files
+    takes_gradient: bool
+    variant_of: Callable[[Values], Variant]
+    run_checks: Callable[[Values], list[bool]]
+    update: Callable[[Variant, Any], Iterator[None]]
+    update_shared: Callable[[Variant, Any], None] | None
+    shared_from: tuple[str, ...]  # hyperparameters that feed Shared state
+    checks: tuple[Check, ...]
+    mentions: Mapping[str, When]  # state
+    reads_step: When
+    needs_axes: When
+    numbers: Mapping[str, Question | SharedState | IsNew | None]  # None: a total
+    slots: Mapping[str, Fact | IsNew | None]  # None: left by one phase for another
+    scratch: Mapping[str, Scratch]
+    stages: tuple[Stage, ...]
+
+    @cached_property
+    def counts(self) -> bool:
+        """Whether running it adds one to each parameter's `step`."""
+        return self.name == "step"
+
+    @cached_property
+    def facts(self) -> dict[str, Fact]:
+        return {key: source for key, source in self.slots.items() if isinstance(source, Fact)}
+
+    @cached_property
+    def questions(self) -> dict[str, list[tuple[str, Question]]]:
+        """Keys and questions, by hyperparameter."""
+        questions: dict[str, list[tuple[str, Question]]] = {}
+        for key, source in self.numbers.items():
+            if isinstance(source, Question):
+                questions.setdefault(source.hyperparameter, []).append((key, source))
+        return questions
+
+    @cached_property
+    def sweeps(self) -> tuple[Sweep, ...]:
+        return tuple(sweep for stage in self.stages for sweep in stage.sweeps)
+
+    @cached_property
+    def totals(self) -> tuple[Total, ...]:
+        return tuple(total for stage in self.stages for total in stage.totals)
+
+    def shared_values(self, shared: Mapping[str, Any], is_new: bool) -> Values:
+        """The inputs that come from the rule's Shared state, by key."""
+        sources = ((key, source) for key, source in self.numbers.items() if isinstance(source, SharedState | IsNew))
+        return {key: is_new if isinstance(source, IsNew) else shared.get(source.state, 0.0) for key, source in sources}
+
+    def stored(self, variant: Variant) -> list[str]:
+        """The parameter and the state that this variant writes."""
+        stores = (self.stages[-1].scalar_stores, *(sweep.stores for sweep in self.stages[-1].sweeps))
+        return [name for names in stores for name in active(names, variant)]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An update rule: its hyperparameters, its state and its methods, of which the first is the step."""
+
+    name: str
+    package: str | None
+    parameter: str
+    gradient: str
+    matrix_view: bool
+    hyperparameters: Mapping[str, tuple[ValueKind, ...]]
+    states: Mapping[str, State]
+    methods: tuple[Method, ...]
+
+    @property
+    def step(self) -> Method:
+        return self.methods[0]
+
+    @cached_property
+    def by_name(self) -> dict[str, Method]:
+        return {method.name: method for method in self.methods}
+
+    @cached_property
+    def shared_states(self) -> tuple[str, ...]:
+        return tuple(name for name, state in self.states.items() if state.kind == "shared")
+
+    @cached_property
+    def own_states(self) -> tuple[str, ...]:
+        """The state that each parameter has for itself, in the order of the table of pointers."""
+        return tuple(name for name in self.states if name not in self.shared_states)
+
+    @cached_property
+    def column_count(self) -> int:
+        return state_column(len(self.own_states))
+
+    @cached_property
+    def has_modes(self) -> bool:
+        return "train" in self.by_name and "eval" in self.by_name
+
+    @cached_property
+    def sweeps_last_axes(self) -> bool:
+        """Whether a row is the last axis. Otherwise it is one index of the first, as for `Matrix`."""
+        return not self.matrix_view and any(method.needs_axes is not never for method in self.methods)

@@ -1,0 +1,1 @@
+"""One step of an optimizer. Start at `Stepper.run` in stepper.py."""

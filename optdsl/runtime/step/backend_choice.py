@@ -1,0 +1,99 @@
+"""Chooses a back end for each bucket, and checks each kernel before its first use."""
+
+import importlib
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
+from optdsl.runtime.backend.runner import RunnerMaker, UnavailableError, Work
+from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.options import Options
+from optdsl.runtime.params import strides
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.storage import FLOAT_DTYPES
+from optdsl.runtime.rule.description import Values
+from optdsl.runtime.step.self_check import check_kernel
+
+_TITLES = {"c": "C", "triton": "Triton", "eager": "eager"}
+
+
+def layout_obstacle(member: Member, tensors: dict[int, torch.Tensor], in_rows: bool) -> str | None:
+    """Why no kernel can take these tensors, given by column, if none can. State yet to be made is left out."""
+    param = tensors[PARAMETER_COLUMN]
+    for column, tensor in tensors.items():
+        if type(tensor) not in strides.PLAIN_TYPES:
+            return f"a tensor is a {type(tensor).__name__}, whose memory a kernel cannot assume"
+        if tensor.is_conj() or tensor.is_neg():
+            return "a tensor is a lazily conjugated or negated view"
+        if tensor._is_zerotensor():
+            return "a tensor is one of autograd's zeros, which have no memory"
+        if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
+            return f"the gradient has dtype {tensor.dtype}"
+    if any(stored.format.rounding == "stochastic" for stored in member.stored):
+        if member.first_element is None:
+            return "stochastic rounding numbers elements row by row, and this shard is not a run of whole rows"
+        if not param.is_contiguous():
+            return "stochastic rounding numbers elements row by row, and the parameter is not contiguous"
+    if in_rows and not param.is_contiguous():
+        return "the rule works along rows and columns, and the parameter is not contiguous"
+    if not strides.is_dense(param):
+        return "the parameter has gaps in memory"
+    for column, tensor in tensors.items():
+        if not (strides.same_order(tensor, param) if tensor.shape == param.shape else tensor.is_contiguous()):
+            return f"the {'gradient' if column == GRADIENT_COLUMN else 'state'} has other strides than the parameter"
+    return None
+
+
+class BackendChooser:
+    """Makes and remembers one optimizer's choices. A kernel that failed is not tried, or warned of, again."""
+
+    _proved: set[tuple[Any, Work]] = set()  # noqa: RUF012 - kernels are shared by the whole process
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._chosen: dict[Work, tuple[RunnerMaker, str]] = {}
+        self._warned: set[str] = set()
+
+    def choose(self, work: Work, model: Member, values: Values) -> tuple[RunnerMaker, str]:
+        """How to make the runner, and the reason for that choice."""
+        if work not in self._chosen:
+            self._chosen[work] = self._choose(work, model, values)
+        return self._chosen[work]
+
+    def _choose(self, work: Work, model: Member, values: Values) -> tuple[RunnerMaker, str]:
+        demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
+        if demand == "eager":
+            return EagerRunner, "backend='eager'"
+        if demand != "auto":
+            try:
+                return self._load(demand, work, model, values), f"backend={demand!r}"
+            except UnavailableError as error:
+                raise RuntimeError(f"{work.rule.name}: backend={demand!r} cannot run {model}: {error}") from error
+        applies = {"triton": device == "cuda" if use_triton is None else use_triton, "c": device == "cpu"}
+        candidates = [backend for backend in applies if applies[backend]]
+        if not candidates:
+            return EagerRunner, "use_triton=False" if device == "cuda" else f"there is no kernel for {device}"
+        reason = "use_triton=True" if use_triton else f"the default on {device}"
+        for backend, fallback in pairwise([*candidates, "eager"]):
+            try:
+                return self._load(backend, work, model, values), reason
+            except UnavailableError as error:
+                reason = f"{_TITLES[backend]} cannot run: {error}"
+                self._warn(work, backend, f"{reason}. Using {_TITLES[fallback]}.")
+        return EagerRunner, reason
+
+    def _load(self, backend: str, work: Work, model: Member, values: Values) -> RunnerMaker:
+        """A launcher's `load` returns a maker of runners that has a `flat_block`, or raises UnavailableError."""
+        kernel = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
+        if (kernel, work) not in self._proved:
+            check_kernel(work, model, values, kernel, kernel.flat_block)
+            self._proved.add((kernel, work))
+        return kernel  # type: ignore[no-any-return]
+
+    def _warn(self, work: Work, backend: str, message: str) -> None:
+        if backend not in self._warned:
+            self._warned.add(backend)
+            warnings.warn(f"{work.rule.name}: {message}", RuntimeWarning, stacklevel=2)

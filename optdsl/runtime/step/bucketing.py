@@ -1,0 +1,130 @@
+"""Inspects every tensor of a step, refuses what cannot work, and sorts the parameters into buckets.
+
+Nothing here changes the optimizer. It runs again whenever a tensor or a variant has changed.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
+from optdsl.runtime.backend.runner import RunnerMaker, Work
+from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.params import dtensor, state, strides
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.state import Missing
+from optdsl.runtime.params.storage import FLOAT_DTYPES, Format
+from optdsl.runtime.rule.description import Method, States
+from optdsl.runtime.rule.hyperparameters import Answers
+from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
+
+
+@dataclass
+class Bucket:
+    """Members that one runner updates together, whatever their groups, with its back end and the reason for that."""
+
+    work: Work
+    make_runner: RunnerMaker
+    reason: str
+    members: list[Member] = field(default_factory=list)
+
+
+@dataclass
+class Bucketing:
+    """The result of looking at all of an optimizer's parameters."""
+
+    members: list[Member]  # those in no bucket too, since every rank must lay a collective out alike
+    buckets: list[Bucket]
+    missing: list[Missing]
+
+
+def takes_part(method: Method, param: torch.Tensor, states: States) -> bool:
+    return param.grad is not None if method.takes_gradient else bool(states.get(param))
+
+
+def sort_into_buckets(
+    method: Method,
+    members: list[Member],
+    states: States,
+    answers: Answers,
+    chooser: BackendChooser,
+    also: Container[int],
+) -> Bucketing:
+    """`also` has the ids of parameters to put in a bucket even if they have no gradient now."""
+    missing: list[Missing] = []
+    present = (m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in also))
+    tensors = {member: _inspect(member, method, states.get(member.param, {}), missing) for member in present}
+    only_read = {GRADIENT_COLUMN} if method.counts else {GRADIENT_COLUMN, state.STEP.column}
+    written = ((t, m) for m, columns in tensors.items() for column, t in columns.items() if column not in only_read)
+    overlapping = set(strides.sharing_memory(written))
+    buckets: dict[tuple[Any, ...], Bucket] = {}
+    for member, columns in tensors.items():
+        in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in member.stored)
+        obstacle = layout_obstacle(member, columns, in_rows)
+        member.shares_memory = member in overlapping
+        if member.shares_memory and not obstacle:
+            obstacle = "it shares memory with another parameter or state"
+        gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
+        key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
+        key += (member.options.maximize, member.sharding is None, obstacle)
+        if key not in buckets:
+            formats = [(stored.column, stored.format) for stored in member.stored]
+            formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
+            work = Work(member.rule, method, member.variant, member.device, tuple(formats), in_rows)
+            values = answers.of_group(member.group)
+            buckets[key] = Bucket(
+                work, *((EagerRunner, obstacle) if obstacle else chooser.choose(work, member, values))
+            )
+        buckets[key].members.append(member)
+    return Bucketing(members, list(buckets.values()), missing)
+
+
+def _inspect(
+    member: Member, method: Method, entries: Mapping[str, Any], missing: list[Missing]
+) -> dict[int, torch.Tensor]:
+    """Returns the local tensors that the step will use as they are, by column. The others join `missing`."""
+    param = dtensor.local(member.param)
+    tensors = {PARAMETER_COLUMN: param}
+    if strides.has_lost_storage(param):
+        raise RuntimeError(f"{member.rule.name}: {member} has no storage: it was freed")
+    if method.takes_gradient:
+        tensors[GRADIENT_COLUMN] = param if member.param.grad is None else _checked_gradient(member)
+    new = []
+    for stored in (*member.stored, state.STEP):
+        if entries and state.is_ready(member, stored, entries):
+            tensors |= {column: dtensor.local(entries[key]) for column, key in stored.keys.items()}
+        elif stored.key or stored.extra_key or entries:
+            found = state.find(stored, entries) if entries else None
+            if found:
+                state.check(member, found, entries)
+            else:
+                new.append(stored.name)
+            missing.append(Missing(member, stored, found))
+    member.new = frozenset(new)
+    return tensors
+
+
+def _checked_gradient(member: Member) -> torch.Tensor:
+    gradient = member.param.grad
+    assert gradient is not None
+    if gradient.layout is not torch.strided:
+        fault = "is sparse; use a dense one, such as that of nn.Embedding(sparse=False), or torch.optim.SparseAdam"
+    elif gradient.shape != member.shape:
+        fault = f"has shape {tuple(gradient.shape)}"
+    elif gradient.device != member.device:
+        fault = f"is on {gradient.device}, and the parameter on {member.device}"
+    elif gradient.is_complex() != member.dtype.is_complex or not (
+        gradient.is_floating_point() or gradient.is_complex()
+    ):
+        fault = f"has dtype {gradient.dtype}, and the parameter {member.dtype}"
+    elif dtensor.is_sharded(gradient) != (member.sharding is not None):
+        fault = "must be a DTensor exactly if the parameter is"
+    elif strides.has_lost_storage(part := member.local_gradient()):
+        fault = "has no storage: it was freed"
+    elif part.shape != member.local_shape:
+        fault = f"has a local shard of shape {tuple(part.shape)}, and the parameter one of {member.local_shape}"
+    else:
+        return part  # type: ignore[no-any-return]
+    raise RuntimeError(f"{member.rule.name}: the gradient of {member} {fault}")

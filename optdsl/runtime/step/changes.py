@@ -1,0 +1,211 @@
+"""Notices, before every launch, that the groups or the tensors are no longer those that a step was prepared for."""
+
+from array import array
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN, STEP_COLUMN
+from optdsl.runtime.backend.runner import Columns
+from optdsl.runtime.c.snapshot import Snapshot
+from optdsl.runtime.options import GROUP_DEFAULTS
+from optdsl.runtime.params import dtensor, strides
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Groups, Method, Rule, States
+from optdsl.runtime.rule.hyperparameters import Answers
+
+# Mapping unbound methods over lists keeps the loop over tensors in C.
+_gradient = attrgetter("grad")
+_data_ptr = torch.Tensor.data_ptr
+_is_neg = torch.Tensor.is_neg
+_offset = torch.Tensor.storage_offset
+# A freed storage's address is null, so a view into it has its offset for an address.
+_SUSPICIOUSLY_LOW = 1 << 40
+
+
+class _NotedReads(dict[str, Any]):
+    """A dict that adds each key that is read from it to a set."""
+
+    keys_read: set[str]
+
+    def __getitem__(self, key: str) -> Any:
+        self.keys_read.add(key)
+        return super().__getitem__(key)
+
+
+class GroupChanges:
+    """Compares the groups' parameters, options and variants with what they were, at little cost for each group."""
+
+    def __init__(self, rule: Rule, method: Method, groups: Groups, members: list[Member]) -> None:
+        self._method = method
+        self._option_names = [name for name in GROUP_DEFAULTS if name not in rule.hyperparameters]
+        self._outline = self._outline_of(groups)
+        self._params = [member.param for member in members]
+        # One member for each set of facts in each group is enough to see a variant change.
+        self._samples = list({(member.group, repr(member.facts)): member for member in members}.values())
+        self._deciding: dict[str, list[Any]] | None = None  # the answers that the variants were found from
+
+    def _outline_of(self, groups: Groups) -> list[list[Any]]:
+        sizes = [len(group["params"]) for group in groups]
+        return [sizes, *([group.get(name) for group in groups] for name in self._option_names)]
+
+    def are_same(self, groups: Groups, answers: Answers) -> bool:
+        params = chain.from_iterable(map(itemgetter("params"), groups))
+        if self._outline_of(groups) != self._outline or not all(map(is_, params, self._params)):
+            return False
+        columns = answers.columns
+        if self._deciding is None or any(columns[key] is not column for key, column in self._deciding.items()):
+            values = _NotedReads()
+            values.keys_read = set()
+            for member in self._samples:
+                values.update(answers.of_group(member.group), **member.facts)
+                if self._method.variant_of(values) != member.variant:
+                    return False
+            self._deciding = {key: columns[key] for key in values.keys_read & columns.keys()}
+        return True
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), is_lazy
+
+
+class _Layouts:
+    """The types, shapes and strides of a list of tensors, to compare a later list with."""
+
+    def __init__(self, expected: list[tuple[Any, ...]], has_addresses: bool, is_quick: bool) -> None:
+        self.expected = expected
+        self._has_addresses = has_addresses
+        self._is_quick = is_quick
+        self._snapshot: Snapshot | None = None
+
+    def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
+        """None if the tensors do not match."""
+        if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
+            return found
+        if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
+            return None
+        return self.accept(tensors)
+
+    def accept(self, tensors: list[torch.Tensor]) -> "array[int]":
+        """For tensors that are known to match."""
+        found = array("q", map(_data_ptr, tensors) if self._has_addresses else ())
+        if self._is_quick:
+            self._snapshot = Snapshot.take(tensors, found)
+        return found
+
+
+class Seen(NamedTuple):
+    """The tensors of the members that take part in a step."""
+
+    whole: Columns
+    columns: Columns  # their local parts
+    gradient_pointers: "array[int]"
+    present: list[bool] | None  # which members those are, if not all
+
+
+class TensorChanges:
+    """Compares a bucket's tensors with those that its tables describe, since a stale pointer corrupts memory.
+
+    It holds no state and no gradient, so whoever drops or offloads one really frees it.
+    """
+
+    def __init__(self, members: list[Member], takes_gradient: bool, allows_absence: bool, has_kernel: bool) -> None:
+        """With `allows_absence`, a member may have no gradient in a step, as an expert or a dropped layer may."""
+        self._members = members
+        self._params = [member.param for member in members]
+        self._takes_gradient = takes_gradient
+        self._allows_absence = allows_absence
+        self._has_kernel = has_kernel
+        self._is_sharded = members[0].sharding is not None
+        keys = {STEP_COLUMN: "step"}
+        for stored in members[0].stored:
+            keys |= stored.keys
+        self._getters = {column: itemgetter(key) for column, key in keys.items()}
+        self._has_looked = False
+        self._present: list[bool] | None = None
+
+    def look(self, states: States) -> Seen | None:
+        """None if anything changed but the gradients' addresses, and which members have one."""
+        gradients = self._gradients()
+        if not self._has_looked:
+            self._remember(self._gather(states)[1], gradients)
+        try:
+            whole, columns = self._gather(states)
+            if self._held.addresses(_joined(columns)) != self._pointers:
+                return None
+            if not self._takes_gradient:
+                return Seen(whole, columns, array("q"), None)
+            present = None
+            if (pointers := self._all_gradients.addresses(gradients)) is None:
+                present = list(map(is_not, gradients, repeat(None)))
+                gradients = list(compress(gradients, present))
+                if not self._allows_absence or all(present):
+                    return None
+                if (pointers := self._some_gradients(present).addresses(gradients)) is None:
+                    return None
+                whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
+            if self._is_quick and any(map(_is_neg, gradients)):
+                return None
+            if any(self._has_kernel or strides.has_lost_storage(g) for g in _without_memory(gradients, pointers)):
+                return None
+            return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
+            return None
+
+    def absent(self, states: States) -> list[torch.Tensor]:
+        """The parameters that have no gradient now, and are otherwise unchanged."""
+        if not (self._allows_absence and self._takes_gradient) or self.look(states) is None:
+            return []
+        expected = zip(self._params, self._all_gradients.expected, strict=True)
+        return [param for param, layout in expected if param.grad is None and layout == _layout(param.detach())]
+
+    def _gradients(self) -> list[Any]:
+        if not self._takes_gradient:
+            return []
+        return list(map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params))
+
+    def _gather(self, states: States) -> tuple[Columns, Columns]:
+        entries: list[Any] = list(map(states.get, self._params))
+        whole = {PARAMETER_COLUMN: self._params} | {
+            column: list(map(get, entries)) for column, get in self._getters.items()
+        }
+        return whole, {c: list(map(dtensor.local, items)) for c, items in whole.items()} if self._is_sharded else whole
+
+    def _remember(self, columns: Columns, gradients: list[Any]) -> None:
+        gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
+        held = _joined(columns)
+        self._has_addresses = all(map(strides.has_address, held + gradients))
+        # Eager needs no compiler. A complex tensor can be conjugated where it lies, which a snapshot would miss.
+        self._is_quick = self._has_addresses and self._has_kernel and not self._params[0].is_complex()
+        self._held = self._layouts(list(map(_layout, held)))
+        self._pointers = self._held.accept(held)
+        self._all_gradients = self._layouts(list(map(_layout, gradients)))
+        self._all_gradients.accept(gradients)
+        self._has_looked = True
+
+    def _layouts(self, expected: list[tuple[Any, ...]]) -> _Layouts:
+        return _Layouts(expected, self._has_addresses, self._is_quick)
+
+    def _some_gradients(self, present: list[bool]) -> _Layouts:
+        if present != self._present:
+            expected = list(compress(self._all_gradients.expected, present))
+            self._present, self._present_gradients = present, self._layouts(expected)
+        return self._present_gradients
+
+
+def _joined(columns: Columns) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for items in columns.values():
+        tensors += items
+    return tensors
+
+
+def _without_memory(gradients: list[torch.Tensor], pointers: "array[int]") -> list[torch.Tensor]:
+    """Those whose storage was freed, and autograd's zeros."""
+    if not pointers or min(pointers) >= _SUSPICIOUSLY_LOW or (0 not in pointers and not any(map(_offset, gradients))):
+        return []
+    places = zip(gradients, pointers, strict=True)
+    return [g for g, pointer in places if pointer in (0, _offset(g) * g.element_size()) and g.numel()]

@@ -1,0 +1,66 @@
+"""The text of `optimizer.explain()`."""
+
+import math
+
+from optdsl.interface import GRADIENT_COLUMN
+from optdsl.runtime.params import storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Groups, Rule, States
+from optdsl.runtime.step.bucketing import Bucket
+from optdsl.runtime.step.stepper import Stepper
+
+_MOST_NAMED = 8
+
+
+def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_step: list[Bucket]) -> str:
+    trainable = {id(param) for group in groups for param in group["params"] if param.requires_grad}
+    buckets = last_step or stepper.sort(groups, states, also=trainable).buckets
+    lines = [f"{rule.name}, {'in the last step' if last_step else 'once it has gradients'}:"]
+    for bucket in buckets:
+        members, work = bucket.members, bucket.work
+        flags = [name for name, value in work.variant._asdict().items() if value]
+        numbers = list(dict.fromkeys(str(member.group) for member in members))
+        names = [str(member.index) if member.name is None else member.name for member in members]
+        lines += [
+            f"  {bucket.make_runner.backend}: {_count(len(members), 'tensor')} of group{'s' * (len(numbers) > 1)} "
+            f"{_some_of(numbers)} on {work.device}, {_count(_elements(members), 'element')} ({bucket.reason})",
+            f"    parameters: {_some_of(names)}",
+            f"    storage: {', '.join(f'{stored.name} {stored.format}' for stored in members[0].stored)}",
+            *([f"    variant: {', '.join(flags)}"] if flags else []),
+            f"    {_memory([bucket])}",
+        ]
+    placed = {id(member.param) for bucket in buckets for member in bucket.members}
+    if idle := sum(id(param) not in placed for group in groups for param in group["params"]):
+        lines.append(f"  left alone: {_count(idle, 'tensor')} with no gradient")
+    if len(buckets) > 1:
+        lines.append(f"  in all, {_memory(buckets)}")
+    return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _elements(members: list[Member]) -> int:
+    return sum(math.prod(member.local_shape) for member in members)
+
+
+def _some_of(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _memory(buckets: list[Bucket]) -> str:
+    weights = gradients = state = elements = 0
+    for bucket in buckets:
+        gradient = dict(bucket.work.formats).get(GRADIENT_COLUMN)
+        for member in bucket.members:
+            count = math.prod(member.local_shape)
+            elements += count
+            weights += count * member.dtype.itemsize
+            gradients += count * (gradient.dtype.itemsize * (1 + member.dtype.is_complex) if gradient else 1)
+            for stored in member.stored:
+                types = storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
+                state += sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values())
+    shares = [amount / max(elements, 1) for amount in (weights + gradients + state, weights, gradients, state)]
+    return "{:.2f} bytes per parameter: weight {:.2f}, gradient {:.2f}, state {:.2f}".format(*shares)

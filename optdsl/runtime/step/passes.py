@@ -1,0 +1,106 @@
+"""Runs a rule's further methods as passes over tensors that a wrapper owns, beside another optimizer's parameters."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optdsl.interface import PARAMETER_REMAINDER
+from optdsl.runtime.options import Options, StateDtypes
+from optdsl.runtime.params import dtensor, formats
+from optdsl.runtime.params.storage import Format
+from optdsl.runtime.rule.description import Groups, Rule, States, Values
+from optdsl.runtime.step.backend_choice import BackendChooser
+from optdsl.runtime.step.stepper import Stepper
+
+Buffers = dict[str, torch.Tensor]  # of one parameter, under the names of the rule's states
+AllBuffers = Mapping[torch.Tensor, Buffers]
+
+_SEED_STRIDE = 0x3C6EF372  # any large number
+
+
+class Passes:
+    """The kernels of one wrapper. They round as the parameters' groups say, and use the base's Kahan remainders."""
+
+    def __init__(self, rule: Rule, options: Options, depth: int) -> None:
+        """`depth` is different for each of several wrappers around one optimizer, and at least 1."""
+        chooser = BackendChooser(options)
+        self._steppers = {method.name: Stepper(rule, method, chooser) for method in rule.methods}
+        # With the base's seed, a pass would draw the bits that have just rounded the weight, and be biased.
+        self._seed_offset = depth * _SEED_STRIDE
+        self._counts: dict[torch.device, torch.Tensor] = {}
+        self._has_compiled: set[str] = set()
+
+    def compile(self, name: str, base: Optimizer, buffers: AllBuffers, at_random: bool, **arguments: Any) -> None:
+        """Load a pass's kernels, the first time, so that this need not happen in the middle of a step."""
+        if name not in self._has_compiled:
+            with torch.no_grad():
+                self._steppers[name].check(*self._view(base, buffers, at_random, arguments))
+            self._has_compiled.add(name)
+
+    def run(self, name: str, base: Optimizer, buffers: AllBuffers, key: int, at_random: bool, **arguments: Any) -> bool:
+        """Run a pass with the hyperparameters `arguments`. Returns whether it rounded any tensor stochastically.
+
+        It does where the group asks for that, and with `at_random` in every group. `key` picks the random bits.
+        """
+        groups, states = self._view(base, buffers, at_random, arguments)
+        for count in self._counts.values():
+            count.fill_(key)
+        with torch.no_grad():
+            buckets = self._steppers[name].run(groups, states).buckets
+        for param, entries in states.items():  # the pass may have made state, or laid it out anew
+            del entries["step"]
+            entries.pop(PARAMETER_REMAINDER, None)
+            buffers[param].update(entries)
+        return any(form.rounding == "stochastic" for bucket in buckets for _, form in bucket.work.formats)
+
+    def _view(self, base: Optimizer, buffers: AllBuffers, at_random: bool, arguments: Values) -> tuple[Groups, States]:
+        """The parameters that have buffers, as the groups and the state of an optimizer."""
+        states: States = {}
+        keyed = []
+        for group in base.param_groups:
+            seed = group.get("rounding_seed", 0) + self._seed_offset
+            is_random = at_random or group.get("rounding") in ("stochastic", "kahan")
+            for param in group["params"]:
+                if (own := buffers.get(param)) is None or param in states:
+                    continue
+                states[param] = entries = {**own, "step": self._count_on(param.device)}
+                rounding = "stochastic" if is_random else "nearest"
+                if (remainder := _remainder(base, group, param)) is not None:
+                    entries[PARAMETER_REMAINDER], rounding = remainder, "kahan"
+                keyed.append(((rounding, seed, {name: tensor.dtype for name, tensor in own.items()}), param))
+        groups = []
+        for (rounding, seed, dtypes), alike in groupby(keyed, key=itemgetter(0)):
+            options = {"rounding": rounding, "rounding_seed": seed, "state_dtype": StateDtypes(dtypes)}
+            groups.append({**arguments, **options, "params": [param for _, param in alike]})
+        return groups, states
+
+    def _count_on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._counts:
+            with torch.inference_mode(False):
+                place = "cpu" if device.type == "mps" else device
+                self._counts[device] = torch.zeros((), dtype=torch.float64, device=place)
+        return self._counts[device]
+
+
+def buffer_dtype(group: Mapping[str, Any], param: torch.Tensor) -> torch.dtype:
+    """The narrowest dtype that holds the parameter's value, which under Kahan rounding includes its remainder."""
+    return torch.float32 if param.dtype.itemsize == 2 and group.get("rounding") == "kahan" else param.dtype
+
+
+def _remainder(base: Optimizer, group: Mapping[str, Any], param: torch.Tensor) -> torch.Tensor | None:
+    has_one = param.dtype.itemsize == 2 and group.get("rounding") == "kahan"
+    return base.state.get(param, {}).get(PARAMETER_REMAINDER) if has_one else None
+
+
+@torch.no_grad()
+def copy_weights(base: Optimizer, group: Mapping[str, Any], param: torch.Tensor) -> torch.Tensor:
+    """The parameter's value, in `buffer_dtype`."""
+    copy = param.detach().to(buffer_dtype(group, param), copy=True)
+    if (remainder := _remainder(base, group, param)) is not None:
+        parts = dtensor.local(param), dtensor.local(remainder).to(dtensor.local(param).device)
+        dtensor.local(copy).copy_(formats.load(Format(param.dtype, "kahan"), *parts, copy.dtype))
+    return copy

@@ -1,0 +1,66 @@
+"""Steps an optimizer's parameters one at a time, each at a cost that does not depend on how many there are."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from optdsl.runtime.rule.description import Groups, Rule, States
+from optdsl.runtime.step.backend_choice import BackendChooser
+from optdsl.runtime.step.bucketing import Bucket
+from optdsl.runtime.step.stepper import Stepper
+
+_Place = tuple[int, int, int]  # a parameter's group, its position in that, and its index among all parameters
+
+
+class PerParameter:
+    """Gives each parameter a stepper of its own, which is shown a group with nothing else in it."""
+
+    def __init__(self, rule: Rule, chooser: BackendChooser, on_new_parameters: Callable[[], None]) -> None:
+        self.on_new_parameters = on_new_parameters
+        self.backends_used: set[str] = set()  # in the step so far
+        self._rule, self._chooser = rule, chooser
+        self._steppers: dict[torch.Tensor, tuple[_Place, Stepper]] = {}
+        self._stepped: dict[_Place, list[Bucket]] = {}  # in the step so far
+        self._last_step = dict(self._stepped)
+
+    def follow(self, groups: Groups) -> None:
+        """Take note of the parameters as they are now."""
+        former, self._steppers = self._steppers, {}
+        for number, group in enumerate(groups):
+            for position, param in enumerate(group["params"]):
+                place, known = (number, position, len(self._steppers)), former.get(param)
+                if known is None or known[0] != place:
+                    known = place, Stepper(self._rule, self._rule.step, self._chooser, first_index=place[2])
+                self._steppers[param] = known
+
+    def forget(self) -> None:
+        for _, stepper in self._steppers.values():
+            stepper.forget()
+
+    def step(self, param: torch.Tensor, groups: Groups, states: States) -> bool:
+        """Returns whether `param` is one of the parameters."""
+        if (known := self._steppers.get(param)) is None:
+            return False
+        place, stepper = known
+        group, position = groups[place[0]], place[1]
+        alone = group | {"params": [param], "param_names": group.get("param_names", ())[position : position + 1]}
+        buckets = stepper.run([alone], states).buckets
+        if place in self._stepped:  # a new step has begun, with no `optimizer.step()` to end the last
+            self.end_step()
+        self._stepped[place] = buckets
+        self.backends_used.update(bucket.make_runner.backend for bucket in buckets)
+        return True
+
+    def end_step(self) -> None:
+        self._last_step, self._stepped, self.backends_used = self._stepped, {}, set()
+
+    def buckets(self) -> list[Bucket]:
+        """Those of the step so far, or else of the last one, joined as an ordinary step would have them."""
+        joined: dict[tuple[Any, ...], Bucket] = {}
+        for (number, _, _), buckets in sorted((self._stepped or self._last_step).items()):
+            for bucket in buckets:
+                like = joined.setdefault((bucket.work, bucket.reason), replace(bucket, members=[]))
+                like.members += [replace(member, group=number) for member in bucket.members]
+        return list(joined.values())

@@ -1,0 +1,109 @@
+"""Runs a new kernel and the eager function side by side on small tensors, before it touches anyone's weights."""
+
+import math
+from array import array
+from dataclasses import replace
+
+import torch
+
+from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Columns, Inputs, Runner, RunnerMaker, UnavailableError, Work
+from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.params import formats, shapes, state, storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.storage import Stored
+from optdsl.runtime.rule.description import Values
+from optdsl.runtime.rule.hyperparameters import Answers
+
+# A comparison that rounding tips the other way changes an element outright, so a few may disagree.
+_MOST_DISAGREEING = 0.02
+
+
+def check_kernel(work: Work, model: Member, values: Values, make_runner: RunnerMaker, block: int) -> None:
+    """`model` is one of the parameters that the kernel is for, and `block` the elements in a flat block."""
+    generator = torch.Generator().manual_seed(0)
+    # A warm-up starts at lr=0, where any kernel is right.
+    values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
+    values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
+    has_products = any(stage.torch_code for stage in work.method.stages)
+    # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
+    sizes = [(5, 67), (3, 304) if has_products else (block // 304 + 2, 304)]
+    members = [_member(work, model, index, size) for index, size in enumerate(sizes)]
+    columns = _columns(work, members, generator)
+    for count in (0.0, 20.0):
+        for tensor in columns[STEP_COLUMN]:
+            tensor.fill_(count)
+        for tensor in columns.get(GRADIENT_COLUMN, ()):
+            tensor.copy_(torch.randn(tensor.shape, generator=generator, device="cpu"))
+        before, tried = ({c: [t.clone() for t in tensors] for c, tensors in columns.items()} for _ in range(2))
+        squares = _run(EagerRunner(work, members), columns, values), _run(make_runner(work, members), tried, values)
+        if not math.isclose(*squares, rel_tol=1e-3):
+            raise UnavailableError("the kernel failed its self-check: it disagrees with eager on the gradient norm")
+        for stored in (*model.stored, state.STEP):
+            for position in range(len(members)):
+                old, expected, found = (_value(stored, c, position) for c in (before, columns, tried))
+                if not _agrees(stored, model, old, expected, found, has_products):
+                    raise UnavailableError(
+                        f"the kernel failed its self-check: it disagrees with eager on '{stored.name}'"
+                    )
+        for member in members:
+            member.new = frozenset()
+
+
+def _member(work: Work, model: Member, index: int, size: tuple[int, int]) -> Member:
+    has_lead = work.rule.sweeps_last_axes and len(model.shape) > 2
+    shape = (2, *size) if has_lead else size if len(model.shape) > 1 else (math.prod(size),)
+    param = torch.empty(shape, dtype=model.dtype.to_real(), device=work.device)
+    known = shapes.facts(work.rule, work.method, shape, model.dtype.to_real())
+    kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
+    facts = known | {key: model.facts[key] for key in kept}
+    return replace(model, param=param, index=index, group=0, facts=facts, new=frozenset(work.rule.states))
+
+
+def _columns(work: Work, members: list[Member], generator: torch.Generator) -> Columns:
+    columns: Columns = {}
+    for member in members:
+        # Small weights, so that an update shows even in 16 bits.
+        member.param.copy_(0.01 * torch.randn(member.shape, generator=generator, device="cpu"))
+        for stored in (*member.stored, state.STEP):
+            entries = state.create(member, stored)
+            columns.setdefault(stored.column, []).append(entries[stored.key] if stored.key else member.param)
+            if stored.extra_key:
+                columns.setdefault(stored.column + 1, []).append(entries[stored.extra_key])
+        if gradient := dict(work.formats).get(GRADIENT_COLUMN):
+            columns.setdefault(GRADIENT_COLUMN, []).append(torch.empty_like(member.param, dtype=gradient.dtype))
+    return columns
+
+
+def _run(runner: Runner, columns: Columns, values: Values) -> float:
+    """Returns the sum of the gradients' squares."""
+    rule, method = runner.work.rule, runner.work.method
+    pointers = array("q", map(torch.Tensor.data_ptr, columns.get(GRADIENT_COLUMN, ())))
+    answers = Answers({key: [values[key]] for key in method.numbers}, values)
+    runner.start(Inputs(columns, pointers, answers, gradient_factor=0.5))
+    squares = 0.0
+    if pointers:
+        runner.measure_gradients()
+        squares = float(runner.total(GRADIENT_SQUARES))
+    run_stages(rule, method, [runner])
+    runner.finish()
+    return squares
+
+
+def _value(stored: Stored, columns: Columns, position: int) -> torch.Tensor:
+    extra = columns[stored.column + 1][position] if stored.extra_key else None
+    return formats.load(stored.format, columns[stored.column][position], extra, torch.float64).cpu()
+
+
+def _agrees(
+    stored: Stored, model: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor, has_products: bool
+) -> bool:
+    arithmetic = torch.finfo(storage.arithmetic_dtype(model.dtype)).eps
+    spacing = 0.13 if stored.format.code else torch.finfo(stored.format.dtype).eps
+    change = (expected - old).abs().nan_to_num(0.0, 0.0)
+    share = 0.25 if has_products else 1e-3  # products in bfloat16 magnify the last bit of a norm
+    roundings = 16 if stored.domain == "elements" else 512  # other state holds sums, which differ in their order
+    allowed = share * (change + change.mean()) + max(spacing, roundings * arithmetic) * expected.abs()
+    agrees = ((found - expected).abs() <= allowed) | (found == expected) | (found.isnan() & expected.isnan())
+    return bool((~agrees).sum() <= _MOST_DISAGREEING * agrees.numel())

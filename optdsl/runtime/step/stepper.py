@@ -1,0 +1,161 @@
+"""Runs one method of a rule over parameter groups. `Stepper.run` is the whole step."""
+
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.runtime import commit
+from optdsl.runtime.backend import capture
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.backend.runner import as_float64
+from optdsl.runtime.distributed.gradients import GradientAligner
+from optdsl.runtime.params import dtensor
+from optdsl.runtime.params.describe import describe
+from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
+from optdsl.runtime.rule.hyperparameters import Answers, Reader
+from optdsl.runtime.step.backend_choice import BackendChooser
+from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets
+from optdsl.runtime.step.prepared import PreparedBucket, PreparedStep
+
+
+class GradientPolicy(NamedTuple):
+    """What happens to gradients as they are loaded."""
+
+    factor: torch.Tensor | float = 1.0
+    max_norm: float | None = None
+    skip: torch.Tensor | None = None  # GradScaler's `found_inf`
+
+
+class Outcome(NamedTuple):
+    """What a step did."""
+
+    buckets: list[Bucket]  # none if it was skipped
+    gradient_norm: torch.Tensor | None  # after the policy's factor, before clipping
+
+
+_AS_THEY_ARE = GradientPolicy()
+
+
+class Stepper:
+    """Runs one method of a rule over parameter groups, and keeps what it prepared for the next time.
+
+    It has no reference to its optimizer, so that dropping the optimizer frees the state at once.
+    """
+
+    def __init__(
+        self, rule: Rule, method: Method, chooser: BackendChooser, process_group: Any = None, first_index: int = 0
+    ) -> None:
+        """`first_index` is the number of the optimizer's parameters that come before those that this is shown."""
+        self._rule, self._method, self._chooser = rule, method, chooser
+        self._process_group = process_group
+        self._first_index = first_index
+        self._reader = Reader(rule, method)
+        self._aligner = GradientAligner(rule.name)
+        self._prepared: PreparedStep | None = None
+        self._captured: set[PreparedBucket] = set()  # kept alive, since a CUDA graph goes on using their tables
+
+    def run(self, groups: Groups, states: States, policy: GradientPolicy = _AS_THEY_ARE) -> Outcome:
+        """One step. Call it within `Integrity.change`, and with gradients off."""
+        with self._aligned(groups):
+            # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
+            answers, shared = self._reader.read(groups), self._shared_state(groups)
+            prepared = self._start(groups, states, answers, shared)
+            factor, norm = _clipped(prepared, policy)
+            skip = policy.skip if prepared.obeys_skip else None
+            if skip is None and policy.skip is not None and bool(policy.skip):
+                self._finish(prepared)
+                return Outcome([], norm)
+
+            totals = prepared.run(factor, skip)
+
+            # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
+            commit.hold_signals()
+            prepared.hand_over_state(states)
+            if self._method.update_shared and prepared.has_members_anywhere:
+                self._update_shared(groups, answers.of_group(0) | shared | totals)
+            self._finish(prepared)
+            return Outcome([each.bucket for each in prepared.running], norm)
+
+    def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
+        """The norm of all gradients, on all ranks. It changes nothing."""
+        with self._aligned(groups):
+            prepared = self._start(groups, states, self._reader.read(groups), self._shared_state(groups))
+            norm = prepared.gradient_norm()
+            self._finish(prepared)
+            return norm
+
+    def check(self, groups: Groups, states: States) -> None:
+        """Raise what `run` would, and compile its kernels. Shards are left out: a look at them may need all ranks."""
+        answers, prepared = self._reader.read(groups), self._prepared
+        if prepared and (prepared.sharded or prepared.find_tensors(groups, states, answers) is not None):
+            return
+        if not any(dtensor.is_sharded(param) for group in groups for param in group["params"]):
+            self.sort(groups, states)
+
+    def sort(self, groups: Groups, states: States, also: Container[int] = ()) -> Bucketing:
+        answers = self._reader.read(groups)
+        members = list(describe(self._rule, self._method, groups, answers, self._first_index))
+        return sort_into_buckets(self._method, members, states, answers, self._chooser, also)
+
+    def forget(self) -> None:
+        self._prepared = None
+
+    def _aligned(self, groups: Groups) -> AbstractContextManager[None]:
+        may_have_shards = self._method.takes_gradient and (self._prepared is None or self._prepared.sharded)
+        return self._aligner.aligned(groups) if may_have_shards else nullcontext()
+
+    def _start(self, groups: Groups, states: States, answers: Answers, shared: Values) -> PreparedStep:
+        prepared, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
+        tensors = prepared.find_tensors(groups, states, answers) if prepared else None
+        if prepared is None or tensors is None:
+            # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
+            bucketing = self.sort(groups, states, prepared.absent(groups, states, answers) if prepared else ())
+            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self._process_group)
+            tensors = prepared.find_tensors(groups, states, answers)
+            assert tensors is not None
+        prepared.start(tensors, answers, shared)
+        return prepared
+
+    def _finish(self, prepared: PreparedStep) -> None:
+        prepared.finish()
+        if any(each.runner.backend == "triton" for each in prepared.running) and capture.is_capturing():
+            self._captured.update(prepared.running)
+        if not prepared.new_state:  # or it was prepared for state that the optimizer never got
+            self._prepared = prepared
+
+    def _shared_state(self, groups: Groups) -> Values:
+        if not self._rule.shared_states:
+            return {}
+        return self._method.shared_values(groups[0], is_new=not groups[0]["shared_started"])
+
+    def _update_shared(self, groups: Groups, values: Values) -> None:
+        assert self._method.update_shared
+        frame = Frame({key: v.item() if isinstance(v, torch.Tensor) and v.is_cpu else v for key, v in values.items()})
+        self._method.update_shared(self._method.variant_of(frame.values), frame)
+        for name, value in frame.new.items():
+            previous = groups[0][name]
+            # A graph goes on reading and writing the tensor that it was captured with.
+            if isinstance(previous, torch.Tensor) and (self._captured or capture.is_capturing()):
+                frame.new[name] = previous.copy_(value) if isinstance(value, torch.Tensor) else previous.fill_(value)
+            elif device := next((v.device for v in frame.values.values() if isinstance(v, torch.Tensor)), None):
+                frame.new[name] = as_float64(value, device).clone()
+        for group in groups:
+            group.update(frame.new, shared_started=True)
+
+
+def clipping_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
+    """That of `torch.nn.utils.clip_grad_norm_`."""
+    factor: torch.Tensor = max_norm / (norm + 1e-6)
+    return factor.clamp(max=1.0)
+
+
+def _clipped(prepared: PreparedStep, policy: GradientPolicy) -> tuple[torch.Tensor | float, torch.Tensor | None]:
+    """The factor on all gradients, and their norm if that had to be measured."""
+    if policy.max_norm is None:
+        return policy.factor, None
+    norm = prepared.gradient_norm()
+    factor = policy.factor.to(norm.device) if isinstance(policy.factor, torch.Tensor) else policy.factor
+    norm = norm * factor
+    return factor * clipping_factor(norm, policy.max_norm), norm
