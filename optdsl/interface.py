@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # A built package names the version that it was written for, and every later runtime must still run it.
-RUNTIME_INTERFACE = 1
+RUNTIME_INTERFACE = 2
 
 # Keyword arguments that every generated constructor has: name, annotation and default, as source text.
 OPTIONS = {

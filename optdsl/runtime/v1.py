@@ -1,14 +1,19 @@
-"""Version 1 of what built packages import. They outlive the compiler that wrote them, so it never shrinks."""
+"""Version 1 of what built packages import. It is a part of version 2, whose further fields have defaults."""
 
-from optdsl.interface import Fact, Question
-from optdsl.runtime.backend.frame import Frame
-from optdsl.runtime.optimizer import Params, RuleOptimizer
-from optdsl.runtime.rule.description import (
+from optdsl.runtime.v2 import (
+    REQUIRED,
     Check,
+    Fact,
+    Frame,
     IsNew,
+    Items,
     Method,
+    Number,
+    Params,
+    Question,
     Reduction,
     Rule,
+    RuleOptimizer,
     Scratch,
     SharedState,
     Stage,
@@ -20,7 +25,6 @@ from optdsl.runtime.rule.description import (
     always,
     never,
 )
-from optdsl.runtime.rule.hyperparameters import REQUIRED, Items, Number
 
 __all__ = [
     "REQUIRED",

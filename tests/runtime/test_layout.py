@@ -22,7 +22,8 @@ ORDER = [
     ["step"],
     ["base"],
     ["optimizer"],
-    ["v1", "layers", "__init__"],
+    ["v2", "layers", "__init__"],
+    ["v1"],
 ]
 RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
 

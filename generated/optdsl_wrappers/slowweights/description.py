@@ -3,17 +3,9 @@
 # fmt: off
 """What the runtime needs to know of SlowWeights: its state, its inputs and the phases of its Plan."""
 
-from optdsl.runtime import v1 as runtime
+from optdsl.runtime import v2 as runtime
 
-from . import (
-    go_back_eager,
-    measure_eager,
-    record_eager,
-    record_first_eager,
-    record_second_eager,
-    step_eager,
-    synchronise_eager,
-)
+from . import go_back_eager, measure_eager, record_eager, record_first_eager, record_second_eager, step_eager, synchronise_eager
 
 RULE = runtime.Rule(
     name="SlowWeights",

@@ -1,4 +1,4 @@
-"""Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.v1`."""
+"""Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.v2`."""
 
 from dataclasses import astuple
 from typing import Any

@@ -1,0 +1,49 @@
+"""Version 2 of what built packages import: version 1, and descriptions that say more. It never shrinks."""
+
+from optdsl.interface import Fact, Question
+from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.optimizer import Params, RuleOptimizer
+from optdsl.runtime.rule.description import (
+    Check,
+    IsNew,
+    Method,
+    Reduction,
+    Rule,
+    Scratch,
+    SharedState,
+    Stage,
+    State,
+    Sweep,
+    TorchCode,
+    Total,
+    Values,
+    always,
+    never,
+)
+from optdsl.runtime.rule.hyperparameters import REQUIRED, Items, Number
+
+__all__ = [
+    "REQUIRED",
+    "Check",
+    "Fact",
+    "Frame",
+    "IsNew",
+    "Items",
+    "Method",
+    "Number",
+    "Params",
+    "Question",
+    "Reduction",
+    "Rule",
+    "RuleOptimizer",
+    "Scratch",
+    "SharedState",
+    "Stage",
+    "State",
+    "Sweep",
+    "TorchCode",
+    "Total",
+    "Values",
+    "always",
+    "never",
+]
