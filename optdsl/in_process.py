@@ -15,14 +15,16 @@ from typing import Any
 from optdsl.codegen.package.printer import print_rule
 from optdsl.compiler.diagnostics import SpecError
 from optdsl.compiler.driver import Compiled, compile_rule
-from optdsl.compiler.frontend.parse import parse_function
+from optdsl.compiler.frontend.parse import Decoration, parse_function
+
+__all__ = ["Decoration", "compile_function", "load_class"]
 
 Function = Callable[..., Any]
 
 
-def compile_function(function: Function, positional: tuple[str, ...]) -> type:
+def compile_function(function: Function, decoration: Decoration) -> type:
     methods: dict[str, Function] = {}
-    optimizer = _build(function, positional, methods)
+    optimizer = _build(function, decoration, methods)
     start_afresh, run_method = optimizer._start_afresh, optimizer._run_method
 
     def start_with_own_rule(self: Any) -> None:
@@ -36,7 +38,7 @@ def compile_function(function: Function, positional: tuple[str, ...]) -> type:
 
     def method(further: Function) -> Function:
         """Add a method on the same state. Optimizers that exist already do not get it."""
-        rebuilt = vars(_build(function, positional, methods | {further.__name__: further}))
+        rebuilt = vars(_build(function, decoration, methods | {further.__name__: further}))
         methods[further.__name__] = further
         for name in ("_rule", *methods):
             setattr(optimizer, name, rebuilt[name])
@@ -49,9 +51,9 @@ def compile_function(function: Function, positional: tuple[str, ...]) -> type:
     return optimizer  # type: ignore[no-any-return]
 
 
-def _build(function: Function, positional: tuple[str, ...], methods: dict[str, Function]) -> Any:
+def _build(function: Function, decoration: Decoration, methods: dict[str, Function]) -> Any:
     try:
-        compiled = compile_rule(parse_function(function, positional, list(methods.values())))
+        compiled = compile_rule(parse_function(function, decoration, list(methods.values())))
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
     return load_class(compiled)

@@ -278,3 +278,45 @@ def Adamax(
     exp_avg = ema(exp_avg, g, beta1)
     exp_inf = maximum(beta2 * exp_inf, abs(g) + eps)
     p = p - lr * debias(exp_avg, beta1, step) / exp_inf
+
+
+@rule(positional=["maximize"], sparse_unless=[])
+def SparseAdam(
+    p: Tensor,
+    g: Tensor,
+    step: int,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+) -> None:
+    """Adam for embedding tables: only the rows that a sparse gradient holds move, and only their averages decay.
+
+        m, v = Adam's averages of g
+        p = p - lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps)
+
+    Args:
+        lr: Learning rate.
+        betas: Decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+
+    Example:
+        >>> import torch
+        >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
+        >>> table(torch.tensor([1])).sum().backward()
+        >>> SparseAdam(table.parameters(), lr=0.1).step()
+        >>> table.weight.detach().T
+        tensor([[1.0000, 0.9000, 1.0000]])
+
+    Reference:
+        Kingma and Ba 2014, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980.
+        Follows `torch.optim.SparseAdam`. A dense gradient is taken too, as one that holds every row.
+    """
+    beta1, beta2 = betas
+    assert lr >= 0 and eps > 0 and 0 <= beta1 < 1 and 0 <= beta2 < 1
+
+    exp_avg = ema(exp_avg, g, beta1)
+    exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
+    p = p - lr * sqrt(1 - beta2**step) / (1 - beta1**step) * exp_avg / (sqrt(exp_avg_sq) + eps)

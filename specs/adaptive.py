@@ -3,7 +3,7 @@
 from optdsl.lang import Tensor, add_decay, clamp, ema, finfo, is_new, maximum, rule, sign, sqrt, where
 
 
-@rule
+@rule(sparse_unless=["weight_decay"])
 def Adagrad(
     p: Tensor,
     g: Tensor,
@@ -38,7 +38,7 @@ def Adagrad(
 
     Reference:
         Duchi et al. 2011, "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization".
-        Follows `torch.optim.Adagrad`, for dense gradients.
+        Follows `torch.optim.Adagrad`.
     """
     assert lr >= 0 and lr_decay >= 0 and weight_decay >= 0 and initial_accumulator_value >= 0 and eps >= 0
 

@@ -87,7 +87,7 @@ def Prodigy(
 
     if is_new(d):
         d, d_max = d0, d0
-    if is_new(p0):
+    if is_new(p0) or k == 0:  # Weights may be loaded after a step that only made the state.
         p0 = p
     if not decouple:
         g = add_decay(g, p, weight_decay)

@@ -69,13 +69,15 @@ def AdamWScheduleFree(
     assert lr >= 0 and eps >= 0 and weight_decay >= 0 and warmup_steps >= 0
     assert 0 < beta1 < 1 and 0 <= beta2 < 1
 
+    if is_new(z) or lr_max == 0:  # Weights may be loaded after a step that only made the state.
+        z = p
     rate = warm_up(lr, step, warmup_steps)
     lr_max = maximum(lr_max, rate)
     weight = step**r * lr_max**weight_lr_power
     weight_sum += weight
     exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
     update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
-    p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
+    p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
 
 
 @AdamWScheduleFree.method
@@ -137,11 +139,13 @@ def SGDScheduleFree(
     """
     assert lr >= 0 and 0 < momentum < 1 and weight_decay >= 0 and warmup_steps >= 0
 
+    if is_new(z) or lr_max == 0:  # Weights may be loaded after a step that only made the state.
+        z = p
     rate = warm_up(lr, step, warmup_steps)
     lr_max = maximum(lr_max, rate)
     weight = step**r * lr_max**weight_lr_power
     weight_sum += weight
-    p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
+    p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
 
 
 @SGDScheduleFree.method  # type: ignore[no-redef]

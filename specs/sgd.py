@@ -3,7 +3,7 @@
 from optdsl.lang import Scalar, Tensor, Weights, add_decay, decay, is_new, lerp, maximum, rule
 
 
-@rule
+@rule(sparse_unless=["momentum", "weight_decay"])
 def SGD(
     p: Tensor,
     g: Tensor,

@@ -40,6 +40,7 @@ _FOLDERS = {
     "SGD": "sgd",
     "SGDScheduleFree": "sgdschedulefree",
     "SophiaG": "sophiag",
+    "SparseAdam": "sparseadam",
     "StableAdamW": "stableadamw",
     "TAdam": "tadam",
 }
@@ -79,6 +80,7 @@ __all__ = [
     "SGD",
     "SGDScheduleFree",
     "SophiaG",
+    "SparseAdam",
     "StableAdamW",
     "TAdam",
 ]
@@ -118,6 +120,7 @@ if _typing.TYPE_CHECKING:
     from .sgd import SGD
     from .sgdschedulefree import SGDScheduleFree
     from .sophiag import SophiaG
+    from .sparseadam import SparseAdam
     from .stableadamw import StableAdamW
     from .tadam import TAdam
 else:

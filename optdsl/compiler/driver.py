@@ -9,6 +9,7 @@ from optdsl.compiler.plan import Plan
 from optdsl.compiler.planning import make_plan
 from optdsl.compiler.proofs import state_codes
 from optdsl.compiler.rule import Method, Rule
+from optdsl.compiler.sparse import check_sparse
 from optdsl.compiler.verify import verify
 from optdsl.interface import Code
 
@@ -24,7 +25,9 @@ class Compiled:
 
 def compile_rule(rule: Rule) -> Compiled:
     rule = replace(rule, methods=tuple(map(_simplify, rule.methods)))
-    return Compiled(rule, tuple(make_plan(rule, method) for method in rule.methods), state_codes(rule))
+    plans = tuple(make_plan(rule, method) for method in rule.methods)
+    check_sparse(plans[0])
+    return Compiled(rule, plans, state_codes(rule))
 
 
 def _simplify(method: Method) -> Method:

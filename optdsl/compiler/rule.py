@@ -142,6 +142,7 @@ class Rule:
     hyperparameters: tuple[Hyperparameter, ...]
     positional_options: tuple[str, ...]
     methods: tuple[Method, ...]  # `step` first
+    sparse_unless: tuple[str, ...] | None = None  # None: gradients must be dense
 
     @property
     def step(self) -> Method:

@@ -37,7 +37,6 @@ _LIMITS = """
 | L-BFGS | a history of vectors, and a line search that calls the closure again |
 | AdaHessian | second derivatives: a rule sees only `.grad` |
 | SGLD and other noisy rules | random numbers |
-| SparseAdam | sparse gradients |
 | SM3 beyond matrices | reductions along any axis, not only the last two |
 """
 

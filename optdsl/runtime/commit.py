@@ -6,6 +6,8 @@ place: the optimizer is then torn, and refuses to step or save until a load.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at 30 us a step
+import ctypes
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +16,9 @@ Result = TypeVar("Result")
 
 # Ctrl-C, and what job schedulers send to a program whose handler saves a checkpoint.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+# Setting a Python handler also replaces one that C code chained before it, as `faulthandler` does. This restores it.
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0  # type: ignore[arg-type]
+_NATIVE_HANDLERS = {number: ctypes.create_string_buffer(512) for number in _SIGNALS}
 
 
 class TornError(RuntimeError):
@@ -25,7 +30,7 @@ class _Changes(threading.local):
 
     def __init__(self) -> None:
         self.depth = 0
-        self.stores = 0  # only ever rises, so each change can tell whether one fell within it
+        self.stores = 0  # a count, so that each change can tell whether a store fell within it
         self.handlers: dict[int, Any] | None = None  # those that are held back
         self.arrived: dict[int, Any] = {}  # the frame that each signal interrupted
 
@@ -44,7 +49,8 @@ class Integrity:
         if self._failure is not None:
             raise TornError(
                 f"{self._name}: an earlier update failed half-way ({self._failure}), so only some of the weights and "
-                "state have moved. Load the model and the optimizer from a checkpoint to go on"
+                "state have moved. Load the model and the optimizer from a checkpoint to go on; "
+                "torch.distributed.checkpoint needs a new optimizer for that"
             )
 
     def change(self, action: Callable[[], Result]) -> Result:
@@ -77,6 +83,19 @@ class Integrity:
                 _release_signals()
 
 
+def apart(closure: Callable[[], Result]) -> Callable[[], Result]:
+    """A user's closure, whose steps of other optimizers do not count as stores of the change that calls it."""
+
+    def call() -> Result:
+        stores = _changes.stores
+        try:
+            return closure()
+        finally:
+            _changes.stores = stores
+
+    return call
+
+
 def begin_storing() -> None:
     hold_signals()
     _changes.stores += 1
@@ -88,6 +107,7 @@ def hold_signals() -> None:
         _changes.handlers = handlers = {}
         for number in _SIGNALS:
             if callable(handler := signal.getsignal(number)):
+                _sigaction(number, None, _NATIVE_HANDLERS[number])
                 handlers[number] = handler
                 signal.signal(number, _changes.arrived.__setitem__)
 
@@ -97,5 +117,6 @@ def _release_signals() -> None:
     _changes.handlers, _changes.arrived = None, {}
     for number, handler in reversed(handlers.items()):  # Ctrl-C last, so that it cannot cut this loop short
         signal.signal(number, handler)
+        _sigaction(number, _NATIVE_HANDLERS[number], None)
     for number, frame in arrived.items():
         handlers[number](number, frame)

@@ -19,7 +19,9 @@ from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket
 from optdsl.runtime.step.explain import explain
 from optdsl.runtime.step.per_parameter import PerParameter
-from optdsl.runtime.step.stepper import GradientPolicy, Stepper
+from optdsl.runtime.step.sharing import share_state
+from optdsl.runtime.step.sparse import make_stepper
+from optdsl.runtime.step.stepper import GradientPolicy
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
@@ -52,7 +54,7 @@ class RuleOptimizer(AtomicOptimizer):
         rule, group = self._rule, self._options.process_group
         self._integrity = Integrity(rule.name)
         self._chooser = BackendChooser(self._options)
-        self._steppers = {method.name: Stepper(rule, method, self._chooser, group) for method in rule.methods}
+        self._steppers = {method.name: make_stepper(rule, method, self._chooser, group) for method in rule.methods}
         self._per_parameter: PerParameter | None = None  # while `step_in_backward` is installed
         self._last_step: list[Bucket] = []
         self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers
@@ -148,6 +150,10 @@ class RuleOptimizer(AtomicOptimizer):
         last_step = (self._per_parameter.buckets() if self._per_parameter else []) + self._last_step
         with torch.no_grad():
             return explain(self._rule, self._steppers["step"], self.param_groups, self.state, last_step)
+
+    def share_memory(self) -> None:
+        """Make the state, and move it to shared memory, so that processes which are started next all update it."""
+        self._integrity.change(lambda: share_state(self._rule, self.param_groups, self.state))
 
     def _make_state_dict(self) -> StateDict:
         return saving.save(self._rule, self.param_groups, self.state)

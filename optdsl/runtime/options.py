@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from optdsl.runtime.rule.description import Rule
 
@@ -84,10 +85,26 @@ class Options:
                 "autograd passes through the functional form, `Rule.functional(...).step(...)`"
             )
         group = self.process_group
-        if group is not None and not (
-            torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)
-        ):
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise ValueError(f"process_group must be a ProcessGroup or None, but process_group={group!r}")
 
     def __deepcopy__(self, memo: object) -> "Options":
         return self  # a process group cannot be copied, and nothing here changes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group is pickled as its name and ranks, by which it is found again."""
+        group = self.process_group
+        return vars(self) | {"process_group": group and (group.group_name, dist.get_process_group_ranks(group))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, process_group=state["process_group"] and _find_group(*state["process_group"]))
+
+
+def _find_group(name: str, ranks: list[int]) -> Any:
+    for group in dist.distributed_c10d._world.pg_names if dist.is_available() else ():
+        if group.group_name == name and dist.get_process_group_ranks(group) == ranks:
+            return group
+    raise RuntimeError(
+        f"the pickled optimizer has a process_group of the ranks {ranks}, which this process lacks: "
+        "make the same groups first, or use state_dict() in place of pickle"
+    )

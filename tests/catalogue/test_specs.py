@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from optdsl import optim
-from tests.catalogue import record, test_golden, test_packages, test_torch_optim
+from tests.catalogue import record, test_golden, test_packages, test_sparse, test_torch_optim
 from tests.catalogue.problem import gradient, start
 
 RULES = {
@@ -33,6 +33,7 @@ def test_every_rule_is_compared_with_an_outside_reference():
         *test_torch_optim.OTHER_HYPERPARAMETERS,
         *test_packages.REFERENCES,
         *record.SOURCES,
+        *test_sparse.SETTINGS,
     }
     assert compared == RULES.keys()
 

@@ -1,6 +1,7 @@
 """A step, a further method and a load happen whole or not at all, and a failure half-way is never passed over."""
 
 import copy
+import faulthandler
 import pickle
 import signal
 import sys
@@ -197,3 +198,31 @@ def test_a_later_wrappers_refusal_comes_before_the_first_member_steps():
     with optimizer.optimizers[1].slow_weights(), pytest.raises(RuntimeError, match="inside slow_weights"):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
+
+
+def test_a_handler_that_c_code_installed_survives_a_step(tmp_path):
+    former = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "trace").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            make(STACKS["eager"], 1)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, former)
+    assert "most recent call first" in (tmp_path / "trace").read_text()
+
+
+def test_a_closure_that_steps_another_optimizer_and_fails_tears_nothing():
+    optimizer, other = make(STACKS["scout"], 1), make(STACKS["eager"], 1)
+    before = everything(optimizer)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: (other.step(), 1 / 0))
+    assert_same_bits(everything(optimizer), before)
+
+
+def test_an_interrupted_eval_of_several_members():
+    def stack(params):
+        return optim.Combined(*(optim.AdamWScheduleFree([param], 0.1) for param in params))
+
+    assert_whole_or_nothing(stack, 2, lambda optimizer: optimizer.eval())

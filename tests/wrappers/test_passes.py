@@ -81,3 +81,12 @@ def test_a_rate_of_one_keeps_the_bases_weights_exactly(wrap):
     run(wrap(AdamW(params, lr=3.0), 1.0, 3), range(7))
     run(AdamW(twins, lr=3.0), range(7))
     assert_same(params, twins)
+
+
+def test_a_remainder_that_a_pass_lays_out_anew_reaches_the_base(wrap):
+    param = torch.ones(2, 3, 2, 2, dtype=torch.bfloat16, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    (optimizer := wrap(SGD([param], lr=2**-12, rounding="kahan"))).step()
+    param.data = param.data.contiguous(memory_format=torch.channels_last)
+    optimizer.sync_params()
+    assert not optimizer.state[param]["param_remainder"].any()

@@ -33,7 +33,7 @@ class Adagrad(runtime.RuleOptimizer):
 
     Reference:
         Duchi et al. 2011, "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization".
-        Follows `torch.optim.Adagrad`, for dense gradients.
+        Follows `torch.optim.Adagrad`.
     """
 
     _rule = RULE

@@ -67,4 +67,5 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    sparse_unless=("weight_decay",),
 )

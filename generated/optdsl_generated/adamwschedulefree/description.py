@@ -69,13 +69,14 @@ RULE = runtime.Rule(
                 "weight_lr_power": runtime.Question("weight_lr_power"),
             },
             slots={
+                "z_is_new_or_lr_max_is_0": None,
                 "rate": None,
                 "one_minus_beta2": None,
                 "debias_factor": None,
                 "weight_decay_is_0": None,
-                "z_is_new": runtime.IsNew("z"),
                 "share": None,
                 "advance_factor": None,
+                "z_is_new": runtime.IsNew("z"),
             },
             scratch={},
             stages=(

@@ -15,11 +15,14 @@ static void od_scalars_0(const od_member member) {
     const double warmup_steps = member.numbers[6];
     const double beta1 = member.numbers[8];
     const double beta2 = member.numbers[10];
+    const int z_is_new = member.slots[8] != 0;
     const double r = member.numbers[11];
     const double weight_lr_power = member.numbers[12];
+    // > if is_new(z) or lr_max == 0: ...
+    member.slots[1] = od_either(z_is_new, lr_max == REAL(0.0));
     // > rate = warm_up(lr, step, warmup_steps)
     const double rate = od_where(step < warmup_steps, lr * (step / warmup_steps), lr);
-    member.slots[1] = rate;
+    member.slots[2] = rate;
     // > lr_max = maximum(lr_max, rate)
     const double new_lr_max = od_maximum(lr_max, rate);
     // > weight = step**r * lr_max**weight_lr_power
@@ -27,11 +30,11 @@ static void od_scalars_0(const od_member member) {
     // > weight_sum += weight
     const double new_weight_sum = weight_sum + weight;
     // > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
-    member.slots[2] = REAL(1.0) - beta2;
+    member.slots[3] = REAL(1.0) - beta2;
     // > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
-    member.slots[3] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
-    member.slots[4] = weight_decay == REAL(0.0);
-    // > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
+    member.slots[4] = REAL(1.0) / (REAL(1.0) - od_pow(beta2, step));
+    member.slots[5] = weight_decay == REAL(0.0);
+    // > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
     const double share = od_where(new_weight_sum == REAL(0.0), REAL(0.0), weight / new_weight_sum);
     member.slots[6] = share;
     member.slots[7] = REAL(1.0) - beta1 * (REAL(1.0) - share);
@@ -51,11 +54,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real eps = member.numbers[4];
     const real weight_decay = member.numbers[5];
     const real beta2 = member.numbers[10];
-    const real rate = member.slots[1];
-    const real one_minus_beta2 = member.slots[2];
-    const real debias_factor = member.slots[3];  // = 1 / (1 - beta2**step)
-    const int weight_decay_is_0 = member.slots[4] != 0;
-    const int z_is_new = member.slots[5] != 0;
+    const int z_is_new_or_lr_max_is_0 = member.slots[1] != 0;
+    const real rate = member.slots[2];
+    const real one_minus_beta2 = member.slots[3];
+    const real debias_factor = member.slots[4];  // = 1 / (1 - beta2**step)
+    const int weight_decay_is_0 = member.slots[5] != 0;
     const real share = member.slots[6];
     const real advance_factor = member.slots[7];  // = 1 - beta1 * (1 - share)
     OD_EACH_ROW(row, tile) {
@@ -69,16 +72,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real z = od_get(od_z_tensor, span, i);
                 const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
+                // > if is_new(z) or lr_max == 0: ...
+                const real z_1 = od_where(z_is_new_or_lr_max_is_0, p, z);
                 // > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 const real new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g);
                 // > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
                 const real add_decay_input = g / (od_sqrt(new_exp_avg_sq * debias_factor) + eps);
                 const real update = od_where(weight_decay_is_0, add_decay_input, add_decay_input + weight_decay * p);
-                // > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
-                const real p_end = od_where(z_is_new, p, z);
+                // > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
                 const real rate_times_update = rate * update;
-                const real new_p = od_lerp(p, p_end, share) - advance_factor * rate_times_update;
-                const real new_z = p_end - rate_times_update;
+                const real new_p = od_lerp(p, z_1, share) - advance_factor * rate_times_update;
+                const real new_z = z_1 - rate_times_update;
                 od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_z_tensor, span, i, new_z);
                 od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);

@@ -22,13 +22,15 @@
 #         assert lr >= 0 and eps >= 0 and weight_decay >= 0 and warmup_steps >= 0
 #         assert 0 < beta1 < 1 and 0 <= beta2 < 1
 #
+#         if is_new(z) or lr_max == 0:  # Weights may be loaded after a step that only made the state.
+#             z = p
 #         rate = warm_up(lr, step, warmup_steps)
 #         lr_max = maximum(lr_max, rate)
 #         weight = step**r * lr_max**weight_lr_power
 #         weight_sum += weight
 #         exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
 #         update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
-#         p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
+#         p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -74,9 +76,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     warmup_steps = frame.values["warmup_steps"]
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
+    z_is_new = frame.values["z_is_new"]
     r = frame.values["r"]
     weight_lr_power = frame.values["weight_lr_power"]
-    z_is_new = frame.values["z_is_new"]
+    # > if is_new(z) or lr_max == 0: ...
+    z_1 = ops.where(ops.either(z_is_new, lr_max == 0.0), p, z)
     # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
     # > lr_max = maximum(lr_max, rate)
@@ -90,12 +94,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
     add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps)
     update = ops.where(weight_decay == 0.0, add_decay_input, add_decay_input + weight_decay * p)
-    # > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
-    p_end = ops.where(z_is_new, p, z)
+    # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
     rate_times_update = rate * update
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
-    new_p = ops.lerp(p, p_end, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
-    new_z = p_end - rate_times_update
+    new_p = ops.lerp(p, z_1, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
+    new_z = z_1 - rate_times_update
     frame.new_parameter = new_p
     frame.new["z"] = new_z
     frame.new["exp_avg_sq"] = new_exp_avg_sq

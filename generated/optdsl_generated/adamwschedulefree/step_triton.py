@@ -21,11 +21,14 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     warmup_steps = ops.number(block, 6)
     beta1 = ops.number(block, 8)
     beta2 = ops.number(block, 10)
+    z_is_new = ops.slot(block, 8) != 0
     r = ops.number(block, 11)
     weight_lr_power = ops.number(block, 12)
+    # > if is_new(z) or lr_max == 0: ...
+    ops.store_slot(block, 1, ops.either(z_is_new, lr_max == 0.0))
     # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
-    ops.store_slot(block, 1, rate)
+    ops.store_slot(block, 2, rate)
     # > lr_max = maximum(lr_max, rate)
     new_lr_max = ops.maximum(lr_max, rate)
     # > weight = step**r * lr_max**weight_lr_power
@@ -33,11 +36,11 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     # > weight_sum += weight
     new_weight_sum = weight_sum + weight
     # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
-    ops.store_slot(block, 2, 1.0 - beta2)
+    ops.store_slot(block, 3, 1.0 - beta2)
     # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
-    ops.store_slot(block, 3, ops.div(ops.real(block, 1.0), 1.0 - ops.pow(beta2, step)))
-    ops.store_slot(block, 4, weight_decay == 0.0)
-    # > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
+    ops.store_slot(block, 4, ops.div(ops.real(block, 1.0), 1.0 - ops.pow(beta2, step)))
+    ops.store_slot(block, 5, weight_decay == 0.0)
+    # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
     share = ops.where(new_weight_sum == 0.0, ops.real(block, 0.0), ops.div(weight, new_weight_sum))
     ops.store_slot(block, 6, share)
     ops.store_slot(block, 7, 1.0 - beta1 * (1.0 - share))
@@ -64,11 +67,11 @@ def sweep_0_elements(
     eps = ops.number(block, 4)
     weight_decay = ops.number(block, 5)
     beta2 = ops.number(block, 10)
-    rate = ops.slot(block, 1)
-    one_minus_beta2 = ops.slot(block, 2)
-    debias_factor = ops.slot(block, 3)  # = 1 / (1 - beta2**step)
-    weight_decay_is_0 = ops.slot(block, 4) != 0
-    z_is_new = ops.slot(block, 5) != 0
+    z_is_new_or_lr_max_is_0 = ops.slot(block, 1) != 0
+    rate = ops.slot(block, 2)
+    one_minus_beta2 = ops.slot(block, 3)
+    debias_factor = ops.slot(block, 4)  # = 1 / (1 - beta2**step)
+    weight_decay_is_0 = ops.slot(block, 5) != 0
     share = ops.slot(block, 6)
     advance_factor = ops.slot(block, 7)  # = 1 - beta1 * (1 - share)
     for aligned in tl.static_range(2):
@@ -79,16 +82,17 @@ def sweep_0_elements(
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 z = ops.load(block, span, z__at, FORMAT_4, aligned)
                 exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
+                # > if is_new(z) or lr_max == 0: ...
+                z_1 = ops.where(z_is_new_or_lr_max_is_0, p, z)
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
                 add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * debias_factor) + eps)
                 update = ops.where(weight_decay_is_0, add_decay_input, add_decay_input + weight_decay * p)
-                # > p, z = advance(p, p if is_new(z) else z, rate * update, beta1, weight, weight_sum)
-                p_end = ops.where(z_is_new, p, z)
+                # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
                 rate_times_update = rate * update
-                new_p = ops.lerp(p, p_end, share) - advance_factor * rate_times_update
-                new_z = p_end - rate_times_update
+                new_p = ops.lerp(p, z_1, share) - advance_factor * rate_times_update
+                new_z = z_1 - rate_times_update
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, z__at, FORMAT_4, aligned, new_z)

@@ -16,8 +16,11 @@ static void od_scalars_0(const od_member member) {
     const double beta2 = member.numbers[16];
     const double beta3 = member.numbers[19];
     const int d_is_new = member.numbers[20] != 0;
+    const int p0_is_new = member.slots[8] != 0;
     // > if is_new(d): ...
     const double d_1 = od_where(d_is_new, d0, d);
+    // > if is_new(p0) or k == 0: ...
+    member.slots[1] = od_either(p0_is_new, k == REAL(0.0));
     // > g = add_decay(g, p, weight_decay)
     if (!IF_DECOUPLE) member.slots[2] = weight_decay == REAL(0.0);
     // > k += 1
@@ -50,7 +53,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_p0_tensor, 10, FORMAT_10);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[9];
-    const int p0_is_new = member.slots[1] != 0;
+    const int p0_is_new_or_k_is_0 = member.slots[1] != 0;
     const int weight_decay_is_0 = member.slots[2] != 0;
     const int lr_above_0 = member.slots[3] != 0;
     const real memory = member.slots[4];
@@ -70,8 +73,8 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real s = od_get(od_s_tensor, span, i);
                 const real p0 = od_get(od_p0_tensor, span, i);
-                // > if is_new(p0): ...
-                const real new_p0 = od_where(p0_is_new, p, p0);
+                // > if is_new(p0) or k == 0: ...
+                const real new_p0 = od_where(p0_is_new_or_k_is_0, p, p0);
                 // > if not decouple: ...
                 // > g = add_decay(g, p, weight_decay)
                 const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
@@ -123,9 +126,9 @@ static void od_scalars_1(const od_member member) {
         )
     );
     // > progress = total(d / d0 * rate * dot(g, p0 - p))
-    member.slots[8] = d_1 / d0 * rate * sum_g_times_p0_minus_p;
+    member.slots[9] = d_1 / d0 * rate * sum_g_times_p0_minus_p;
     // > d_denom = total((lr > 0) * sum(abs(s)))
-    member.slots[9] = REAL(lr > REAL(0.0)) * sum_abs_s;
+    member.slots[10] = REAL(lr > REAL(0.0)) * sum_abs_s;
 }
 #undef REAL
 
@@ -145,12 +148,15 @@ static void od_scalars_2(const od_member member) {
     const double beta2 = member.numbers[16];
     const double beta3 = member.numbers[19];
     const int d_is_new = member.numbers[20] != 0;
+    const int p0_is_new = member.slots[8] != 0;
     const double progress = member.numbers[24];
     const double d_denom = member.numbers[25];
     // > if is_new(d): ...
     const double d_1 = od_where(d_is_new, d0, d);
-    member.slots[10] = d_1;
+    member.slots[11] = d_1;
     const double d_max_1 = od_where(d_is_new, d0, d_max);
+    // > if is_new(p0) or k == 0: ...
+    member.slots[1] = od_either(p0_is_new, k == REAL(0.0));
     // > g = add_decay(g, p, weight_decay)
     if (!IF_DECOUPLE) member.slots[2] = weight_decay == REAL(0.0);
     // > k += 1
@@ -165,20 +171,20 @@ static void od_scalars_2(const od_member member) {
             : REAL(1.0)
         )
     );
-    member.slots[11] = rate;
+    member.slots[12] = rate;
     // > if lr > 0: ...
     member.slots[3] = lr > REAL(0.0);
     // > exp_avg = ema(exp_avg, d * g, beta1)
-    if (IF_BETA1_ABOVE_0) member.slots[12] = REAL(1.0) - beta1;
+    if (IF_BETA1_ABOVE_0) member.slots[13] = REAL(1.0) - beta1;
     // > exp_avg_sq = ema(exp_avg_sq, (d * g) * (d * g), beta2)
-    member.slots[13] = REAL(1.0) - beta2;
+    member.slots[14] = REAL(1.0) - beta2;
     // > memory = sqrt(beta2) if beta3 is None else beta3
     const double memory = IF_BETA3_IS_NONE ? od_sqrt(beta2) : beta3;
     member.slots[4] = memory;
     // > s = memory * s + d / d0 * (d if safeguard_warmup else rate) * g
     member.slots[5] = d_1 / d0 * (IF_SAFEGUARD_WARMUP ? d_1 : rate);
     // > if d_denom != 0: ...
-    member.slots[14] = d_denom == REAL(0.0);
+    member.slots[15] = d_denom == REAL(0.0);
     // > d_numerator = memory * d_numerator + progress
     const double d_numerator_1 = memory * d_numerator + progress;
     // > estimate = d_coef * d_numerator / d_denom
@@ -187,11 +193,11 @@ static void od_scalars_2(const od_member member) {
     const double d_max_2 = od_maximum(d_max_1, estimate);
     // > d = minimum(d_max, (maximum(d, estimate) if d == d0 else d) * growth_rate)
     const double d_2 = od_minimum(d_max_2, od_where(d_1 == d0, od_maximum(d_1, estimate), d_1) * growth_rate);
-    if (!IF_BETA1_ABOVE_0) member.slots[15] = d_2;
+    if (!IF_BETA1_ABOVE_0) member.slots[16] = d_2;
     // > update = (exp_avg if beta1 > 0 else d * g) / (sqrt(exp_avg_sq) + d * eps)
-    member.slots[16] = d_2 * eps;
+    member.slots[17] = d_2 * eps;
     // > p = (decay(p, rate, weight_decay) if decouple else p) - rate * update
-    if (IF_DECOUPLE) member.slots[17] = REAL(1.0) - rate * weight_decay;
+    if (IF_DECOUPLE) member.slots[18] = REAL(1.0) - rate * weight_decay;
     od_count_step(member);
 }
 #undef REAL
@@ -208,19 +214,19 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real weight_decay = member.numbers[9];
     const real beta1 = member.numbers[14];
     const real beta2 = member.numbers[16];
-    const real d_1 = member.slots[10];
-    const int p0_is_new = member.slots[1] != 0;
+    const real d_1 = member.slots[11];
+    const int p0_is_new_or_k_is_0 = member.slots[1] != 0;
     const int weight_decay_is_0 = member.slots[2] != 0;
-    const real rate = member.slots[11];
+    const real rate = member.slots[12];
     const int lr_above_0 = member.slots[3] != 0;
-    const real one_minus_beta1 = member.slots[12];
-    const real one_minus_beta2 = member.slots[13];
+    const real one_minus_beta1 = member.slots[13];
+    const real one_minus_beta2 = member.slots[14];
     const real memory = member.slots[4];
     const real s_factor = member.slots[5];  // = d_1 / d0 * where(safeguard_warmup, d_1, rate)
-    const int d_denom_is_0 = member.slots[14] != 0;
-    const real d_2 = member.slots[15];
-    const real d_times_eps = member.slots[16];
-    const real decay_factor = member.slots[17];  // = 1 - rate * weight_decay
+    const int d_denom_is_0 = member.slots[15] != 0;
+    const real d_2 = member.slots[16];
+    const real d_times_eps = member.slots[17];
+    const real decay_factor = member.slots[18];  // = 1 - rate * weight_decay
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -236,8 +242,8 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real exp_avg_sq = od_get(od_exp_avg_sq_tensor, span, i);
                 const real s = od_get(od_s_tensor, span, i);
                 const real p0 = od_get(od_p0_tensor, span, i);
-                // > if is_new(p0): ...
-                const real new_p0 = od_where(p0_is_new, p, p0);
+                // > if is_new(p0) or k == 0: ...
+                const real new_p0 = od_where(p0_is_new_or_k_is_0, p, p0);
                 // > if not decouple: ...
                 // > g = add_decay(g, p, weight_decay)
                 const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);

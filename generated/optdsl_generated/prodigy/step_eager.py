@@ -32,7 +32,7 @@
 #
 #         if is_new(d):
 #             d, d_max = d0, d0
-#         if is_new(p0):
+#         if is_new(p0) or k == 0:  # Weights may be loaded after a step that only made the state.
 #             p0 = p
 #         if not decouple:
 #             g = add_decay(g, p, weight_decay)
@@ -114,8 +114,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     d = frame.values["d"]
     d_max = frame.values["d_max"]
     d_numerator = frame.values["d_numerator"]
-    if variant.use_bias_correction:
-        k = frame.values["k"]
+    k = frame.values["k"]
     lr = frame.values["lr"]
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
@@ -130,8 +129,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > if is_new(d): ...
     d_1 = ops.where(d_is_new, d0, d)
     d_max_1 = ops.where(d_is_new, d0, d_max)
-    # > if is_new(p0): ...
-    new_p0 = ops.where(p0_is_new, p, p0)
+    # > if is_new(p0) or k == 0: ...
+    new_p0 = ops.where(ops.either(p0_is_new, k == 0.0), p, p0)
     # > if not decouple: ...
     # > g = add_decay(g, p, weight_decay)
     g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)

@@ -22,8 +22,7 @@ def scalars_0(
 ):
     block = ops.members(tables, LAYOUT)
     d = ops.number(block, 2)
-    if IF_USE_BIAS_CORRECTION and not IF_SAFEGUARD_WARMUP:
-        k = ops.number(block, 5)
+    k = ops.number(block, 5)
     lr = ops.number(block, 7)
     if not IF_DECOUPLE:
         weight_decay = ops.number(block, 9)
@@ -35,8 +34,11 @@ def scalars_0(
     if not IF_BETA3_IS_NONE:
         beta3 = ops.number(block, 19)
     d_is_new = ops.number(block, 20) != 0
+    p0_is_new = ops.slot(block, 8) != 0
     # > if is_new(d): ...
     d_1 = ops.where(d_is_new, d0, d)
+    # > if is_new(p0) or k == 0: ...
+    ops.store_slot(block, 1, ops.either(p0_is_new, k == 0.0))
     if not IF_DECOUPLE:
         # > g = add_decay(g, p, weight_decay)
         ops.store_slot(block, 2, weight_decay == 0.0)
@@ -81,7 +83,7 @@ def sweep_0_elements(
     p0__at = ops.tensor(block, 10, FORMAT_10)
     if not IF_DECOUPLE:
         weight_decay = ops.number(block, 9)
-    p0_is_new = ops.slot(block, 1) != 0
+    p0_is_new_or_k_is_0 = ops.slot(block, 1) != 0
     if not IF_DECOUPLE:
         weight_decay_is_0 = ops.slot(block, 2) != 0
     lr_above_0 = ops.slot(block, 3) != 0
@@ -97,8 +99,8 @@ def sweep_0_elements(
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 s = ops.load(block, span, s__at, FORMAT_8, aligned)
                 p0 = ops.load(block, span, p0__at, FORMAT_10, aligned)
-                # > if is_new(p0): ...
-                new_p0 = ops.where(p0_is_new, p, p0)
+                # > if is_new(p0) or k == 0: ...
+                new_p0 = ops.where(p0_is_new_or_k_is_0, p, p0)
                 # > if not decouple: ...
                 # > g = add_decay(g, p, weight_decay)
                 g_1 = g if IF_DECOUPLE else ops.where(weight_decay_is_0, g, g + weight_decay * p)
@@ -143,9 +145,9 @@ def scalars_1(tables, LAYOUT: tl.constexpr, IF_USE_BIAS_CORRECTION: tl.constexpr
         )
     )
     # > progress = total(d / d0 * rate * dot(g, p0 - p))
-    ops.store_slot(block, 8, ops.div(d_1, d0) * rate * sum_g_times_p0_minus_p)
+    ops.store_slot(block, 9, ops.div(d_1, d0) * rate * sum_g_times_p0_minus_p)
     # > d_denom = total((lr > 0) * sum(abs(s)))
-    ops.store_slot(block, 9, ops.indicator(block, lr > 0.0) * sum_abs_s)
+    ops.store_slot(block, 10, ops.indicator(block, lr > 0.0) * sum_abs_s)
 
 
 @ops.kernel
@@ -162,8 +164,7 @@ def scalars_2(
     d = ops.number(block, 2)
     d_max = ops.number(block, 3)
     d_numerator = ops.number(block, 4)
-    if IF_USE_BIAS_CORRECTION:
-        k = ops.number(block, 5)
+    k = ops.number(block, 5)
     lr = ops.number(block, 7)
     eps = ops.number(block, 8)
     weight_decay = ops.number(block, 9)
@@ -176,12 +177,15 @@ def scalars_2(
     if not IF_BETA3_IS_NONE:
         beta3 = ops.number(block, 19)
     d_is_new = ops.number(block, 20) != 0
+    p0_is_new = ops.slot(block, 8) != 0
     progress = ops.number(block, 24)
     d_denom = ops.number(block, 25)
     # > if is_new(d): ...
     d_1 = ops.where(d_is_new, d0, d)
-    ops.store_slot(block, 10, d_1)
+    ops.store_slot(block, 11, d_1)
     d_max_1 = ops.where(d_is_new, d0, d_max)
+    # > if is_new(p0) or k == 0: ...
+    ops.store_slot(block, 1, ops.either(p0_is_new, k == 0.0))
     if not IF_DECOUPLE:
         # > g = add_decay(g, p, weight_decay)
         ops.store_slot(block, 2, weight_decay == 0.0)
@@ -198,21 +202,21 @@ def scalars_2(
             else ops.real(block, 1.0)
         )
     )
-    ops.store_slot(block, 11, rate)
+    ops.store_slot(block, 12, rate)
     # > if lr > 0: ...
     ops.store_slot(block, 3, lr > 0.0)
     if IF_BETA1_ABOVE_0:
         # > exp_avg = ema(exp_avg, d * g, beta1)
-        ops.store_slot(block, 12, 1.0 - beta1)
+        ops.store_slot(block, 13, 1.0 - beta1)
     # > exp_avg_sq = ema(exp_avg_sq, (d * g) * (d * g), beta2)
-    ops.store_slot(block, 13, 1.0 - beta2)
+    ops.store_slot(block, 14, 1.0 - beta2)
     # > memory = sqrt(beta2) if beta3 is None else beta3
     memory = ops.sqrt(beta2) if IF_BETA3_IS_NONE else beta3
     ops.store_slot(block, 4, memory)
     # > s = memory * s + d / d0 * (d if safeguard_warmup else rate) * g
     ops.store_slot(block, 5, ops.div(d_1, d0) * (d_1 if IF_SAFEGUARD_WARMUP else rate))
     # > if d_denom != 0: ...
-    ops.store_slot(block, 14, d_denom == 0.0)
+    ops.store_slot(block, 15, d_denom == 0.0)
     # > d_numerator = memory * d_numerator + progress
     d_numerator_1 = memory * d_numerator + progress
     # > estimate = d_coef * d_numerator / d_denom
@@ -222,12 +226,12 @@ def scalars_2(
     # > d = minimum(d_max, (maximum(d, estimate) if d == d0 else d) * growth_rate)
     d_2 = ops.minimum(d_max_2, ops.where(d_1 == d0, ops.maximum(d_1, estimate), d_1) * growth_rate)
     if not IF_BETA1_ABOVE_0:
-        ops.store_slot(block, 15, d_2)
+        ops.store_slot(block, 16, d_2)
     # > update = (exp_avg if beta1 > 0 else d * g) / (sqrt(exp_avg_sq) + d * eps)
-    ops.store_slot(block, 16, d_2 * eps)
+    ops.store_slot(block, 17, d_2 * eps)
     if IF_DECOUPLE:
         # > p = (decay(p, rate, weight_decay) if decouple else p) - rate * update
-        ops.store_slot(block, 17, 1.0 - rate * weight_decay)
+        ops.store_slot(block, 18, 1.0 - rate * weight_decay)
     ops.count_step(block)
 
 
@@ -258,23 +262,23 @@ def sweep_2_elements(
     if IF_BETA1_ABOVE_0:
         beta1 = ops.number(block, 14)
     beta2 = ops.number(block, 16)
-    d_1 = ops.slot(block, 10)
-    p0_is_new = ops.slot(block, 1) != 0
+    d_1 = ops.slot(block, 11)
+    p0_is_new_or_k_is_0 = ops.slot(block, 1) != 0
     if not IF_DECOUPLE:
         weight_decay_is_0 = ops.slot(block, 2) != 0
-    rate = ops.slot(block, 11)
+    rate = ops.slot(block, 12)
     lr_above_0 = ops.slot(block, 3) != 0
     if IF_BETA1_ABOVE_0:
-        one_minus_beta1 = ops.slot(block, 12)
-    one_minus_beta2 = ops.slot(block, 13)
+        one_minus_beta1 = ops.slot(block, 13)
+    one_minus_beta2 = ops.slot(block, 14)
     memory = ops.slot(block, 4)
     s_factor = ops.slot(block, 5)  # = d_1 / d0 * where(safeguard_warmup, d_1, rate)
-    d_denom_is_0 = ops.slot(block, 14) != 0
+    d_denom_is_0 = ops.slot(block, 15) != 0
     if not IF_BETA1_ABOVE_0:
-        d_2 = ops.slot(block, 15)
-    d_times_eps = ops.slot(block, 16)
+        d_2 = ops.slot(block, 16)
+    d_times_eps = ops.slot(block, 17)
     if IF_DECOUPLE:
-        decay_factor = ops.slot(block, 17)  # = 1 - rate * weight_decay
+        decay_factor = ops.slot(block, 18)  # = 1 - rate * weight_decay
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -286,8 +290,8 @@ def sweep_2_elements(
                 exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 s = ops.load(block, span, s__at, FORMAT_8, aligned)
                 p0 = ops.load(block, span, p0__at, FORMAT_10, aligned)
-                # > if is_new(p0): ...
-                new_p0 = ops.where(p0_is_new, p, p0)
+                # > if is_new(p0) or k == 0: ...
+                new_p0 = ops.where(p0_is_new_or_k_is_0, p, p0)
                 # > if not decouple: ...
                 # > g = add_decay(g, p, weight_decay)
                 g_1 = g if IF_DECOUPLE else ops.where(weight_decay_is_0, g, g + weight_decay * p)

@@ -74,4 +74,5 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    sparse_unless=("momentum", "weight_decay"),
 )

@@ -52,11 +52,12 @@ RULE = runtime.Rule(
                 "weight_lr_power": runtime.Question("weight_lr_power"),
             },
             slots={
+                "z_is_new_or_lr_max_is_0": None,
                 "rate": None,
-                "z_is_new": runtime.IsNew("z"),
                 "weight_decay_is_0": None,
                 "share": None,
                 "advance_factor": None,
+                "z_is_new": runtime.IsNew("z"),
             },
             scratch={},
             stages=(

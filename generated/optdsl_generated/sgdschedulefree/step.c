@@ -14,18 +14,21 @@ static void od_scalars_0(const od_member member) {
     const double momentum = member.numbers[3];
     const double weight_decay = member.numbers[4];
     const double warmup_steps = member.numbers[5];
+    const int z_is_new = member.slots[6] != 0;
     const double r = member.numbers[6];
     const double weight_lr_power = member.numbers[7];
+    // > if is_new(z) or lr_max == 0: ...
+    member.slots[1] = od_either(z_is_new, lr_max == REAL(0.0));
     // > rate = warm_up(lr, step, warmup_steps)
     const double rate = od_where(step < warmup_steps, lr * (step / warmup_steps), lr);
-    member.slots[1] = rate;
+    member.slots[2] = rate;
     // > lr_max = maximum(lr_max, rate)
     const double new_lr_max = od_maximum(lr_max, rate);
     // > weight = step**r * lr_max**weight_lr_power
     const double weight = od_pow(step, r) * od_pow(new_lr_max, weight_lr_power);
     // > weight_sum += weight
     const double new_weight_sum = weight_sum + weight;
-    // > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
+    // > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
     member.slots[3] = weight_decay == REAL(0.0);
     const double share = od_where(new_weight_sum == REAL(0.0), REAL(0.0), weight / new_weight_sum);
     member.slots[4] = share;
@@ -43,8 +46,8 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_z_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real weight_decay = member.numbers[4];
-    const real rate = member.slots[1];
-    const int z_is_new = member.slots[2] != 0;
+    const int z_is_new_or_lr_max_is_0 = member.slots[1] != 0;
+    const real rate = member.slots[2];
     const int weight_decay_is_0 = member.slots[3] != 0;
     const real share = member.slots[4];
     const real advance_factor = member.slots[5];  // = 1 - momentum * (1 - share)
@@ -57,12 +60,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real z = od_get(od_z_tensor, span, i);
-                // > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight,
-                // >     weight_sum)
-                const real p_end = od_where(z_is_new, p, z);
+                // > if is_new(z) or lr_max == 0: ...
+                const real z_1 = od_where(z_is_new_or_lr_max_is_0, p, z);
+                // > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
                 const real rate_times_add_decay_g = rate * od_where(weight_decay_is_0, g, g + weight_decay * p);
-                const real new_p = od_lerp(p, p_end, share) - advance_factor * rate_times_add_decay_g;
-                const real new_z = p_end - rate_times_add_decay_g;
+                const real new_p = od_lerp(p, z_1, share) - advance_factor * rate_times_add_decay_g;
+                const real new_z = z_1 - rate_times_add_decay_g;
                 od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_z_tensor, span, i, new_z);
             }

@@ -18,11 +18,13 @@
 #     ) -> None:
 #         assert lr >= 0 and 0 < momentum < 1 and weight_decay >= 0 and warmup_steps >= 0
 #
+#         if is_new(z) or lr_max == 0:  # Weights may be loaded after a step that only made the state.
+#             z = p
 #         rate = warm_up(lr, step, warmup_steps)
 #         lr_max = maximum(lr_max, rate)
 #         weight = step**r * lr_max**weight_lr_power
 #         weight_sum += weight
-#         p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
+#         p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -60,9 +62,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     momentum = frame.values["momentum"]
     weight_decay = frame.values["weight_decay"]
     warmup_steps = frame.values["warmup_steps"]
+    z_is_new = frame.values["z_is_new"]
     r = frame.values["r"]
     weight_lr_power = frame.values["weight_lr_power"]
-    z_is_new = frame.values["z_is_new"]
+    # > if is_new(z) or lr_max == 0: ...
+    z_1 = ops.where(ops.either(z_is_new, lr_max == 0.0), p, z)
     # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
     # > lr_max = maximum(lr_max, rate)
@@ -71,13 +75,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
     # > weight_sum += weight
     new_weight_sum = weight_sum + weight
-    # > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight,
-    # >     weight_sum)
-    p_end = ops.where(z_is_new, p, z)
+    # > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
     rate_times_add_decay_g = rate * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
-    new_p = ops.lerp(p, p_end, share) - (1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
-    new_z = p_end - rate_times_add_decay_g
+    new_p = ops.lerp(p, z_1, share) - (1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
+    new_z = z_1 - rate_times_add_decay_g
     frame.new_parameter = new_p
     frame.new["z"] = new_z
     frame.new["lr_max"] = new_lr_max

@@ -20,19 +20,21 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     momentum = ops.number(block, 3)
     weight_decay = ops.number(block, 4)
     warmup_steps = ops.number(block, 5)
+    z_is_new = ops.slot(block, 6) != 0
     r = ops.number(block, 6)
     weight_lr_power = ops.number(block, 7)
+    # > if is_new(z) or lr_max == 0: ...
+    ops.store_slot(block, 1, ops.either(z_is_new, lr_max == 0.0))
     # > rate = warm_up(lr, step, warmup_steps)
     rate = ops.where(step < warmup_steps, lr * ops.div(step, warmup_steps), lr)
-    ops.store_slot(block, 1, rate)
+    ops.store_slot(block, 2, rate)
     # > lr_max = maximum(lr_max, rate)
     new_lr_max = ops.maximum(lr_max, rate)
     # > weight = step**r * lr_max**weight_lr_power
     weight = ops.pow(step, r) * ops.pow(new_lr_max, weight_lr_power)
     # > weight_sum += weight
     new_weight_sum = weight_sum + weight
-    # > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum, weight,
-    # >     weight_sum)
+    # > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
     ops.store_slot(block, 3, weight_decay == 0.0)
     share = ops.where(new_weight_sum == 0.0, ops.real(block, 0.0), ops.div(weight, new_weight_sum))
     ops.store_slot(block, 4, share)
@@ -56,8 +58,8 @@ def sweep_0_elements(
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     z__at = ops.tensor(block, 4, FORMAT_4)
     weight_decay = ops.number(block, 4)
-    rate = ops.slot(block, 1)
-    z_is_new = ops.slot(block, 2) != 0
+    z_is_new_or_lr_max_is_0 = ops.slot(block, 1) != 0
+    rate = ops.slot(block, 2)
     weight_decay_is_0 = ops.slot(block, 3) != 0
     share = ops.slot(block, 4)
     advance_factor = ops.slot(block, 5)  # = 1 - momentum * (1 - share)
@@ -68,12 +70,12 @@ def sweep_0_elements(
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 z = ops.load(block, span, z__at, FORMAT_4, aligned)
-                # > p, z = advance(p, p if is_new(z) else z, rate * add_decay(g, p, weight_decay), momentum,
-                # >     weight, weight_sum)
-                p_end = ops.where(z_is_new, p, z)
+                # > if is_new(z) or lr_max == 0: ...
+                z_1 = ops.where(z_is_new_or_lr_max_is_0, p, z)
+                # > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
                 rate_times_add_decay_g = rate * ops.where(weight_decay_is_0, g, g + weight_decay * p)
-                new_p = ops.lerp(p, p_end, share) - advance_factor * rate_times_add_decay_g
-                new_z = p_end - rate_times_add_decay_g
+                new_p = ops.lerp(p, z_1, share) - advance_factor * rate_times_add_decay_g
+                new_z = z_1 - rate_times_add_decay_g
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, z__at, FORMAT_4, aligned, new_z)

@@ -5,7 +5,15 @@
 
 from optdsl.runtime import v2 as runtime
 
-from . import go_back_eager, measure_eager, record_eager, record_first_eager, record_second_eager, step_eager, synchronise_eager
+from . import (
+    go_back_eager,
+    measure_eager,
+    record_eager,
+    record_first_eager,
+    record_second_eager,
+    step_eager,
+    synchronise_eager,
+)
 
 RULE = runtime.Rule(
     name="SlowWeights",

@@ -51,6 +51,7 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
         hyperparameters={hyperparameter.name: hyperparameter.kinds for hyperparameter in rule.hyperparameters},
         states={s.name: Call("runtime.State", s.kind, compiled.codes.get(s.name, "signed")) for s in rule.states},
         methods=tuple(methods),
+        **({} if rule.sparse_unless is None else {"sparse_unless": rule.sparse_unless}),
     )
     text = lay_out(description, prefix="RULE = ")
     files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from optdsl.compiler.diagnostics import Diagnostic, FaultError, Span, SpecError, diagnose
 from optdsl.compiler.frontend.context import Context
@@ -23,18 +23,28 @@ _TAKEN_METHODS = (
 )
 
 
+class Decoration(NamedTuple):
+    """The arguments of `@rule`."""
+
+    positional: tuple[str, ...] = ()
+    sparse_unless: tuple[str, ...] | None = None
+
+
+_BARE = Decoration()
+
+
 def parse_file(path: Path, files: Files) -> list[Rule]:
     """Raises `SpecError` with every fault of the file. A file of helpers has no rules."""
     scope = files.open(path)
     faults: list[Diagnostic] = []
-    found: list[tuple[Function, tuple[str, ...], list[Function]]] = []
+    found: list[tuple[Function, Decoration, list[Function]]] = []
     for node in scope.source.tree.body:
         for decorator in node.decorator_list if isinstance(node, ast.FunctionDef) else ():
             assert isinstance(node, ast.FunctionDef)
             function = Function(node, scope)
             try:
                 if _is_rule(decorator, scope):
-                    found.append((function, _positional_options(decorator), []))
+                    found.append((function, _decoration(decorator), []))
                 elif isinstance(decorator, ast.Attribute) and decorator.attr == "method":
                     owners = [methods for rule, _, methods in found if rule.node.name == ast.unparse(decorator.value)]
                     if not owners:
@@ -43,10 +53,10 @@ def parse_file(path: Path, files: Files) -> list[Rule]:
             except FaultError as fault:
                 faults.append(diagnose(fault.problem, function.span(decorator), **fault.fields))
     rules = []
-    for function, positional, methods in found:
+    for function, decoration, methods in found:
         try:
             with scope.seen_from(function.node):
-                rules.append(_read_rule(function, positional, methods))
+                rules.append(_read_rule(function, decoration, methods))
         except SpecError as error:
             faults += error.diagnostics
     if faults:
@@ -55,9 +65,9 @@ def parse_file(path: Path, files: Files) -> list[Rule]:
 
 
 def parse_function(
-    function: Callable[..., Any], positional: tuple[str, ...] = (), methods: Sequence[Callable[..., Any]] = ()
+    function: Callable[..., Any], decoration: Decoration = _BARE, methods: Sequence[Callable[..., Any]] = ()
 ) -> Rule:
-    return _read_rule(live_function(function), positional, [live_function(method) for method in methods])
+    return _read_rule(live_function(function), decoration, [live_function(method) for method in methods])
 
 
 def _is_rule(decorator: ast.expr, scope: FileScope) -> bool:
@@ -72,20 +82,23 @@ def _is_rule(decorator: ast.expr, scope: FileScope) -> bool:
     return False
 
 
-def _positional_options(decorator: ast.expr) -> tuple[str, ...]:
-    match decorator:
-        case ast.Name() | ast.Attribute() | ast.Call(args=[], keywords=[]):
-            return ()
-        case ast.Call(args=[], keywords=[ast.keyword(arg="positional", value=ast.Constant(value=str() as option))]):
-            return (option,)
-        case ast.Call(
-            args=[], keywords=[ast.keyword(arg="positional", value=ast.List(elts=items) | ast.Tuple(elts=items))]
-        ):
-            return tuple(str(item.value) if isinstance(item, ast.Constant) else ast.unparse(item) for item in items)
-    raise FaultError(Problem.DECORATOR, reason="`rule` takes only `positional=`, a list of option names")
+def _decoration(decorator: ast.expr) -> Decoration:
+    arguments = decorator.keywords if isinstance(decorator, ast.Call) else []
+    given: dict[str, tuple[str, ...]] = {}
+    for argument in arguments:
+        match argument:
+            case ast.keyword(arg=str(name), value=ast.Constant(value=str(item))):
+                given[name] = (item,)
+            case ast.keyword(arg=str(name), value=ast.List(elts=items) | ast.Tuple(elts=items)):
+                given[name] = tuple(str(i.value) if isinstance(i, ast.Constant) else ast.unparse(i) for i in items)
+    if getattr(decorator, "args", ()) or len(given.keys() & Decoration._fields) < len(arguments):
+        reason = "`rule` takes only `positional=`, a list of option names, and `sparse_unless=`, one of hyperparameters"
+        raise FaultError(Problem.DECORATOR, reason=reason)
+    return Decoration(**given)
 
 
-def _read_rule(function: Function, positional: tuple[str, ...], further: list[Function]) -> Rule:
+def _read_rule(function: Function, decoration: Decoration, further: list[Function]) -> Rule:
+    positional = decoration.positional
     context = Context(function.span())
     function = move_hyperparameters(function, further, context)
     signature = read_signature(function, context)
@@ -124,6 +137,7 @@ def _read_rule(function: Function, positional: tuple[str, ...], further: list[Fu
         hyperparameters=signature.hyperparameters,
         positional_options=positional,
         methods=tuple(methods),
+        sparse_unless=decoration.sparse_unless,
     )
 
 

@@ -3,10 +3,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+typedef union {
+    struct {
+        uint8_t code, bits;
+    };
+    uint32_t whole;
+} od_dtype;
+
 typedef struct {  // DLTensor of DLPack 1
     char *data;
     int32_t device_type, device_id, ndim;
-    uint32_t dtype;
+    od_dtype dtype;
     const int64_t *shape, *strides;
     uint64_t byte_offset;
 } od_view;
@@ -16,6 +23,9 @@ typedef struct {
     void *(*list_item)(void *list, ptrdiff_t index);
     void *(*type_of)(void *object);
     void (*release)(void *object);
+    // From torch's stable C interface. They take a pointer to an `at::Tensor`, which lies `handle` bytes into the object.
+    int32_t (*storage_bytes)(void *handle, int64_t *out), (*storage_offset)(void *handle, int64_t *out);
+    ptrdiff_t handle;
 } od_functions;
 
 typedef struct {
@@ -27,6 +37,17 @@ typedef struct {
 } od_row;
 
 enum { OD_AHEAD = 8, OD_LINE = 64 };
+
+// FSDP and offloading free or shrink a tensor's storage, and keep its shape.
+static int od_has_its_memory(const od_functions *call, char *tensor, const od_view *view) {
+    int64_t last, bytes;
+    if (call->storage_offset(tensor + call->handle, &last) || call->storage_bytes(tensor + call->handle, &bytes)) return 0;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        if (view->shape[axis] == 0) return 1;
+        last += (view->shape[axis] - 1) * view->strides[axis];
+    }
+    return view->data && (last + 1) * (view->dtype.bits / 8) <= bytes;
+}
 
 // With `is_taking` it writes the rows, and otherwise tells whether the tensors match them. Both give the addresses.
 int od_look(const od_functions *call, void *tensors, const int64_t count, char *rows, const int64_t row_bytes,
@@ -47,17 +68,18 @@ int od_look(const od_functions *call, void *tensors, const int64_t count, char *
         if ((!is_taking && type != row->type) || call->view(tensor, &view)) return 0;
         if (is_taking) {
             if ((int64_t)(sizeof(od_row) + 2 * view.ndim * sizeof(int64_t)) > row_bytes) return 0;
-            *row = (od_row){type, NULL, view.device_type, view.device_id, view.ndim, view.dtype};
+            *row = (od_row){type, NULL, view.device_type, view.device_id, view.ndim, view.dtype.whole};
             for (int axis = 0; axis < view.ndim; axis++) {
                 row->axes[2 * axis] = view.shape[axis];
                 row->axes[2 * axis + 1] = view.strides[axis];
             }
         }
         if (view.device_type != row->device_type || view.device_id != row->device_id) return 0;
-        if (view.dtype != row->dtype || view.ndim != row->ndim) return 0;
+        if (view.dtype.whole != row->dtype || view.ndim != row->ndim) return 0;
         for (int axis = 0; axis < view.ndim; axis++) {
             if (view.shape[axis] != row->axes[2 * axis] || view.strides[axis] != row->axes[2 * axis + 1]) return 0;
         }
+        if (!od_has_its_memory(call, tensor, &view)) return 0;
         row->neighbour = (const char *)view.shape;
         addresses[index] = (int64_t)((uintptr_t)view.data + view.byte_offset);
     }

@@ -32,12 +32,25 @@ def _look() -> Any:
         exchange = _Exchange.from_address(open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
         if exchange.major != 1 or not exchange.view:
             return None
+        from_torch = [toolchain.torch_function(f"aoti_torch_get_storage_{name}") for name in ("size", "offset")]
+        if not all(from_torch):
+            return None
+        handle = _handle_offset()
         library = compiled(_SOURCE.read_text(encoding="utf-8"), (), toolchain.find_compiler())
     except (AttributeError, OSError, ValueError, UnavailableError):
         return None
     from_python = (ctypes.cast(python[name], c_void_p) for name in ("PyList_GetItem", "PyObject_Type", "Py_DecRef"))
     holding_the_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, py_object, c_int64, c_void_p, c_int64, c_void_p, c_int)
-    return partial(holding_the_lock(("od_look", library)), (c_void_p * 4)(exchange.view, *from_python))
+    return partial(
+        holding_the_lock(("od_look", library)), (c_void_p * 7)(exchange.view, *from_python, *from_torch, handle)
+    )
+
+
+def _handle_offset() -> int:
+    """Where a tensor's Python object keeps its `at::Tensor`, which is one pointer. ValueError if it is not found."""
+    probe = torch.empty(0, device="cpu")
+    words = (c_void_p * 2).from_address(id(probe) + object.__basicsize__)
+    return object.__basicsize__ + ctypes.sizeof(c_void_p) * list(words).index(probe._cdata)
 
 
 class Snapshot:
@@ -60,7 +73,7 @@ class Snapshot:
         return snapshot if snapshot._run(tensors, is_taking=True) == addresses else None
 
     def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
-        """Where the tensors are now, or None if anything else about them differs."""
+        """Where the tensors are now, or None if anything else about them differs or their storage has shrunk."""
         return self._run(tensors, is_taking=False) if len(tensors) == self._count else None
 
     def _run(self, tensors: list[torch.Tensor], is_taking: bool) -> "array[int] | None":

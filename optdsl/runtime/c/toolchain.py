@@ -84,7 +84,12 @@ def cpu_identity() -> str:
 @cache
 def parallel_entry() -> int:
     """The address of `GOMP_parallel` in the OpenMP runtime that torch loaded, or 0. A second runtime would fight it."""
+    return torch_function("GOMP_parallel")
+
+
+def torch_function(name: str) -> int:
+    """The address of a function in torch's CPU library or in one that it loaded, or 0."""
     for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
         with suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value or 0
+            return ctypes.cast(ctypes.CDLL(str(library))[name], ctypes.c_void_p).value or 0
     return 0

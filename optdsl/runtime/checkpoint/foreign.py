@@ -22,7 +22,7 @@ class SavedParameter(NamedTuple):
     entry: Mapping[str, Any]
 
     def tensor(self, key: str) -> torch.Tensor:
-        """The value under `key`, which must have an element for each of the parameter's, on the same ranks."""
+        """The value under `key`, which must have an element for each of the parameter's."""
         if key not in self.entry:
             raise ValueError(f"the state of {self.label} lacks {key!r}")
         if not isinstance(value := self.entry[key], torch.Tensor):

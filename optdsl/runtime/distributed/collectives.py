@@ -49,37 +49,37 @@ class Ranks:
         return _all_reduce(tensor, groups, operation, self.mesh.device_type)
 
 
-def _sum_over(ranks: Ranks, answers: torch.Tensor) -> torch.Tensor:
-    return ranks.all_reduce(answers, "sum")
+def _sum_over(ranks: Ranks, flags: torch.Tensor) -> torch.Tensor:
+    return ranks.all_reduce(flags, "sum")
 
 
 class PresenceCheck:
     """Makes all ranks raise if they disagree on which sharded parameters have a gradient."""
 
-    def __init__(self, answers: Sequence[tuple[Any, bool]], label: Callable[[int], str]) -> None:
-        """`answers`: each DTensor, and whether it has a gradient here. `label` names one by its position."""
+    def __init__(self, flags: Sequence[tuple[Any, bool]], label: Callable[[int], str]) -> None:
+        """`flags`: each DTensor, and whether it has a gradient here. `label` names one by its position."""
         self._label = label
         by_mesh: dict[Any, list[int]] = {}
-        for position, (param, _) in enumerate(answers):
+        for position, (param, _) in enumerate(flags):
             by_mesh.setdefault(param.device_mesh, []).append(position)
         # The largest mesh goes last, so that it spreads what the smaller ones found.
         self._rounds = [
-            (Ranks.all_of(mesh), positions, torch.tensor([answers[i][1] for i in positions], dtype=torch.bool))
+            (Ranks.all_of(mesh), positions, torch.tensor([flags[i][1] for i in positions], dtype=torch.bool))
             for mesh, positions in sorted(by_mesh.items(), key=lambda item: item[0].size())
         ]
 
     def run(self, carry: Callable[[Ranks, torch.Tensor], torch.Tensor] = _sum_over) -> None:
         """`carry` takes the sum or the maximum over some ranks, perhaps in a collective that is needed anyway."""
         if capture.is_capturing():
-            return  # the host cannot read an answer now, and the warm-up step had the same gradients
+            return  # the host cannot read a flag now, and the warm-up step had the same gradients
         culprit, has_failed = None, False
         for ranks, positions, present in self._rounds:
-            # Reading the answers waits for the device. Nothing less lets every rank raise in this very step.
-            answers = carry(ranks, torch.cat([present, ~present, torch.tensor([has_failed])]).double()).cpu() > 0
-            disputed = (answers[: len(positions)] & answers[len(positions) : -1]).nonzero()
+            # Reading the flags waits for the device. Nothing less lets every rank raise in this very step.
+            flags = carry(ranks, torch.cat([present, ~present, torch.tensor([has_failed])]).double()).cpu() > 0
+            disputed = (flags[: len(positions)] & flags[len(positions) : -1]).nonzero()
             if culprit is None and len(disputed):
                 culprit = positions[int(disputed[0])]
-            has_failed = culprit is not None or bool(answers[-1])
+            has_failed = culprit is not None or bool(flags[-1])
         if has_failed:
             subject = "another rank's parameter" if culprit is None else self._label(culprit)
             raise RuntimeError(

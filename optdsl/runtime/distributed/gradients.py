@@ -32,8 +32,8 @@ class GradientAligner:
         misplaced = [(param, param.grad) for _, param in sharded if _is_misplaced(param)]
         self._was_needed |= bool(misplaced)
         if self._was_needed:
-            answers = [(param, param.grad is not None) for _, param in sharded]
-            PresenceCheck(answers, lambda position: f"{self._rule_name}: {_label(groups, sharded[position][0])}").run()
+            flags = [(param, param.grad is not None) for _, param in sharded]
+            PresenceCheck(flags, lambda position: f"{self._rule_name}: {_label(groups, sharded[position][0])}").run()
         try:
             for param, gradient in _aligned([param for param, _ in misplaced]):
                 param.grad = gradient

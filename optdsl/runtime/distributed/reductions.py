@@ -107,8 +107,8 @@ class ShardReductions:
         self._collectives = [_Collective(*key, alike, positions) for key, alike in parts.items()]
         # The check waits for the device. Without gradients ranks hardly differ, and only a gather could then hang.
         is_checked = self._gathers or (self._collectives and method.takes_gradient)
-        answers = [(member.param, member in positions) for member in sharded] if is_checked else []
-        self._presence = PresenceCheck(answers, lambda index: _label(sharded[index]))
+        flags = [(member.param, member in positions) for member in sharded] if is_checked else []
+        self._presence = PresenceCheck(flags, lambda index: _label(sharded[index]))
 
     def __bool__(self) -> bool:
         return self._gathers or bool(self._collectives)
@@ -117,11 +117,11 @@ class ShardReductions:
         """With `checks_presence`, all ranks raise if they disagree on which parameters take part."""
         waiting = list(self._collectives)
 
-        def carry(ranks: Ranks, answers: torch.Tensor) -> torch.Tensor:
+        def carry(ranks: Ranks, flags: torch.Tensor) -> torch.Tensor:
             if (carrier := next((each for each in waiting if each.ranks == ranks), None)) is None:
-                return ranks.all_reduce(answers, "sum")
+                return ranks.all_reduce(flags, "sum")
             waiting.remove(carrier)
-            return carrier.run(answers)
+            return carrier.run(flags)
 
         if checks_presence:
             self._presence.run(carry)

@@ -36,6 +36,10 @@ def remainder_key(stored: Stored) -> str:
     return stored.name + interface.REMAINDER_SUFFIX if stored.key else interface.PARAMETER_REMAINDER
 
 
+def _all_keys(stored: Stored) -> list[str]:
+    return keys_of(stored.name) if stored.key else [remainder_key(stored)]
+
+
 def find(wanted: Stored, entries: Entries) -> Stored | None:
     """The form in which `entries` hold this state, if they do."""
     name = wanted.name
@@ -77,13 +81,11 @@ def _fault(value: Any, shape: Shape, dtype: torch.dtype, is_scalar: bool) -> str
         return "is missing"
     if not isinstance(value, torch.Tensor):
         return None if is_scalar and isinstance(value, numbers.Real) else f"is a {type(value).__name__}, not a tensor"
-    if value.layout is not torch.strided:
-        return "is sparse"
     if value.numel() != 1 if is_scalar else tuple(value.shape) != shape:
         return f"has shape {tuple(value.shape)}, not {shape}"
     if not _can_convert(value.dtype, dtype, is_scalar):
         return f"has dtype {value.dtype}, not {dtype}"
-    if strides.has_lost_storage(dtensor.local(value)):
+    if value.layout is torch.strided and strides.has_lost_storage(dtensor.local(value)):
         return "has no storage: it was freed"
     return None
 
@@ -100,8 +102,9 @@ def _can_convert(found: torch.dtype, wanted: torch.dtype, is_scalar: bool) -> bo
 
 def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     """Whether a step can use these entries in place."""
-    if remainder_key(stored) in entries and stored.format.rounding != "kahan":
-        return False  # it must go, or a later return to Kahan would add a stale remainder to the weight
+    # State that was assigned in another form replaces ours. A remainder that is not kept up would go stale.
+    if any(key in entries and key not in stored.keys.values() for key in _all_keys(stored)):
+        return False
     device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of(stored.domain)
     for key, (shape, dtype) in storage.tensor_types(member.rule, stored, member.shape, member.dtype).items():
         value = entries.get(key)
@@ -116,6 +119,17 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
         if is_like_param and _lies_otherwise(value, member.param):
             return False
     return True
+
+
+def is_unused(stored: Stored, entries: Entries) -> bool:
+    """Whether this is state that `share_memory` made, and that no step of any process has started yet."""
+    tensors = [entries.get(key) for key in (*stored.keys.values(), "step")]
+    is_shared = stored.key and all(_is_in_shared_memory(tensor) for tensor in tensors)
+    return bool(is_shared) and not any(tensor.any() for tensor in reversed(tensors))  # type: ignore[union-attr]
+
+
+def _is_in_shared_memory(value: Any) -> bool:
+    return type(value) in strides.PLAIN_TYPES and value.is_cpu and value.layout is torch.strided and value.is_shared()
 
 
 def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
@@ -149,6 +163,7 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
         value = entries[key]
         if not isinstance(value, torch.Tensor):
             return torch.tensor(value, dtype=torch.float64)
+        value = value if value.layout is torch.strided else value.to_dense()  # torch's momentum of sparse gradients
         return sharding.part_of(value) if sharding else dtensor.whole(value.detach())
 
     targets = {key: dtensor.local(tensor) for key, tensor in converted.items()}
@@ -175,10 +190,22 @@ def make_missing(missing: Iterable[Missing], states: States) -> States:
         for member, wanted, found in missing:
             old = states.get(member.param, {})
             entries = made.setdefault(member.param, dict(old))
-            for key in keys_of(wanted.name) if wanted.key and old else [remainder_key(wanted)]:
+            for key in _all_keys(wanted) if old else ():
                 entries.pop(key, None)
             entries |= convert(member, found, old, wanted) if found else create(member, wanted)
     return made
+
+
+def hand_over(made: States, states: States) -> None:
+    """Put each parameter's new entries in `states`. In place, because others hold on to a parameter's dict."""
+    for param, new in made.items():
+        entries = states.setdefault(param, {})
+        for key in new.keys() & entries.keys():
+            # Other processes use this tensor, so it stays, and the next step converts it again if it must.
+            if (old := entries[key]) is not new[key] and _is_in_shared_memory(old) and old.numel() == new[key].numel():
+                new[key] = old.copy_(new[key].reshape(old.shape))
+        entries.clear()
+        entries.update(new)
 
 
 def _drops_bits(found: Stored, wanted: Stored, entries: Entries) -> bool:

@@ -15,7 +15,7 @@ from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.rule.description import Domain, Rule
 
 BLOCK = 256  # elements under one scale of an 8-bit state
-_FEWEST_CODED_ELEMENTS = 4096
+FEWEST_CODED_ELEMENTS = 4096
 _FEWEST_CODED_COLS = 8  # below this the scales would cost about as much as they save
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # For each code, in the order of its number: the low bits of a float32 that it drops, and its largest value.
@@ -122,7 +122,7 @@ def without_random_rounding(stored: Stored) -> Stored:
 
 
 def _can_code(rule: Rule, shape: Shape, sharding: Sharding | None) -> bool:
-    if len(shape) < 2 or math.prod(shape) < _FEWEST_CODED_ELEMENTS:
+    if len(shape) < 2 or math.prod(shape) < FEWEST_CODED_ELEMENTS:
         return False
     along_a_row = [len(shape) - 1] if rule.sweeps_last_axes else range(1, len(shape))
     cuts_blocks = sharding is not None and sharding.mesh_dims(along_a_row)

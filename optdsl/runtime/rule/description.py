@@ -189,6 +189,8 @@ class Rule:
     hyperparameters: Mapping[str, tuple[ValueKind, ...]]
     states: Mapping[str, State]
     methods: tuple[Method, ...]
+    # It takes sparse gradients, and updates only their rows unless one of these hyperparameters is set. None: dense.
+    sparse_unless: tuple[str, ...] | None = None
 
     @property
     def step(self) -> Method:

@@ -98,6 +98,9 @@ class Answers:
     def of_group(self, number: int) -> Values:
         return self.unanswered | {key: column[number] for key, column in self.columns.items()}
 
+    def only(self, number: int) -> "Answers":
+        return Answers({key: [column[number]] for key, column in self.columns.items()}, self.unanswered)
+
 
 class Reader:
     """Reads one method's hyperparameters from the groups. It goes name by name, and skips a name that is unchanged."""

@@ -57,21 +57,21 @@ class BackendChooser:
         self._chosen: dict[Work, tuple[RunnerMaker, str]] = {}
         self._warned: set[str] = set()
 
-    def choose(self, work: Work, model: Member, values: Values) -> tuple[RunnerMaker, str]:
+    def choose(self, work: Work, sample: Member, values: Values) -> tuple[RunnerMaker, str]:
         """How to make the runner, and the reason for that choice."""
         if work not in self._chosen:
-            self._chosen[work] = self._choose(work, model, values)
+            self._chosen[work] = self._choose(work, sample, values)
         return self._chosen[work]
 
-    def _choose(self, work: Work, model: Member, values: Values) -> tuple[RunnerMaker, str]:
+    def _choose(self, work: Work, sample: Member, values: Values) -> tuple[RunnerMaker, str]:
         demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
         if demand == "eager":
             return EagerRunner, "backend='eager'"
         if demand != "auto":
             try:
-                return self._load(demand, work, model, values), f"backend={demand!r}"
+                return self._load(demand, work, sample, values), f"backend={demand!r}"
             except UnavailableError as error:
-                raise RuntimeError(f"{work.rule.name}: backend={demand!r} cannot run {model}: {error}") from error
+                raise RuntimeError(f"{work.rule.name}: backend={demand!r} cannot run {sample}: {error}") from error
         applies = {"triton": device == "cuda" if use_triton is None else use_triton, "c": device == "cpu"}
         candidates = [backend for backend in applies if applies[backend]]
         if not candidates:
@@ -79,17 +79,17 @@ class BackendChooser:
         reason = "use_triton=True" if use_triton else f"the default on {device}"
         for backend, fallback in pairwise([*candidates, "eager"]):
             try:
-                return self._load(backend, work, model, values), reason
+                return self._load(backend, work, sample, values), reason
             except UnavailableError as error:
                 reason = f"{_TITLES[backend]} cannot run: {error}"
                 self._warn(work, backend, f"{reason}. Using {_TITLES[fallback]}.")
         return EagerRunner, reason
 
-    def _load(self, backend: str, work: Work, model: Member, values: Values) -> RunnerMaker:
+    def _load(self, backend: str, work: Work, sample: Member, values: Values) -> RunnerMaker:
         """A launcher's `load` returns a maker of runners that has a `flat_block`, or raises UnavailableError."""
         kernel = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
         if (kernel, work) not in self._proved:
-            check_kernel(work, model, values, kernel, kernel.flat_block)
+            check_kernel(work, sample, values, kernel, kernel.flat_block)
             self._proved.add((kernel, work))
         return kernel  # type: ignore[no-any-return]
 

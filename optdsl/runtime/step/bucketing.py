@@ -21,6 +21,10 @@ from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
 
 
+class SparseGradientError(RuntimeError):
+    """A gradient is sparse. The stepper of a rule that takes such gradients catches this."""
+
+
 @dataclass
 class Bucket:
     """Members that one runner updates together, whatever their groups, with its back end and the reason for that."""
@@ -50,11 +54,13 @@ def sort_into_buckets(
     states: States,
     answers: Answers,
     chooser: BackendChooser,
-    also: Container[int],
+    reserved: Container[int],
 ) -> Bucketing:
-    """`also` has the ids of parameters to put in a bucket even if they have no gradient now."""
+    """`reserved` has the ids of parameters to put in a bucket even if they have no gradient now."""
     missing: list[Missing] = []
-    present = (m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in also))
+    present = (
+        m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)
+    )
     tensors = {member: _inspect(member, method, states.get(member.param, {}), missing) for member in present}
     only_read = {GRADIENT_COLUMN} if method.counts else {GRADIENT_COLUMN, state.STEP.column}
     written = ((t, m) for m, columns in tensors.items() for column, t in columns.items() if column not in only_read)
@@ -91,27 +97,35 @@ def _inspect(
         raise RuntimeError(f"{member.rule.name}: {member} has no storage: it was freed")
     if method.takes_gradient:
         tensors[GRADIENT_COLUMN] = param if member.param.grad is None else _checked_gradient(member)
-    new = []
+    missing += (own := find_missing(member, entries))
     for stored in (*member.stored, state.STEP):
-        if entries and state.is_ready(member, stored, entries):
+        if entries and all(stored is not each.wanted for each in own):
             tensors |= {column: dtensor.local(entries[key]) for column, key in stored.keys.items()}
-        elif stored.key or stored.extra_key or entries:
-            found = state.find(stored, entries) if entries else None
-            if found:
-                state.check(member, found, entries)
-            else:
-                new.append(stored.name)
-            missing.append(Missing(member, stored, found))
-    member.new = frozenset(new)
     return tensors
+
+
+def find_missing(member: Member, entries: Mapping[str, Any]) -> list[Missing]:
+    """The state that a step cannot use as it is, checked. It notes in `member.new` which of that is yet to start."""
+    missing = []
+    for stored in (*member.stored, state.STEP):
+        is_unused = bool(entries) and state.is_unused(stored, entries)
+        if (stored.keys or entries) and (is_unused or not entries or not state.is_ready(member, stored, entries)):
+            if found := state.find(stored, entries):
+                state.check(member, found, entries)
+            missing.append(Missing(member, stored, None if is_unused else found))
+    member.new = frozenset(each.wanted.name for each in missing if each.found is None)
+    return missing
 
 
 def _checked_gradient(member: Member) -> torch.Tensor:
     gradient = member.param.grad
     assert gradient is not None
     if gradient.layout is not torch.strided:
-        fault = "is sparse; use a dense one, such as that of nn.Embedding(sparse=False), or torch.optim.SparseAdam"
-    elif gradient.shape != member.shape:
+        raise SparseGradientError(
+            f"{member.rule.name}: the gradient of {member} is sparse; use a dense one, such as that of "
+            "nn.Embedding(sparse=False), or a rule that takes it, as the manual's page on options lists"
+        )
+    if gradient.shape != member.shape:
         fault = f"has shape {tuple(gradient.shape)}"
     elif gradient.device != member.device:
         fault = f"is on {gradient.device}, and the parameter on {member.device}"

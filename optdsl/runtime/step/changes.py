@@ -20,9 +20,6 @@ from optdsl.runtime.rule.hyperparameters import Answers
 _gradient = attrgetter("grad")
 _data_ptr = torch.Tensor.data_ptr
 _is_neg = torch.Tensor.is_neg
-_offset = torch.Tensor.storage_offset
-# A freed storage's address is null, so a view into it has its offset for an address.
-_SUSPICIOUSLY_LOW = 1 << 40
 
 
 class _NotedReads(dict[str, Any]):
@@ -75,8 +72,11 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 class _Layouts:
     """The types, shapes and strides of a list of tensors, to compare a later list with."""
 
-    def __init__(self, expected: list[tuple[Any, ...]], has_addresses: bool, is_quick: bool) -> None:
+    def __init__(
+        self, expected: list[tuple[Any, ...]], has_addresses: bool, is_quick: bool, checks_storage: bool
+    ) -> None:
         self.expected = expected
+        self._checks_storage = checks_storage
         self._has_addresses = has_addresses
         self._is_quick = is_quick
         self._snapshot: Snapshot | None = None
@@ -84,8 +84,10 @@ class _Layouts:
     def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
         """None if the tensors do not match."""
         if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
-            return found
+            return None if any(map(_is_neg, tensors)) else found
         if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
+            return None
+        if self._checks_storage and any(map(strides.has_lost_storage, tensors)):
             return None
         return self.accept(tensors)
 
@@ -131,10 +133,12 @@ class TensorChanges:
         """None if anything changed but the gradients' addresses, and which members have one."""
         gradients = self._gradients()
         if not self._has_looked:
-            self._remember(self._gather(states)[1], gradients)
+            self._sizes, _, columns = self._gather(states)
+            self._remember(columns, gradients)
         try:
-            whole, columns = self._gather(states)
-            if self._held.addresses(_joined(columns)) != self._pointers:
+            sizes, whole, columns = self._gather(states)
+            # A key that was added may hold state in another form, which then replaces ours.
+            if sizes != self._sizes or self._held.addresses(_joined(columns)) != self._pointers:
                 return None
             if not self._takes_gradient:
                 return Seen(whole, columns, array("q"), None)
@@ -147,10 +151,6 @@ class TensorChanges:
                 if (pointers := self._some_gradients(present).addresses(gradients)) is None:
                     return None
                 whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
-            if self._is_quick and any(map(_is_neg, gradients)):
-                return None
-            if any(self._has_kernel or strides.has_lost_storage(g) for g in _without_memory(gradients, pointers)):
-                return None
             return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
         except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
             return None
@@ -167,12 +167,13 @@ class TensorChanges:
             return []
         return list(map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params))
 
-    def _gather(self, states: States) -> tuple[Columns, Columns]:
+    def _gather(self, states: States) -> tuple[list[int], Columns, Columns]:
         entries: list[Any] = list(map(states.get, self._params))
         whole = {PARAMETER_COLUMN: self._params} | {
             column: list(map(get, entries)) for column, get in self._getters.items()
         }
-        return whole, {c: list(map(dtensor.local, items)) for c, items in whole.items()} if self._is_sharded else whole
+        local = {c: list(map(dtensor.local, items)) for c, items in whole.items()} if self._is_sharded else whole
+        return list(map(len, entries)), whole, local
 
     def _remember(self, columns: Columns, gradients: list[Any]) -> None:
         gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
@@ -180,14 +181,15 @@ class TensorChanges:
         self._has_addresses = all(map(strides.has_address, held + gradients))
         # Eager needs no compiler. A complex tensor can be conjugated where it lies, which a snapshot would miss.
         self._is_quick = self._has_addresses and self._has_kernel and not self._params[0].is_complex()
-        self._held = self._layouts(list(map(_layout, held)))
+        self._held = self._layouts(list(map(_layout, held)), are_gradients=False)
         self._pointers = self._held.accept(held)
         self._all_gradients = self._layouts(list(map(_layout, gradients)))
         self._all_gradients.accept(gradients)
         self._has_looked = True
 
-    def _layouts(self, expected: list[tuple[Any, ...]]) -> _Layouts:
-        return _Layouts(expected, self._has_addresses, self._is_quick)
+    def _layouts(self, expected: list[tuple[Any, ...]], are_gradients: bool = True) -> _Layouts:
+        # Other tensors must keep their addresses, which a shrunk storage seldom does. Only kernels need certainty.
+        return _Layouts(expected, self._has_addresses, self._is_quick, are_gradients or self._has_kernel)
 
     def _some_gradients(self, present: list[bool]) -> _Layouts:
         if present != self._present:
@@ -201,11 +203,3 @@ def _joined(columns: Columns) -> list[torch.Tensor]:
     for items in columns.values():
         tensors += items
     return tensors
-
-
-def _without_memory(gradients: list[torch.Tensor], pointers: "array[int]") -> list[torch.Tensor]:
-    """Those whose storage was freed, and autograd's zeros."""
-    if not pointers or min(pointers) >= _SUSPICIOUSLY_LOW or (0 not in pointers and not any(map(_offset, gradients))):
-        return []
-    places = zip(gradients, pointers, strict=True)
-    return [g for g, pointer in places if pointer in (0, _offset(g) * g.element_size()) and g.numel()]

@@ -14,7 +14,7 @@ _MOST_NAMED = 8
 
 def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_step: list[Bucket]) -> str:
     trainable = {id(param) for group in groups for param in group["params"] if param.requires_grad}
-    buckets = last_step or stepper.sort(groups, states, also=trainable).buckets
+    buckets = last_step or stepper.preview(groups, states, reserved=trainable).buckets
     lines = [f"{rule.name}, {'in the last step' if last_step else 'once it has gradients'}:"]
     for bucket in buckets:
         members, work = bucket.members, bucket.work

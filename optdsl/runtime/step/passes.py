@@ -53,7 +53,8 @@ class Passes:
             buckets = self._steppers[name].run(groups, states).buckets
         for param, entries in states.items():  # the pass may have made state, or laid it out anew
             del entries["step"]
-            entries.pop(PARAMETER_REMAINDER, None)
+            if PARAMETER_REMAINDER in entries:
+                base.state[param][PARAMETER_REMAINDER] = entries.pop(PARAMETER_REMAINDER)
             buffers[param].update(entries)
         return any(form.rounding == "stochastic" for bucket in buckets for _, form in bucket.work.formats)
 
@@ -62,7 +63,7 @@ class Passes:
         states: States = {}
         keyed = []
         for group in base.param_groups:
-            seed = group.get("rounding_seed", 0) + self._seed_offset
+            seed = (group.get("rounding_seed") or 0) + self._seed_offset
             is_random = at_random or group.get("rounding") in ("stochastic", "kahan")
             for param in group["params"]:
                 if (own := buffers.get(param)) is None or param in states:

@@ -9,6 +9,7 @@ import torch
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket
+from optdsl.runtime.step.sparse import make_stepper
 from optdsl.runtime.step.stepper import Stepper
 
 _Place = tuple[int, int, int]  # a parameter's group, its position in that, and its index among all parameters
@@ -32,7 +33,7 @@ class PerParameter:
             for position, param in enumerate(group["params"]):
                 place, known = (number, position, len(self._steppers)), former.get(param)
                 if known is None or known[0] != place:
-                    known = place, Stepper(self._rule, self._rule.step, self._chooser, first_index=place[2])
+                    known = place, make_stepper(self._rule, self._rule.step, self._chooser, first_index=place[2])
                 self._steppers[param] = known
 
     def forget(self) -> None:

@@ -66,11 +66,11 @@ class PreparedStep:
         self._written: list[torch.Tensor] = []
 
     def _prepare(self, bucket: Bucket) -> PreparedBucket:
-        has_kernel, model = bucket.make_runner is not EagerRunner, bucket.members[0]
+        has_kernel, sample = bucket.make_runner is not EagerRunner, bucket.members[0]
         changes = TensorChanges(bucket.members, self._method.takes_gradient, not self.sharded, has_kernel)
         # torch counts an eager write by itself, but one to a shard is not one to its DTensor.
-        written = self._method.stored(bucket.work.variant) if has_kernel or model.sharding else []
-        return PreparedBucket(bucket, changes, [stored.column for stored in model.stored if stored.name in written])
+        written = self._method.stored(bucket.work.variant) if has_kernel or sample.sharding else []
+        return PreparedBucket(bucket, changes, [stored.column for stored in sample.stored if stored.name in written])
 
     def find_tensors(self, groups: Groups, states: States, answers: Answers) -> Tensors | None:
         """This step's tensors, or None if the optimizer has changed since this was prepared."""
@@ -154,10 +154,8 @@ class PreparedStep:
             runner.finish()
 
     def hand_over_state(self, states: States) -> None:
-        """Give the optimizer the state that this step made. In place, because others hold on to a parameter's dict."""
-        for param, entries in self.new_state.items():
-            states.setdefault(param, {}).clear()
-            states[param].update(entries)
+        """Give the optimizer the state that this step made."""
+        state.hand_over(self.new_state, states)
         for member in (member for runner in self._runners for member in runner.members) if self.new_state else ():
             member.new = frozenset()
         self.new_state = {}

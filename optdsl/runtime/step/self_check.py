@@ -20,8 +20,8 @@ from optdsl.runtime.rule.hyperparameters import Answers
 _MOST_DISAGREEING = 0.02
 
 
-def check_kernel(work: Work, model: Member, values: Values, make_runner: RunnerMaker, block: int) -> None:
-    """`model` is one of the parameters that the kernel is for, and `block` the elements in a flat block."""
+def check_kernel(work: Work, sample: Member, values: Values, make_runner: RunnerMaker, block: int) -> None:
+    """`sample` is one of the parameters that the kernel is for, and `block` the elements in a flat block."""
     generator = torch.Generator().manual_seed(0)
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
@@ -29,7 +29,7 @@ def check_kernel(work: Work, model: Member, values: Values, make_runner: RunnerM
     has_products = any(stage.torch_code for stage in work.method.stages)
     # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
     sizes = [(5, 67), (3, 304) if has_products else (block // 304 + 2, 304)]
-    members = [_member(work, model, index, size) for index, size in enumerate(sizes)]
+    members = [_member(work, sample, index, size) for index, size in enumerate(sizes)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):
         for tensor in columns[STEP_COLUMN]:
@@ -40,10 +40,10 @@ def check_kernel(work: Work, model: Member, values: Values, make_runner: RunnerM
         squares = _run(EagerRunner(work, members), columns, values), _run(make_runner(work, members), tried, values)
         if not math.isclose(*squares, rel_tol=1e-3):
             raise UnavailableError("the kernel failed its self-check: it disagrees with eager on the gradient norm")
-        for stored in (*model.stored, state.STEP):
+        for stored in (*sample.stored, state.STEP):
             for position in range(len(members)):
                 old, expected, found = (_value(stored, c, position) for c in (before, columns, tried))
-                if not _agrees(stored, model, old, expected, found, has_products):
+                if not _agrees(stored, sample, old, expected, found, has_products):
                     raise UnavailableError(
                         f"the kernel failed its self-check: it disagrees with eager on '{stored.name}'"
                     )
@@ -51,14 +51,14 @@ def check_kernel(work: Work, model: Member, values: Values, make_runner: RunnerM
             member.new = frozenset()
 
 
-def _member(work: Work, model: Member, index: int, size: tuple[int, int]) -> Member:
-    has_lead = work.rule.sweeps_last_axes and len(model.shape) > 2
-    shape = (2, *size) if has_lead else size if len(model.shape) > 1 else (math.prod(size),)
-    param = torch.empty(shape, dtype=model.dtype.to_real(), device=work.device)
-    known = shapes.facts(work.rule, work.method, shape, model.dtype.to_real())
+def _member(work: Work, sample: Member, index: int, size: tuple[int, int]) -> Member:
+    has_lead = work.rule.sweeps_last_axes and len(sample.shape) > 2
+    shape = (2, *size) if has_lead else size if len(sample.shape) > 1 else (math.prod(size),)
+    param = torch.empty(shape, dtype=sample.dtype.to_real(), device=work.device)
+    known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
     kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
-    facts = known | {key: model.facts[key] for key in kept}
-    return replace(model, param=param, index=index, group=0, facts=facts, new=frozenset(work.rule.states))
+    facts = known | {key: sample.facts[key] for key in kept}
+    return replace(sample, param=param, index=index, group=0, facts=facts, new=frozenset(work.rule.states))
 
 
 def _columns(work: Work, members: list[Member], generator: torch.Generator) -> Columns:
@@ -97,9 +97,9 @@ def _value(stored: Stored, columns: Columns, position: int) -> torch.Tensor:
 
 
 def _agrees(
-    stored: Stored, model: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor, has_products: bool
+    stored: Stored, sample: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor, has_products: bool
 ) -> bool:
-    arithmetic = torch.finfo(storage.arithmetic_dtype(model.dtype)).eps
+    arithmetic = torch.finfo(storage.arithmetic_dtype(sample.dtype)).eps
     spacing = 0.13 if stored.format.code else torch.finfo(stored.format.dtype).eps
     change = (expected - old).abs().nan_to_num(0.0, 0.0)
     share = 0.25 if has_products else 1e-3  # products in bfloat16 magnify the last bit of a norm

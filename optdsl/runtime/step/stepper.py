@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     gradient_norm: torch.Tensor | None  # after the policy's factor, before clipping
 
 
-_AS_THEY_ARE = GradientPolicy()
+AS_THEY_ARE = GradientPolicy()
 
 
 class Stepper:
@@ -56,7 +56,7 @@ class Stepper:
         self._prepared: PreparedStep | None = None
         self._captured: set[PreparedBucket] = set()  # kept alive, since a CUDA graph goes on using their tables
 
-    def run(self, groups: Groups, states: States, policy: GradientPolicy = _AS_THEY_ARE) -> Outcome:
+    def run(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> Outcome:
         """One step. Call it within `Integrity.change`, and with gradients off."""
         with self._aligned(groups):
             # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
@@ -92,12 +92,16 @@ class Stepper:
         if prepared and (prepared.sharded or prepared.find_tensors(groups, states, answers) is not None):
             return
         if not any(dtensor.is_sharded(param) for group in groups for param in group["params"]):
-            self.sort(groups, states)
+            self._sort(groups, states)
 
-    def sort(self, groups: Groups, states: States, also: Container[int] = ()) -> Bucketing:
+    def preview(self, groups: Groups, states: States, reserved: Container[int]) -> Bucketing:
+        """The buckets that a step would have if the parameters with the ids `reserved` had gradients."""
+        return self._sort(groups, states, reserved)
+
+    def _sort(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         answers = self._reader.read(groups)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index))
-        return sort_into_buckets(self._method, members, states, answers, self._chooser, also)
+        return sort_into_buckets(self._method, members, states, answers, self._chooser, reserved)
 
     def forget(self) -> None:
         self._prepared = None
@@ -111,10 +115,14 @@ class Stepper:
         tensors = prepared.find_tensors(groups, states, answers) if prepared else None
         if prepared is None or tensors is None:
             # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
-            bucketing = self.sort(groups, states, prepared.absent(groups, states, answers) if prepared else ())
+            bucketing = self._sort(groups, states, prepared.absent(groups, states, answers) if prepared else ())
             prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self._process_group)
             tensors = prepared.find_tensors(groups, states, answers)
             assert tensors is not None
+        # A graph would make this state again at each replay, and has no way to pass on a number from the host.
+        must_run_first = prepared.new_state or not all(isinstance(v, torch.Tensor | bool) for v in shared.values())
+        if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
+            raise capture.needs_warm_up(self._rule.name)
         prepared.start(tensors, answers, shared)
         return prepared
 

@@ -52,8 +52,6 @@ class TritonRunner(KernelRunner):
 
     def start(self, inputs: Inputs) -> None:
         self._uploader.is_capturing = capture.is_capturing(self.work.device)
-        if self._uploader.is_capturing and any(member.new for member in self.members):
-            raise capture.needs_warm_up(self.work.rule.name)  # every replay would set that state to zero again
         super().start(inputs)
         if not self._is_resident:
             self._send_fixed_tables()
