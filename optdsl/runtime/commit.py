@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 # Ctrl-C, and what job schedulers send to a program whose handler saves a checkpoint.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 # Setting a Python handler also replaces one that C code chained before it, as `faulthandler` does. This restores it.
-_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0  # type: ignore[arg-type]
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
 _NATIVE_HANDLERS = {number: ctypes.create_string_buffer(512) for number in _SIGNALS}
 
 
