@@ -1,6 +1,6 @@
 """Ideas that many rules share, written in the rule language and inlined where a spec calls them."""
 
-from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt
+from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt, sum
 from optdsl.lang.types import Tensor
 
 __all__ = [
@@ -78,12 +78,14 @@ def newton_schulz(
     coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
     eps: float = 1e-7,
 ) -> Tensor:
-    """The matrix `x` with its singular values driven towards 1. Pass `bfloat16(x)` to iterate in 16 bits."""
+    """Each matrix of `x` with its singular values driven towards 1. Pass `bfloat16(x)` to iterate in 16 bits."""
     a, b, c = coefficients
+    # The length of a Matrix's shape is the constant 2, so its rule gets no code for stacks.
+    is_stack = len(x.shape) > 2 and x.numel() > x.shape[-2] * x.shape[-1]
     tall = x.shape[-2] > x.shape[-1]
     if tall:  # Work on the side whose Gram matrix is smaller.
         x = x.mT
-    x = x / maximum(norm(x), eps)
+    x = x / maximum(sqrt(sum(sum(x * x, dim=-1), dim=-2)), eps) if is_stack else x / maximum(norm(x), eps)
     for _ in range(steps):
         gram = x @ x.mT
         x = a * x + (b * gram + c * (gram @ gram)) @ x

@@ -1,5 +1,7 @@
 """State of other shapes than the parameter's, matrices, sums over the model and further methods."""
 
+import math
+
 import pytest
 import torch
 
@@ -153,3 +155,46 @@ def test_methods_share_the_state_and_the_runtime_keeps_the_mode(define, backend)
     assert positions == [0, 20, 20, 0, 0, 2, 4, 24]
     with pytest.raises(RuntimeError, match="eval mode"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 6), (2, 2, 6, 4)])
+@pytest.mark.parametrize(("operand", "tolerance"), [("g", 1e-12), ("bfloat16(g)", 0.05)])
+def test_newton_schulz_treats_each_matrix_of_a_stack_alone(define, backend, shape, operand, tolerance):
+    cls = define(f"@rule\ndef R(p, g):\n    p = newton_schulz({operand})")
+    g = noise(*shape) * 100.0 ** torch.arange(math.prod(shape[:-2])).view(*shape[:-2], 1, 1)
+    left, values, right = torch.linalg.svd(g, full_matrices=False)
+    values = values / values.norm(dim=-1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = left * values.unsqueeze(-2) @ right
+    error = stepped(cls, 0 * g, g, backend=backend)[0] - expected
+    assert (error.norm(dim=(-2, -1)) <= tolerance * expected.norm(dim=(-2, -1))).all()
+
+
+@pytest.mark.parametrize(("annotation", "shape"), [("Matrix", (3, 2, 2)), ("Tensor", (3, 4))])
+def test_a_1_by_1_product_is_stored_in_a_scalar(define, backend, annotation, shape):
+    cls = define(f"""
+        @rule
+        def R(p: {annotation}, g, last: Scalar, average: Scalar):
+            last = sum(g, dim=-1).mT @ g @ sum(g, dim=-2).mT
+            average = ema(average, last, 0.5)
+            p = g * average
+    """)
+    g = noise(*shape)
+    expected = g.flatten(1).sum(1) @ g.flatten(1) @ g.flatten(1).sum(0)
+    p, optimizer = stepped(cls, 0 * g, g, g, backend=backend)
+    found = optimizer.state[p]["last"], optimizer.state[p]["average"], p
+    torch.testing.assert_close(found, (expected, 0.75 * expected, 0.75 * expected * g))
+
+
+def test_a_stack_is_refused_only_where_its_products_would_go_into_a_scalar(define, backend):
+    cls = define("""
+        @rule
+        def R(p, g, size: Scalar, *, by_product=True):
+            size = sum(g, dim=-1).mT @ sum(g, dim=-1) if by_product else sum(g)
+    """)
+    g = noise(2, 3, 4)
+    with pytest.raises(ValueError, match="at most 2 dimensions, as size is one number"):
+        cls([g], backend=backend)
+    p, optimizer = stepped(cls, g, g, backend=backend, by_product=False)
+    torch.testing.assert_close(optimizer.state[p]["size"], g.sum())

@@ -6,9 +6,10 @@ from functools import partial
 
 from sympy import Symbol
 
-from optdsl.compiler import levels
+from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, SpecError, diagnose
+from optdsl.compiler.frontend.builder import Number
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.signature import Signature, check_arguments
 from optdsl.compiler.frontend.statements import run_body
@@ -107,10 +108,24 @@ def _last_assignment(function: ast.FunctionDef, name: str) -> ast.AST:
     return max(stores, key=lambda node: node.lineno) if stores else function
 
 
+def _as_scalar(context: Context, name: str, value: Symbol, depth: int = 0) -> Number:
+    """A 1 by 1 matrix as a number. The side of a choice that is one already keeps its float64, and takes any rank."""
+    statement = context.builder.statements[value]
+    if statement.level.domain is not Domain.LEAD:
+        return value
+    if statement.op is op.SELECT and not context.builder.level(statement.args[0]).is_tensor and depth < limits.INLINING:
+        sides = (partial(_as_scalar, context, name, side, depth + 1) for side in statement.args[1:])
+        return context.semantics.number(context.semantics.branch(statement.args[0], *sides))
+    return context.tensors.only_entry(value, name)
+
+
 def _store(context: Context, name: str, original: Symbol, value: Value) -> Symbol:
     builder = context.builder
     result = builder.symbol(context.semantics.number(value))
-    room, found = builder.level(original), builder.level(result)
+    room = builder.level(original)
+    if room == levels.PER_PARAMETER:
+        result = builder.symbol(_as_scalar(context, name, result))
+    found = builder.level(result)
     if room.is_tensor:
         fits = found.rows in (Axis.ONE, room.rows) and found.cols in (Axis.ONE, room.cols)
         advice = "transpose it back with `.mT`"

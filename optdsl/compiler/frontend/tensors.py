@@ -83,6 +83,13 @@ class Tensors:
         kept = Level(level.varies, level.rows, Axis.ONE) if dim == -1 else Level(level.varies, Axis.ONE, level.cols)
         return x if kept == level else self.builder.emit(operation, (x,), kept, dim)
 
+    def only_entry(self, x: Number, name: str) -> Number:
+        """The number in a 1 by 1 matrix. A stack has several, so it is refused."""
+        if not self._matrix_view:
+            is_single = self.builder.apply(op.LE, self.fact("ndim"), 2.0)
+            self.builder.require(is_single, f"the parameter must have at most 2 dimensions, as {name} is one number")
+        return self.reduce(op.SUM, x, None)
+
     def total(self, x: Number) -> Number:
         if isinstance(x, Symbol) and self.builder.statements[x].loops:
             raise FaultError(Problem.NOT_IN_LOOP, what="`total`")
