@@ -1,7 +1,6 @@
 """Loads the C kernel for a bucket, and calls it."""
 
 import ctypes
-import os
 from array import array
 from dataclasses import dataclass
 from importlib import resources
@@ -13,7 +12,7 @@ from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import UnavailableError, Work
 from optdsl.runtime.backend.tables import Heading, Tiler, Tiling, Widths
-from optdsl.runtime.c import toolchain
+from optdsl.runtime.c import forks, toolchain
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
@@ -25,18 +24,6 @@ _FEWEST_ROWS_FOR_COLUMNS = 64  # keeps the partial column sums small beside the 
 _TILER = Tiler(
     FLAT_BLOCK, lambda cols, by_cols: max(FLAT_BLOCK // max(cols, 1), _FEWEST_ROWS_FOR_COLUMNS if by_cols else 1)
 )
-
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True  # the OpenMP runtime would wait for threads that the child does not have
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
 
 _SIZES = ("count", "threads", *Widths._fields)
 # The headers declare their structures and constants from these.
@@ -96,7 +83,7 @@ class CRunner(KernelRunner):
 
     def _arguments(self) -> Any:
         launch = self._launch
-        launch.threads = 1 if _is_forked else torch.get_num_threads()
+        launch.threads = 1 if forks.is_forked() else torch.get_num_threads()
         launch.pointers = address(self.pointers)
         launch.scratch = None if self.scratch is None else self.scratch.data_ptr()
         return ctypes.byref(launch)

@@ -98,6 +98,7 @@ typedef struct {
     int domain;
     void (*sweep)(od_member, od_tile);
     int64_t share, next;
+    const fenv_t *mode;  // the caller's
 } od_queue;
 
 static void od_work(void *argument) {
@@ -118,14 +119,30 @@ static void od_work(void *argument) {
     }
 }
 
+// Whether subnormal numbers are flushed is a setting of each thread (MXCSR on x86, FPCR on Arm, both in `fenv_t`), and
+// torch sets only the caller's. The threads are torch's, so each gets its own mode back.
+static void od_work_in_callers_mode(void *argument) {
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(((const od_queue *)argument)->mode);
+    od_work(argument);
+    fesetenv(&own);
+}
+
 OD_SHARED void od_run_sweep(
     const od_launch *launch, const int domain, void (*sweep)(od_member, od_tile), void (*combine)(od_member, int)) {
     const int64_t threads = od_least(launch->threads, 1 + launch->elements[domain] / OD_ELEMENTS_PER_THREAD / 2);
     // Long runs of blocks suit the prefetcher, and many of them even out the threads.
-    od_queue queue = {launch, domain, sweep, 1 + od_least(launch->blocks[domain] / (threads * 32), 63), 0};
-    // The whole team or none of it: the OpenMP runtime ends the threads that a smaller team leaves out.
-    if (threads > 1 && launch->parallel) launch->parallel(od_work, &queue, (unsigned)launch->threads, 0);
-    else od_work(&queue);
+    od_queue queue = {launch, domain, sweep, 1 + od_least(launch->blocks[domain] / (threads * 32), 63), 0, NULL};
+    if (threads > 1 && launch->parallel) {
+        fenv_t mode;
+        fegetenv(&mode);
+        queue.mode = &mode;
+        // The whole team or none of it: the OpenMP runtime ends the threads that a smaller team leaves out.
+        launch->parallel(od_work_in_callers_mode, &queue, (unsigned)launch->threads, 0);
+    } else {
+        od_work(&queue);
+    }
     for (int64_t position = 0; combine && position < launch->count; position++) {
         combine(od_member_at(launch, position), domain);
     }

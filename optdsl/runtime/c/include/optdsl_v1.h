@@ -1,6 +1,7 @@
 // What a generated kernel includes, and the two functions that the runtime calls.
 #pragma once
 
+#include <fenv.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
