@@ -9,6 +9,7 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Columns, Inputs, Runner, RunnerMaker, UnavailableError, Work
 from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.c import forks
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import formats, shapes, state, storage
 from optdsl.runtime.params.member import Member
@@ -20,6 +21,7 @@ from optdsl.runtime.rule.hyperparameters import Answers
 _MOST_DISAGREEING = 0.02
 
 
+@forks.one_thread_if_forked()
 def check_kernel(work: Work, sample: Member, values: Values, make_runner: RunnerMaker, block: int) -> None:
     """`sample` is one of the parameters that the kernel is for, and `block` the elements in a flat block."""
     generator = torch.Generator().manual_seed(0)
