@@ -7,7 +7,7 @@ def shape_factor(p: Matrix, adjust_lr_fn: str | None = None) -> Tensor:
     """The factor that lets matrices of different shapes share one learning rate."""
     if adjust_lr_fn == "match_rms_adamw":
         return 0.2 * sqrt(maximum(p.shape[0], p.shape[1]))
-    return sqrt(maximum(1.0, p.shape[0] / p.shape[1]))
+    return sqrt(maximum(0.0 if adjust_lr_fn == "spectral_unclamped" else 1.0, p.shape[0] / p.shape[1]))
 
 
 @rule
@@ -40,7 +40,8 @@ def Muon(
         eps: Floor under the norm by which the momentum is divided first.
         ns_steps: Number of iterations.
         adjust_lr_fn: `None` or "original" for the factor above. "match_rms_adamw" takes
-            0.2 * sqrt(max(rows, columns)), so that AdamW's `lr` and `weight_decay` carry over.
+            0.2 * sqrt(max(rows, columns)), so that AdamW's `lr` and `weight_decay` carry over. "spectral_unclamped"
+            takes sqrt(rows / columns), which is below 1 for a wide matrix.
 
     Example:
         >>> import torch
@@ -57,7 +58,7 @@ def Muon(
     """
     assert p.ndim >= 2
     assert lr >= 0 and weight_decay >= 0 and momentum >= 0 and eps >= 0 and 0 <= ns_steps < 100
-    assert adjust_lr_fn in (None, "original", "match_rms_adamw")
+    assert adjust_lr_fn in (None, "original", "match_rms_adamw", "spectral_unclamped")
 
     momentum_buffer = ema(momentum_buffer, g, momentum)
     direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer

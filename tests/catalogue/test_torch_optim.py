@@ -115,3 +115,20 @@ def test_float32_kernels(name):
     ours = getattr(optim, name)(start(shapes(name), torch.float32), backend="c")
     assert_same_path(train(ours), train(theirs), tolerance(name, 1e-4))
     assert ours.backends_used == {"c"}
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+@pytest.mark.parametrize("shape", [(4, 16), (16, 4)])
+def test_muons_spectral_factor_is_not_clamped(shape, backend):
+    def moved(cls, **kwargs):
+        param = torch.zeros(shape, dtype=torch.float64)
+        param.grad = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        cls([param], **kwargs).step()
+        return param
+
+    def factor(cls, **kwargs):
+        """Against the same class's default, so that the roundings of the iteration cancel."""
+        return float(moved(cls, adjust_lr_fn="spectral_unclamped", **kwargs).norm() / moved(cls, **kwargs).norm())
+
+    expected = factor(torch.optim.Muon) if torch.__version__ >= "2.14" else min(1, shape[0] / shape[1]) ** 0.5
+    assert factor(optim.Muon, backend=backend) == pytest.approx(expected, rel=1e-6)
