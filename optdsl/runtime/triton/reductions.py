@@ -61,7 +61,9 @@ def finish_rows(HOW: tl.constexpr, block, row, entry, lanes, LAYOUT: tl.constexp
 def add_to_cols(HOW: tl.constexpr, block, row, span, by_tile, terms):
     neutral = tl.full((), 0.0 if HOW == SUM else float("-inf"), block.zero.dtype)
     places = by_tile + block.index * span.stride + span.col + span.lanes
-    above = tl.load(places, span.has_col & (block.first_row < row), neutral)
+    # Spread before comparing: the interpreter spreads a scalar condition in its operands' type, which is no mask.
+    is_later = tl.full((1, 1), 0, tl.int64) + block.first_row < row
+    above = tl.load(places, span.has_col & is_later, neutral)
     result = _join(HOW, above, _along(HOW, tl.where(span.mask, terms, neutral), 0))
     # The thread that writes a column's result need not be the only one that reads it.
     tl.debug_barrier()
