@@ -6,10 +6,16 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
 PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
+TEST_EXTRAS := plot,test,references,integrations
+
+# `make test-newest` has no pins, and so an environment of its own.
+NEWEST_VENV ?= .venv-newest
+NEWEST_PIP := $(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade
 
 WRAPPERS := wrapper_specs -o generated/optdsl_wrappers
 
-.PHONY: demo generated test lint docs benchmark
+.PRECIOUS: %/bin/pip
+.PHONY: demo generated test test-newest lint docs benchmark
 
 demo: generated
 	$(BIN)/python examples/demo.py
@@ -19,8 +25,17 @@ generated: $(VENV)/.installed-demo
 	$(BIN)/optdsl build $(WRAPPERS)
 
 # Two workers with a thread each: OpenMP threads that spin would take the cores from the other worker.
+pytest = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
 test: $(VENV)/.installed-test
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(call pytest,$(VENV))
+
+# Triton comes last and by itself, since a CUDA build of torch asks for an older one than `pip install triton` picks.
+test-newest: | $(NEWEST_VENV)/bin/pip
+	$(NEWEST_PIP) torch --editable ".[$(TEST_EXTRAS)]"
+	$(NEWEST_PIP) --no-warn-conflicts "triton; sys_platform == 'linux'"
+	@$(NEWEST_VENV)/bin/python -m pip list 2>/dev/null | grep -E '^(torch|triton) '
+	$(call pytest,$(NEWEST_VENV))
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check
@@ -36,7 +51,7 @@ docs: $(VENV)/.installed-demo
 	$(BIN)/python -m optdsl.report.catalogue docs/catalogue.md
 
 $(VENV)/.installed-demo: EXTRAS := plot
-$(VENV)/.installed-test: EXTRAS := plot,test,references,integrations
+$(VENV)/.installed-test: EXTRAS := $(TEST_EXTRAS)
 $(VENV)/.installed-benchmark: EXTRAS := benchmarks
 $(VENV)/.installed-lint: EXTRAS := plot,lint
 $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
@@ -45,8 +60,8 @@ $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
 	$(PIP) $(PINS) --editable ".[$(EXTRAS)]"
 	@touch $@
 
-$(BIN)/pip:
+%/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
 		echo "optdsl needs Python 3.11 or later, but '$(PYTHON)' is $$($(PYTHON) --version 2>/dev/null || echo 'too old or missing')."; \
 		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $*
