@@ -17,7 +17,7 @@ from optdsl.compiler import operations as op
 from optdsl.testing import Report, check_optimizer
 
 _SHAPES = ((), (67,), (19, 35), (35, 19), (4, 3, 3, 3))
-_STEPS = 20
+_STEPS = (20, 100, 1000)  # the first number that moves a weight is taken
 # As shares of the distance moved. A product of bfloat16 matrices keeps about two digits.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 _BFLOAT16_TOLERANCE = 0.05
@@ -40,16 +40,19 @@ def run_trials(rules: Sequence[Chosen], backends: Sequence[str]) -> bool:
             chosen.require_fit(_SHAPES[2])
         say(f"\n{chosen.title}", "bold")
         start = _run(cls, chosen, shapes, "eager", "cpu", torch.float64, steps=0)
-        reference = _run(cls, chosen, shapes, "eager", "cpu", torch.float64)
+        for steps in _STEPS:
+            reference = _run(cls, chosen, shapes, "eager", "cpu", torch.float64, steps)
+            if _length(reference, start) != 0:
+                break
         if not all(weights.isfinite().all() for weights in reference):
-            say(f"  FAILED  the weights are not finite after {_STEPS} steps on random gradients, in float64", "red")
+            say(f"  FAILED  the weights are not finite after {steps} steps on random gradients, in float64", "red")
             passed = False
             continue
         for backend, device in places:
             title = f"{backend} on {device}" + " (interpreted)" * ((backend, device) == ("triton", "cpu"))
             with progress_bar() as progress:
                 progress.add_task(f"  {title}", total=None)
-                verdicts = _try_backend(cls, chosen, shapes, backend, device, start, reference)
+                verdicts = _try_backend(cls, chosen, shapes, backend, device, steps, start, reference)
             for ok, text in verdicts:
                 say(f"  {'ok' if ok else 'FAILED':<6}  {title}: {text}", "" if ok else "red")
                 passed &= ok
@@ -81,7 +84,7 @@ def _run(
     backend: str,
     device: str,
     dtype: torch.dtype,
-    steps: int = _STEPS,
+    steps: int,
 ) -> Weights:
     generator = torch.Generator().manual_seed(0)
 
@@ -115,6 +118,7 @@ def _try_backend(
     shapes: Sequence[tuple[int, ...]],
     backend: str,
     device: str,
+    steps: int,
     start: Weights,
     reference: Weights,
 ) -> list[tuple[bool, str]]:
@@ -125,12 +129,12 @@ def _try_backend(
             continue
         name = str(dtype).removeprefix("torch.")
         try:
-            error = _length(_run(cls, chosen, shapes, backend, device, dtype), reference)
+            error = _length(_run(cls, chosen, shapes, backend, device, dtype, steps), reference)
         except RuntimeError as failure:
             return [*verdicts, (False, str(failure))]
         # However little the weights move, each step rounds them.
         allowed = (_BFLOAT16_TOLERANCE if is_coarse else tolerance) * moved
-        allowed += _STEPS * torch.finfo(dtype).eps * _length(reference)
+        allowed += steps * torch.finfo(dtype).eps * _length(reference)
         share = f"{error / moved:.0e} of the distance moved" if moved else f"{error:g}"
         claim = f"is off eager float64 by {share}" if error else "equals eager float64"
         verdicts.append((error <= allowed, f"{name} {claim}"))

@@ -51,7 +51,8 @@ def schedulers(subject: Subject) -> None:
     with subject.case("a schedule at half the rate"):
         run, expected = subject.run().set(lr=lr), subject.run(group={"lr": lr / 2})
         schedules.LambdaLR(run.optimizer, lambda step: 0.5)
-        require_same(run.step(2).params, expected.step(2).params, "it is not the same as half the rate")
+        steps = subject.enough(2)
+        require_same(run.step(steps).params, expected.step(steps).params, "it is not the same as half the rate")
     # A momentum of zero may stand for another algorithm, with other state.
     has_momentum = bool(subject.settings.get("betas") or subject.settings.get("momentum"))
     for name, make in every_scheduler(lr, has_momentum).items():
@@ -136,6 +137,8 @@ def _require_flat(run: Run) -> None:
     def measure(generation: int) -> tuple[int, int]:
         state = tensors_in(run.state_of(run.params[0]))
         require(all(tensor.grad_fn is None for tensor in state), "the state holds on to an autograd graph")
+        if generation:  # Python's cache of attribute lookups holds on to names, and takes thousands of steps to fill
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect(generation)  # garbage is no leak, and Triton's interpreter makes some
         return sys.getallocatedblocks(), sum(tensor.nbytes for tensor in state)
 

@@ -113,25 +113,26 @@ def hyperparameters(subject: Subject) -> None:
     if isinstance(betas := subject.settings.get("betas"), tuple | list):
         betas = tuple(0.875 * float(beta) for beta in betas)
         with subject.case("betas"):
-            expected = subject.run(group={"betas": betas}).step(3)
+            expected = subject.run(group={"betas": betas}).step(subject.enough(3))
             for kind in (list, UserList):  # the second is a Sequence and no more, like Hydra's
-                found = subject.run().set(betas=kind(betas)).step(3)
+                found = subject.run().set(betas=kind(betas)).step(expected.steps)
                 require_same(found.params, expected.params, f"a {kind.__name__} in the groups is not what is used")
 
 
 def _learning_rates(subject: Subject, lr: float) -> None:
-    expected = subject.run(group={"lr": lr}).step(2)
+    steps = subject.enough(2)
+    expected = subject.run(group={"lr": lr}).step(steps)
     kinds: dict[str, Callable[[float], Any]] = {"a tensor": partial(torch.tensor, dtype=torch.float64)}
     if importlib.util.find_spec("numpy"):
         kinds["a NumPy number"] = importlib.import_module("numpy").float32
-    run = subject.run().set(lr=lr).step(2)
+    run = subject.run().set(lr=lr).step(steps)
     require_same(run.params, expected.params, "what the groups hold is not what is used")
     # A new optimizer cannot remember the old rate.
     expected = run.continued_in(subject.run(), snapshot(run.optimizer.state_dict())).set(lr=lr / 8).step(2)
     require_close(run.set(lr=lr / 8).step(2).params, expected.params, run.start, "a change between steps is missed")
     for label, kind in kinds.items():
         with subject.case(f"lr as {label}"):
-            run = subject.run(group={"lr": kind(lr)}).step(2)
+            run = subject.run(group={"lr": kind(lr)}).step(steps)
             for group in run.optimizer.param_groups:
                 group["lr"] = group["lr"].fill_(lr / 8) if isinstance(group["lr"], Tensor) else kind(lr / 8)
             require_close(run.step(2).params, expected.params, run.start, "it differs from a float")
@@ -141,7 +142,7 @@ def version_counter(subject: Subject) -> None:
     """Autograd notices that a step has changed the weights under a graph."""
     run = subject.run().step(2)  # some rules only look in their first step
     losses = [(param * param).abs().sum() for param in run.params]
-    run.step()
+    run.step(subject.enough(1))
     for position, loss in enumerate(losses):
         with subject.case(f"a backward pass through parameter {position}'s old value"):
             require_error(loss.backward, naming="inplace")
@@ -230,7 +231,8 @@ def non_finite(subject: Subject) -> None:
                     param.grad = torch.zeros_like(param)
                 run.apply()
             # What went wrong in the state reaches the weights a step later.
-            require(all(param.isfinite().all() for param in run.step().params), "the weights are not finite")
+            run.step(subject.enough(3) - 2)
+            require(all(param.isfinite().all() for param in run.params), "the weights are not finite")
 
 
 def _poisoned(run: Run, value: float) -> Run:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64)
 # The first is large enough for 8-bit state. None is a whole number of vectors or blocks.
 _SHAPES: tuple[Shape, ...] = ((17, 259), (37,), (9, 5), (6, 6), (3, 4, 5), (4, 3, 2, 5), (1,), ())
+LONGEST_WAIT = 1000  # steps, after which an optimizer that has moved no weight is taken never to
 
 
 @lru_cache(maxsize=512)
@@ -88,6 +89,19 @@ class Subject:
         except ValueError:
             return False
         return True
+
+    @cached_property
+    def wait(self) -> int:
+        """The number of steps before the first that moves a weight, or 0 if none does."""
+        run = self.run()
+        while run.steps <= LONGEST_WAIT:
+            if run.step().has_moved:
+                return run.steps - 1
+        return 0
+
+    def enough(self, steps: int) -> int:
+        """`steps`, or as many more as it takes for the weights to move, so that there is something to compare."""
+        return max(steps, self.wait + 1)
 
     def need(self, shape: Shape, dtype: torch.dtype | None = None) -> None:
         if not self.accepts(shape, dtype):
@@ -162,6 +176,10 @@ class Run:
             self.feed()
             self.apply()
         return self
+
+    @property
+    def has_moved(self) -> bool:
+        return not all(map(torch.equal, self.params, self.start))
 
     @property
     def backends_used(self) -> set[str]:

@@ -51,9 +51,10 @@ def layouts(subject: Subject) -> None:
         with subject.case(label):
             subject.need(shape)
             _compare_layout(subject, shape, lay_out, is_ordinary)
-    expected = subject.run().step(3)
+    steps = subject.enough(3)
+    expected = subject.run().step(steps)
     with subject.case("a gradient with other strides"):
-        run = subject.run().step()
+        run = subject.run().step(steps - 2)
         run.is_ordinary = False
         for lay_out in (reversed_strides, _with_gaps):
             run.feed()
@@ -65,7 +66,7 @@ def layouts(subject: Subject) -> None:
         run = subject.run().step()
         run.is_ordinary = False
         _replace_state(run, reversed_strides)
-        require_close(run.step(2).params, expected.params, run.start, "it differs from contiguous state")
+        require_close(run.step(steps - 1).params, expected.params, run.start, "it differs from contiguous state")
 
 
 def _compare_layout(subject: Subject, shape: Shape, lay_out: Callable[[Tensor], Tensor], is_ordinary: bool) -> None:
@@ -73,9 +74,9 @@ def _compare_layout(subject: Subject, shape: Shape, lay_out: Callable[[Tensor], 
     run = subject.run([Parameter(view), subject.param(neighbour, 1)])
     run.is_ordinary = is_ordinary
     buffer = view if view._base is None else view._base
-    before = buffer.clone()
-    expected = subject.run([subject.param(shape), subject.param(neighbour, 1)]).step(3)
-    require_close(run.step(3).params, expected.params, run.start, "it differs from a contiguous one")
+    before, steps = buffer.clone(), subject.enough(3)
+    expected = subject.run([subject.param(shape), subject.param(neighbour, 1)]).step(steps)
+    require_close(run.step(steps).params, expected.params, run.start, "it differs from a contiguous one")
     require(run.params[0].data_ptr() == view.data_ptr(), "the parameter no longer lies in its buffer")
     view.copy_(run.start[0])
     require_same(buffer, before, "memory beside the parameter was written")
@@ -85,38 +86,58 @@ def dtypes(subject: Subject) -> None:
     """Dtypes can be mixed in a group, a gradient can have its own, and complex numbers are pairs of reals."""
     subject.omissions += [f"left out, {dtype}: the constructor refuses it" for dtype in subject.refused_dtypes]
     reals = [dtype for dtype in subject.dtypes if not dtype.is_complex]
+    steps = subject.enough(3)
     if reals:
         with subject.case("mixed in one group"):
-            # Two steps: in later ones, a rule that sums over the model passes the rounding of 16-bit weights on to all.
-            run = subject.run(subject.params(reals)).step(2)
-            require([param.dtype for param in run.params[:-1]] == reals, "a parameter's dtype was changed")
-            expected = subject.run(subject.params([subject.dtype] * len(reals))).step(2)
-            require_close(run.params, expected.params, run.start, f"it differs from {subject.dtype}")
-            require(not all(map(torch.equal, run.params, run.start)), "no weight moved")
+            _mix_dtypes(subject, reals)
     if torch.bfloat16 in reals:
         with subject.case("a float32 gradient of a bfloat16 parameter"):
             run, expected = (subject.run(subject.params([torch.bfloat16])) for _ in range(2))
             wide = run.params[0]
             wide.grad_dtype = None
-            for _ in range(3):
+            for _ in range(steps):
                 run.feed()
                 wide.grad = None if wide.grad is None else wide.grad.float()
                 run.apply()
-            require_close(run.params, expected.step(3).params, run.start, "it differs from the same in bfloat16")
+            require_close(run.params, expected.step(steps).params, run.start, "it differs from the same in bfloat16")
     for dtype in (dtype for dtype in subject.dtypes if dtype.is_complex):
         with subject.case(str(dtype)):
             shape = subject.shapes[0]
             subject.need((*shape, 2), dtype.to_real())
-            run = subject.run([subject.param(shape, 0, dtype)]).step(3)
-            expected = subject.run([subject.param((*shape, 2), 0, dtype.to_real())]).step(3)
+            run = subject.run([subject.param(shape, 0, dtype)]).step(steps)
+            expected = subject.run([subject.param((*shape, 2), 0, dtype.to_real())]).step(steps)
             require_close(run.params, expected.params, run.start, "it differs from pairs of reals")
     if subject.device.type != "cpu":
         with subject.case("several devices in one group"):
             params = subject.params()
             params[0].data = params[0].data.cpu()
             params[1].data = params[1].data.to(f"{subject.device.type}:{torch.accelerator.device_count() - 1}")
-            run = (subject.run(params, backend="auto") if subject.has_backends else subject.run(params)).step(3)
-            require_close(run.params, subject.run().step(3).params, run.start, "it differs from one device")
+            run = (subject.run(params, backend="auto") if subject.has_backends else subject.run(params)).step(steps)
+            require_close(run.params, subject.run().step(steps).params, run.start, "it differs from one device")
+
+
+def _mix_dtypes(subject: Subject, reals: Sequence[torch.dtype]) -> None:
+    # Few steps: in later ones, a rule that sums over the model passes the rounding of 16-bit weights on to all.
+    steps = subject.enough(2)
+    run = subject.run(subject.params(reals)).step(steps)
+    require([param.dtype for param in run.params[:-1]] == reals, "a parameter's dtype was changed")
+    wide = subject.dtype if subject.dtype.itemsize >= 4 else min(reals, key=lambda dtype: torch.finfo(dtype).eps)
+    expected, disturbed = (subject.run(subject.params([wide] * len(reals))) for _ in range(2))
+    for _ in range(steps):
+        _disturb_state(disturbed.step(), like=run)
+    require_close(run.params, expected.step(steps).params, run.start, f"it differs from {wide}", disturbed.params)
+    require(run.has_moved, "no weight moved")
+
+
+def _disturb_state(run: Run, like: Run) -> None:
+    """Move the state as far as any rounding would, wherever the other run keeps it in 16 bits."""
+    generator = torch.Generator().manual_seed(run.steps)
+    for param, other in zip(run.params, like.params, strict=True):
+        state = run.state_of(param)
+        for key, narrow in like.state_of(other).items():
+            if key in state and getattr(narrow, "dtype", None) in (torch.bfloat16, torch.float16):
+                noise = 2 * torch.rand(narrow.shape, generator=generator, device="cpu") - 1
+                state[key].mul_(1 + torch.finfo(narrow.dtype).eps * noise.to(narrow.device))
 
 
 def _replace_state(run: Run, change: Callable[[Tensor], Tensor]) -> None:
@@ -157,7 +178,8 @@ class _Unknown(Tensor):
 
 def moved_tensors(subject: Subject) -> None:
     """Weights, gradients and state may be replaced between steps, and the old memory is never touched again."""
-    expected = subject.run().step(4)
+    steps = subject.enough(4)
+    expected = subject.run().step(steps)
     moves = {
         "p.data = ...": _move_weights,
         "new gradient tensors": _move_gradients,
@@ -169,20 +191,20 @@ def moved_tensors(subject: Subject) -> None:
             run = subject.run().step(2)
             old = [tensor.fill_(_FILLER) for tensor in move(run)]  # kept, so that a stale pointer does no real harm
             before = snapshot(old)
-            run.step(2)
+            run.step(steps - 2)
             require_same(old, before, "the old memory was written")
             require_same(run.contents(), expected.contents(), "the result differs")
     if subject.dtype is torch.float32 and torch.float64 in subject.dtypes:
         with subject.case("model.double()"):
             run = subject.run().step(2)
             torch.nn.ParameterList(run.params).double()
-            require_close(run.step(2).params, expected.params, run.start, "it differs from float32")
+            require_close(run.step(steps - 2).params, expected.params, run.start, "it differs from float32")
     with subject.case("pruning rows with their state"):
         _prune(subject)
     with subject.case("a tensor subclass"):
         run = subject.run([param.detach().as_subclass(_Unknown).requires_grad_() for param in subject.params()])
         run.is_ordinary = False
-        require_close(run.step(4).params, expected.params, run.start, "it differs from a plain tensor")
+        require_close(run.step(steps).params, expected.params, run.start, "it differs from a plain tensor")
         require(run.backends_used <= {"eager"}, "it reached a kernel")
 
 
@@ -199,6 +221,6 @@ def _prune(subject: Subject) -> None:
     param.data = whole[:-1]
     rest = [tensor[-1] for tensor in (whole, *old.values())]
     before, kept = snapshot(rest), snapshot(param)
-    run.step(2)
+    run.step(subject.enough(2))
     require_same(rest, before, "the row that was cut off was written")
     require(param.isfinite().all() and not torch.equal(param, kept), "the other rows were not updated")

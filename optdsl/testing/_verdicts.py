@@ -8,6 +8,10 @@ from torch import Tensor
 
 # Of the largest update. It leaves room for an iteration in bfloat16; a misplaced element is off by a whole update.
 _SHARE_OF_UPDATE = 0.1
+# For a rule that magnifies rounding: how many times the measured effect is allowed, and at most what share of the
+# distance moved. Standing still is off by the whole distance.
+_TIMES_THE_DRIFT = 2
+_MOST_OF_DISTANCE = 0.5
 
 
 class FailedError(Exception):
@@ -76,8 +80,18 @@ def require_same(found: Any, expected: Any, otherwise: str) -> None:
         raise FailedError(f"{otherwise}, at {path}" if path else otherwise)
 
 
-def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], start: Sequence[Tensor], otherwise: str) -> None:
-    """Weights that went from `start` to `found` and to `expected` differ by no more than rounding explains."""
+def require_close(
+    found: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    start: Sequence[Tensor],
+    otherwise: str,
+    disturbed: Sequence[Tensor] = (),
+) -> None:
+    """Weights that went from `start` to `found` and to `expected` differ by no more than rounding explains.
+
+    `disturbed` is where the expected run ends if its state is moved by the roundings that `found` suffers. A sign or
+    a division by a small number turns such a rounding into a whole update of a few elements.
+    """
     for index, tensors in enumerate(zip(found, expected, start, strict=True)):
         if not tensors[0].numel():
             continue
@@ -86,8 +100,14 @@ def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], start: Se
         update = (theirs - first).abs().max()
         allowed = _SHARE_OF_UPDATE * update + 4 * info.eps * (theirs.abs() + first.abs() + info.tiny)
         error = (ours - theirs).abs()
+        is_close = bool((error <= allowed).all())
+        if disturbed and not is_close:
+            drift = _TIMES_THE_DRIFT * (_wide(disturbed[index]) - theirs).abs()
+            excess = (error - allowed).clamp(min=0)
+            most = torch.minimum(drift.norm(), _MOST_OF_DISTANCE * (theirs - first).norm())
+            is_close = bool(excess.max() <= drift.max() and excess.norm() <= most)
         require(
-            (error <= allowed).all(),
+            is_close,
             f"{otherwise}: parameter {index} ({tensors[0].dtype}) is {error.max():.2g} off, and moved {update:.2g}",
         )
 

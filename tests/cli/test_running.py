@@ -35,6 +35,24 @@ def test_run_fails_a_rule_that_breaks_the_contract():
     assert outcome.status == 1 and "failed non_finite" in outcome.out
 
 
+@pytest.mark.parametrize("name", ["Patient", "Patient(wait=30)", "AdaMuon", "AdaMuon(signed=False)"])
+def test_run_passes_a_correct_rule_that_waits_or_magnifies_rounding(name):
+    path = Path(__file__).with_name("correct_rules.py")
+    out = succeed("check", "--backend", "eager", "--backend", "c", f"{path}:{name}")
+    assert out.count("16 of 16 contract checks passed") == 2
+
+
+@pytest.mark.parametrize(
+    ("update", "words"),
+    [("(g + 1e7) - 1e7", "float32 is off"), ("g / norm(m)", "failed non_finite")],
+)
+def test_run_finds_a_fault_that_shows_only_after_a_wait(update, words):
+    body = f"m = g if step == 1 else m\nif step > 30:\n    p = p - lr * ({update})"
+    Path("mine.py").write_text(spec(body, "p, g, m, step, *, lr=0.1"))
+    outcome = optdsl("check", "--backend", "eager", "mine.py")
+    assert outcome.status == 1 and words in outcome.out
+
+
 def test_compare_tunes_the_rate_unless_it_is_given():
     out = succeed("compare", "SGD", "SGD(lr=1000.0)", "--steps", "8", "-o", "race.png")
     tuned, fixed = row(out, "SGD"), row(out, "SGD(lr=1000.0)")

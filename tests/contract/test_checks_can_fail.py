@@ -9,6 +9,7 @@ import torch
 from optdsl.lang import is_new, rule, sqrt
 from optdsl.optim import AdamW
 from optdsl.testing import check_optimizer
+from tests.cli.correct_rules import AdaMuon
 
 BROKEN = []
 
@@ -121,6 +122,28 @@ class MisreadsFloat16(Base):
                 param.grad.neg_()
 
 
+@breaks("dtypes", "no weight moved")
+@breaks("moved_tensors", "the other rows were not updated")
+class NeverMoves(Base):
+    def before(self):
+        self.weights = [param.clone() for param in self.all()]
+
+    def after(self):
+        for param, weights in zip(self.all(), self.weights, strict=True):
+            param.copy_(weights)
+
+
+@breaks("layouts", "a gradient with other strides: it differs")
+class WaitsAndIgnoresStrides(NeverMoves):
+    def before(self):
+        super().before()
+        IgnoresStrides.before(self)
+
+    def after(self):
+        if self.state[self.all()[0]]["step"] <= 5:
+            super().after()
+
+
 @breaks("moved_tensors", "p.data = ...: the old memory was written")
 class KeepsPointers(Base):
     def after(self):
@@ -229,6 +252,27 @@ def test_the_fault_is_found(cls, check, words):
     assert not report and not report.ok
     assert words in report[check].reason
     assert "1 failed" in str(report) and words in str(report)
+
+
+@pytest.mark.parametrize(
+    "options", [{"rounding": "stochastic"}, {"rounding": "kahan"}, {"state_dtype": torch.bfloat16}]
+)
+def test_a_rule_that_magnifies_rounding_passes_under_any_rounding(options):
+    report = check_optimizer(AdaMuon, checks=["dtypes"], signed=False, **options)
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("factor", [0, -1, 2])
+def test_a_rule_that_magnifies_rounding_still_fails_for_a_wrong_step_in_bfloat16(factor):
+    class Wrong(AdaMuon):
+        def step(self):
+            narrow = [param for param in self.param_groups[0]["params"] if param.dtype is torch.bfloat16]
+            before = [param.detach().clone() for param in narrow]
+            super().step()
+            for param, weights in zip(narrow, before, strict=True):
+                param.detach().copy_(weights.lerp(param.detach(), factor))
+
+    assert "mixed in one group: it differs" in check_optimizer(Wrong, checks=["dtypes"], signed=False)["dtypes"].reason
 
 
 def test_a_check_that_does_not_apply_is_skipped_with_its_reason():
