@@ -26,7 +26,8 @@ class Muon(runtime.RuleOptimizer):
         eps: Floor under the norm by which the momentum is divided first.
         ns_steps: Number of iterations.
         adjust_lr_fn: `None` or "original" for the factor above. "match_rms_adamw" takes
-            0.2 * sqrt(max(rows, columns)), so that AdamW's `lr` and `weight_decay` carry over.
+            0.2 * sqrt(max(rows, columns)), so that AdamW's `lr` and `weight_decay` carry over. "spectral_unclamped"
+            takes sqrt(rows / columns), which is below 1 for a wide matrix.
 
     Example:
         >>> import torch

@@ -40,7 +40,7 @@ RULE = runtime.Rule(
                 runtime.Check("eps >= 0 must hold", ("eps",), is_assertion=True),
                 runtime.Check("0 <= ns_steps < 100 must hold", ("ns_steps",), is_assertion=True),
                 runtime.Check(
-                    "adjust_lr_fn in (None, 'original', 'match_rms_adamw') must hold",
+                    "adjust_lr_fn in (None, 'original', 'match_rms_adamw', 'spectral_unclamped') must hold",
                     ("adjust_lr_fn",),
                     is_assertion=True,
                 ),
@@ -62,6 +62,12 @@ RULE = runtime.Rule(
                 "adjust_lr_fn_is_none": runtime.Question("adjust_lr_fn", (), "is", "none"),
                 "adjust_lr_fn_is_original": runtime.Question("adjust_lr_fn", (), "equals", "original"),
                 "adjust_lr_fn_is_match_rms_adamw": runtime.Question("adjust_lr_fn", (), "equals", "match_rms_adamw"),
+                "adjust_lr_fn_is_spectral_unclamped": runtime.Question(
+                    "adjust_lr_fn",
+                    (),
+                    "equals",
+                    "spectral_unclamped",
+                ),
                 "nesterov": runtime.Question("nesterov", (), "truth"),
                 "ns_coefficients_length": runtime.Question("ns_coefficients", (), "length"),
                 "ns_coefficients_0_is_number": runtime.Question("ns_coefficients", (0,), "is", "number"),

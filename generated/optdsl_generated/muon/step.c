@@ -58,7 +58,7 @@ static void od_scalars_1(const od_member member) {
         * (
             IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW
             ? REAL(0.2) * od_sqrt(od_maximum(rows, cols))
-            : od_sqrt(od_maximum(REAL(1.0), rows / cols))
+            : od_sqrt(od_maximum(IF_ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED ? REAL(0.0) : REAL(1.0), rows / cols))
         )
     );
     od_count_step(member);

@@ -18,7 +18,7 @@
 #     ) -> None:
 #         assert p.ndim >= 2
 #         assert lr >= 0 and weight_decay >= 0 and momentum >= 0 and eps >= 0 and 0 <= ns_steps < 100
-#         assert adjust_lr_fn in (None, "original", "match_rms_adamw")
+#         assert adjust_lr_fn in (None, "original", "match_rms_adamw", "spectral_unclamped")
 #
 #         momentum_buffer = ema(momentum_buffer, g, momentum)
 #         direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
@@ -37,6 +37,7 @@ class Variant(NamedTuple):
 
     nesterov: bool
     tall: bool
+    adjust_lr_fn_is_spectral_unclamped: bool
     adjust_lr_fn_is_match_rms_adamw: bool
 
 
@@ -45,6 +46,7 @@ def variant_of(values: runtime.Values) -> Variant:
     return Variant(
         nesterov=bool(values["nesterov"]),
         tall=bool(tall),
+        adjust_lr_fn_is_spectral_unclamped=bool(values["adjust_lr_fn_is_spectral_unclamped"]),
         adjust_lr_fn_is_match_rms_adamw=bool(values["adjust_lr_fn_is_match_rms_adamw"]),
     )
 
@@ -59,7 +61,8 @@ def checks(values: runtime.Values) -> list[bool]:
         0.0 <= values["ns_steps"] < 100.0,
         values["adjust_lr_fn_is_none"]
         or values["adjust_lr_fn_is_original"]
-        or values["adjust_lr_fn_is_match_rms_adamw"],
+        or values["adjust_lr_fn_is_match_rms_adamw"]
+        or values["adjust_lr_fn_is_spectral_unclamped"],
         values["ns_coefficients_length"] == 3.0,
         ops.mod(values["ns_steps"], 1.0) == 0.0,
         values["ns_coefficients_0_is_number"],
@@ -93,7 +96,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             * (
                 0.2 * ops.sqrt(ops.maximum(rows, cols))
                 if variant.adjust_lr_fn_is_match_rms_adamw
-                else ops.sqrt(ops.maximum(1.0, ops.div(rows, cols)))
+                else ops.sqrt(
+                    ops.maximum(0.0 if variant.adjust_lr_fn_is_spectral_unclamped else 1.0, ops.div(rows, cols))
+                )
             )
             * update
     )

@@ -51,7 +51,12 @@ def sweep_0_elements(
 
 
 @ops.kernel
-def scalars_1(tables, LAYOUT: tl.constexpr, IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW: tl.constexpr):
+def scalars_1(
+    tables,
+    LAYOUT: tl.constexpr,
+    IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW: tl.constexpr,
+    IF_ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED: tl.constexpr,
+):
     block = ops.members(tables, LAYOUT)
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
@@ -69,7 +74,12 @@ def scalars_1(tables, LAYOUT: tl.constexpr, IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW: 
             * (
                 ops.real(block, 0.2) * ops.sqrt(ops.maximum(rows, cols))
                 if IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW
-                else ops.sqrt(ops.maximum(ops.real(block, 1.0), ops.div(rows, cols)))
+                else ops.sqrt(
+                    ops.maximum(
+                        ops.real(block, 0.0) if IF_ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED else ops.real(block, 1.0),
+                        ops.div(rows, cols)
+                    )
+                )
             )
     )
     ops.count_step(block)
