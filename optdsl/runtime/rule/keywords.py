@@ -1,0 +1,85 @@
+"""Takes the keywords that a signature lacks: each is translated, or refused with what to write in its place.
+
+The signatures stay as they were generated, so editors and type checkers still know exactly what a class takes.
+"""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+from optdsl.interface import OPTIONS
+from optdsl.runtime.rule import group_keys, settings
+from optdsl.runtime.rule.description import Rule
+from optdsl.runtime.rule.near_misses import nearest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def guard_constructor(cls: Any) -> None:
+    """For a generated class. A subclass's own constructor comes here when it calls that one."""
+    if "_rule" not in vars(cls) or "__init__" not in vars(cls):
+        return
+    constructor = cls.__init__
+    signature = inspect.signature(constructor)
+    names = list(signature.parameters)[1:]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        return
+
+    @functools.wraps(constructor)
+    def guarded(self: Any, /, *args: Any, **keywords: Any) -> None:
+        keywords = _translate(cls._rule, names, names[: len(args)], keywords)
+        if args:
+            args = (group_keys.with_hints(cls._rule, args[0]), *args[1:])
+        constructor(self, *args, **keywords)
+
+    guarded.__signature__ = signature  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap
+    cls.__init__ = guarded
+
+
+def _translate(rule: Rule, names: list[str], by_position: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
+    keywords = {name: value for name, value in given.items() if name in names}
+    others = {name: value for name, value in given.items() if name not in names}
+    faults = []
+    for name, value in others.items():
+        if setting := rule.followed.settings.get(name):
+            faults.append(settings.refusal(name, value, setting, {}))
+            for target in setting.same_as:
+                if target not in names:
+                    faults.append(f"{name} is {target} here")
+                elif target in keywords or target in by_position:
+                    faults.append(f"{name} is {target} here, which was given too")
+                keywords[target] = value
+        elif name not in OPTIONS:
+            raise TypeError(_unknown(rule, name, names))
+        elif value != ast.literal_eval(OPTIONS[name][1]):
+            faults.append(f"this package was built before {name} was an argument: build it again")
+    if any(faults):
+        raise ValueError(f"{rule.name}: " + ". ".join(filter(None, faults)))
+    return keywords
+
+
+def _unknown(rule: Rule, name: str, names: list[str]) -> str:
+    meant = nearest(name, names)
+    hint = f": did you mean '{meant}'?" if meant else "."
+    return f"{rule.name} has no argument '{name}'{hint} Its hyperparameters are {', '.join(rule.hyperparameters)}"
+
+
+def closure_only(step: Function) -> Function:
+    """Some packages give `step` settings, which are hyperparameters here."""
+
+    @functools.wraps(step)
+    def guarded(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        for name in keywords:
+            if name != "closure":
+                raise TypeError(_not_for_step(self._rule, name))
+        return step(self, *args, **keywords)
+
+    return cast(Function, guarded)
+
+
+def _not_for_step(rule: Rule, name: str) -> str:
+    meant = nearest(name, ["closure", *rule.hyperparameters])
+    hint = f": pass {meant} to the constructor, or set group['{meant}'] in param_groups before the step"
+    return f"{rule.name}.step takes only 'closure', not '{name}'{hint * (meant in rule.hyperparameters)}"
