@@ -1,7 +1,7 @@
 """The compiler's stages, in order: parse, simplify, plan, prove."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from optdsl.compiler.passes.drop_unused import drop_unused
 from optdsl.compiler.passes.merge_choices import merge_choices
@@ -11,6 +11,7 @@ from optdsl.compiler.proofs import state_codes
 from optdsl.compiler.rule import Method, Rule
 from optdsl.compiler.sparse import check_sparse
 from optdsl.compiler.verify import verify
+from optdsl.followed import Followed
 from optdsl.interface import Code
 
 PASSES = (merge_choices, drop_unused)
@@ -21,6 +22,7 @@ class Compiled:
     rule: Rule
     plans: tuple[Plan, ...]  # one per method, `step` first
     codes: Mapping[str, Code]  # how each element state is held in 8 bits
+    followed: Followed = field(default_factory=Followed)  # from the data file beside the spec
 
 
 def compile_rule(rule: Rule) -> Compiled:

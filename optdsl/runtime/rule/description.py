@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from optdsl.followed import Followed
 from optdsl.interface import Code, Fact, Question, StateKind, ValueKind, state_column
 
 Variant = Any  # a named tuple of bools, defined by each method
@@ -191,6 +192,7 @@ class Rule:
     methods: tuple[Method, ...]
     # It takes sparse gradients, and updates only their rows unless one of these hyperparameters is set. None: dense.
     sparse_unless: tuple[str, ...] | None = None
+    followed: Followed = field(default_factory=Followed)
 
     @property
     def step(self) -> Method:
