@@ -8,10 +8,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from optdsl.build.followed import read_followed
 from optdsl.codegen.package.printer import print_rule
 from optdsl.compiler.diagnostics import SpecError
 from optdsl.compiler.driver import Compiled, compile_rule
@@ -54,9 +56,10 @@ def compile_function(function: Function, decoration: Decoration) -> type:
 def _build(function: Function, decoration: Decoration, methods: dict[str, Function]) -> Any:
     try:
         compiled = compile_rule(parse_function(function, decoration, list(methods.values())))
+        followed = read_followed(Path(compiled.rule.step.span.path), [compiled.rule], are_all=False)
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
-    return load_class(compiled)
+    return load_class(replace(compiled, followed=followed[compiled.rule.name]))
 
 
 def load_class(compiled: Compiled) -> Any:

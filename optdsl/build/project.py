@@ -2,9 +2,10 @@
 
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from optdsl.build.followed import read_followed
 from optdsl.compiler.diagnostics import Diagnostic, Span, SpecError, diagnose
 from optdsl.compiler.driver import Compiled, compile_rule
 from optdsl.compiler.frontend.file_scope import Files
@@ -56,6 +57,8 @@ def compile_specs(paths: Sequence[Path]) -> list[Compiled]:
                         what, place = f"the rule '{rule.name}'", f"{other.path}:{other.line}"
                         faults.append(diagnose(Problem.DUPLICATE, rule.step.span, what=what, place=place))
                     compiled[rule.name] = compile_rule(rule)
+                for name, followed in read_followed(spec, rules).items():
+                    compiled[name] = replace(compiled[name], followed=followed)
             except SpecError as error:
                 faults += error.diagnostics
         # A folder may hold files of helpers, but a path that gives nothing is a mistake.

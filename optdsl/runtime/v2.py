@@ -1,5 +1,6 @@
 """Version 2 of what built packages import: version 1, and descriptions that say more. It never shrinks."""
 
+from optdsl.followed import Followed, Setting
 from optdsl.interface import Fact, Question
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.optimizer import Params, RuleOptimizer
@@ -26,6 +27,7 @@ __all__ = [
     "REQUIRED",
     "Check",
     "Fact",
+    "Followed",
     "Frame",
     "IsNew",
     "Items",
@@ -37,6 +39,7 @@ __all__ = [
     "Rule",
     "RuleOptimizer",
     "Scratch",
+    "Setting",
     "SharedState",
     "Stage",
     "State",

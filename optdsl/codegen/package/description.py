@@ -13,6 +13,7 @@ from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.plan import Access, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.rule import Check, Statement
+from optdsl.followed import Followed, Setting
 from optdsl.interface import GRADIENT_COLUMN
 
 
@@ -20,7 +21,18 @@ def describe_method(plan: Plan, names: Names, stem: str) -> Call:
     return _Describer(plan, names, stem).method()
 
 
+def describe_followed(followed: Followed) -> Call:
+    settings = {name: Call("runtime.Setting", **_given(entry, Setting())) for name, entry in followed.settings.items()}
+    return Call("runtime.Followed", **_given(followed, Followed()) | ({"settings": settings} if settings else {}))
+
+
+def _given(data: Any, empty: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(data).items() if value != getattr(empty, name)}
+
+
 class _Describer:
+    """Describes one method's Plan."""
+
     def __init__(self, plan: Plan, names: Names, stem: str) -> None:
         self._plan = plan
         self._method = plan.method

@@ -8,13 +8,14 @@ from optdsl.codegen.c.printer import print_c
 from optdsl.codegen.eager.printer import print_eager
 from optdsl.codegen.mathematics.pages import as_display
 from optdsl.codegen.names import Namer, Names
-from optdsl.codegen.package.description import describe_method
+from optdsl.codegen.package.description import describe_followed, describe_method
 from optdsl.codegen.package.layout import Call, Code, lay_out
 from optdsl.codegen.text import MARK, excused, literal, render
 from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
 from optdsl.compiler.rule import Rule
+from optdsl.followed import Followed
 from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
 
 
@@ -52,6 +53,7 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
         states={s.name: Call("runtime.State", s.kind, compiled.codes.get(s.name, "signed")) for s in rule.states},
         methods=tuple(methods),
         **({} if rule.sparse_unless is None else {"sparse_unless": rule.sparse_unless}),
+        **({"followed": describe_followed(compiled.followed)} if compiled.followed != Followed() else {}),
     )
     text = lay_out(description, prefix="RULE = ")
     files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)

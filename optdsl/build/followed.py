@@ -1,0 +1,142 @@
+"""Reads and checks `NAME.followed.toml`, the file beside a spec that tells of the packages that its rules follow."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from optdsl.compiler.diagnostics import Diagnostic, Span, SpecError
+from optdsl.compiler.rule import Rule
+from optdsl.followed import Followed, Setting, split_item
+from optdsl.interface import OPTIONS
+
+_SUFFIX = ".followed.toml"
+_HELP = "docs/porting.md describes this file, under 'Following a package'"
+
+Place = tuple[str, ...]  # the keys that lead to a value
+
+
+class _EntryError(Exception):
+    """A fault in the file, with the keys that lead to it."""
+
+    def __init__(self, place: Place, reason: str) -> None:
+        super().__init__(f"{'.'.join(place)} {reason}")
+        self.place = place
+
+
+def read_followed(spec: Path, rules: Sequence[Rule], *, are_all: bool = True) -> dict[str, Followed]:
+    """By the name of each rule. If these `are_all` of the spec's rules, a table for another is a fault."""
+    path, text = spec.parent / (spec.stem + _SUFFIX), ""
+    try:
+        text = path.read_text(encoding="utf-8-sig") if os.path.isfile(path) else ""
+        tables = tomllib.loads(text)
+        for name in tables if are_all else ():
+            _require_among((name,), name, [rule.name for rule in rules], f"a rule of {spec.name}")
+        return {rule.name: _followed(rule, tables.get(rule.name, {})) for rule in rules}
+    except _EntryError as error:
+        span, message = _find(path, text, error.place), str(error)
+    except (OSError, ValueError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        span, message = Span(str(path), int(line[1]) if line else 1), f"cannot read this file: {error}"
+    raise SpecError([Diagnostic("followed", span, message, _HELP)])
+
+
+def _find(path: Path, text: str, place: Place) -> Span:
+    """tomllib keeps no positions, so look for each key in turn."""
+    start, width = 0, 1
+    for key in place:
+        if found := re.compile(rf"(?<!\w){re.escape(key)}(?=[\"']?\s*[=.\]])").search(text, start):
+            start, width = found.start(), len(key)
+    line = text.count("\n", 0, start)
+    return Span(str(path), line + 1, start - text.rfind("\n", 0, start), width, text.split("\n")[line])
+
+
+def _followed(rule: Rule, table: Any) -> Followed:
+    place = (rule.name,)
+    states = ["step", *(state.name for state in rule.states if state.kind != "shared")]
+    numbers = ["step", *(state.name for state in rule.states if state.kind == "scalar")]
+
+    def name_among(choices: Collection[str], what: str) -> Callable[[Place, Any], str]:
+        return lambda place, value: _require_among(place, _text(place, value), choices, what)
+
+    def read(key: str, kind: Callable[[Place, Any], Any]) -> dict[str, Any]:
+        entries = _table((*place, key), table.get(key, {}))
+        return {name: kind((*place, key, name), value) for name, value in entries.items()}
+
+    _table(place, table, [field.name for field in fields(Followed)])
+    followed = Followed(
+        settings=read("settings", lambda place, value: _setting(rule, place, value)),
+        absent=read("absent", _text),
+        renamed=read("renamed", name_among(states, "a state of each parameter")),
+        from_group=read("from_group", name_among(numbers, "the count or a Scalar state")),
+        reshaped=_texts((*place, "reshaped"), table.get("reshaped", [])),
+        dropped=_texts((*place, "dropped"), table.get("dropped", [])),
+    )
+    for name in followed.reshaped:
+        _require_among((*place, "reshaped"), followed.renamed.get(name, name), states[1:], "a state of each parameter")
+    ours = {"params", "step", *(own.name for own in rule.hyperparameters), *(state.name for state in rule.states)}
+    for key, names in (("dropped", followed.dropped), ("absent", followed.absent.keys() - followed.from_group.keys())):
+        for name in sorted(ours.intersection(names)):
+            raise _EntryError((*place, key), f"has {name!r}, which the rule needs")
+    return followed
+
+
+def _setting(rule: Rule, place: Place, table: Any) -> Setting:
+    _table(place, table, [field.name for field in fields(Setting)])
+    kinds = {own.name: own.kinds for own in rule.hyperparameters}
+    same_as = _texts((*place, "same_as"), table.get("same_as", []))
+    for name, index in map(split_item, same_as):
+        _require_among((*place, "same_as"), name, [*kinds, *OPTIONS], "a hyperparameter or an option")
+        if index is not None and "tuple" not in kinds.get(name, ()):
+            raise _EntryError((*place, "same_as"), f"has an item of {name!r}, which is not a tuple")
+    if matters_with := _text((*place, "matters_with"), table.get("matters_with", "")):
+        _require_among((*place, "matters_with"), matters_with, kinds, "a hyperparameter")
+    help, only = _text((*place, "help"), table.get("help", "")), table.get("only")
+    if only is None:
+        if help or matters_with:
+            raise _EntryError(place, "needs `only`, the list of values that the rule can follow")
+        return Setting(same_as)
+    if same_as or not help:
+        raise _EntryError(place, "has `only`, so it needs `help` and cannot have `same_as`")
+    if not isinstance(only, list):
+        raise _EntryError((*place, "only"), "must be a list")
+    return Setting((), _value((*place, "only"), only), matters_with, help)
+
+
+def _value(place: Place, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_value(place, item) for item in value)
+    if not isinstance(value, bool | int | float | str):
+        raise _EntryError(place, "may hold only numbers, bools, strings and lists of these")
+    return value
+
+
+def _table(place: Place, value: Any, keys: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _EntryError(place, "must be a table")
+    for key in value:
+        if keys is not None and key not in keys:
+            raise _EntryError((*place, key), f"is unknown; the keys are {', '.join(keys)}")
+    return value
+
+
+def _text(place: Place, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _EntryError(place, "must be a string")
+    return value
+
+
+def _texts(place: Place, value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise _EntryError(place, "must be a string or a list of strings")
+    return tuple(items)
+
+
+def _require_among(place: Place, name: str, choices: Collection[str], what: str) -> str:
+    if name not in choices:
+        raise _EntryError(place, f"names {name!r}, which is not {what}: {', '.join(choices) or 'there is none'}")
+    return name
