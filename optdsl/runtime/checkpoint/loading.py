@@ -2,20 +2,29 @@
 
 import copy
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from optdsl import interface
 from optdsl.runtime import commit
-from optdsl.runtime.checkpoint import outline
+from optdsl.runtime.checkpoint import outline, translation
 from optdsl.runtime.checkpoint.outline import FORMAT, TAG
 from optdsl.runtime.options import NOT_LOADED
 from optdsl.runtime.params import state
 from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, IsNew, Rule, States
+
+
+class _Incoming(NamedTuple):
+    """One parameter's state in a checkpoint, checked and not yet copied."""
+
+    member: Member
+    entries: Mapping[str, Any]
+    forms: list[tuple[Any, Any]]
+    extras: dict[str, Any]  # copies of what another program keeps there
 
 
 def own_group_keys(rule: Rule, earlier: Groups) -> dict[str, Any]:
@@ -26,25 +35,61 @@ def own_group_keys(rule: Rule, earlier: Groups) -> dict[str, Any]:
     return {key: earlier[0][key] if earlier else value for key, value in start.items()} | {TAG: f"{rule.name}/{FORMAT}"}
 
 
-def load(rule: Rule, saved: Any, groups: Groups, states: States) -> None:
-    """Everything is checked and converted before anything changes."""
+def load(
+    rule: Rule,
+    saved: Any,
+    groups: Groups,
+    states: States,
+    *,
+    options: Mapping[str, Any] | None = None,
+    release: Callable[[], None] = lambda: None,
+) -> None:
+    """Everything is checked before anything changes. Then `release` must drop other references to the old state."""
+    merged, incoming = check(rule, saved, groups, options or {})
+    commit.hold_signals()
+    release()
+    with torch.inference_mode(False), torch.no_grad():
+        _replace_state(states, [item for item in incoming if item.entries])
+    for group, new in zip(groups, merged, strict=True):
+        group.update(new)
+
+
+def check(rule: Rule, saved: Any, groups: Groups, options: Mapping[str, Any]) -> tuple[Groups, list[_Incoming]]:
+    """Raise if a load would be refused. Returns the new groups and state. `options` are the whole optimizer's."""
     outline.check(rule.name, saved, groups, rule=rule.name)
-    their_groups = saved["param_groups"]
-    merged = [_merge_group(rule, group, theirs) for group, theirs in zip(groups, their_groups, strict=True)]
+    their_groups, merged = saved["param_groups"], []
+    for number, (group, theirs) in enumerate(zip(groups, their_groups, strict=True)):
+        translated = theirs if TAG in theirs else translation.translate_group(rule, number, theirs, group, options)
+        merged.append(_merge_group(rule, group, translated))
+    if rule.has_modes and len({bool(group["train_mode"]) for group in merged}) > 1:
+        raise ValueError(f"{rule.name}: the state dict's groups differ in 'train_mode'; save it after train()")
     members = check_groups(rule, merged, assertions=False)
     given = (saved["state"].get(key) for theirs in their_groups for key in theirs["params"])
     present = [(member, entries) for member, entries in zip(members, given, strict=True) if entries is not None]
-    loaded = {}
     with torch.inference_mode(False), torch.no_grad():
-        forms = [_forms(member, entries, _is_ours(their_groups[member.group])) for member, entries in present]
-        for member, entries in present:
-            _make_room(member, entries, states)
-        for (member, entries), pairs in zip(present, forms, strict=True):
-            if entries:
-                loaded[member.param] = _convert(member, entries, pairs)
-    commit.hold_signals()
-    for group, new in zip(groups, merged, strict=True):
-        group.update(new)
+        return merged, [_check_state(member, entries, their_groups[member.group]) for member, entries in present]
+
+
+def _check_state(member: Member, entries: Any, their_group: Mapping[str, Any]) -> _Incoming:
+    if TAG not in their_group:
+        entries = translation.translate_state(member, entries, their_group)
+    return _Incoming(member, entries, _forms(member, entries, _is_ours(their_group)), _copy_extras(member, entries))
+
+
+def _replace_state(states: States, incoming: list[_Incoming]) -> None:
+    """Old state makes way one parameter at a time. It is never written to, since a state dict may refer to it."""
+    loaded, count = {}, len(states)
+    try:
+        for item in incoming:
+            if item.member.sharding is None:  # a shard's conversion may yet fail, in a collective
+                states.pop(item.member.param, None)
+            loaded[item.member.param] = _convert(item)
+            states.pop(item.member.param, None)
+    except BaseException:
+        # Not sooner: a layer that loads several optimizers would be torn by a later one's mere refusal.
+        if len(states) < count:
+            commit.begin_storing()
+        raise
     states.clear()
     states.update(loaded)
 
@@ -52,14 +97,6 @@ def load(rule: Rule, saved: Any, groups: Groups, states: States) -> None:
 def _is_ours(group: Mapping[str, Any]) -> bool:
     """A `torch.optim` class that has loaded one of ours passes the tag on, and adds its own options."""
     return TAG in group and "foreach" not in group
-
-
-def _make_room(member: Member, entries: Mapping[str, Any], states: States) -> None:
-    """Old state waits on the host while a file's takes its place. If the load fails, the next step brings it back."""
-    is_from_host = all(value.is_cpu for value in entries.values() if isinstance(value, torch.Tensor))
-    if is_from_host and member.device.type not in ("cpu", "meta") and member.sharding is None:
-        old = states.get(member.param, {})
-        old.update({key: old[key].cpu() for key in old.keys() & _own_keys(member.rule) if torch.is_tensor(old[key])})
 
 
 def _own_keys(rule: Rule) -> set[str]:
@@ -108,16 +145,21 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
     return pairs
 
 
-def _convert(member: Member, entries: Mapping[str, Any], pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-    converted: dict[str, Any] = {}
-    for found, wanted in pairs:
+def _convert(incoming: _Incoming) -> dict[str, Any]:
+    member, entries, converted = incoming.member, incoming.entries, dict[str, Any]()
+    for found, wanted in incoming.forms:
         converted |= state.convert(member, found, entries, wanted) if found else state.create(member, wanted)
+    return converted | incoming.extras
+
+
+def _copy_extras(member: Member, entries: Mapping[str, Any]) -> dict[str, Any]:
+    extras: dict[str, Any] = {}
     own_keys = _own_keys(member.rule)
     for key, value in entries.items():
         if key in own_keys:
             continue
         if isinstance(value, torch.Tensor):  # another program's; an accelerator may lack the dtype of a lone number
-            converted[key] = value.detach().to(member.device if value.ndim else value.device, copy=True)
+            extras[key] = value.detach().to(member.device if value.ndim else value.device, copy=True)
         else:
-            converted[key] = copy.deepcopy(value)
-    return converted
+            extras[key] = copy.deepcopy(value)
+    return extras

@@ -1,0 +1,69 @@
+"""Puts a checkpoint of a package that the rule follows into our names and shapes, as the rule's data directs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from optdsl.followed import split_item
+from optdsl.runtime.params import storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
+from optdsl.runtime.rule import settings
+from optdsl.runtime.rule.description import Rule
+
+Group = Mapping[str, Any]
+
+
+def translate_group(rule: Rule, number: int, theirs: Group, ours: Group, options: Group) -> dict[str, Any]:
+    """`ours` is the group that loads, and `options` are those of its optimizer, which no load sets."""
+    followed = rule.followed
+    spent = {*followed.dropped, *followed.absent, *followed.from_group}
+    group = {key: value for key, value in theirs.items() if key not in spent}
+    for name, setting in followed.settings.items():
+        if name not in group:
+            continue
+        value = group[name] if name in rule.hyperparameters else group.pop(name)
+        fault = settings.refusal(name, value, setting, {**ours, **group})
+        for target in setting.same_as:
+            if split_item(target)[0] in ours:
+                group |= settings.with_value_at({**ours, **group}, target, value)
+            elif target in options and not settings.is_same(value, options[target]):
+                fault = f"{name}={value!r}, which a load does not set: make the optimizer with {target}={value or None}"
+        if fault:
+            raise ValueError(f"{rule.name}: in group {number} of the state dict, {fault}")
+    for name in rule.shared_states:
+        if isinstance(value := group.get(name), torch.Tensor) and value.numel() == 1:
+            group[name] = value.item()
+    return group
+
+
+def translate_state(member: Member, entries: Any, their_group: Group) -> Any:
+    """The tensors are views of the file's. What does not fit is left as it is, for the load to refuse."""
+    followed = member.rule.followed
+    # The keys in the group tell this package's files from those of others that use the same names for another rule.
+    if not (isinstance(entries, Mapping) and entries and all(key in their_group for key in followed.from_group)):
+        return entries
+    translated = {name: their_group[key] for key, name in followed.from_group.items()}
+    for key, value in entries.items():
+        name = followed.renamed.get(key, key)
+        if key in followed.reshaped and isinstance(value, torch.Tensor):
+            value = _reshaped(value, _shape_of(member, name))
+        if key not in followed.dropped:
+            translated[name] = value
+    return translated
+
+
+def _shape_of(member: Member, name: str) -> Shape:
+    stored = member.stored_state(name)
+    assert stored.key
+    return storage.tensor_types(member.rule, stored, member.shape, member.dtype)[stored.key][0]
+
+
+def _reshaped(value: torch.Tensor, shape: Shape) -> torch.Tensor:
+    if value.ndim == 0:
+        return value.expand(shape)
+    is_flat = value.shape == (math.prod(shape),)
+    is_squeezed = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
+    return value.reshape(shape) if is_flat or is_squeezed else value
