@@ -15,6 +15,7 @@ OPTIONS = {
     "max_grad_norm": ("float | None", "None"),
     "state_dtype": ("torch.dtype | None", "None"),
     "rounding": ("str", '"nearest"'),
+    "rounding_seed": ("int", "0"),
     "process_group": ("torch.distributed.ProcessGroup | None", "None"),
     "fused": ("bool | None", "None"),
     "foreach": ("bool | None", "None"),

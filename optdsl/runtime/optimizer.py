@@ -13,6 +13,7 @@ from optdsl.runtime.commit import Integrity
 from optdsl.runtime.functional import Functional
 from optdsl.runtime.options import GROUP_DEFAULTS, Options, check_max_grad_norm
 from optdsl.runtime.params.describe import check_groups, check_last_group
+from optdsl.runtime.rule import group_keys, keywords
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.display import ClassLatex
 from optdsl.runtime.step.backend_choice import BackendChooser
@@ -37,6 +38,10 @@ class RuleOptimizer(AtomicOptimizer):
     max_grad_norm: float | None
     grad_norm: torch.Tensor | None
     """With `max_grad_norm`, the norm of all gradients before the last step clipped them."""
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        keywords.guard_constructor(cls)
 
     def __init__(self, params: Params, hyperparameters: dict[str, Any], /, **options: Any) -> None:
         rule = self._rule
@@ -77,6 +82,7 @@ class RuleOptimizer(AtomicOptimizer):
             super().add_param_group(param_group)
             param_group.update(loading.own_group_keys(rule, self.param_groups[:count]))
             check_last_group(rule, self.param_groups)
+            group_keys.check_last(rule, self.param_groups)
         except BaseException:
             del self.param_groups[count:]
             if given is not None:
@@ -98,6 +104,7 @@ class RuleOptimizer(AtomicOptimizer):
                     stacklevel=3,
                 )
 
+    @keywords.closure_only
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -159,7 +166,10 @@ class RuleOptimizer(AtomicOptimizer):
         return saving.save(self._rule, self.param_groups, self.state)
 
     def _take_state_dict(self, state_dict: StateDict) -> None:
-        loading.load(self._rule, state_dict, self.param_groups, self.state)
+        options = {"max_grad_norm": self.max_grad_norm}
+        loading.load(self._rule, state_dict, self.param_groups, self.state, options=options, release=self._forget)
+
+    def _forget(self) -> None:
         for stepper in self._steppers.values():
             stepper.forget()
         if self._per_parameter:
