@@ -210,16 +210,22 @@ class Combined(Delegate):
         extras = state_dict.get(_EXTRAS, [{}] * len(self.optimizers))
         if len(extras) != len(self.optimizers):
             raise ValueError(f"{_EXTRAS!r} is for {len(extras)} optimizers, and there are {len(self.optimizers)}")
+        shares = zip(self._shares(state_dict["param_groups"]), extras, strict=True)
+        checkpoints = [_member_checkpoint(state_dict["state"], groups, extra) for groups, extra in shares]
+
+        def call(action: Callable[[Optimizer, StateDict], Any], index: int) -> Any:
+            try:
+                return action(self.optimizers[index], checkpoints[index])
+            except ValueError as error:
+                raise ValueError(f"{self._label(index)}: {error}") from error
+
+        accepted = [call(layers.check_ahead, index) for index in range(len(checkpoints))]
         layers.hold_signals()
         with ExitStack() as undo:
-            for index, groups in enumerate(self._shares(state_dict["param_groups"])):
-                member = self.optimizers[index]
-                # A member that refuses takes itself back, so the last one needs no undoing.
-                restore = layers.prepare_undo(member) if index < len(self.optimizers) - 1 else lambda: None
-                try:
-                    layers.load_whole(member, _member_checkpoint(state_dict["state"], groups, extras[index]))
-                except ValueError as error:
-                    raise ValueError(f"{self._label(index)}: {error}") from error
+            for index, member in enumerate(self.optimizers):
+                # Undoing keeps the old state alive, so prepare it only while a later member may yet refuse.
+                restore = layers.begin_storing if all(accepted[index + 1 :]) else layers.prepare_undo(member)
+                call(layers.load_whole, index)
                 undo.callback(restore)
             undo.pop_all()
 

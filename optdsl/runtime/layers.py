@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.base import AtomicOptimizer, StateDict
+from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
 from optdsl.runtime.commit import Integrity, begin_storing, hold_signals
 from optdsl.runtime.distributed.gradients import gradient_squares
@@ -37,6 +38,7 @@ __all__ = [
     "begin_storing",
     "buffer_dtype",
     "capture",
+    "check_ahead",
     "check_step",
     "clipping_factor",
     "copy_weights",
@@ -51,6 +53,16 @@ __all__ = [
     "scaled_gradients",
     "sharing_memory",
 ]
+
+
+def check_ahead(optimizer: Optimizer, saved: StateDict) -> bool:
+    """Raise if it is known that `optimizer` would refuse `saved`. Returns whether it is known not to."""
+    if not isinstance(optimizer, RuleOptimizer) or type(optimizer).load_state_dict is not RuleOptimizer.load_state_dict:
+        return False
+    if optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks:
+        return False
+    loading.check(optimizer._rule, saved, optimizer.param_groups, {"max_grad_norm": optimizer.max_grad_norm})
+    return True
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
