@@ -1,19 +1,23 @@
-"""Records where timm's and Holocron's optimizers end on the test problem.
+"""Records where timm's and Holocron's optimizers end on the test problem, and their arguments and checkpoints.
 
-Both packages depend on torchvision, so the tests read their results from a file. To write it again:
+Both packages depend on torchvision, so the tests read their results from files. To write them again:
 
     pip install --no-deps timm pylocron
     python -m tests.catalogue.record
 """
 
+import copy
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import json
 import sys
 from pathlib import Path
 
-from tests.catalogue.problem import SHAPES, float64_scalars, start, train
+import torch
+
+from tests.catalogue.problem import SHAPES, STEPS, float64_scalars, start, train
 
 RECORDED = Path(__file__).with_name("recorded.json")
 RECORDED_SHAPES = SHAPES[:-1]  # Holocron fails on a parameter with no axes.
@@ -52,6 +56,20 @@ def record():
             }
 
 
+def record_checkpoints():
+    for name, (_, path, selection, others) in SOURCES.items():
+        optimizer = load(path)(start(RECORDED_SHAPES), **selection, **others)
+        arguments = inspect.signature(type(optimizer)).parameters.values()
+        yield {
+            "rule": name,
+            "arguments": {each.name: each.default for each in arguments if each.default is not each.empty},
+            "weights": [p.detach().clone() for p in train(optimizer, range(15))],
+            "optimizer": copy.deepcopy(optimizer.state_dict()),
+            "later": [p.detach() for p in train(optimizer, range(15, STEPS))],
+        }
+
+
 if __name__ == "__main__":
     with float64_scalars():
         RECORDED.write_text("[\n" + ",\n".join(json.dumps(case) for case in record()) + "\n]\n")
+        torch.save(list(record_checkpoints()), RECORDED.with_suffix(".pt"))

@@ -1,0 +1,196 @@
+"""The followed packages' arguments and group keys: each works, or its error says what to write."""
+
+import copy
+import inspect
+import pickle
+import warnings
+
+import optdsl_generated
+import pytest
+import torch
+
+from optdsl import optim
+from tests.catalogue.problem import MATRICES, assert_same_path, case_id, start, train
+from tests.catalogue.test_packages import REFERENCES
+from tests.catalogue.test_their_checkpoints import RECORDED
+from tests.support.same_bits import assert_same_bits
+
+RULES = optdsl_generated.__all__
+
+
+def their_arguments(name):
+    if name in REFERENCES:
+        cls = REFERENCES[name].load()
+    elif name == "Adafactor":
+        cls = pytest.importorskip("transformers").optimization.Adafactor
+    else:
+        return next(run["arguments"] for run in RECORDED if run["rule"] == name)
+    arguments = inspect.signature(cls).parameters.values()
+    return {each.name: each.default for each in arguments if each.default is not each.empty}
+
+
+@pytest.mark.parametrize("name", [*REFERENCES, "Adafactor", *(run["rule"] for run in RECORDED)])
+def test_every_argument_works_or_is_explained(name):
+    cls = getattr(optim, name)
+    for argument, default in their_arguments(name).items():
+        try:
+            cls(start(MATRICES), **{argument: default})
+        except ValueError as error:
+            assert argument in str(error)
+
+
+@pytest.mark.parametrize("name", sorted(set(RULES) & set(dir(torch.optim))))
+def test_torchs_defaults_and_groups_are_taken(name):
+    theirs = getattr(torch.optim, name)(start(MATRICES))
+    with warnings.catch_warnings(action="error"):
+        getattr(optim, name)(theirs.param_groups, **theirs.defaults)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_an_optimizer_is_rebuilt_from_its_defaults(name):
+    old = getattr(optim, name)(start(MATRICES), lr=0.3, rounding_seed=7)
+    assert type(old)(start(MATRICES), **old.defaults).defaults == old.defaults
+    assert old.param_groups[0]["rounding_seed"] == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("Adan", {"weight_decouple": True, "weight_decay": 0.1}),
+        ("AdEMAMix", {"t_alpha_beta3": 20, "alpha": 3.0, "weight_decouple": True, "weight_decay": 0.1}),
+        ("Prodigy", {"slice_p": 1, "fsdp_in_use": False}),
+        ("AdaBelief", {"print_change_log": False}),
+        ("StableAdamW", {"lr": 0.01, "triton": False, "kahan_sum": None}),
+    ],
+    ids=case_id,
+)
+def test_the_same_call_gives_the_same_result(name, kwargs):
+    ours, theirs = getattr(optim, name)(start(), backend="eager", **kwargs), REFERENCES[name].load()(start(), **kwargs)
+    assert_same_path(train(ours), train(theirs), 1e-6)  # optimi's count is a tensor, so it debiases in float32
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "error", "message"),
+    [
+        ("Prodigy", {"slice_p": 11}, ValueError, "slice_p=11 is not supported: .*state_dtype"),
+        ("Lion", {"decoupled_weight_decay": True}, ValueError, "divide weight_decay by the first lr"),
+        ("AdamW", {"decoupled_weight_decay": False}, ValueError, "use Adam"),
+        ("Adafactor", {"relative_step": False, "scale_parameter": False}, ValueError, "relative_step.*scale_param"),
+        ("Adafactor", {"clip_threshold": 2.0, "d": 3.0}, ValueError, "clip_threshold is d here, which was given too"),
+        ("ADOPT", {"clip_lambda": None}, ValueError, "clip_exp=None"),
+        ("StableAdamW", {"beta1": 0.8}, ValueError, r"beta1 is betas\[0\] here"),
+        ("AdamW", {"weightdecay": 0.1}, TypeError, "no argument 'weightdecay': did you mean 'weight_decay'"),
+        ("AdamW", {"learning_rate": 0.1}, TypeError, "did you mean 'lr'"),
+        ("AdamW", {"self": 1}, TypeError, "no argument 'self'"),
+        ("Lion", {"eps": 1e-8}, TypeError, "Its hyperparameters are lr, betas, weight_decay"),
+    ],
+    ids=case_id,
+)
+def test_an_error_gives_our_spelling(name, kwargs, error, message):
+    with pytest.raises(error, match=message):
+        getattr(optim, name)(start(), **kwargs)
+
+
+def test_signatures_are_exact_and_subclasses_are_served():
+    class Tuned(optim.Prodigy):
+        def __init__(self, params, note=None, **kwargs):
+            super().__init__(params, **kwargs)
+
+    for function in (optim.Prodigy, optim.Prodigy.step):
+        assert all(each.kind is not each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+    assert inspect.getfullargspec(optim.Prodigy.__init__).args[:3] == ["self", "params", "lr"]
+    assert Tuned(params=start(), note="mine", slice_p=1, d0=0.1).defaults["d0"] == 0.1
+
+
+def test_a_setting_given_to_step():
+    optimizer = optim.SophiaG(start())
+    with pytest.raises(TypeError, match=r"pass bs to the constructor, or set group\['bs'\]"):
+        optimizer.step(bs=64)
+    assert optimizer.step(closure=lambda: 3) == 3
+
+
+def test_reading_a_key_that_only_the_package_keeps():
+    theirs = REFERENCES["AdamWScheduleFree"].load()(start(), warmup_steps=10)
+    ours = optim.AdamWScheduleFree(iter(start()), warmup_steps=10)
+    p, group = train(ours, range(4))[0], ours.param_groups[0]
+    with pytest.raises(KeyError, match=r"lr \* min\(1, state\[p\]\['step'\] / warmup_steps\)"):
+        group["scheduled_lr"]
+    train(theirs, range(4))
+    advised = group["lr"] * min(1, ours.state[p]["step"] / group["warmup_steps"])
+    assert float(advised) == pytest.approx(theirs.param_groups[0]["scheduled_lr"])
+    assert group.get("scheduled_lr") is None and type(ours.state_dict()["param_groups"][0]) is dict
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_same_bits(twin.state_dict(), ours.state_dict())
+    own = {"params": start()}
+    assert optim.AdamWScheduleFree([own]).param_groups[0] is own
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("Muon", {"use_muon": False}, r"use_muon=False .*Combined\(Muon"),
+        ("NorMuon", {"use_muon": False}, "use_muon=False"),
+        ("Prodigy", {"slice_p": 2}, "slice_p=2"),
+        ("AdamW", {"decoupled_weight_decay": False}, "use Adam"),
+        ("Adan", {"weight_decouple": True}, "it is no_prox here"),
+        ("StableAdamW", {"beta2": 0.5}, r"it is betas\[1\] here"),
+    ],
+    ids=case_id,
+)
+def test_a_group_key_that_would_change_the_update_elsewhere(name, keys, message):
+    cls, (first, second) = getattr(optim, name), start(MATRICES)
+    with pytest.raises(ValueError, match=message):
+        cls([{"params": [first], **keys}])
+    optimizer = cls([first])
+    with pytest.raises(ValueError, match=f"in group 1, .*{message}"):
+        optimizer.add_param_group({"params": [second], **keys})
+    assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("Muon", {"use_muon": True}),
+        ("AdamW", {"use_muon": False, "decoupled_weight_decay": False, "weight_decay": 0.0}),
+        ("Adan", {"weight_decouple": True, "no_prox": True}),
+        ("StableAdamW", {"triton": False}),
+    ],
+    ids=case_id,
+)
+def test_a_group_key_that_agrees_with_the_rule(name, keys):
+    with warnings.catch_warnings(action="error"):
+        assert keys.items() <= getattr(optim, name)([{"params": start(MATRICES), **keys}]).param_groups[0].items()
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("weightdecay", "weight_decay"),
+        ("weight-decay", "weight_decay"),
+        ("wieght_decay", "weight_decay"),
+        ("weight_decays", "weight_decay"),
+        ("LR", "lr"),
+        ("learning_rate", "lr"),
+        ("beta", "betas"),
+        ("beta2", "betas"),
+        ("maximise", "maximize"),
+        ("state_type", "state_dtype"),
+    ],
+)
+def test_a_near_miss_gets_one_warning_at_the_users_line(key, meant):
+    with pytest.warns(UserWarning, match=f"'{key}' has no effect; did you mean '{meant}'") as caught:
+        optimizer = optim.AdamW([{"params": [p], key: 0.0} for p in start()])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert optimizer.param_groups[0][key] == 0.0
+
+
+OWN_KEYS = """initial_lr max_lr min_lr lr_scale lr_mult lr_factor base_lr swa_lr max_momentum base_momentum momentum
+name names group_name id layer_id step steps used rank scale weight_decay_scale wd_mult layer_decay is_embedding moe"""
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_other_keys_stay_the_users_own(name):
+    cls = getattr(optim, name)
+    keys = dict.fromkeys({*OWN_KEYS.split(), 3} - inspect.signature(cls).parameters.keys(), 0.5)
+    with warnings.catch_warnings(action="error"):
+        assert keys.items() <= cls([{"params": start(MATRICES), **keys}]).param_groups[0].items()

@@ -1,0 +1,33 @@
+"""A `torch.distributed.checkpoint` folder moves between torch's classes and ours, with `allow_partial_load=True`."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+from optdsl import optim
+from tests.catalogue.problem import MATRICES, STEPS, assert_same_path, case_id, float64_scalars, start, train
+from tests.catalogue.test_torch_optim import FULLEST_CASES
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .*single process")
+
+
+@pytest.mark.parametrize(("saver", "loader"), [(torch.optim, optim), (optim, torch.optim)], ids=["in", "out"])
+@pytest.mark.parametrize(("name", "kwargs"), FULLEST_CASES, ids=case_id)
+def test_the_run_goes_on(name, kwargs, saver, loader, tmp_path):
+    with float64_scalars():
+        model = torch.nn.ParameterList(start(MATRICES))
+        first = getattr(saver, name)(model.parameters(), **kwargs)
+        train(first, range(15))
+        dcp.save(get_optimizer_state_dict(model, first), checkpoint_id=tmp_path)
+
+        twin = copy.deepcopy(model)
+        second = getattr(loader, name)(twin.parameters(), **kwargs | {"lr": 0.123})
+        saved = get_optimizer_state_dict(twin, second)
+        dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        set_optimizer_state_dict(twin, second, saved)
+        twin.load_state_dict(model.state_dict())
+        tolerance = 0.04 if name == "Muon" else 1e-9  # its iteration is in bfloat16
+        assert_same_path(train(second, range(15, STEPS)), train(first, range(15, STEPS)), tolerance)
