@@ -18,8 +18,9 @@ class OneProcess:
 
     def add_up(self, terms: list[list[Any]]) -> list[Any]:
         """The sum of each list, in float64 where a term is a tensor."""
-        tensors = (term for each in terms for term in each if isinstance(term, torch.Tensor))
-        if (device := next((tensor.device for tensor in tensors), None)) is not None:
+        # A list: Python ignores a Ctrl-C that arrives while it closes an unfinished generator.
+        if tensors := [term for each in terms for term in each if isinstance(term, torch.Tensor)]:
+            device = tensors[0].device
             terms = [[as_float64(term, device) for term in each] for each in terms]
         return [sum(each[1:], each[0]) if each else 0.0 for each in terms]
 
