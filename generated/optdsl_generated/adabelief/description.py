@@ -102,4 +102,5 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(settings={"print_change_log": runtime.Setting()}, dropped=("buffer",)),
 )

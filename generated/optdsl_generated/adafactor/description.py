@@ -172,4 +172,20 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "clip_threshold": runtime.Setting(same_as=("d",)),
+            "decay_rate": runtime.Setting(same_as=("beta2_decay",)),
+            "relative_step": runtime.Setting(
+                only=(),
+                help="the rate is always min(lr, 1 / sqrt(step)), as in torch.optim.Adafactor",
+            ),
+            "scale_parameter": runtime.Setting(
+                only=(),
+                help="the rate is always scaled by max(eps[1], rms(p)), so lr is relative: try lr=1e-2",
+            ),
+            "warmup_init": runtime.Setting(only=(False,), help="warm lr up with a scheduler"),
+            "beta1": runtime.Setting(only=(False,), help="this rule has no momentum; CAME has, in betas[0]"),
+        },
+    ),
 )

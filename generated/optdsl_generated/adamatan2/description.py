@@ -83,4 +83,20 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "decoupled_wd": runtime.Setting(
+                only=(False,),
+                help="divide weight_decay by the first lr, which is all that it does",
+            ),
+            "regen_reg_rate": runtime.Setting(only=(0,), help="weight_decay is the only regulariser here"),
+            "cautious_wd": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="weight_decay acts on every element",
+            ),
+            "cautious_factor": runtime.Setting(only=(1,), help="CautiousAdamW masks its updates"),
+        },
+        renamed={"steps": "step"},
+    ),
 )

@@ -91,4 +91,15 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "decoupled_weight_decay": runtime.Setting(
+                only=(True,),
+                matters_with="weight_decay",
+                help="use Adam for an L2 penalty",
+            ),
+            "caution": runtime.Setting(only=(False,), help="use CautiousAdamW"),
+        },
+        dropped=("decoupled_weight_decay",),
+    ),
 )

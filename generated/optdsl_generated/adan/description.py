@@ -107,4 +107,14 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "weight_decouple": runtime.Setting(same_as=("no_prox",)),
+            "max_grad_norm": runtime.Setting(same_as=("max_grad_norm",)),
+            "use_gc": runtime.Setting(only=(False,), help="centre the gradients before step()"),
+            "adanorm": runtime.Setting(only=(False,), help="max_grad_norm is the only scaling of gradients here"),
+        },
+        renamed={"previous_grad": "neg_pre_grad"},
+        from_group={"step": "step"},
+    ),
 )

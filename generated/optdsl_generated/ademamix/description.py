@@ -123,4 +123,23 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "t_alpha_beta3": runtime.Setting(same_as=("alpha_warmup", "beta3_warmup")),
+            "weight_decouple": runtime.Setting(
+                only=(True,),
+                matters_with="weight_decay",
+                help="weight_decay is always decoupled",
+            ),
+            "fixed_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="weight_decay is always multiplied by lr",
+            ),
+            "cautious": runtime.Setting(only=(False,), help="CautiousAdamW masks its updates"),
+            "stable_adamw": runtime.Setting(only=(False,), help="StableAdamW clips its updates"),
+        },
+        renamed={"exp_avg": "exp_avg_fast"},
+        from_group={"step": "step"},
+    ),
 )

@@ -89,4 +89,12 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "clip_lambda": runtime.Setting(
+                only=(),
+                help="pass clip_exp, for a bound of step ** clip_exp, or clip_exp=None for no bound",
+            ),
+        },
+    ),
 )

@@ -89,4 +89,17 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "caution": runtime.Setting(only=(True,), help="use AdamW"),
+            "amsgrad": runtime.Setting(only=(False,), help="only AdamW has amsgrad"),
+            "clipping_threshold": runtime.Setting(only=(False,), help="StableAdamW clips its updates"),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr in your schedule",
+            ),
+        },
+        dropped=("max_lr_snapshot",),
+    ),
 )

@@ -80,4 +80,15 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "caution": runtime.Setting(only=(True,), help="use Lion"),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr in your schedule",
+            ),
+        },
+        dropped=("max_lr_snapshot",),
+    ),
 )

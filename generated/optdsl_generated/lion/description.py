@@ -61,4 +61,13 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "decoupled_weight_decay": runtime.Setting(
+                only=(False,),
+                help="divide weight_decay by the first lr, which is all that it does",
+            ),
+            "caution": runtime.Setting(only=(False,), help="use CautiousLion"),
+        },
+    ),
 )

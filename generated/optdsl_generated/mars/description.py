@@ -142,4 +142,16 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "lr_1d": runtime.Setting(only=(), help="pass lr_1d_factor, which is lr_1d / lr"),
+            "mars_type": runtime.Setting(only=("adamw", "lion"), help="the types are 'adamw' and 'lion'"),
+            "weight_decouple": runtime.Setting(only=(True,), help="weight_decay is always decoupled"),
+            "fixed_decay": runtime.Setting(only=(False,), help="weight_decay is always multiplied by lr"),
+            "ams_bound": runtime.Setting(only=(False,), help="AdamW has it, as amsgrad"),
+            "cautious": runtime.Setting(only=(False,), help="CautiousAdamW masks its updates"),
+        },
+        from_group={"step": "step"},
+        dropped=("lr_1d",),
+    ),
 )

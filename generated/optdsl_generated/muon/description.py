@@ -128,4 +128,16 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "use_muon": runtime.Setting(
+                only=(True,),
+                help="give those parameters to AdamW, as in Combined(Muon(matrices), AdamW(others))",
+            ),
+            "use_fallback": runtime.Setting(
+                only=(False,),
+                help="give those parameters to AdamW, as in Combined(Muon(matrices), AdamW(others))",
+            ),
+        },
+    ),
 )

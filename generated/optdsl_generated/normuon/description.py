@@ -143,4 +143,43 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "use_muon": runtime.Setting(
+                only=(True,),
+                help="give those parameters to AdamW, as in Combined(NorMuon(matrices), AdamW(others))",
+            ),
+            "weight_decouple": runtime.Setting(
+                only=(True,),
+                matters_with="weight_decay",
+                help="weight_decay is always decoupled",
+            ),
+            "update_scale": runtime.Setting(
+                only=("preserve_norm",),
+                help="the update keeps Muon's norm; scale each group's lr",
+            ),
+            "use_adjusted_lr": runtime.Setting(only=(False,), help="Muon has it, as adjust_lr_fn='match_rms_adamw'"),
+            "adamw_lr": runtime.Setting(
+                only=(),
+                help="it is the lr of the AdamW in Combined(NorMuon(matrices), AdamW(others))",
+            ),
+            "adamw_betas": runtime.Setting(
+                only=(),
+                help="they are the betas of the AdamW in Combined(NorMuon(matrices), AdamW(others))",
+            ),
+            "adamw_wd": runtime.Setting(
+                only=(),
+                help="it is the weight_decay of the AdamW in Combined(NorMuon(matrices), AdamW(others))",
+            ),
+            "adamw_eps": runtime.Setting(
+                only=(),
+                help="it is the eps of the AdamW in Combined(NorMuon(matrices), AdamW(others))",
+            ),
+            "ns_coeffs": runtime.Setting(
+                only=("original", (3.4445, -4.775, 2.0315), ((3.4445, -4.775, 2.0315),)),
+                help="only Muon takes others, as ns_coefficients",
+            ),
+        },
+        from_group={"step": "step"},
+    ),
 )

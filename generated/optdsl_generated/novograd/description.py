@@ -94,4 +94,13 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "adam_debias": runtime.Setting(
+                only=(False,),
+                help="scale lr by sqrt(1 - betas[1] ** step) in your schedule",
+            ),
+        },
+        from_group={"step": "step"},
+    ),
 )

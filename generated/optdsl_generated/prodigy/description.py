@@ -168,4 +168,15 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "slice_p": runtime.Setting(only=(1,), help="the estimate uses every element; state_dtype saves memory"),
+            "fsdp_in_use": runtime.Setting(
+                only=(False,),
+                help="FSDP2 needs no argument, and ZeroRedundancyOptimizer needs process_group",
+            ),
+        },
+        reshaped=("s", "p0"),
+        dropped=("d_denom", "d_hat", "fsdp_in_use"),
+    ),
 )

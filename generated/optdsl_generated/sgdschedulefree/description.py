@@ -136,4 +136,13 @@ RULE = runtime.Rule(
             ),
         ),
     ),
+    followed=runtime.Followed(
+        absent={
+            "scheduled_lr": "it is lr * min(1, state[p]['step'] / warmup_steps), or lr without a warm-up",
+            "k": "read state[p]['step']",
+            "lr_max": "read state[p]['lr_max']",
+            "weight_sum": "read state[p]['weight_sum']",
+        },
+        from_group={"k": "step", "lr_max": "lr_max", "weight_sum": "weight_sum"},
+    ),
 )
