@@ -33,7 +33,7 @@ def Adafactor(
     Args:
         lr: The largest relative step.
         beta2_decay: Power of the step count that gives the newest gradient's share.
-        eps: Floors under the denominator (`None`: the precision of the parameter's dtype) and under `rms(p)`.
+        eps: Floors under the denominator (`None`: the precision of float32, or of float64 weights) and `rms(p)`.
         d: The root mean square to which an update is clipped.
         weight_decay: Decoupled weight decay.
 
@@ -49,11 +49,12 @@ def Adafactor(
     Reference:
         Shazeer and Stern 2018, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", arXiv:1804.04235.
         Follows `torch.optim.Adafactor`. The class of that name in `transformers` has other arguments and results.
+        For 16-bit weights torch takes their own precision as the floor, which shortens the steps many times over.
     """
     assert lr >= 0 and beta2_decay <= 0 and d >= 1 and weight_decay >= 0
     assert len(eps) == 2 and (eps[0] is None or eps[0] >= 0) and eps[1] >= 0
 
-    floor = finfo(p).eps if eps[0] is None else eps[0]
+    floor = finfo(row_var).eps if eps[0] is None else eps[0]
     share = step**beta2_decay
     if p.ndim >= 2:
         row_var = lerp(row_var, mean(g * g, dim=-1), share)
