@@ -13,9 +13,10 @@ OPTIONS = {
     "backend": ("str", '"auto"'),
     "maximize": ("bool", "False"),
     "max_grad_norm": ("float | None", "None"),
-    "state_dtype": ("torch.dtype | None", "None"),
+    "state_dtype": ("torch.dtype | str | None", "None"),
     "rounding": ("str", '"nearest"'),
     "rounding_seed": ("int", "0"),
+    "narrow_vectors": ("bool", "False"),
     "process_group": ("torch.distributed.ProcessGroup | None", "None"),
     "fused": ("bool | None", "None"),
     "foreach": ("bool | None", "None"),
@@ -90,3 +91,12 @@ class Fact:
     name: Literal["ndim", "numel", "shape", "lead", "rows", "cols", "eps", "tiny", "max", "min"]
     axis: int = 0  # for "shape"
     state: str = ""  # for a limit: the state whose storage it is of, if not the parameter's
+
+
+@dataclass(frozen=True)
+class Carry:
+    """How a method carries a state's old value into its new one."""
+
+    # The factors that the old value may be multiplied by: the key of a hyperparameter, a constant, or None if unknown.
+    decays: tuple[str | float | None, ...] = ()
+    is_extreme: bool = False  # a running maximum or minimum that does not decay

@@ -13,10 +13,17 @@ from optdsl.runtime.rule.description import Rule
 BACKENDS = ("auto", "eager", "triton", "c")
 ROUNDINGS = ("nearest", "stochastic", "kahan")
 STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_DTYPES}  # YAML reads None as text too
 
-GROUP_DEFAULTS: dict[str, Any] = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+_IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+# A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
+_ONLY_WHERE_SET = {"narrow_vectors": False}
+GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
-NOT_LOADED = ("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "state_dtype", "rounding")
+NOT_LOADED = (
+    *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable"),
+    *("state_dtype", "rounding", "narrow_vectors"),
+)
 
 
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -38,17 +45,35 @@ class GroupOptions(NamedTuple):
     state_dtype: torch.dtype | StateDtypes | None
     rounding: str
     rounding_seed: int
+    narrow_vectors: bool = False
+
+
+def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's `defaults`. The options of a group are taken out of `options`, the constructor's arguments."""
+    defaults = dict(hyperparameters)
+    for name, default in GROUP_DEFAULTS.items():
+        if name not in defaults:
+            value = options.pop(name, default)
+            if name in _IN_EVERY_GROUP or value is not default:
+                defaults[name] = value
+    return defaults
 
 
 def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
     """A hyperparameter of the same name wins over an option."""
     own = rule.hyperparameters
-    return GroupOptions(*[value if name in own else group.get(name, value) for name, value in GROUP_DEFAULTS.items()])
+    given = {name: value if name in own else group.get(name, value) for name, value in GROUP_DEFAULTS.items()}
+    if isinstance(text := given["state_dtype"], str):
+        given["state_dtype"] = _DTYPES_BY_NAME.get(text.removeprefix("torch."), text)
+    return GroupOptions(**given)
 
 
 def check_group_options(options: GroupOptions) -> GroupOptions:
     _require_one_of("maximize", options.maximize, (False, True))
-    if not isinstance(options.state_dtype, StateDtypes):
+    _require_one_of("narrow_vectors", options.narrow_vectors, (False, True))
+    if isinstance(options.state_dtype, str):
+        _require_one_of("state_dtype", options.state_dtype, tuple(_DTYPES_BY_NAME))
+    elif not isinstance(options.state_dtype, StateDtypes):
         _require_one_of("state_dtype", options.state_dtype, STATE_DTYPES)
     _require_one_of("rounding", options.rounding, ROUNDINGS)
     if not isinstance(options.rounding_seed, numbers.Integral):
@@ -58,7 +83,8 @@ def check_group_options(options: GroupOptions) -> GroupOptions:
 
 def check_max_grad_norm(value: Any) -> None:
     if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
-        raise ValueError(f"max_grad_norm must be a positive number or None, but max_grad_norm={value!r}")
+        hint = " (YAML reads 1e-3 and None as strings: write 1.0e-3 and null)" if isinstance(value, str) else ""
+        raise ValueError(f"max_grad_norm must be a positive number or None, but max_grad_norm={value!r}{hint}")
 
 
 @dataclass(frozen=True)

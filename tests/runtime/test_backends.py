@@ -171,7 +171,7 @@ def test_parameters_that_share_memory_are_updated_in_turn():
         ({"differentiable": True}, "functional"),
         ({"maximize": "no"}, "maximize='no'"),
         ({"rounding": "up"}, "rounding='up'"),
-        ({"state_dtype": "int8"}, "state_dtype='int8'"),
+        ({"state_dtype": "int7"}, "state_dtype='int7'"),
         ({"max_grad_norm": 0}, "max_grad_norm=0"),
         ({"max_grad_norm": float("nan")}, "max_grad_norm=nan"),
         ({"process_group": "world"}, "process_group='world'"),

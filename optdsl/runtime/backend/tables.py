@@ -22,7 +22,10 @@ _SCRATCH_ALIGNMENT = 16  # elements
 
 
 class Tiling(NamedTuple):
-    """A domain of one member as `lead` matrices. A block is `tile_rows` whole rows of one of them."""
+    """A domain of one member as `lead` matrices. A block is `tile_rows` whole rows of one of them.
+
+    A vector with 8-bit state is cut into rows. A short last one is not among `rows`, and has a block to itself.
+    """
 
     numel: int  # a flat parameter's last row ends here
     lead: int
@@ -181,6 +184,10 @@ def _tiling(work: Work, member: Member, view: shapes.Shape, domain: Domain, tile
         numel = lead * rows * cols * (1 + member.dtype.is_complex)
         blocks = -(-numel // tiler.flat_block)
         return Tiling(numel, 1, blocks, tiler.flat_block, 1, 0, blocks)
+    if domain == "elements" and len(view) == 1 and not work.method.needs_axes(work.variant):
+        # Only its codes need rows, and as one row it would be the work of one thread.
+        (rows, rest), tile_rows = divmod(cols, storage.BLOCK), tiler.tile_rows(storage.BLOCK, False)
+        return Tiling(cols, 1, rows, storage.BLOCK, tile_rows, 0, -(-rows // tile_rows) + bool(rest))
     lead, rows, cols = {
         "elements": (lead, rows, cols),
         "rows": (1, lead, rows),

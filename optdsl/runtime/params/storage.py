@@ -104,7 +104,7 @@ def stored_state(
     chosen = options.state_dtype
     if isinstance(chosen, StateDtypes):
         chosen = chosen.by_name[name].to_real()
-    if chosen is torch.int8 and not dtype.is_complex and _can_code(rule, shape, sharding):
+    if chosen is torch.int8 and not dtype.is_complex and _can_code(rule, shape, sharding, options.narrow_vectors):
         key = name + interface.CODE_SUFFIXES[state.code]
         return Stored(name, coded(state.code), "elements", column, key, name + interface.SCALE_SUFFIX)
     # The square of an ordinary gradient is below the range of fp16.
@@ -121,17 +121,22 @@ def without_random_rounding(stored: Stored) -> Stored:
     return replace(stored, format=Format(stored.format.dtype)) if is_random_float else stored
 
 
-def _can_code(rule: Rule, shape: Shape, sharding: Sharding | None) -> bool:
-    if len(shape) < 2 or math.prod(shape) < FEWEST_CODED_ELEMENTS:
+def _can_code(rule: Rule, shape: Shape, sharding: Sharding | None, narrow_vectors: bool) -> bool:
+    if math.prod(shape) < FEWEST_CODED_ELEMENTS or (len(shape) == 1 and not narrow_vectors):
         return False
-    along_a_row = [len(shape) - 1] if rule.sweeps_last_axes else range(1, len(shape))
+    along_a_row = [len(shape) - 1] if _row_is_last_axis(rule, shape) else range(1, len(shape))
     cuts_blocks = sharding is not None and sharding.mesh_dims(along_a_row)
     return swept_shape(rule, shape)[-1] >= _FEWEST_CODED_COLS and not cuts_blocks
 
 
 def swept_shape(rule: Rule, shape: Shape) -> Shape:
     """The shape whose last axis is a row, for sweeps and for the blocks of 8-bit state."""
-    return shapes.viewed(shape, not rule.sweeps_last_axes)
+    return shapes.viewed(shape, not _row_is_last_axis(rule, shape))
+
+
+def _row_is_last_axis(rule: Rule, shape: Shape) -> bool:
+    """A vector is one row, except to a rule that takes a `Matrix`, which sees it as a column."""
+    return rule.sweeps_last_axes or (len(shape) == 1 and not rule.matrix_view)
 
 
 def tensor_types(rule: Rule, stored: Stored, shape: Shape, dtype: torch.dtype) -> dict[str, tuple[Shape, torch.dtype]]:
