@@ -78,7 +78,7 @@ class Tile(NamedTuple):
     first_row: Any  # counted through all of the member's matrices
     stop_row: Any
     cols: Any
-    width: Any  # less than `cols` where a flat parameter ends
+    width: Any  # less than `cols` where a flat parameter or a vector ends
     is_aligned: Any
 
 
@@ -128,7 +128,9 @@ def tile(tables, LAYOUT: tl.constexpr):
         per_matrix = (rows + tile_rows - 1) // tile_rows
         lead = index // per_matrix
         first_row = lead * rows + (index - lead * per_matrix) * tile_rows
-        stop, width = tl.minimum(first_row + tile_rows, (lead + 1) * rows), cols
+        # The tile of a vector's short last row comes out as the first of one more matrix.
+        width = tl.minimum(cols, tl.load(tiling + NUMEL) - first_row * cols)
+        stop = tl.where(width < cols, first_row + 1, tl.minimum(first_row + tile_rows, (lead + 1) * rows))
     if LAYOUT.obeys_skip:
         stop = tl.where(_is_skipped(tables), first_row, stop)
     gradient = tl.load(tables.gradients + position)

@@ -109,7 +109,9 @@ static void od_work(void *argument) {
         for (int64_t block = first; block < od_least(first + queue->share, blocks); block++) {
             const od_member member = od_member_at(launch, launch->owners[queue->domain][block]);
             const od_tiling *tiling = &member.geometry->tilings[queue->domain];
-            const int64_t index = block - tiling->first_block, per_matrix = tiling->blocks / tiling->lead;
+            // The block of a vector's short last row comes out as the first of one more matrix, and ends at `numel`.
+            const int64_t per_matrix = (tiling->rows + tiling->tile_rows - 1) / tiling->tile_rows;
+            const int64_t index = block - tiling->first_block;
             const int64_t lead = index / per_matrix, row = index % per_matrix * tiling->tile_rows;
             const int64_t first_row = lead * tiling->rows + row, rows = od_least(tiling->tile_rows, tiling->rows - row);
             double *partials = launch->partials + block * launch->partials_width;
