@@ -135,8 +135,9 @@ class ParameterSteps:
         return self._optimizer._per_parameter is not None
 
     def turn_on(self, on_new_parameters: Callable[[], None]) -> None:
-        self._optimizer._per_parameter = PerParameter(
-            self._optimizer._rule, self._optimizer._chooser, on_new_parameters
+        optimizer = self._optimizer
+        optimizer._per_parameter = PerParameter(
+            optimizer._rule, optimizer._chooser, optimizer._storage_warning, on_new_parameters
         )
 
     def turn_off(self) -> None:

@@ -11,8 +11,9 @@ from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
 from optdsl.runtime.functional import Functional
-from optdsl.runtime.options import GROUP_DEFAULTS, Options, check_max_grad_norm
+from optdsl.runtime.options import Options, check_max_grad_norm, take_group_defaults
 from optdsl.runtime.params.describe import check_groups, check_last_group
+from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.rule import group_keys, keywords
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.display import ClassLatex
@@ -47,8 +48,7 @@ class RuleOptimizer(AtomicOptimizer):
         rule = self._rule
         self.max_grad_norm = options.pop("max_grad_norm", None)
         check_max_grad_norm(self.max_grad_norm)
-        defaults = dict(hyperparameters)
-        defaults |= {name: options.pop(name, value) for name, value in GROUP_DEFAULTS.items() if name not in defaults}
+        defaults = take_group_defaults(hyperparameters, options)
         self._options = Options(**options)
         self._start_afresh()
         check_groups(rule, [{**defaults, "params": []}])
@@ -59,7 +59,8 @@ class RuleOptimizer(AtomicOptimizer):
         rule, group = self._rule, self._options.process_group
         self._integrity = Integrity(rule.name)
         self._chooser = BackendChooser(self._options)
-        self._steppers = {method.name: make_stepper(rule, method, self._chooser, group) for method in rule.methods}
+        self._storage_warning = warning = StorageWarning()
+        self._steppers = {m.name: make_stepper(rule, m, self._chooser, group, warning=warning) for m in rule.methods}
         self._per_parameter: PerParameter | None = None  # while `step_in_backward` is installed
         self._last_step: list[Bucket] = []
         self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers

@@ -1,7 +1,7 @@
 """Version 2 of what built packages import: version 1, and descriptions that say more. It never shrinks."""
 
 from optdsl.followed import Followed, Setting
-from optdsl.interface import Fact, Question
+from optdsl.interface import Carry, Fact, Question
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.optimizer import Params, RuleOptimizer
 from optdsl.runtime.rule.description import (
@@ -25,6 +25,7 @@ from optdsl.runtime.rule.hyperparameters import REQUIRED, Items, Number
 
 __all__ = [
     "REQUIRED",
+    "Carry",
     "Check",
     "Fact",
     "Followed",

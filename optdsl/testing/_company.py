@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import SWALR
 
+from optdsl.runtime.params.hazards import HEADING
 from optdsl.testing._subject import Run, Subject, innermost
 from optdsl.testing._verdicts import FailedError, require, require_close, require_same, tensors_in
 
@@ -65,7 +66,8 @@ def schedulers(subject: Subject) -> None:
                 scheduler.step(*[1.0] * isinstance(scheduler, schedules.ReduceLROnPlateau))
             require(run.params[0].isfinite().all(), "the weights are not finite")
             for warning in caught:
-                if not issubclass(warning.category, RuntimeWarning):  # which tells of a missing back end
+                # Those tell of a missing back end and of the caller's format, whatever the scheduler.
+                if not issubclass(warning.category, RuntimeWarning) and HEADING not in str(warning.message):
                     raise FailedError(f"it warns: {warning.message}")
 
 

@@ -12,6 +12,7 @@ from optdsl.codegen.package.layout import Call, Code
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.plan import Access, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.proofs.carries import Carried, state_carries, weight_extremes
 from optdsl.compiler.rule import Check, Statement
 from optdsl.followed import Followed, Setting
 from optdsl.interface import GRADIENT_COLUMN
@@ -61,6 +62,8 @@ class _Describer:
         }
         for reduction in plan.column_reductions:
             scratch[f"{names[reduction.symbol]} by tile"] = Call("runtime.Scratch", "tiles", self._when(reduction.when))
+        extremes = self._guards((name, plan.variants.stored[name]) for name in weight_extremes(self._method))
+        sensitive = {"weight_extremes": extremes, "reads_limits": self._limits()}
         return Call(
             "runtime.Method",
             name=self._method.name,
@@ -79,7 +82,19 @@ class _Describer:
             slots={names[symbol]: self._source(self._method[symbol]) for symbol in plan.slots},
             scratch=scratch,
             stages=tuple(self._stage(index, stage) for index, stage in enumerate(plan.stages)),
+            carries={name: self._carry(carried) for name, carried in state_carries(self._method).items()},
+            **{name: guards for name, guards in sensitive.items() if guards},
         )
+
+    def _carry(self, carried: Carried) -> Call:
+        keys = {symbol: self._names[symbol] for symbol in self._plan.numbers}
+        decays = tuple(keys.get(decay) if isinstance(decay, Symbol) else decay for decay in carried.decays)
+        return Call("runtime.Carry", decays, **({"is_extreme": True} if carried.is_extreme else {}))
+
+    def _limits(self) -> dict[str, Code]:
+        facts = (s for s in map(self._method.__getitem__, self._plan.slots) if s.op is op.FACT)
+        limits = (fact.symbol for fact in facts if fact.detail.name in ("eps", "tiny"))
+        return {self._names[symbol]: self._when(self._plan.variants.live.get(symbol, NEVER)) for symbol in limits}
 
     def _feeding_shared_state(self) -> tuple[str, ...]:
         """The hyperparameters that reach Shared state other than through a total."""

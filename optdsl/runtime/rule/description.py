@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from optdsl.followed import Followed
-from optdsl.interface import Code, Fact, Question, StateKind, ValueKind, state_column
+from optdsl.interface import Carry, Code, Fact, Question, StateKind, ValueKind, state_column
 
 Variant = Any  # a named tuple of bools, defined by each method
 When = Callable[[Variant], bool]
@@ -140,6 +140,9 @@ class Method:
     slots: Mapping[str, Fact | IsNew | None]  # None: left by one phase for another
     scratch: Mapping[str, Scratch]
     stages: tuple[Stage, ...]
+    carries: Mapping[str, Carry] | None = None  # by element state; None: the package does not say
+    weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
+    reads_limits: Mapping[str, When] = field(default_factory=dict)  # by the key of a fact from `finfo`
 
     @cached_property
     def counts(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket
@@ -18,10 +19,12 @@ _Place = tuple[int, int, int]  # a parameter's group, its position in that, and 
 class PerParameter:
     """Gives each parameter a stepper of its own, which is shown a group with nothing else in it."""
 
-    def __init__(self, rule: Rule, chooser: BackendChooser, on_new_parameters: Callable[[], None]) -> None:
+    def __init__(
+        self, rule: Rule, chooser: BackendChooser, warning: StorageWarning, on_new_parameters: Callable[[], None]
+    ) -> None:
         self.on_new_parameters = on_new_parameters
         self.backends_used: set[str] = set()  # in the step so far
-        self._rule, self._chooser = rule, chooser
+        self._rule, self._chooser, self._warning = rule, chooser, warning
         self._steppers: dict[torch.Tensor, tuple[_Place, Stepper]] = {}
         self._stepped: dict[_Place, list[Bucket]] = {}  # in the step so far
         self._last_step = dict(self._stepped)
@@ -33,7 +36,10 @@ class PerParameter:
             for position, param in enumerate(group["params"]):
                 place, known = (number, position, len(self._steppers)), former.get(param)
                 if known is None or known[0] != place:
-                    known = place, make_stepper(self._rule, self._rule.step, self._chooser, first_index=place[2])
+                    known = (
+                        place,
+                        make_stepper(self._rule, self._rule.step, self._chooser, None, place[2], self._warning),
+                    )
                 self._steppers[param] = known
 
     def forget(self) -> None:

@@ -13,6 +13,7 @@ from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
@@ -45,12 +46,19 @@ class Stepper:
     """
 
     def __init__(
-        self, rule: Rule, method: Method, chooser: BackendChooser, process_group: Any = None, first_index: int = 0
+        self,
+        rule: Rule,
+        method: Method,
+        chooser: BackendChooser,
+        process_group: Any = None,
+        first_index: int = 0,
+        warning: StorageWarning | None = None,
     ) -> None:
         """`first_index` is the number of the optimizer's parameters that come before those that this is shown."""
         self._rule, self._method, self._chooser = rule, method, chooser
         self._process_group = process_group
         self._first_index = first_index
+        self._warning = warning
         self._reader = Reader(rule, method)
         self._aligner = GradientAligner(rule.name)
         self._prepared: PreparedStep | None = None
@@ -116,6 +124,8 @@ class Stepper:
         if prepared is None or tensors is None:
             # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
             bucketing = self._sort(groups, states, prepared.absent(groups, states, answers) if prepared else ())
+            if self._warning:
+                self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
             prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self._process_group)
             tensors = prepared.find_tensors(groups, states, answers)
             assert tensors is not None
