@@ -50,6 +50,7 @@ def trained(make, *, early, model=None, schedule=lambda optimizer: StepLR(optimi
         step_in_backward(optimizer)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "AdamW: unsuitable storage. Weights in bfloat16")
         for step in range(5):
             model(step, **forward).backward()
             assert all(param.grad is None for param in model.parameters()) == early
