@@ -24,6 +24,9 @@ OPTIONS = {
     "differentiable": ("bool", "False"),
 }
 
+# Options that came after the first release. A spec may have Shared state of such a name, which then wins.
+LATER_OPTIONS = {"narrow_vectors"}
+
 # Keys of a parameter group that belong to torch or to the runtime.
 RESERVED_GROUP_KEYS = ("params", "param_names", "optdsl", "rounding_seed", "train_mode", "shared_started")
 

@@ -60,8 +60,7 @@ def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, A
 
 
 def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
-    """A hyperparameter of the same name wins over an option."""
-    own = rule.hyperparameters
+    own = rule.group_keys
     given = {name: value if name in own else group.get(name, value) for name, value in GROUP_DEFAULTS.items()}
     if isinstance(text := given["state_dtype"], str):
         given["state_dtype"] = _DTYPES_BY_NAME.get(text.removeprefix("torch."), text)

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from optdsl.lang import Shared, rule
 from optdsl.optim import OptimizerBase
 from tests.support.spec_text import built, stepped, tensor, write
 
@@ -190,3 +191,19 @@ def test_assertions_guard_the_constructor_and_new_groups(define):
         with pytest.raises(ValueError, match=message):
             optimizer.add_param_group({"params": [tensor([0])], **settings})
     assert len(optimizer.param_groups) == 1
+
+
+def test_shared_state_wins_over_a_later_option_of_its_name():
+    @rule
+    def Counting(p, g, narrow_vectors: Shared):  # noqa: N802
+        narrow_vectors += 1
+        p -= narrow_vectors * g
+
+    param = torch.zeros(1)
+    param.grad = torch.ones(1)
+    first, second = Counting([param]), Counting([param])
+    first.step()
+    first.step()
+    second.load_state_dict(first.state_dict())
+    second.step()
+    assert param.item() == -6

@@ -100,6 +100,11 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "exp_avg": runtime.Carry(("beta1",)),
+                "exp_avg_var": runtime.Carry(("beta2",)),
+                "max_exp_avg_var": runtime.Carry((), is_extreme=True),
+            },
         ),
     ),
     followed=runtime.Followed(settings={"print_change_log": runtime.Setting()}, dropped=("buffer",)),

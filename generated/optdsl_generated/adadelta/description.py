@@ -58,6 +58,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"square_avg": runtime.Carry(("rho",)), "acc_delta": runtime.Carry((None, "rho"))},
         ),
     ),
 )

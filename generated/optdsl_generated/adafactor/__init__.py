@@ -21,7 +21,7 @@ class Adafactor(runtime.RuleOptimizer):
     Args:
         lr: The largest relative step.
         beta2_decay: Power of the step count that gives the newest gradient's share.
-        eps: Floors under the denominator (`None`: the precision of the parameter's dtype) and under `rms(p)`.
+        eps: Floors under the denominator (`None`: the precision of float32, or of float64 weights) and `rms(p)`.
         d: The root mean square to which an update is clipped.
         weight_decay: Decoupled weight decay.
 
@@ -37,6 +37,7 @@ class Adafactor(runtime.RuleOptimizer):
     Reference:
         Shazeer and Stern 2018, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", arXiv:1804.04235.
         Follows `torch.optim.Adafactor`. The class of that name in `transformers` has other arguments and results.
+        For 16-bit weights torch takes their own precision as the floor, which shortens the steps many times over.
     """
 
     _rule = RULE
@@ -54,9 +55,10 @@ class Adafactor(runtime.RuleOptimizer):
         backend: str = "auto",
         maximize: bool = False,
         max_grad_norm: float | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         rounding: str = "nearest",
         rounding_seed: int = 0,
+        narrow_vectors: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
@@ -80,6 +82,7 @@ class Adafactor(runtime.RuleOptimizer):
             state_dtype=state_dtype,
             rounding=rounding,
             rounding_seed=rounding_seed,
+            narrow_vectors=narrow_vectors,
             process_group=process_group,
             fused=fused,
             foreach=foreach,

@@ -65,7 +65,7 @@ RULE = runtime.Rule(
                 "eps_1": runtime.Question("eps", (1,)),
             },
             slots={
-                "eps": runtime.Fact("eps"),
+                "row_var_eps": runtime.Fact("eps", 0, "row_var"),
                 "ndim": runtime.Fact("ndim"),
                 "cols": runtime.Fact("cols"),
                 "rows": runtime.Fact("rows"),
@@ -170,6 +170,8 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"variance": runtime.Carry((None,))},
+            reads_limits={"row_var_eps": lambda v: v.eps_0_is_none},
         ),
     ),
     followed=runtime.Followed(

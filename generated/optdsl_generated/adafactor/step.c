@@ -86,12 +86,12 @@ static void od_scalars_2(const od_member member) {
     const double step = *od_scalar(member, 3) + 1;
     const double beta2_decay = member.numbers[3];
     const double eps_0 = member.numbers[9];
-    const double eps = member.slots[1];
+    const double row_var_eps = member.slots[1];
     // > share = step**beta2_decay
     const double share = od_pow(step, beta2_decay);
     member.slots[7] = share;
-    // > floor = finfo(p).eps if eps[0] is None else eps[0]
-    const double floor = IF_EPS_0_IS_NONE ? eps : eps_0;
+    // > floor = finfo(row_var).eps if eps[0] is None else eps[0]
+    const double floor = IF_EPS_0_IS_NONE ? row_var_eps : eps_0;
     if (IF_NDIM_AT_LEAST_2) member.slots[10] = floor;
     // > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
     member.slots[8] = REAL(1.0) / floor;
@@ -216,15 +216,15 @@ static void od_scalars_3(const od_member member) {
     const double weight_decay = member.numbers[5];
     const double eps_0 = member.numbers[9];
     const double eps_1 = member.numbers[11];
-    const double eps = member.slots[1];
+    const double row_var_eps = member.slots[1];
     const double sum_p_squared = member.slots[6];
     const double numel = member.slots[5];
     const double clip_rms_sum = member.slots[9];  // = sum((g * minimum(scale, 1 / floor))**2)
     // > share = step**beta2_decay
     const double share = od_pow(step, beta2_decay);
     member.slots[7] = share;
-    // > floor = finfo(p).eps if eps[0] is None else eps[0]
-    const double floor = IF_EPS_0_IS_NONE ? eps : eps_0;
+    // > floor = finfo(row_var).eps if eps[0] is None else eps[0]
+    const double floor = IF_EPS_0_IS_NONE ? row_var_eps : eps_0;
     if (IF_NDIM_AT_LEAST_2) member.slots[10] = floor;
     // > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
     const double rate = od_maximum(eps_1, od_sqrt(sum_p_squared / numel)) * od_minimum(lr, REAL(1.0) / od_sqrt(step));

@@ -19,7 +19,7 @@
 #         assert lr >= 0 and beta2_decay <= 0 and d >= 1 and weight_decay >= 0
 #         assert len(eps) == 2 and (eps[0] is None or eps[0] >= 0) and eps[1] >= 0
 #
-#         floor = finfo(p).eps if eps[0] is None else eps[0]
+#         floor = finfo(row_var).eps if eps[0] is None else eps[0]
 #         share = step**beta2_decay
 #         if p.ndim >= 2:
 #             row_var = lerp(row_var, mean(g * g, dim=-1), share)
@@ -83,7 +83,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     weight_decay = frame.values["weight_decay"]
     eps_0 = frame.values["eps_0"]
     eps_1 = frame.values["eps_1"]
-    eps = frame.values["eps"]
+    row_var_eps = frame.values["row_var_eps"]
     cols = frame.values["cols"]
     rows = frame.values["rows"]
     numel = frame.values["numel"]
@@ -95,8 +95,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         frame.values["row_sum_g_squared"] = ops.sum(g_squared, -1)
         # > col_var = lerp(col_var, mean(g * g, dim=-2), share)
         frame.values["col_sum_g_squared"] = ops.sum(g_squared, -2)
-    # > floor = finfo(p).eps if eps[0] is None else eps[0]
-    floor = eps if variant.eps_0_is_none else eps_0
+    # > floor = finfo(row_var).eps if eps[0] is None else eps[0]
+    floor = row_var_eps if variant.eps_0_is_none else eps_0
     if not variant.ndim_at_least_2:
         # > variance = lerp(variance, g * g, share)
         variance_1 = ops.lerp(variance, g_squared, share)

@@ -87,12 +87,12 @@ def scalars_2(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr, IF_N
     if not IF_EPS_0_IS_NONE:
         eps_0 = ops.number(block, 9)
     else:
-        eps = ops.slot(block, 1)
+        row_var_eps = ops.slot(block, 1)
     # > share = step**beta2_decay
     share = ops.pow(step, beta2_decay)
     ops.store_slot(block, 7, share)
-    # > floor = finfo(p).eps if eps[0] is None else eps[0]
-    floor = eps if IF_EPS_0_IS_NONE else eps_0
+    # > floor = finfo(row_var).eps if eps[0] is None else eps[0]
+    floor = row_var_eps if IF_EPS_0_IS_NONE else eps_0
     if IF_NDIM_AT_LEAST_2:
         ops.store_slot(block, 10, floor)
     # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
@@ -218,15 +218,15 @@ def scalars_3(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr, IF_N
         eps_0 = ops.number(block, 9)
     eps_1 = ops.number(block, 11)
     if IF_EPS_0_IS_NONE:
-        eps = ops.slot(block, 1)
+        row_var_eps = ops.slot(block, 1)
     sum_p_squared = ops.slot(block, 6)
     numel = ops.slot(block, 5)
     clip_rms_sum = ops.slot(block, 9)  # = sum((g * minimum(scale, 1 / floor))**2)
     # > share = step**beta2_decay
     share = ops.pow(step, beta2_decay)
     ops.store_slot(block, 7, share)
-    # > floor = finfo(p).eps if eps[0] is None else eps[0]
-    floor = eps if IF_EPS_0_IS_NONE else eps_0
+    # > floor = finfo(row_var).eps if eps[0] is None else eps[0]
+    floor = row_var_eps if IF_EPS_0_IS_NONE else eps_0
     if IF_NDIM_AT_LEAST_2:
         ops.store_slot(block, 10, floor)
     # > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))

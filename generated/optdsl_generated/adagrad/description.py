@@ -65,6 +65,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"sum": runtime.Carry((1.0,))},
         ),
     ),
     sparse_unless=("weight_decay",),

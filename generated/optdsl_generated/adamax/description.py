@@ -66,6 +66,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry(("beta1",)), "exp_inf": runtime.Carry(("beta2",))},
         ),
     ),
 )

@@ -98,6 +98,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg_sq": runtime.Carry(("beta2",))},
         ),
         runtime.Method(
             name="eval",
@@ -135,6 +136,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="train",
@@ -172,6 +174,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
     ),
     followed=runtime.Followed(

@@ -105,6 +105,11 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "exp_avg": runtime.Carry(("beta1",)),
+                "exp_avg_sq": runtime.Carry(("beta3",)),
+                "exp_avg_diff": runtime.Carry(("beta2",)),
+            },
         ),
     ),
     followed=runtime.Followed(

@@ -121,6 +121,11 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "exp_avg_fast": runtime.Carry(("beta1",)),
+                "exp_avg_slow": runtime.Carry((None, "beta3")),
+                "exp_avg_sq": runtime.Carry(("beta2",)),
+            },
         ),
     ),
     followed=runtime.Followed(

@@ -70,6 +70,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
     ),
 )

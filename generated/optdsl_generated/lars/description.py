@@ -111,6 +111,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry(("momentum",))},
         ),
     ),
 )

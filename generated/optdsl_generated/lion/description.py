@@ -59,6 +59,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry(("beta2",))},
         ),
     ),
     followed=runtime.Followed(

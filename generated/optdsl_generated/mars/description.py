@@ -140,6 +140,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry(("beta1", "beta1_1")), "exp_avg_sq": runtime.Carry(("beta2", "beta2_1"))},
         ),
     ),
     followed=runtime.Followed(

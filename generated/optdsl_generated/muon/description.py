@@ -126,6 +126,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry(("momentum",))},
         ),
     ),
     followed=runtime.Followed(

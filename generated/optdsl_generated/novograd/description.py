@@ -92,6 +92,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"moments": runtime.Carry(("beta1",))},
         ),
     ),
     followed=runtime.Followed(

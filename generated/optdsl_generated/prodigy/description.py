@@ -166,6 +166,12 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "exp_avg": runtime.Carry(("beta1",)),
+                "exp_avg_sq": runtime.Carry(("beta2",)),
+                "s": runtime.Carry((None, "beta3")),
+            },
+            weight_extremes={"d_max": runtime.always},
         ),
     ),
     followed=runtime.Followed(

@@ -120,6 +120,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
         ),
     ),
 )

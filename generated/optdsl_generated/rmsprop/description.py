@@ -86,6 +86,12 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "square_avg": runtime.Carry(("alpha",)),
+                "momentum_buffer": runtime.Carry(("momentum",)),
+                "grad_avg": runtime.Carry(("alpha",)),
+            },
+            reads_limits={"square_avg_eps": lambda v: v.centered},
         ),
     ),
 )

@@ -70,6 +70,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"step_size": runtime.Carry((1.0, "shrink", "grow"))},
         ),
     ),
 )

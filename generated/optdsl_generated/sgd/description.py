@@ -72,6 +72,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry(("momentum",))},
         ),
     ),
     sparse_unless=("momentum", "weight_decay"),

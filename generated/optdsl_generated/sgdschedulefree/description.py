@@ -74,6 +74,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="eval",
@@ -104,6 +105,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="train",
@@ -134,6 +136,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
     ),
     followed=runtime.Followed(

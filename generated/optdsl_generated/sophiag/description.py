@@ -74,6 +74,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry(("beta1",))},
         ),
         runtime.Method(
             name="update_hessian",
@@ -111,6 +112,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"hessian": runtime.Carry(("betas_1",))},
         ),
     ),
 )

@@ -108,6 +108,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"exp_avg": runtime.Carry((None,)), "exp_avg_sq": runtime.Carry((None,))},
         ),
     ),
     followed=runtime.Followed(

@@ -5,15 +5,7 @@
 
 from optdsl.runtime import v2 as runtime
 
-from . import (
-    go_back_eager,
-    measure_eager,
-    record_eager,
-    record_first_eager,
-    record_second_eager,
-    step_eager,
-    synchronise_eager,
-)
+from . import go_back_eager, measure_eager, record_eager, record_first_eager, record_second_eager, step_eager, synchronise_eager
 
 RULE = runtime.Rule(
     name="SlowWeights",
@@ -48,6 +40,7 @@ RULE = runtime.Rule(
             slots={},
             scratch={},
             stages=(runtime.Stage(scalars=runtime.always),),
+            carries={},
         ),
         runtime.Method(
             name="synchronise",
@@ -78,6 +71,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"slow": runtime.Carry((None,))},
         ),
         runtime.Method(
             name="go_back",
@@ -107,6 +101,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="record_first",
@@ -136,6 +131,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="record_second",
@@ -176,6 +172,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={},
         ),
         runtime.Method(
             name="record",
@@ -224,6 +221,11 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={
+                "squares": runtime.Carry((1.0,)),
+                "highest": runtime.Carry((), is_extreme=True),
+                "lowest": runtime.Carry((), is_extreme=True),
+            },
         ),
         runtime.Method(
             name="measure",
@@ -282,6 +284,8 @@ RULE = runtime.Rule(
                 ),
                 runtime.Stage(scalars=runtime.always, scalar_stores={"coherence": runtime.always}),
             ),
+            carries={},
+            reads_limits={"slow_eps": runtime.always},
         ),
     ),
 )

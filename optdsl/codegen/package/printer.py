@@ -92,8 +92,9 @@ def _print_class(rule: Rule) -> str:
         default = f" = {literal(hyperparameter.default)}" if hyperparameter.has_default else missing
         arguments.append(f"{hyperparameter.name}: {spelled(hyperparameter.annotation)}{default}")
         has_default |= hyperparameter.has_default
+    in_groups = {*own, *(state.name for state in rule.states if state.kind == "shared")}
     options = {
-        name: f"{name}: {spelled(kind)} = {default}" for name, (kind, default) in OPTIONS.items() if name not in own
+        name: f"{name}: {spelled(kind)} = {value}" for name, (kind, value) in OPTIONS.items() if name not in in_groups
     }
     positional = [options[name] for name in rule.positional_options]
     by_keyword = [text for name, text in options.items() if name not in rule.positional_options]

@@ -130,7 +130,12 @@ def _check_state_name(state: State, names: list[str]) -> None:
     suffixes = (*interface.CODE_SUFFIXES.values(), interface.SCALE_SUFFIX, interface.REMAINDER_SUFFIX)
     taken = [interface.PARAMETER_REMAINDER, "param", *(name + suffix for name in names for suffix in suffixes)]
     if state.kind == "shared":
-        taken += [*interface.RESERVED_GROUP_KEYS, *interface.OPTIONS, "lr", "initial_lr"]
+        taken += [
+            *interface.RESERVED_GROUP_KEYS,
+            *interface.OPTIONS.keys() - interface.LATER_OPTIONS,
+            "lr",
+            "initial_lr",
+        ]
     if state.name in taken:
         raise FaultError(Problem.BAD_NAME, name=state.name, what="state", advice="checkpoints use that key; rename it")
 

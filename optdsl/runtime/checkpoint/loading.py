@@ -104,7 +104,7 @@ def _own_keys(rule: Rule) -> set[str]:
 
 
 def _merge_group(rule: Rule, group: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {"params", TAG, *(set(NOT_LOADED) - rule.hyperparameters.keys()), *group.keys() & {"param_names"}}
+    kept = {"params", TAG, *(set(NOT_LOADED) - rule.group_keys), *group.keys() & {"param_names"}}
     # Shared state and the mode are state: what another library's file lacks starts again.
     start = own_group_keys(rule, [])
     if rule.shared_states and all(name in theirs for name in rule.shared_states):

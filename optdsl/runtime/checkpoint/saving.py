@@ -56,4 +56,8 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
     for stored in member.stored[1:]:
         if state.find(stored, entries) is None:  # not yet created, which a loader must tell from lost
             saved[stored.name] = None
+        elif state.is_unused(stored, entries):
+            saved = {key: value for key, value in saved.items() if key not in stored.keys.values()} | {
+                stored.name: None
+            }
     return saved

@@ -8,7 +8,7 @@ import torch
 
 from optdsl import interface
 from optdsl.interface import Code
-from optdsl.runtime.options import GroupOptions, StateDtypes
+from optdsl.runtime.options import ROUNDINGS, GroupOptions, StateDtypes
 from optdsl.runtime.params import shapes
 from optdsl.runtime.params.dtensor import Sharding
 from optdsl.runtime.params.shapes import Shape
@@ -20,7 +20,6 @@ _FEWEST_CODED_COLS = 8  # below this the scales would cost about as much as they
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # For each code, in the order of its number: the low bits of a float32 that it drops, and its largest value.
 CODES: dict[Code, tuple[int, int]] = {"signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
-_ROUNDINGS = ("nearest", "stochastic", "kahan")
 ABSENT = -1  # the format number of a tensor that a variant does not have
 
 
@@ -36,7 +35,7 @@ class Format:
     def number(self) -> int:
         """What kernels know it by: the type in the low four bits, the rounding above them."""
         kind = len(FLOAT_DTYPES) + [*CODES].index(self.code) if self.code else FLOAT_DTYPES.index(self.dtype)
-        return kind | _ROUNDINGS.index(self.rounding) << 4
+        return kind | ROUNDINGS.index(self.rounding) << 4
 
     def limit(self, name: str) -> float:
         """As `torch.finfo`. With its scale, a code has the range of float32."""

@@ -210,6 +210,11 @@ class Rule:
         return tuple(name for name, state in self.states.items() if state.kind == "shared")
 
     @cached_property
+    def group_keys(self) -> frozenset[str]:
+        """Its own keys in a parameter group. They win over an option of the same name."""
+        return frozenset((*self.hyperparameters, *self.shared_states))
+
+    @cached_property
     def own_states(self) -> tuple[str, ...]:
         """The state that each parameter has for itself, in the order of the table of pointers."""
         return tuple(name for name in self.states if name not in self.shared_states)

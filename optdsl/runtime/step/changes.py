@@ -37,7 +37,7 @@ class GroupChanges:
 
     def __init__(self, rule: Rule, method: Method, groups: Groups, members: list[Member]) -> None:
         self._method = method
-        self._option_names = [name for name in GROUP_DEFAULTS if name not in rule.hyperparameters]
+        self._option_names = [name for name in GROUP_DEFAULTS if name not in rule.group_keys]
         self._outline = self._outline_of(groups)
         self._params = [member.param for member in members]
         # One member for each set of facts in each group is enough to see a variant change.
