@@ -1,0 +1,122 @@
+"""Finds the training engine that stands between a model and its optimizer, and says what it hides from a rule.
+
+FSDP1 marks the parameters that it takes over. DeepSpeed's buffers and `ZeroRedundancyOptimizer`'s shares have no mark,
+but those engines call `step()` themselves, so they are on the call stack. Nothing of an engine's is changed.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from optdsl.runtime.distributed.instances import Instances
+from optdsl.runtime.rule.description import Groups
+
+_ZERO_REDUNDANCY = "torch.distributed.optim.zero_redundancy_optimizer"
+_fsdp_wrappers = Instances(("torch.distributed.fsdp", "FullyShardedDataParallel"))
+_deepspeed_wrappers = Instances(("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How an engine shows the model to the optimizer."""
+
+    name: str
+    flattens: bool = False  # a tensor is a piece of a parameter, or several parameters in a row
+    steps_in_parts: bool = False  # one step of the model is several calls of `step()`
+    copies: bool = False  # the optimizer has copies of the weights, which have gradients only within a step
+    shards: frozenset[int] | None = frozenset()  # the other ranks that hold the rest of the model, if they are known
+    replicas: frozenset[int] = frozenset()  # the other ranks that hold the same part as this one
+    all_groups: Groups = field(default=(), compare=False)  # where `param_groups` has only one of them at a time
+
+    def is_whole_over(self, process_group: Any) -> bool:
+        """Whether a sum over the ranks of `process_group` has each element of the model once."""
+        if self.shards is None:
+            return process_group is not None
+        summed = _other_ranks(process_group)
+        return self.shards <= summed and not self.replicas & summed
+
+
+def calling_engine() -> Engine | None:
+    """The engine whose step has called the optimizer's, if one has."""
+    if "deepspeed" not in sys.modules and _ZERO_REDUNDANCY not in sys.modules:
+        return None
+    for frame in _callers():
+        module = frame.f_globals.get("__name__") or ""
+        if module == _ZERO_REDUNDANCY and frame.f_code.co_name == "_local_step":
+            return Engine("ZeroRedundancyOptimizer", shards=_other_ranks(frame.f_locals["self"].process_group))
+        if module.startswith("deepspeed.") and (engine := _deepspeed(frame.f_locals)):
+            return engine
+    return None
+
+
+def is_given_to_deepspeed(groups: Groups) -> bool:
+    """Whether DeepSpeed has put copies in place of these groups' parameters. It holds between steps too."""
+    own = set(map(id, groups))
+    theirs = (getattr(getattr(each, "optimizer", None), "param_groups", ()) for each in _deepspeed_wrappers)
+    return any(id(group) in own for each in theirs for group in each)
+
+
+def fsdp_engines(groups: Groups) -> list[set[Engine]]:
+    """For each group, the ways in which FSDP1 holds its parameters."""
+    marked = [[param for param in group["params"] if hasattr(param, "_fsdp_flattened")] for group in groups]
+    held = dict(_held_by_fsdp()) if any(marked) else {}
+    return [{held.get(id(param)) or _guessed_from(param) for param in each} for each in marked]
+
+
+def _guessed_from(param: torch.Tensor) -> Engine:
+    """With no wrapper to ask, as after `gc.freeze()`, any vector may be a shard."""
+    return Engine("FSDP1", flattens=True, shards=None) if param.ndim == 1 else Engine("FSDP1")
+
+
+def _held_by_fsdp() -> Iterator[tuple[int, Engine]]:
+    for wrapper in _fsdp_wrappers:
+        if (handle := vars(wrapper).get("_handle")) is None:
+            continue
+        shards, replicas = _other_ranks(handle.process_group), _other_ranks(vars(wrapper).get("_inter_node_pg"))
+        if not handle.uses_sharded_strategy:
+            shards, replicas = frozenset(), shards | replicas
+        originals: list[torch.Tensor] | None = handle.flat_param._params  # only with `use_orig_params`
+        engine = Engine("FSDP1", originals is None or handle.uses_sharded_strategy, shards=shards, replicas=replicas)
+        for param in originals or [handle.flat_param]:
+            yield id(param), engine
+
+
+def _deepspeed(variables: dict[str, Any]) -> Engine | None:
+    """`variables` are those of a call within DeepSpeed."""
+    wrapper: Any = variables.get("self")
+    classes = {each.__name__ for each in type(wrapper).__mro__}
+    if "DeepSpeedOptimizer" not in classes:
+        return None
+    if "FP16_UnfusedOptimizer" in classes:  # 16-bit training without ZeRO, which keeps each parameter's shape
+        return Engine("DeepSpeed", copies=True)
+    if "FP16_Optimizer" in classes:
+        return Engine("DeepSpeed", flattens=True, copies=True)
+    # ZeRO 1 and 2 step each group by itself, and ZeRO 3 each run of at most `sub_group_size` elements of a group.
+    parts = getattr(wrapper, "single_partition_of_fp32_groups", getattr(wrapper, "fp32_partitioned_groups_flat", ()))
+    data_parallel = getattr(wrapper, "dp_process_group", None)
+    return Engine(
+        "DeepSpeed",
+        flattens=True,
+        steps_in_parts=len(parts) != 1 and "BF16_Optimizer" not in classes,
+        copies=True,
+        shards=None if data_parallel is None else _other_ranks(data_parallel),
+        all_groups=variables.get("original_param_groups", ()),
+    )
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _other_ranks(process_group: Any) -> frozenset[int]:
+    if process_group is None:
+        return frozenset()
+    return frozenset(dist.get_process_group_ranks(process_group)) - {dist.get_rank()}
