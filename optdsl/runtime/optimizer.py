@@ -10,6 +10,7 @@ from torch._compile import _disable_dynamo
 from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
+from optdsl.runtime.distributed.engine_guard import blaming_flattening
 from optdsl.runtime.functional import Functional
 from optdsl.runtime.options import Options, check_max_grad_norm, take_group_defaults
 from optdsl.runtime.params.describe import check_groups, check_last_group
@@ -82,7 +83,8 @@ class RuleOptimizer(AtomicOptimizer):
         try:
             super().add_param_group(param_group)
             param_group.update(loading.own_group_keys(rule, self.param_groups[:count]))
-            check_last_group(rule, self.param_groups)
+            with blaming_flattening(rule, self.param_groups[count:]):
+                check_last_group(rule, self.param_groups)
             group_keys.check_last(rule, self.param_groups)
         except BaseException:
             del self.param_groups[count:]

@@ -10,6 +10,8 @@ from optdsl.runtime import commit
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import as_float64
+from optdsl.runtime.checkpoint.outline import TAG
+from optdsl.runtime.distributed.engine_guard import RuleGuard
 from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import describe
@@ -61,6 +63,7 @@ class Stepper:
         self._warning = warning
         self._reader = Reader(rule, method)
         self._aligner = GradientAligner(rule.name)
+        self.guard = RuleGuard(rule, method, process_group, TAG)
         self._prepared: PreparedStep | None = None
         self._captured: set[PreparedBucket] = set()  # kept alive, since a CUDA graph goes on using their tables
 
@@ -70,6 +73,8 @@ class Stepper:
             # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
             answers, shared = self._reader.read(groups), self._shared_state(groups)
             prepared = self._start(groups, states, answers, shared)
+            if policy.max_norm is not None:
+                self.guard.check_clipping(groups)
             factor, norm = _clipped(prepared, policy)
             skip = policy.skip if prepared.obeys_skip else None
             if skip is None and policy.skip is not None and bool(policy.skip):
@@ -108,6 +113,7 @@ class Stepper:
 
     def _sort(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         answers = self._reader.read(groups)
+        self.guard.check(groups, answers)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index))
         return sort_into_buckets(self._method, members, states, answers, self._chooser, reserved)
 
