@@ -2,8 +2,9 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optdsl.optim._joined_groups import JoinedGroups, as_the_caller_reads
+from optdsl.optim._joined_state import JoinedState
 from optdsl.optim.wrapper._arguments import checked_number, checked_optimizer
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.optim.wrapper.lookahead import Lookahead
@@ -24,7 +27,8 @@ _EXTRAS = "member_extras"
 class Combined(Delegate):
     """One `Optimizer` for schedulers, trainers and checkpoints, which steps each of `optimizers` in turn.
 
-    `param_groups` are the members' own groups, in order. `add_param_group` adds to the last member.
+    `param_groups` and `state` hold the members' own groups and entries, and can be changed or assigned as in torch.
+    `add_param_group` adds to the last member.
 
     Args:
         optimizers: instances of `torch.optim.Optimizer`. No parameter may be in two of them.
@@ -47,6 +51,7 @@ class Combined(Delegate):
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
         self._check_disjoint()
+        self._groups, self._state = JoinedGroups(self.optimizers), [JoinedState(self.optimizers)]
         super().__init__()
 
     @property
@@ -62,18 +67,22 @@ class Combined(Delegate):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for member in self.optimizers for group in member.param_groups]
+        return as_the_caller_reads(self._groups.read())
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        if len(groups) != len(self.param_groups):
-            raise ValueError(f"param_groups must stay {len(self.param_groups)} groups: use add_param_group")
-        for member, share in zip(self.optimizers, self._shares(groups), strict=True):
-            member.param_groups = share
+        self._groups.assign(groups)
 
-    @property
-    def state(self) -> MutableMapping[Tensor, Any]:  # type: ignore[override]
-        return _JoinedState(self.optimizers)
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Tensor, Any]:
+        self._groups.agree()
+        return self._state[0]
+
+    @state.setter
+    def state(self, entries: Mapping[Tensor, Any]) -> None:
+        # In a list, so that an assignment through Lightning's proxy, which borrows these methods, reaches this object.
+        if entries is not self.state:
+            self._state[0] = self._state[0].replaced_by(entries)
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
@@ -95,11 +104,12 @@ class Combined(Delegate):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for member in self.optimizers:
+        for member in self._with_groups():
             member.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the last member. For another, call `optimizers[i].add_param_group`."""
+        self._groups.agree()
         last = self.optimizers[-1]
         last.add_param_group(param_group)
         try:
@@ -107,6 +117,7 @@ class Combined(Delegate):
         except ValueError:
             last.param_groups.pop()
             raise
+        self._groups.agree()
 
     def extra_repr(self) -> str:
         return f"max_grad_norm={self.max_grad_norm}"
@@ -117,25 +128,51 @@ class Combined(Delegate):
 
     def __getattr__(self, name: str) -> Callable[[], None]:
         # Trainers ask `hasattr(optimizer, "train")`, so the two methods exist only if a member has them.
-        members = self.optimizers if name in ("train", "eval") else ()
-        methods = [getattr(member, name) for member in members if hasattr(member, name)]
-        if not methods:
+        if name not in ("train", "eval") or not any(hasattr(member, name) for member in self.optimizers):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
         def switch_mode() -> None:
-            for method in methods:
-                method()
+            for member in self._with_groups():
+                if hasattr(member, name):
+                    getattr(member, name)()
 
         return switch_mode
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._with_groups()
+        return {name: value for name, value in super().__getstate__().items() if name != "_state"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The first release pickled only the members.
+        vars(self).setdefault("_groups", JoinedGroups(self.optimizers))
+        vars(self).setdefault("_state", [JoinedState(self.optimizers)])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _with_groups(self) -> list[Optimizer]:
+        """The members that have groups now, once all changes to `param_groups` and `state` have reached them."""
+        self._groups.agree()
+        self._state[0].hand_over()
+        return [member for member in self.optimizers if member.param_groups]
+
+    @cached_property
+    def _guard(self) -> layers.EngineGuard:
+        return layers.engine_guard(type(self).__name__, list(map(_innermost, self.optimizers)))
+
+    def _check_engine(self) -> None:
+        if self.max_grad_norm is not None:
+            self._guard.require(self.param_groups, layers.CLIPPING)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self) -> None:
         self._integrity.require()
         self._refuse_graph_capture()
+        members = self._with_groups()
         # A member may have been given a group directly.
         self._check_disjoint()
+        self._check_engine()
         # torch's cyclic schedulers write one key in all groups: "momentum", when only some members have betas.
-        for member in self.optimizers:
+        for member in members:
             if "betas" in member.defaults and "momentum" not in member.defaults:
                 for group in member.param_groups:
                     if "momentum" in group:
@@ -145,27 +182,30 @@ class Combined(Delegate):
         return self.optimizers
 
     def _step_members(self) -> None:
-        self._check_later_members()
+        members = self._with_groups()
+        self._check_others(members[:1])
         if self.max_grad_norm is None:
-            for member in self.optimizers:
+            for member in members:
                 member.step()
         else:
-            self._step_clipped(self.max_grad_norm)
+            self._step_clipped(members, self.max_grad_norm)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _check_later_members(self) -> None:
-        """So that a member's refusal comes before the first member has stepped."""
-        for part in chain.from_iterable(map(parts_of, self.optimizers[1:])):
-            if isinstance(part, Delegate):
+    def _check_others(self, first: list[Optimizer]) -> None:
+        """So that a member's refusal comes before the first member has stepped, also if its groups are hidden now."""
+        for part in chain.from_iterable(parts_of(member) for member in self.optimizers if member not in first):
+            if not isinstance(part, Delegate):
+                layers.check_step(part)
+            elif part.param_groups:
                 part._before_step()
             else:
-                layers.check_step(part)
+                part._check_engine()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step_clipped(self, limit: float) -> None:
-        self.grad_norm = layers.gradient_norm(list(map(_innermost, self.optimizers)))
+    def _step_clipped(self, members: list[Optimizer], limit: float) -> None:
+        self.grad_norm = layers.gradient_norm(list(map(_innermost, members)))
         factor = layers.clipping_factor(self.grad_norm, limit)
-        for member in self.optimizers:
+        for member in members:
             with layers.scaled_gradients(_innermost(member), factor):
                 member.step()
 
@@ -186,26 +226,28 @@ class Combined(Delegate):
 
     def _shares(self, groups: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
         """Cut a list with an item for each group into a list for each member."""
-        remaining = iter(groups)
-        return [[next(remaining) for _ in member.param_groups] for member in self.optimizers]
+        pairs = list(zip(groups, self._groups.owners(), strict=True))
+        return [[group for group, owner in pairs if owner == index] for index in range(len(self.optimizers))]
 
     def _make_state_dict(self) -> StateDict:
+        members = self._with_groups()
+        extras = [dict(member.state_dict()) if member in members else {} for member in self.optimizers]
+        own_groups = [iter(extra.pop("param_groups", ())) for extra in extras]
+        own_states = [dict(extra.pop("state", {})) for extra in extras]
         state: dict[int, Any] = {}
-        groups, extras, start = [], [], 0
-        for member in self.optimizers:
-            extra = dict(member.state_dict())
-            own_groups, own_state = extra.pop("param_groups"), dict(extra.pop("state"))
-            for group in own_groups:
-                keys = range(start, start + len(group["params"]))
-                state |= {key: own_state.pop(own, {}) for key, own in zip(keys, group["params"], strict=True)}
-                groups.append(group | {"params": list(keys)})
-                start = keys.stop
-            extras.append(extra | {"state": own_state} if own_state else extra)
+        groups = []
+        for owner in self._groups.owners():
+            group = next(own_groups[owner])
+            keys = range(len(state), len(state) + len(group["params"]))
+            state |= {key: own_states[owner].pop(own, {}) for key, own in zip(keys, group["params"], strict=True)}
+            groups.append(group | {"params": list(keys)})
+        extras = [extra | {"state": rest} if rest else extra for extra, rest in zip(extras, own_states, strict=True)]
         # Once there is any state, torch.distributed.checkpoint wants an entry for a stateless member's parameters too.
         saved = {"state": state if any(state.values()) else {}, "param_groups": groups}
         return saved | {_EXTRAS: extras} if any(extras) else saved
 
     def _take_state_dict(self, state_dict: StateDict) -> None:
+        self._with_groups()
         layers.match(self, state_dict, is_strict=True)
         extras = state_dict.get(_EXTRAS, [{}] * len(self.optimizers))
         if len(extras) != len(self.optimizers):
@@ -214,6 +256,8 @@ class Combined(Delegate):
         checkpoints = [_member_checkpoint(state_dict["state"], groups, extra) for groups, extra in shares]
 
         def call(action: Callable[[Optimizer, StateDict], Any], index: int) -> Any:
+            if not checkpoints[index]["param_groups"]:
+                return True
             try:
                 return action(self.optimizers[index], checkpoints[index])
             except ValueError as error:
@@ -223,11 +267,14 @@ class Combined(Delegate):
         layers.hold_signals()
         with ExitStack() as undo:
             for index, member in enumerate(self.optimizers):
+                if not member.param_groups:
+                    continue
                 # Undoing keeps the old state alive, so prepare it only while a later member may yet refuse.
                 restore = layers.begin_storing if all(accepted[index + 1 :]) else layers.prepare_undo(member)
                 call(layers.load_whole, index)
                 undo.callback(restore)
             undo.pop_all()
+        self._groups.agree()
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
@@ -243,44 +290,3 @@ def _member_checkpoint(state: dict[Any, Any], groups: list[dict[str, Any]], extr
         "state": extra.get("state", {}) | {own: state[key] for key, own in own_keys.items() if state.get(key)},
         "param_groups": [group | {"params": [own_keys[key] for key in group["params"]]} for group in groups],
     }
-
-
-class _JoinedState(MutableMapping[Tensor, Any]):
-    """The members' `state` as one mapping. Reads and writes go to the member that has the parameter."""
-
-    def __init__(self, members: Sequence[Optimizer]) -> None:
-        self._members = members
-
-    def _state_of(self, param: Tensor) -> MutableMapping[Tensor, Any]:
-        for member in self._members:
-            if param in member.state:
-                return member.state
-        for member in self._members:
-            if any(param is own for group in member.param_groups for own in group["params"]):
-                return member.state
-        raise KeyError("the tensor is not a parameter of any of the combined optimizers")
-
-    def __getitem__(self, param: Tensor) -> Any:
-        return self._state_of(param)[param]
-
-    def __setitem__(self, param: Tensor, value: Any) -> None:
-        self._state_of(param)[param] = value
-
-    def __delitem__(self, param: Tensor) -> None:
-        del self._state_of(param)[param]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return chain.from_iterable(member.state for member in self._members)
-
-    def __len__(self) -> int:
-        return sum(len(member.state) for member in self._members)
-
-    # As with torch's defaultdict, only indexing creates an entry.
-    def __contains__(self, param: object) -> bool:
-        return any(param in member.state for member in self._members)
-
-    def get(self, param: Tensor, default: Any = None) -> Any:
-        return next((member.state[param] for member in self._members if param in member.state), default)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))

@@ -16,7 +16,10 @@ from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
 from optdsl.runtime.commit import Integrity, begin_storing, hold_signals
+from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
 from optdsl.runtime.distributed.gradients import gradient_squares
+from optdsl.runtime.distributed.instances import Instances
+from optdsl.runtime.distributed.needs import Needs
 from optdsl.runtime.optimizer import RuleOptimizer
 from optdsl.runtime.options import Options
 from optdsl.runtime.params import dtensor
@@ -28,9 +31,13 @@ from optdsl.runtime.step.per_parameter import PerParameter
 from optdsl.runtime.step.stepper import clipping_factor
 
 __all__ = [
+    "CLIPPING",
     "AtomicOptimizer",
     "Buffers",
+    "EngineGuard",
+    "Instances",
     "Integrity",
+    "Needs",
     "ParameterSteps",
     "Passes",
     "RuleOptimizer",
@@ -42,6 +49,7 @@ __all__ = [
     "check_step",
     "clipping_factor",
     "copy_weights",
+    "engine_guard",
     "gradient_norm",
     "hold_signals",
     "is_dormant",
@@ -73,9 +81,21 @@ def check_step(optimizer: Optimizer) -> None:
     """Raise what a step would, before another optimizer steps. Only a generated one can be asked."""
     if isinstance(optimizer, RuleOptimizer):
         optimizer._integrity.require()
+        stepper, groups = optimizer._steppers["step"], optimizer.param_groups
+        if optimizer.max_grad_norm is not None:
+            stepper.guard.check_clipping(groups)
+        if not groups:  # DeepSpeed hides them until their turn
+            stepper.guard.check_hidden_groups()
+            return
         optimizer._require_train_mode()
         with torch.no_grad():
-            optimizer._steppers["step"].check(optimizer.param_groups, optimizer.state)
+            stepper.check(groups, optimizer.state)
+
+
+def engine_guard(name: str, optimizers: Sequence[Optimizer]) -> EngineGuard:
+    """For a layer called `name` that takes the `gradient_norm` of `optimizers`."""
+    groups = (each._options.process_group if isinstance(each, RuleOptimizer) else None for each in optimizers)
+    return EngineGuard(name, *groups)
 
 
 def make_passes(rule_class: type[RuleOptimizer], wrapped: Sequence[Optimizer]) -> Passes:

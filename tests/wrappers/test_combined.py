@@ -96,8 +96,6 @@ def test_groups_and_state_are_the_members_own_also_after_a_load():
     assert adamw.state[params[3]] is entry
     combined.param_groups = [group | {"lr": 3} for group in combined.param_groups]
     assert adamw.param_groups[1]["lr"] == 3
-    with pytest.raises(KeyError, match="not a parameter"):
-        combined.state[torch.ones(1)]
 
 
 @pytest.mark.filterwarnings("error")

@@ -15,7 +15,7 @@ _HOOK_TABLES = tuple(
     for moment in ("pre", "post")
 )
 # As in torch, a copy has no hooks. A scheduler leaves a `step` that is bound to the original.
-_NOT_COPIED = (*_HOOK_TABLES, "step", "_integrity", "_passes")
+_NOT_COPIED = (*_HOOK_TABLES, "step", "_integrity", "_passes", "_guard")
 
 
 class Delegate(layers.AtomicOptimizer):
@@ -34,6 +34,10 @@ class Delegate(layers.AtomicOptimizer):
     @abstractmethod
     def _before_step(self) -> object:
         """Raise if a step cannot be taken now, and do what must precede it. It may be called twice for one step."""
+
+    @abstractmethod
+    def _check_engine(self) -> None:
+        """The part of `_before_step` that refuses what FSDP1 or DeepSpeed would make wrong. It needs no groups."""
 
     def _before_backward(self) -> None:
         """The same, for a backward pass that is about to update the weights."""

@@ -19,6 +19,8 @@ from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.runtime import layers
 from optdsl.runtime.layers import Buffers, StateDict
 
+_COUNTING = layers.Needs(whole_steps="counts steps, and keeps slow weights for the parameters of the last one")
+
 
 def _from_base(name: str) -> Any:
     """An attribute that lives in the base, and is looked up each time because a load replaces it."""
@@ -95,6 +97,7 @@ class Lookahead(Delegate):
         """Synchronise now, at this rate. The default goes back to the slow weights. Periods end when they would."""
         rate = checked_number("sync_rate", sync_rate, 0, 1)
         self._refuse_on_slow_weights("sync_params")
+        self._guard.warn_between_steps(self.param_groups, "sync_params")
         if not self._is_training():
             raise RuntimeError("sync_params() cannot run in eval mode, whose weights are others: call train() first")
         self._buffers = self._fitted_buffers(start_new=False)
@@ -103,6 +106,7 @@ class Lookahead(Delegate):
     @contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights in the model for the length of a `with` block, then restore the fast ones exactly."""
+        self._guard.warn_between_steps(self.param_groups, "slow_weights")
         buffers = self._fitted_buffers(start_new=False)
         fast = {param: param.detach().clone() for param in buffers}
         was_training = self._is_training()
@@ -153,6 +157,16 @@ class Lookahead(Delegate):
     def _passes(self) -> layers.Passes:
         return layers.make_passes(SlowWeights, list(parts_of(self.base_optimizer)))
 
+    @cached_property
+    def _guard(self) -> layers.EngineGuard:
+        return layers.EngineGuard(type(self).__name__)
+
+    def _needs(self) -> layers.Needs:
+        return _COUNTING
+
+    def _check_engine(self) -> None:
+        self._guard.require(self.param_groups, self._needs())
+
     def _buffer_dtypes(self, group: dict[str, Any], param: Tensor) -> dict[str, torch.dtype]:
         """What is kept, and saved, for each parameter."""
         return {"slow": layers.buffer_dtype(group, param)}
@@ -176,6 +190,7 @@ class Lookahead(Delegate):
         self._integrity.require()
         self._refuse_graph_capture()
         self._refuse_on_slow_weights("step")
+        self._check_engine()
         buffers = self._fitted_buffers(start_new=True)
         count, ends_period = self._steps_since_sync + 1, (self._steps + 1) % self.sync_period == 0
         observing = self._observing_pass(count, ends_period)

@@ -8,6 +8,9 @@ from torch import Tensor
 from optdsl.optim.wrapper.lookahead import Lookahead
 from optdsl.runtime import layers
 
+_COHERENCE = "takes the mean over all parameters of each one's coherence"
+_MEASURING = layers.Needs(whole_parameters=_COHERENCE, whole_model=_COHERENCE, whole_steps=_COHERENCE)
+
 
 class Scout(Lookahead):
     """Lookahead with a rate chosen at each synchronisation from the updates since the last one.
@@ -29,6 +32,9 @@ class Scout(Lookahead):
     """
 
     _kind = "Scout"
+
+    def _needs(self) -> layers.Needs:
+        return _MEASURING if self.sync_period > 1 else super()._needs()
 
     def _buffer_dtypes(self, group: dict[str, Any], param: Tensor) -> dict[str, torch.dtype]:
         dtype = layers.buffer_dtype(group, param)
