@@ -1,0 +1,150 @@
+"""FSDP1 and `ZeroRedundancyOptimizer`: what they hide from a rule is refused or pointed out, and the rest is exact."""
+
+import gc
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from optdsl.optim import AdamW, Combined, Lamb, Lookahead, Muon, Prodigy, Scout
+from tests.distributed.problem import assert_same_path, feed, loss, mesh, network, rule, train
+from tests.distributed.ranks import on_ranks
+from tests.support.same_bits import assert_same_bits
+
+BOTH_FORMS = pytest.mark.parametrize("use_orig_params", [False, True])
+
+
+def fsdp1(use_orig_params, strategy="FULL_SHARD", **options):
+    options |= {"use_orig_params": use_orig_params, "sharding_strategy": ShardingStrategy[strategy]}
+    policy = ModuleWrapPolicy([torch.nn.Linear])
+    return FullyShardedDataParallel(network(), auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+
+
+def combined(params, second=AdamW, max_grad_norm=None, **options):
+    params = list(params)
+    members = AdamW(params[: len(params) // 2], **options), second(params[len(params) // 2 :], **options)
+    return Combined(*members, max_grad_norm=max_grad_norm)
+
+
+def scout(params, sync_period=3):
+    return Scout(AdamW(params), 0.1, sync_period)
+
+
+def clipped(params, **options):
+    return AdamW(params, eps=1.0, max_grad_norm=0.1, **options)  # without a large `eps`, Adam would hide the factor
+
+
+def assert_exact(model, make, **options):
+    single = network()
+    train(model, make(model.parameters(), **options), range(4), split=True)
+    train(single, make(single.parameters()), range(4))
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = {name: param.detach().clone() for name, param in model.named_parameters()}
+    weights = [weights[name] for name, _ in single.named_parameters()]
+    assert_same_path(weights, single.parameters(), network().parameters(), 1e-9)
+
+
+def assert_refused(model, optimizer, cause):
+    loss(model, 0, split=True).backward()
+    before = [param.detach().clone() for param in model.parameters()]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"{cause}.* FSDP1 .* FSDP2"):
+            optimizer.step()
+    assert_same_bits([param.detach() for param in model.parameters()], before)
+    assert not optimizer.state_dict()["state"]
+
+
+@BOTH_FORMS
+@on_ranks(2)
+def test_what_needs_more_than_a_shard_is_refused(use_orig_params):
+    for make, cause in [
+        (Lamb, "norm"),
+        (partial(Lamb, process_group=dist.group.WORLD), "norm"),
+        (partial(rule, "Adafactor"), "shape"),
+        (partial(rule, "MARS"), "shape"),
+        (Prodigy, "whole model"),
+        (clipped, "max_grad_norm"),
+        (scout, "coherence"),
+        (partial(combined, max_grad_norm=1.0), "max_grad_norm"),
+        (partial(combined, second=clipped), "max_grad_norm"),
+        (partial(combined, second=Lamb), "norm"),
+        (lambda params: Lookahead(Lamb(params)), "norm"),
+    ]:
+        model = fsdp1(use_orig_params)
+        assert_refused(model, make(model.parameters()), cause)
+    with pytest.raises(ValueError, match=r"ndim >= 2.*FSDP1 flattens.*FSDP2"):
+        Muon(model.parameters())
+
+
+@BOTH_FORMS
+@on_ranks(2)
+def test_elementwise_work_is_exact(use_orig_params):
+    for make in (AdamW, combined, lambda params: Lookahead(AdamW(params), 0.5, 2), partial(scout, sync_period=1)):
+        assert_exact(fsdp1(use_orig_params), make)
+
+
+@BOTH_FORMS
+@on_ranks(2)
+def test_sums_over_the_model_are_exact_with_a_process_group(use_orig_params):
+    for make in (Prodigy, clipped, partial(combined, max_grad_norm=0.1, eps=1.0)):
+        assert_exact(fsdp1(use_orig_params), make, process_group=dist.group.WORLD)
+
+
+@on_ranks(2)
+def test_without_shards_only_flattening_is_refused():
+    for make in (Lamb, partial(rule, "Adafactor"), Prodigy, clipped, scout):
+        assert_exact(fsdp1(True, "NO_SHARD"), make)
+    assert_exact(fsdp1(True, "NO_SHARD"), lambda params: Combined(*(Lamb([param]) for param in params)))
+    for make in (Prodigy, clipped):
+        assert_exact(fsdp1(False, "NO_SHARD"), make)
+    model = fsdp1(False, "NO_SHARD")
+    assert_refused(model, Lamb(model.parameters()), "norm")
+
+
+@on_ranks(2)
+def test_a_process_group_of_replicas_is_refused():
+    for model in (fsdp1(True, "NO_SHARD"), fsdp1(True, "HYBRID_SHARD", device_mesh=mesh(2, 1))):
+        assert_refused(model, clipped(model.parameters(), process_group=dist.group.WORLD), "max_grad_norm")
+
+
+@on_ranks(2)
+def test_clipping_that_is_turned_on_later_is_refused():
+    model = fsdp1(True)
+    train(model, optimizer := AdamW(model.parameters()), range(2), split=True)
+    optimizer.max_grad_norm = 1.0
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        train(model, optimizer, [2], split=True)
+
+
+@on_ranks(2)
+def test_shards_are_known_after_the_heap_is_frozen():
+    model = fsdp1(True)
+    gc.freeze()
+    try:
+        assert_refused(model, Lamb(model.parameters()), "norm")
+    finally:
+        gc.unfreeze()
+
+
+@on_ranks(2)
+def test_zero_warns_once_of_a_sum_over_one_share():
+    for make, count in [
+        (lambda groups, **_: Prodigy(groups, max_grad_norm=1.0), 1),
+        (lambda groups, **_: clipped(groups), 1),
+        (lambda groups, **_: scout(groups, 2), 1),
+        (lambda groups, **_: Combined(AdamW(groups), max_grad_norm=1.0), 1),
+        (lambda groups, **_: Prodigy(groups, max_grad_norm=1.0, process_group=dist.group.WORLD), 0),
+        (lambda groups, **_: Lookahead(Lamb(groups)), 0),
+    ]:
+        model = network()
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), make)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            feed(model.parameters(), optimizer, range(2))
+            feed(model[3:].parameters(), optimizer, [2])
+        assert sum("ZeroRedundancyOptimizer shows each rank only a share" in str(w.message) for w in caught) == count
