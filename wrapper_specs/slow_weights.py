@@ -35,12 +35,6 @@ def synchronise(p: Tensor, slow: Tensor, *, rate: float) -> None:
 
 
 @SlowWeights.method
-def go_back(p: Tensor, slow: Tensor) -> None:
-    """Set the fast weights to the slow ones."""
-    p = slow
-
-
-@SlowWeights.method
 def record_first(p: Tensor, previous: Tensor) -> None:
     """Take in a period's first update. It has no spread, and `previous - slow` gives it back."""
     previous = p

@@ -136,7 +136,7 @@ class Combined(Delegate):
                 if hasattr(member, name):
                     getattr(member, name)()
 
-        return switch_mode
+        return lambda: self._integrity.change(switch_mode)
 
     def __getstate__(self) -> dict[str, Any]:
         self._with_groups()

@@ -15,7 +15,7 @@ from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
-from optdsl.runtime.commit import Integrity, begin_storing, hold_signals
+from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals
 from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
 from optdsl.runtime.distributed.gradients import gradient_squares
 from optdsl.runtime.distributed.instances import Instances
@@ -42,6 +42,7 @@ __all__ = [
     "Passes",
     "RuleOptimizer",
     "StateDict",
+    "apart",
     "begin_storing",
     "buffer_dtype",
     "capture",

@@ -66,10 +66,6 @@ class SlowWeights(runtime.RuleOptimizer):
         """Keep the share `rate` of the way from the slow weights to the fast ones."""
         self._run_method("synchronise")
 
-    def go_back(self) -> None:
-        """Set the fast weights to the slow ones."""
-        self._run_method("go_back")
-
     def record_first(self) -> None:
         """Take in a period's first update. It has no spread, and `previous - slow` gives it back."""
         self._run_method("record_first")

@@ -52,6 +52,10 @@ class Lookahead(Delegate):
     # The name in checkpoints, which a user's subclass keeps.
     _kind = "Lookahead"
 
+    # The parameters' versions after a first step at lr=0, by which a distributed checkpoint makes state.
+    # Weights that are loaded next are still the first ones, so the slow weights start from them.
+    _unmoved: Sequence[tuple[Tensor, int]] = ()
+
     param_groups = _from_base("param_groups")
     defaults = _from_base("defaults")
     state = _from_base("state")
@@ -87,7 +91,7 @@ class Lookahead(Delegate):
 
         def step_and_follow() -> Any:
             buffers = self._before_step()
-            loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(closure)
+            loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(layers.apart(closure))
             self._after_step(buffers)
             return loss
 
@@ -148,7 +152,7 @@ class Lookahead(Delegate):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_showing_slow_weights": False}
+        return super().__getstate__() | {"_showing_slow_weights": False, "_unmoved": ()}
 
     def _inner(self) -> Sequence[Optimizer]:
         return [self.base_optimizer]
@@ -211,6 +215,8 @@ class Lookahead(Delegate):
             self._run_pass(name, at_random=True)
         if ends_period:
             self._synchronise(self._rate())
+        if self._steps == 1 and all(_is_zero(group.get("lr")) for group in self.param_groups):
+            self._unmoved = [(param, param._version) for param in self._buffers if not param.is_inference()]
 
     def _run_pass(self, name: str, rate: float | Tensor = 0.0, at_random: bool = False) -> bool:
         arguments = {"rate": rate, "count": self._steps_since_sync}
@@ -219,7 +225,7 @@ class Lookahead(Delegate):
     def _synchronise(self, rate: float | Tensor) -> None:
         has_rounded_at_random = self._run_pass("synchronise", rate)
         if has_rounded_at_random:  # the fast and the slow weights then drew different bits
-            self._run_pass("go_back")
+            self._run_pass("synchronise", rate=0.0)
         self._buffers = {param: own for param, own in self._buffers.items() if _is_trained(param)}
         self._steps_since_sync = 0
 
@@ -232,7 +238,10 @@ class Lookahead(Delegate):
     @torch.inference_mode(False)
     def _fitted_buffers(self, start_new: bool) -> dict[Tensor, Buffers]:
         """Buffers for the parameters as they are now: between steps they may be moved, cast or replaced."""
-        fitted = {}
+        for param, version in self._unmoved:
+            if param._version != version:
+                self._buffers.pop(param, None)
+        self._unmoved, fitted = () if start_new else self._unmoved, {}
         for group in self.param_groups:
             for param in group["params"]:
                 own = self._buffers.get(param)
@@ -271,8 +280,12 @@ class Lookahead(Delegate):
         layers.load_whole(self.base_optimizer, base)
         self.sync_rate, self.sync_period = progress.sync_rate, progress.sync_period
         self._steps, self._steps_since_sync = progress.steps, progress.steps_since_sync
-        self._buffers = buffers
+        self._buffers, self._unmoved = buffers, ()
         self._mark_as_started()
+
+
+def _is_zero(lr: Any) -> bool:
+    return getattr(lr, "is_cpu", True) and bool(lr == 0)
 
 
 def _is_trained(param: Tensor) -> bool:

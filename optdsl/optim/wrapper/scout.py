@@ -54,9 +54,9 @@ class Scout(Lookahead):
         return {1: "record_first", 2: "record_second"}.get(count, "record")
 
     def _rate(self) -> float | Tensor:
-        if self._steps_since_sync == 1 or not self._buffers:
+        each = [own["coherence"] for own in self._buffers.values() if "coherence" in own]
+        if self._steps_since_sync == 1 or not each:
             return self.sync_rate
-        each = [own["coherence"] for own in self._buffers.values()]
         coherence = torch.stack([value.to(each[0].device) for value in each]).nanmean()
         rate = (1 - coherence).nan_to_num(0.0).clamp(min=self.sync_rate)
         # On an accelerator the rate stays a tensor: reading it would wait for the device.
