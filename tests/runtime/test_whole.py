@@ -179,10 +179,10 @@ def test_a_failure_in_the_second_buckets_products_changes_nothing(steps, monkeyp
     optimizer, run_on_whole = make(stack, steps), torch_code.run_on_whole
     before = everything(optimizer)
 
-    def fail_in_float64(method, code, member, values):
+    def fail_in_float64(method, code, member, *others):
         if member.dtype is torch.float64:
             raise MemoryError
-        return run_on_whole(method, code, member, values)
+        return run_on_whole(method, code, member, *others)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(torch_code, "run_on_whole", fail_in_float64)

@@ -1,16 +1,14 @@
 """The host's side of a step. Meta tensors stand in for a device: they hold no values, so reading one is an error."""
 
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optdsl.optim import SGD, AdamW, Lamb, Lion, Muon, Prodigy
-from optdsl.runtime.backend import stages, tables
-from optdsl.runtime.backend.torch_code import run_for_member
+from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
+from optdsl.runtime.backend import tables
 from optdsl.runtime.step import backend_choice
 from optdsl.runtime.triton import launcher, runner, v1
 from tests.support.settings import accepted
@@ -34,22 +32,7 @@ def launches(monkeypatch):
 class Traffic(TorchDispatchMode):
     """Counts torch operations, and refuses a copy to the device that makes the host wait."""
 
-    operations = in_torch_code = products = 0
-
-    def __enter__(self):
-        def counted(*arguments):
-            before = self.operations
-            run_for_member(*arguments)
-            self.in_torch_code += self.operations - before
-
-        # torch runs products matrix by matrix, so only what lies outside them can be the same for any number.
-        self._patch = mock.patch.object(stages, "run_for_member", counted)
-        self._patch.start()
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        self._patch.stop()
-        return super().__exit__(*error)
+    operations = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -58,7 +41,6 @@ class Traffic(TorchDispatchMode):
         if function is aten._to_copy.default and args[0].is_cpu:
             assert kwargs.get("device", args[0].device).type == "cpu", "a blocking copy"
         self.operations += 1
-        self.products += function is aten.mm.default
         return function(*args, **kwargs)
 
 
@@ -74,7 +56,7 @@ def warmed_up(cls, shapes, devices=("meta",), **options):
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_step_never_waits_and_its_launches_do_not_grow_with_the_tensors(name, launches):
     cls, counts = find(name), []
-    for copies in 1, 3:
+    for copies in 2, 5:  # one matrix alone is not stacked
         optimizer = warmed_up(cls, accepted(cls, [(4, 6), (5,)]) * copies, max_grad_norm=1.0)
         optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
         optimizer.step()
@@ -83,19 +65,9 @@ def test_a_step_never_waits_and_its_launches_do_not_grow_with_the_tensors(name, 
             optimizer.step()
             for method in rules.further_methods(cls):
                 getattr(optimizer, method)()
-        counts.append((len(launches), traffic.operations - traffic.in_torch_code))
-        assert (traffic.products > 0) == (traffic.in_torch_code > 0) == (name in ("Muon", "NorMuon"))
+        counts.append((len(launches), traffic.operations))
     assert counts[0] == counts[1]
     assert launches
-
-
-def test_muons_torch_code_is_its_products_and_little_else(launches):
-    """Five turns have three products and six operations on elements each."""
-    optimizer = warmed_up(Muon, [(4, 6)] * 3)
-    with Traffic() as traffic:
-        optimizer.step()
-    assert traffic.products == 3 * 15
-    assert traffic.in_torch_code <= 3 * (15 + 30 + 40)
 
 
 @pytest.mark.parametrize(("cls", "count"), [(AdamW, 2), (Lion, 2), (Lamb, 5)])

@@ -122,7 +122,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     x_1 = x_3
     for _ in ops.turns(ns_steps):
         gram = ops.matmul(x_1, ops.transpose(x_1))
-        x_1 = a * x_1 + ops.matmul(b * gram + c * ops.matmul(gram, gram), x_1)
+        x_1 = frame.add_product(a, x_1, 1.0, frame.add_product(b, gram, c, gram, gram), x_1)
     if variant.tall:
         x_2 = ops.transpose(x_1)
     update = x_2 if variant.tall else frame.spread(x_1, "elements")

@@ -25,7 +25,29 @@ class EagerExpressions(Expressions):
     def print(self, statement: Statement) -> Text:
         if statement.op in _MIRRORED and self.plan.method[statement.args[0]].op is op.CONSTANT:
             statement = replace(statement, expr=_MIRRORED[statement.op].node(*statement.args[::-1], evaluate=False))
-        return super().print(statement)
+        return self._added_product(statement) or super().print(statement)
+
+    def _added_product(self, statement: Statement) -> Text | None:
+        """`a * x + b * (y @ z)` as one call, if nothing else uses the product. Either factor may be left out."""
+        if statement.op not in (op.ADD, op.SUB):
+            return None
+        terms = [self._scaled(arg) for arg in statement.args]
+        if statement.op is op.SUB:
+            terms[1] = Text(f"-{terms[1][0].within(Binding.ATOM)}"), terms[1][1]
+        for (a, x), (b, product) in (terms, terms[::-1]):
+            if product.op is op.MATMUL and product.symbol in self._inline and x.level.is_tensor:
+                operands = (a, self.text(x.symbol), b, *map(self.text, product.args))
+                return Text(f"frame.add_product({', '.join(operand.code for operand in operands)})")
+        return None
+
+    def _scaled(self, symbol: Symbol) -> tuple[Text, Statement]:
+        """A term as a factor that is known on the host, and what that multiplies."""
+        method = self.plan.method
+        if method[symbol].op is op.MUL and symbol in self._inline:
+            for factor, other in (method[symbol].args, method[symbol].args[::-1]):
+                if method[factor].level.is_host:
+                    return self.text(factor), method[other]
+        return self.constant(1.0), method[symbol]
 
     def constant(self, value: float | bool) -> Text:
         return Text(literal(value))

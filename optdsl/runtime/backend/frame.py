@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime.backend import products
 from optdsl.runtime.params.shapes import Shape, domain_shape
 from optdsl.runtime.rule.description import Values
 
@@ -33,3 +34,7 @@ class Frame:
 
     def indicator(self, condition: torch.Tensor) -> torch.Tensor:
         return condition.to(self.dtype)
+
+    def add_product(self, a: Any, x: torch.Tensor, b: Any, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        """`a * x + b * (y @ z)`"""
+        return products.add_product(a, x, b, y, z)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from array import array
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN, RUNTIME_NUMBERS, RUNTIME_SLOTS
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work
 from optdsl.runtime.backend.tables import NumberTable, Tiler, build_tables
+from optdsl.runtime.backend.torch_code import run_on_stack
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import IsNew, Values
+from optdsl.runtime.rule.description import IsNew, TorchCode, Values, active
 
 
 class KernelRunner(Runner):
@@ -48,8 +50,6 @@ class KernelRunner(Runner):
         inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
         if inputs.gradient_pointers:
             self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = inputs.gradient_pointers
-        if self.tables.scratch_size:
-            self.scratch = torch.empty(self.tables.scratch_size, dtype=self.dtype, device=self.work.device)
 
     def run_stage(self, index: int, totals: Values) -> None:
         inputs, method = self.inputs, self.work.method
@@ -58,9 +58,33 @@ class KernelRunner(Runner):
             own = {"gradient_factor": inputs.gradient_factor, "skip": 0.0 if inputs.skip is None else inputs.skip}
             by_key = inputs.answers.columns | self._known
             self.numbers.fill([*map(own.get, RUNTIME_NUMBERS), *(by_key.get(key, math.nan) for key in method.numbers)])
-        if index == len(method.stages) - 1:
+        if index == 0 and self.tables.scratch_size:
+            self.scratch = torch.empty(self.tables.scratch_size, dtype=self.dtype, device=self.work.device)
+        if is_last := index == len(method.stages) - 1:
             inputs.before_storing()
         self.launch(index, has_new_numbers)
+        if is_last:
+            self.scratch = None
+
+    def run_torch_code(self, code: TorchCode) -> None:
+        """Neighbours of one shape go through it together, as views of the scratch."""
+        method, reads = self.work.method, active(code.reads, self.variant)
+        own = [key for key in reads if key in self._scratch_of or (key in self._slot_of and key not in method.facts)]
+        answers = [self.inputs.answers.columns[key] for key in reads if key in self.inputs.answers.columns]
+
+        def likeness(position: int) -> list[Any]:
+            member = self.members[position]
+            given = (column[member.group] for column in answers)
+            return [member.shape, *(id(value) if isinstance(value, torch.Tensor) else value for value in given)]
+
+        for _, alike in groupby(range(len(self.members)), key=likeness):
+            first, *others = alike
+            count = 1 + len(others)
+            common = {key: self.read(first, key) for key in reads if key not in own}
+            stacked = {key: self._places(first, count, key) for key in own}
+            for places, results in run_on_stack(method, code, self.members[first], common, stacked, count):
+                for key, value in results.items():
+                    self._places(first, count, key)[places].copy_(value)
 
     def finish(self) -> None:
         super().finish()
@@ -73,15 +97,16 @@ class KernelRunner(Runner):
         """A view of one number for each member."""
         return self.slots[:, self._slot_of[key]]
 
-    def _place(self, position: int, key: str) -> torch.Tensor:
-        """A view of the slot or the scratch in which a member's stages leave a value for each other."""
+    def _places(self, first: int, count: int, key: str) -> torch.Tensor:
+        """A view of the slots or the scratch in which stages leave a value, for `count` neighbours of one shape."""
         if key in self._slot_of:
-            return self.slots[position, self._slot_of[key]]
-        view = shapes.viewed(self.members[position].local_shape, self.work.rule.matrix_view)
+            return self.slots[first : first + count, self._slot_of[key]]
+        view = shapes.viewed(self.members[first].local_shape, self.work.rule.matrix_view)
         shape = shapes.domain_shape(view, self.work.method.scratch[key].domain)
-        start = self.tables.scratch_offset(position, self._scratch_of[key])
+        start, following = (self.tables.scratch_offset(i, self._scratch_of[key]) for i in (first, first + (count > 1)))
         scratch = self.scratch if self.scratch is not None else self.slots.new_empty(0, dtype=self.dtype)
-        return scratch[start : start + math.prod(shape)].view(shape)
+        size = math.prod(shape)
+        return scratch.as_strided((count, size), (following - start or size, 1), start).view(count, *shape)
 
     def read(self, position: int, key: str) -> Any:
         member = self.members[position]
@@ -89,10 +114,10 @@ class KernelRunner(Runner):
             if key in known:
                 return known[key]
         column = self.inputs.answers.columns.get(key)
-        return self._place(position, key) if column is None else column[member.group]
+        return self._places(position, 1, key)[0] if column is None else column[member.group]
 
     def write(self, items: list[tuple[int, str, Any]]) -> None:
-        places = [self._place(position, key) for position, key, _ in items]
+        places = [self._places(position, 1, key)[0] for position, key, _ in items]
         values = [v if isinstance(v, torch.Tensor) else torch.tensor(v, dtype=torch.float64) for _, _, v in items]
         torch._foreach_copy_(places, values)
 

@@ -10,7 +10,7 @@ import torch
 
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Format
-from optdsl.runtime.rule.description import Method, Rule, Values, Variant
+from optdsl.runtime.rule.description import Method, Rule, TorchCode, Values, Variant
 from optdsl.runtime.rule.hyperparameters import Answers
 
 GRADIENT_SQUARES = "gradient squares"  # the key of each parameter's share of the gradient norm
@@ -56,6 +56,10 @@ class StageRunner(ABC):
     @abstractmethod
     def run_stage(self, index: int, totals: Values) -> None:
         """Run a stage's scalar program, sweeps and combines. `totals` are those of the stages before it."""
+
+    @abstractmethod
+    def run_torch_code(self, code: TorchCode) -> None:
+        """Run the code that follows a stage, for members that are whole on this rank."""
 
     @abstractmethod
     def read(self, position: int, key: str) -> Any:

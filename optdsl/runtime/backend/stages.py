@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from optdsl.runtime.backend.runner import StageRunner, as_float64
-from optdsl.runtime.backend.torch_code import run_for_member
 from optdsl.runtime.rule.description import Method, Rule, Stage, TorchCode, Values
 
 
@@ -26,8 +25,7 @@ class OneProcess:
 
     def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
         for runner in runners:
-            for position in range(len(runner.members)):
-                run_for_member(method, code, runner, position)
+            runner.run_torch_code(code)
 
 
 _ONE_PROCESS = OneProcess()

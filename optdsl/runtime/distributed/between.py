@@ -21,18 +21,39 @@ class ManyProcesses(OneProcess):
         """`sharded` has those without a gradient too, since every rank must lay a collective out alike."""
         self._positions = {member: (runner, i) for runner in runners for i, member in enumerate(runner.members)}
         self._process_group = process_group
-        stages = [*method.stages, GRADIENT_STAGE]
-        self._reductions = [ShardReductions(method, stage, sharded, self._positions) for stage in stages]
+        waves: dict[int, list[Member]] = {}
+        for member in sharded:
+            waves.setdefault(member.wave, []).append(member)
+        self._gradients = ShardReductions(method, GRADIENT_STAGE, sharded, sharded, self._positions)
+        self._reductions = {
+            wave: [ShardReductions(method, stage, members, sharded, self._positions) for stage in method.stages]
+            for wave, members in waves.items()
+        }
+        self._wave = 0
         self._has_checked_presence = False
-        self.joins_stages = any(self._reductions[:-1]) or bool(process_group and method.totals)
+        self._sums_over_group = bool(process_group and method.totals)
         self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum
 
     def start(self) -> None:
         self._has_checked_presence = False
 
+    def joins(self, wave: int) -> bool:
+        """Whether ranks exchange anything between the stages of this wave."""
+        return self._sums_over_group or any(self._reductions.get(wave, ()))
+
+    def for_wave(self, wave: int) -> "ManyProcesses":
+        self._wave = wave
+        return self
+
     def complete_reductions(self, index: int) -> None:
-        """Index -1 stands for the measuring of the gradients."""
-        if reductions := self._reductions[index]:
+        if stages := self._reductions.get(self._wave):
+            self._complete(stages[index])
+
+    def complete_gradient_norms(self) -> None:
+        self._complete(self._gradients)
+
+    def _complete(self, reductions: ShardReductions) -> None:
+        if reductions:
             reductions.run(checks_presence=not self._has_checked_presence)
             self._has_checked_presence = True
 
@@ -46,4 +67,6 @@ class ManyProcesses(OneProcess):
         return sums
 
     def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
-        matrix_owners.run_for_all(method, code, self._positions)
+        super().run_torch_code(method, code, [runner for runner in runners if not runner.members[0].sharding])
+        sharded = (member for runner in runners for member in runner.members if member.sharding)
+        matrix_owners.run_for_all(method, code, {member: self._positions[member] for member in sharded})

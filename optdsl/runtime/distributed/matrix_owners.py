@@ -4,20 +4,22 @@ That takes two collectives for any number of matrices, and no rank repeats anoth
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_whole
+from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_stack
 from optdsl.runtime.distributed.collectives import moved_to
 from optdsl.runtime.distributed.reductions import Positions
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Method, TorchCode, active
+from optdsl.runtime.rule.description import Method, TorchCode, Values, active
 
 _ALIGNMENT = 8  # bytes, so that any value in a message can be read in place
 
@@ -63,14 +65,16 @@ def _padded_size(value: _Value, shape: shapes.Shape) -> int:
 
 
 def run_for_all(method: Method, code: TorchCode, positions: Positions) -> None:
+    """`positions` has the sharded members."""
     batches: dict[tuple[Any, int], list[Member]] = {}
     for member in sorted(positions, key=attrgetter("index")):  # in one order on every rank
-        if not code.when(member.variant):
-            continue
-        if member.sharding and (dim := member.sharding.only_cut) is not None:
+        assert member.sharding
+        if (dim := member.sharding.only_cut) is not None:
             batches.setdefault((member.sharding.mesh, dim), []).append(member)
         else:
-            run_for_member(method, code, *positions[member])
+            runner, position = positions[member]
+            results = run_for_member(method, code, member, partial(runner.read, position))
+            runner.write([(position, key, value) for key, value in results.items()])
     for (mesh, dim), members in batches.items():
         _Batch(method, code, positions, mesh, dim, members).run()
 
@@ -135,6 +139,7 @@ class _Batch:
 
     def _compute(self, gathered: _Message, results: list[_Value]) -> _Message:
         message, ranks = self._all_parts(results), range(self._ranks)
+        alike: dict[tuple[Any, ...], list[tuple[Member, Values]]] = {}
         for member in self._owned[self._rank]:
             runner, position = self._positions[member]
             inputs = {
@@ -143,13 +148,32 @@ class _Batch:
                 else torch.cat([gathered.places[rank, value] for rank in ranks], value.axis).to(member.device)
                 for value in self._values([member], self._code.reads, only_cut=False)
             }
-            for key, result in run_on_whole(self._method, self._code, member, inputs).items():
+            # Hyperparameters must be equal, and one that is a tensor the same tensor.
+            numbers = (
+                (key in self._method.numbers and id(value)) if isinstance(value, torch.Tensor) else (value,)
+                for key, value in inputs.items()
+            )
+            alike.setdefault((member.shape, member.dtype, member.variant, *numbers), []).append((member, inputs))
+        for member, outputs in chain.from_iterable(map(self._run_alike, alike.values())):
+            for key, result in outputs.items():
                 value = self._value(member, key)
-                whole = torch.as_tensor(result, dtype=value.dtype).expand(value.shape)
                 for rank in ranks:
-                    part = whole if value.axis is None else whole.narrow(value.axis, *value.stretch(rank, self._ranks))
+                    part = (
+                        result if value.axis is None else result.narrow(value.axis, *value.stretch(rank, self._ranks))
+                    )
                     message.places[rank, value].copy_(part)
         return message
+
+    def _run_alike(self, alike: list[tuple[Member, Values]]) -> Iterator[tuple[Member, Values]]:
+        """For members whose inputs differ only in the values of their tensors."""
+        sample, common = alike[0]
+        own = (
+            key for key, value in common.items() if isinstance(value, torch.Tensor) and key not in self._method.numbers
+        )
+        stacked = {key: torch.stack([inputs[key] for _, inputs in alike]) for key in own}
+        for places, results in run_on_stack(self._method, self._code, sample, common, stacked, len(alike)):
+            for index, (member, _) in enumerate(alike[places]):
+                yield member, {key: value[index] for key, value in results.items()}
 
 
 def _share_out(members: list[Member], ranks: int) -> list[list[Member]]:

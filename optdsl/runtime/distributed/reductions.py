@@ -88,10 +88,13 @@ class _Collective:
 class ShardReductions:
     """The collectives that complete one stage's reductions. It is false if ranks exchange nothing after the stage."""
 
-    def __init__(self, method: Method, stage: Stage, sharded: Sequence[Member], positions: Positions) -> None:
+    def __init__(
+        self, method: Method, stage: Stage, members: Sequence[Member], sharded: Sequence[Member], positions: Positions
+    ) -> None:
+        """The reductions are those of `members`. The check of which have gradients is over all that are `sharded`."""
         parts: dict[tuple[Ranks, str], list[_Part]] = {}
         self._gathers = False
-        for member in sharded:
+        for member in members:
             assert member.sharding
             for sweep in stage.sweeps:
                 for reduction in (reduction for reduction in sweep.reductions if reduction.when(member.variant)):

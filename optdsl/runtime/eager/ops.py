@@ -7,13 +7,13 @@ import builtins
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optdsl import ieee
+from optdsl.runtime.backend import products
 
 Value = Any
 
@@ -122,18 +122,7 @@ def transpose(x: Tensor) -> Tensor:
     return x.mT
 
 
-@cache
-def _cpu_multiplies_bfloat16() -> bool:
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    dtype = torch.promote_types(a.dtype, b.dtype)
-    if dtype is torch.bfloat16 and a.is_cpu and not _cpu_multiplies_bfloat16():
-        # The same sums, which torch also takes in fp32, without its slow emulation.
-        return (a.float() @ b.float()).bfloat16()
-    return a.to(dtype) @ b.to(dtype)
+matmul = products.matmul
 
 
 def turns(count: Value) -> list[float]:

@@ -15,7 +15,7 @@ from optdsl.runtime.eager.update import Update
 from optdsl.runtime.params import formats, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
-from optdsl.runtime.rule.description import IsNew, Values
+from optdsl.runtime.rule.description import IsNew, TorchCode, Values
 
 
 class EagerRunner(Runner):
@@ -64,6 +64,12 @@ class EagerRunner(Runner):
             if index == len(self.work.method.stages) - 1:
                 self._store_elements(update, tensors := self._tensors(position), 0)
                 self._store_scalars(update, tensors)
+        if index == len(self.work.method.stages) - 1:
+            self._updates = []
+
+    def run_torch_code(self, code: TorchCode) -> None:
+        for update in self._updates:
+            update.run_torch_code(code)
 
     def run_in_batches(self) -> None:
         """Finish each batch before starting the next, so that only one has temporaries at a time.

@@ -8,14 +8,16 @@ import torch
 
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import StageRunner
+from optdsl.runtime.backend.torch_code import run_for_member
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Method, Values, Variant
+from optdsl.runtime.rule.description import Method, TorchCode, Values, Variant
 
 
 @dataclass(eq=False)
 class Update(StageRunner):
     """The computation of one member's new values. It stores nothing: the results are left in its frame."""
 
+    method: Method
     members: list[Member]  # just the one
     variant: Variant
     frame: Frame
@@ -24,7 +26,7 @@ class Update(StageRunner):
 
     @classmethod
     def of(cls, method: Method, member: Member, frame: Frame, as_floats: Set[str] = frozenset()) -> "Update":
-        return cls([member], member.variant, frame, method.update(member.variant, frame), as_floats)
+        return cls(method, [member], member.variant, frame, method.update(member.variant, frame), as_floats)
 
     def run_stage(self, index: int, totals: Values) -> None:
         values = self.frame.values
@@ -33,6 +35,10 @@ class Update(StageRunner):
         for key in self.as_floats and self.as_floats & values.keys():
             if isinstance(values[key], torch.Tensor):
                 values[key] = values[key].item()
+
+    def run_torch_code(self, code: TorchCode) -> None:
+        results = run_for_member(self.method, code, self.members[0], self.frame.values.__getitem__)
+        self.write([(0, key, value) for key, value in results.items()])
 
     def read(self, position: int, key: str) -> Any:
         return self.frame.values[key]

@@ -54,6 +54,10 @@ class Sharding:
         return tuple(i for i, each in enumerate(self.placements) if each.is_replicate() and self.mesh.size(i) > 1)
 
     @property
+    def shard_count(self) -> int:
+        return math.prod(self.mesh.size(i) for i, each in enumerate(self.placements) if not each.is_replicate())
+
+    @property
     def is_copy(self) -> bool:
         """Whether this rank is not the first that holds its elements."""
         return any(map(self.mesh.get_local_rank, self.replicating_dims))

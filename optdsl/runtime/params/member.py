@@ -1,5 +1,6 @@
 """What the runtime knows of one parameter for as long as its tensors and its variant stay as they are."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ class Member:
     facts: Values = field(default_factory=dict)
     variant: Variant = None
     stored: tuple[Stored, ...] = ()  # the parameter, then the state of this variant
+    wave: int = 0  # see `step/waves.py`
     shares_memory: bool = False  # with another member, so that the order of their updates matters
     new: frozenset[str] = frozenset()  # state that the coming step creates
 
@@ -43,6 +45,10 @@ class Member:
 
     def __str__(self) -> str:
         return f"parameter {self.index if self.name is None else repr(self.name)} of shape {self.shape}"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @cached_property
     def scalar_device(self) -> torch.device:

@@ -170,6 +170,10 @@ class Method:
     def totals(self) -> tuple[Total, ...]:
         return tuple(total for stage in self.stages for total in stage.totals)
 
+    @cached_property
+    def has_torch_code(self) -> bool:
+        return any(stage.torch_code for stage in self.stages)
+
     def shared_values(self, shared: Mapping[str, Any], is_new: bool) -> Values:
         """The inputs that come from the rule's Shared state, by key."""
         sources = ((key, source) for key, source in self.numbers.items() if isinstance(source, SharedState | IsNew))

@@ -5,6 +5,7 @@ Nothing here changes the optimizer. It runs again whenever a tensor or a variant
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from optdsl.runtime.params.storage import FLOAT_DTYPES, Format
 from optdsl.runtime.rule.description import Method, States
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
+from optdsl.runtime.step.waves import assign_waves
 
 
 class SparseGradientError(RuntimeError):
@@ -57,6 +59,7 @@ def sort_into_buckets(
     reserved: Container[int],
 ) -> Bucketing:
     """`reserved` has the ids of parameters to put in a bucket even if they have no gradient now."""
+    assign_waves(method, members)
     missing: list[Missing] = []
     present = (
         m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)
@@ -74,7 +77,7 @@ def sort_into_buckets(
             obstacle = "it shares memory with another parameter or state"
         gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
         key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
-        key += (member.options.maximize, member.sharding is None, obstacle)
+        key += (member.wave, member.options.maximize, member.sharding is None, obstacle)
         if key not in buckets:
             formats = [(stored.column, stored.format) for stored in member.stored]
             formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
@@ -84,6 +87,8 @@ def sort_into_buckets(
                 work, *((EagerRunner, obstacle) if obstacle else chooser.choose(work, member, values))
             )
         buckets[key].members.append(member)
+    for bucket in buckets.values() if method.has_torch_code else ():
+        bucket.members.sort(key=attrgetter("shape"))  # neighbours of one shape share their matrix products
     return Bucketing(members, list(buckets.values()), missing)
 
 

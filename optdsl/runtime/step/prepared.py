@@ -60,6 +60,7 @@ class PreparedStep:
         self._idle = [member.param for member in bucketing.members if member not in in_buckets]
         variants = {member.variant for member in bucketing.members}
         self._has_totals = any(total.when(variant) for total in method.totals for variant in variants)
+        self._waves = sorted({0, *(member.wave for member in bucketing.members)})
         self.running: list[PreparedBucket] = []  # the buckets of the current or the last step
         self._runners: list[Runner] = []
         self._ranks: ManyProcesses | None = None
@@ -108,15 +109,14 @@ class PreparedStep:
                 self._written += whole[index] if whole[index] is columns[index] else whole[index] + columns[index]
         tensors.clear()  # letting go is cheapest now, before the kernels sweep these objects out of the CPU's caches
 
-    @property
-    def _is_joint(self) -> bool:
+    def _is_joint(self, wave: int) -> bool:
         """Whether some stage needs results of other parameters or ranks."""
-        return self._has_totals or bool(self._ranks and self._ranks.joins_stages)
+        return self._has_totals or bool(self._ranks and self._ranks.joins(wave))
 
     @property
     def obeys_skip(self) -> bool:
         """Whether the device can call the step off by itself, so that the host need not wait for GradScaler."""
-        is_on_host = self._is_joint or self.new_state or self._method.update_shared
+        is_on_host = any(map(self._is_joint, self._waves)) or self.new_state or self._method.update_shared
         return not is_on_host and all(runner.obeys_skip for runner in self._runners)
 
     @property
@@ -128,7 +128,8 @@ class PreparedStep:
         between = self._ranks or OneProcess()
         for runner in self._runners:
             runner.measure_gradients()
-        between.complete_reductions(-1)
+        if self._ranks:
+            self._ranks.complete_gradient_norms()
         (squares,) = between.add_up([[runner.total(GRADIENT_SQUARES) for runner in self._runners]])
         return as_float64(squares, getattr(squares, "device", torch.device("cpu"))).sqrt()
 
@@ -139,11 +140,17 @@ class PreparedStep:
         for runner in self._runners:
             runner.inputs.gradient_factor = -factor if runner.members[0].options.maximize else factor
             runner.inputs.skip, runner.inputs.before_storing = skip, commit.begin_storing
-        if self._is_joint:
-            return run_stages(self._rule, self._method, self._runners, self._ranks or OneProcess())
+        for wave in self._waves:
+            totals = self._run_wave(wave, [runner for runner in self._runners if runner.members[0].wave == wave])
+        return totals
+
+    def _run_wave(self, wave: int, runners: list[Runner]) -> Values:
+        between = self._ranks.for_wave(wave) if self._ranks else OneProcess()
+        if self._is_joint(wave):
+            return run_stages(self._rule, self._method, runners, between)
         # All kernels go through a stage together, so that none has stored while another's torch code may still fail.
-        totals = run_stages(self._rule, self._method, [r for r in self._runners if not isinstance(r, EagerRunner)])
-        for runner in self._runners:
+        totals = run_stages(self._rule, self._method, [r for r in runners if not isinstance(r, EagerRunner)], between)
+        for runner in runners:
             if isinstance(runner, EagerRunner):
                 runner.run_in_batches()
         return totals

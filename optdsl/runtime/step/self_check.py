@@ -28,7 +28,7 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
-    has_products = any(stage.torch_code for stage in work.method.stages)
+    has_products = work.method.has_torch_code
     # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
     sizes = [(5, 67), (3, 304) if has_products else (block // 304 + 2, 304)]
     members = [_member(work, sample, index, size) for index, size in enumerate(sizes)]

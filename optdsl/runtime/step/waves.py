@@ -1,0 +1,28 @@
+"""Bounds the scratch of rules with matrix products, by stepping their parameters a few at a time.
+
+Torch code takes its inputs from scratch and leaves its results there, so scratch is as large as the parameters that
+are in flight. A wave is a set of parameters that goes through all stages before the next one starts.
+"""
+
+from operator import attrgetter
+
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Method
+
+WAVE_ELEMENTS = 1 << 23  # on each rank, unless one parameter has more
+
+
+def assign_waves(method: Method, members: list[Member]) -> None:
+    """From whole shapes alone, so that waves are the same on every rank, whichever parameters have gradients."""
+    if method.totals or not method.has_torch_code:  # a total needs all parameters at once
+        return
+    codes = [stage.torch_code for stage in method.stages if stage.torch_code]
+    multiplied = [m for m in members if not m.is_dormant and any(code.when(m.variant) for code in codes)]
+    # Room for the largest on each rank, or sharded ranks would wait for the one that owns it.
+    room = max([WAVE_ELEMENTS, *(member.numel for member in multiplied if member.sharding)])
+    wave, used = 0, 0.0
+    for member in sorted(multiplied, key=attrgetter("shape")):
+        share = member.numel / (member.sharding.shard_count if member.sharding else 1)
+        if used and used + share > room:
+            wave, used = wave + 1, 0.0
+        member.wave, used = wave, used + share
