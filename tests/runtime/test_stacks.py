@@ -105,3 +105,13 @@ def test_waves_and_stacks_resume_bit_for_bit_when_gradients_come_and_go(monkeypa
             parameters(each)[step].grad = None
             each.step()
         assert_same_bits(parameters(resumed), parameters(optimizer))
+
+
+def test_muon_gives_a_matrix_the_same_bits_alone_and_in_a_stack():
+    together = train(optim.Muon, random(SHAPES, 0), lr=0.1)
+    for index, param in enumerate(random(SHAPES, 0)):
+        alone = optim.Muon([param], lr=0.1)
+        for step in range(3):
+            (param.grad,) = random([param.shape], 1000 * step + index + 1)
+            alone.step()
+        assert_same_bits(param, parameters(together)[index])

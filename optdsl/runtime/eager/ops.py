@@ -66,6 +66,8 @@ def _has_tensor(a: Value, b: Value) -> bool:
 
 
 def div(a: Value, b: Value) -> Value:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is torch.bfloat16 and a.ndim > b.ndim == 0:
+        b = b.bfloat16()  # as `torch.vmap` does, so that a matrix gets the same bits alone and in a stack
     return _away_from_poles(torch.div, a, b) if _has_tensor(a, b) else ieee.div(a, b)
 
 
