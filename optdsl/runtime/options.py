@@ -1,7 +1,7 @@
 """The options that every rule has: those of a whole optimizer, and those of a parameter group."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +17,12 @@ _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_D
 
 _IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
 # A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
-_ONLY_WHERE_SET = {"narrow_vectors": False}
+_ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0}
 GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
     *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable"),
-    *("state_dtype", "rounding", "narrow_vectors"),
+    *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim"),
 )
 
 
@@ -46,6 +46,8 @@ class GroupOptions(NamedTuple):
     rounding: str
     rounding_seed: int
     narrow_vectors: bool = False
+    chunks: Any = None
+    chunk_dim: int = 0
 
 
 def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +79,19 @@ def check_group_options(options: GroupOptions) -> GroupOptions:
     _require_one_of("rounding", options.rounding, ROUNDINGS)
     if not isinstance(options.rounding_seed, numbers.Integral):
         raise ValueError(f"rounding_seed must be a whole number, but rounding_seed={options.rounding_seed!r}")
+    chunks = options.chunks
+    sizes = chunks if isinstance(chunks, Sequence) and chunks else [chunks]
+    if not (
+        chunks is None or (isinstance(chunks, str) and chunks == "each") or all(_is_whole(n) and n > 0 for n in sizes)
+    ):
+        raise ValueError(f"chunks must be a count from 1, a sequence of sizes, 'each' or None, but chunks={chunks!r}")
+    if not _is_whole(options.chunk_dim):
+        raise ValueError(f"chunk_dim must be a whole number, but chunk_dim={options.chunk_dim!r}")
     return options
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def check_max_grad_norm(value: Any) -> None:

@@ -3,12 +3,13 @@
 import math
 from abc import abstractmethod
 from array import array
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, RUNTIME_NUMBERS, RUNTIME_SLOTS
+from optdsl.runtime.backend.chunk_rows import ChunkRows
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work
 from optdsl.runtime.backend.tables import NumberTable, Tiler, build_tables
 from optdsl.runtime.backend.torch_code import run_on_stack
@@ -25,7 +26,11 @@ class KernelRunner(Runner):
     def __init__(self, work: Work, members: list[Member], tiler: Tiler) -> None:
         super().__init__(work, members)
         method = work.method
-        self.tables = build_tables(work, members, tiler)
+        self.runs = [run for member in members for run in member.runs()]  # without chunks, the members
+        self._first_rows = list(accumulate((run.count for run in self.runs), initial=0))
+        self.row_count = self._first_rows[-1]
+        self._chunks = ChunkRows(members) if members[0].chunking else None
+        self.tables = build_tables(work, self.runs, tiler)
         self.dtype = storage.arithmetic_dtype(members[0].dtype)
         self.pointers = array("q")  # a column after another; whoever moves a parameter or state makes a new runner
         self.numbers = NumberTable(method, [member.group for member in members], work.device)
@@ -42,10 +47,14 @@ class KernelRunner(Runner):
 
     def start(self, inputs: Inputs) -> None:
         super().start(inputs)
-        count = len(self.members)
+        count, chunks = self.row_count, self._chunks
         for column in () if self.pointers else range(self.work.rule.column_count):
-            tensors = inputs.columns.get(column)
-            self.pointers.extend(map(torch.Tensor.data_ptr, tensors) if tensors else [0] * count)
+            if (tensors := inputs.columns.get(column)) and chunks:
+                self.pointers += chunks.pointers(inputs.columns, column)
+            else:
+                self.pointers.extend(map(torch.Tensor.data_ptr, tensors) if tensors else [0] * count)
+        if chunks:
+            chunks.start(inputs)
         # The optimizer keeps the rest alive, and letting go is cheapest while the objects are in the CPU's caches.
         inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
         if inputs.gradient_pointers:
@@ -73,16 +82,16 @@ class KernelRunner(Runner):
         answers = [self.inputs.answers.columns[key] for key in reads if key in self.inputs.answers.columns]
 
         def likeness(position: int) -> list[Any]:
-            member = self.members[position]
+            member = self.runs[position]
             given = (column[member.group] for column in answers)
             return [member.shape, *(id(value) if isinstance(value, torch.Tensor) else value for value in given)]
 
-        for _, alike in groupby(range(len(self.members)), key=likeness):
+        for _, alike in groupby(range(len(self.runs)), key=likeness):
             first, *others = alike
-            count = 1 + len(others)
-            common = {key: self.read(first, key) for key in reads if key not in own}
+            count = sum(self.runs[position].count for position in (first, *others))
+            common = {key: self._read(first, key) for key in reads if key not in own}
             stacked = {key: self._places(first, count, key) for key in own}
-            for places, results in run_on_stack(method, code, self.members[first], common, stacked, count):
+            for places, results in run_on_stack(method, code, self.runs[first], common, stacked, count):
                 for key, value in results.items():
                     self._places(first, count, key)[places].copy_(value)
 
@@ -98,18 +107,27 @@ class KernelRunner(Runner):
         return self.slots[:, self._slot_of[key]]
 
     def _places(self, first: int, count: int, key: str) -> torch.Tensor:
-        """A view of the slots or the scratch in which stages leave a value, for `count` neighbours of one shape."""
+        """A view of the slots or the scratch in which stages leave a value, for `count` rows from run `first` on."""
+        row = self._first_rows[first]
         if key in self._slot_of:
-            return self.slots[first : first + count, self._slot_of[key]]
-        view = shapes.viewed(self.members[first].local_shape, self.work.rule.matrix_view)
+            return self.slots[row : row + count, self._slot_of[key]]
+        view = shapes.viewed(self.runs[first].local_shape, self.work.rule.matrix_view)
         shape = shapes.domain_shape(view, self.work.method.scratch[key].domain)
-        start, following = (self.tables.scratch_offset(i, self._scratch_of[key]) for i in (first, first + (count > 1)))
+        start, following = (self.tables.scratch_offset(i, self._scratch_of[key]) for i in (row, row + (count > 1)))
         scratch = self.scratch if self.scratch is not None else self.slots.new_empty(0, dtype=self.dtype)
         size = math.prod(shape)
         return scratch.as_strided((count, size), (following - start or size, 1), start).view(count, *shape)
 
+    def _squares_of_chunks(self, position: int) -> torch.Tensor:
+        """The only value that ranks exchange for a member with chunks."""
+        assert self._chunks
+        return self.slot_column(GRADIENT_SQUARES)[self._chunks.rows[position]]
+
     def read(self, position: int, key: str) -> Any:
-        member = self.members[position]
+        return self._squares_of_chunks(position).sum() if self._chunks else self._read(position, key)
+
+    def _read(self, position: int, key: str) -> Any:
+        member = self.runs[position]
         for known in (member.facts, self._known):
             if key in known:
                 return known[key]
@@ -117,11 +135,14 @@ class KernelRunner(Runner):
         return self._places(position, 1, key)[0] if column is None else column[member.group]
 
     def write(self, items: list[tuple[int, str, Any]]) -> None:
-        places = [self._places(position, 1, key)[0] for position, key, _ in items]
+        if self._chunks:
+            places = [self._squares_of_chunks(position).zero_()[0] for position, _, _ in items]
+        else:
+            places = [self._places(position, 1, key)[0] for position, key, _ in items]
         values = [v if isinstance(v, torch.Tensor) else torch.tensor(v, dtype=torch.float64) for _, _, v in items]
         torch._foreach_copy_(places, values)
 
     def total(self, key: str) -> torch.Tensor | float:
         if key in self._slot_of:
             return self.slot_column(key).sum()
-        return sum((self.read(position, key) for position in range(len(self.members))), 0.0)
+        return sum((self._read(position, key) * run.count for position, run in enumerate(self.runs)), 0.0)

@@ -8,6 +8,7 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -124,27 +125,38 @@ class Tables:
         return self.geometry[position * self.widths.geometry_width + SCRATCH_START + index]
 
 
+def spaced(start: int, rise: int, count: int) -> "array[int]":
+    return array("q", range(start, start + rise * count, rise)) if rise else array("q", [start]) * count
+
+
 def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
+    """A member that stands for a run of chunks has a row for each."""
     widths, geometry, slots = Widths.of(work.method), array("q"), array("d")
     owners = {domain: array("i") for domain in DOMAINS}
     elements = dict.fromkeys(DOMAINS, 0)
     scratch_size = 0
     number_rows: dict[int, int] = {}  # in the order of `NumberTable`
     by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str]], _Layout] = {}
-    for position, member in enumerate(members):
+    for member in members:
         key = (member.shape, member.local_shape, member.new)
         layout = by_shape.get(key) or by_shape.setdefault(key, _lay_out(work, member, tiler))
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         row = [*Heading(member.identity, member.first_element or 0, first_number), *layout.tilings]
+        start, count = len(geometry), member.count
+        rises = {Heading._fields.index("first_element"): member.numel}  # from one chunk's row to the next
         for place, domain, tiling in layout.swept:
-            row[place] = len(owners[domain])
-            owners[domain] += array("i", (position,)) * tiling.blocks
-            elements[domain] += tiling.numel
-        for size in layout.scratch:
-            row.append(scratch_size)
-            scratch_size += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        geometry.fromlist(row)
-        slots.fromlist(layout.slots)
+            row[place], rises[place] = len(owners[domain]), tiling.blocks
+            for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
+                owners[domain] += array("i", (position,)) * tiling.blocks
+            elements[domain] += count * tiling.numel
+        sizes = [-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in layout.scratch]
+        row += list(accumulate(sizes, initial=scratch_size))[:-1]
+        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), sum(sizes))
+        scratch_size += count * sum(sizes)
+        geometry += array("q", row) * count
+        slots += array("d", layout.slots) * count
+        for place, rise in rises.items() if count > 1 else ():
+            geometry[start + place :: len(row)] = spaced(row[place], rise, count)
     return Tables(widths, geometry, slots, owners, elements, scratch_size)
 
 

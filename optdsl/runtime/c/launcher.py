@@ -64,12 +64,12 @@ class CRunner(KernelRunner):
     def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member]) -> None:
         super().__init__(work, members, _TILER)
         tables = self.tables
-        self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(len(members), -1)
+        self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(self.row_count, -1)
         self._library = library
         blocks = [len(tables.owners[domain]) for domain in DOMAINS]
         self._partials = array("d", [0.0]) * (max(blocks) * tables.widths.partials_width)
         self._launch = _Launch(
-            count=len(members),
+            count=self.row_count,
             **tables.widths._asdict(),
             parallel=toolchain.parallel_entry(),
             geometry=address(tables.geometry),

@@ -11,9 +11,9 @@ from optdsl import interface
 from optdsl.runtime import commit
 from optdsl.runtime.checkpoint import outline, translation
 from optdsl.runtime.checkpoint.outline import FORMAT, TAG
-from optdsl.runtime.options import NOT_LOADED
+from optdsl.runtime.options import NOT_LOADED, group_options
 from optdsl.runtime.params import state
-from optdsl.runtime.params.describe import check_groups
+from optdsl.runtime.params.describe import check_groups, chunking_of
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, IsNew, Rule, States
 
@@ -71,9 +71,25 @@ def check(rule: Rule, saved: Any, groups: Groups, options: Mapping[str, Any]) ->
 
 
 def _check_state(member: Member, entries: Any, their_group: Mapping[str, Any]) -> _Incoming:
+    if entries and any(stored.domain != "elements" for stored in member.stored):
+        _check_chunks(member, their_group)
     if TAG not in their_group:
         entries = translation.translate_state(member, entries, their_group)
     return _Incoming(member, entries, _forms(member, entries, _is_ours(their_group)), _copy_extras(member, entries))
+
+
+def _check_chunks(member: Member, their_group: Mapping[str, Any]) -> None:
+    """For state that each chunk has for itself. Elementwise state fits any chunks."""
+    ours, theirs = member.options, group_options(member.rule, their_group)
+    try:
+        is_same = chunking_of(member, theirs.chunks, theirs.chunk_dim) == member.chunking
+    except (TypeError, ValueError):
+        is_same = False
+    if not is_same:
+        raise ValueError(
+            f"{member.rule.name}: the state of {member} was saved with chunks={theirs.chunks!r} along axis "
+            f"{theirs.chunk_dim}, and its group has chunks={ours.chunks!r} along axis {ours.chunk_dim}"
+        )
 
 
 def _replace_state(states: States, incoming: list[_Incoming]) -> None:

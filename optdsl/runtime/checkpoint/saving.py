@@ -36,6 +36,8 @@ def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
         group.update({name: float(group[name]) for name in rule.shared_states})
         if isinstance(group.get("state_dtype"), torch.dtype):  # torch cannot gather a full state dict that has one
             group["state_dtype"] = str(group["state_dtype"])
+        if "chunks" not in rule.group_keys and type(group.get("chunks")) is int and group["chunks"] == 1:
+            del group["chunks"]  # it only quiets a warning, and a distributed checkpoint would demand the key
         group["params"] = []
     for member in members:
         saved_groups[member.group]["params"].append(member.index)

@@ -9,7 +9,7 @@ from optdsl.runtime.backend.runner import Runner, StageRunner, as_float64
 from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.distributed import matrix_owners
 from optdsl.runtime.distributed.collectives import all_reduce
-from optdsl.runtime.distributed.reductions import GRADIENT_STAGE, ShardReductions
+from optdsl.runtime.distributed.reductions import GRADIENT_STAGE, ShardReductions, presence_check
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, TorchCode
 
@@ -22,20 +22,24 @@ class ManyProcesses(OneProcess):
         self._positions = {member: (runner, i) for runner in runners for i, member in enumerate(runner.members)}
         self._process_group = process_group
         waves: dict[int, list[Member]] = {}
-        for member in sharded:
+        for member in (member for member in sharded if not member.chunking):  # a chunk is whole where it is stepped
             waves.setdefault(member.wave, []).append(member)
         self._gradients = ShardReductions(method, GRADIENT_STAGE, sharded, sharded, self._positions)
         self._reductions = {
             wave: [ShardReductions(method, stage, members, sharded, self._positions) for stage in method.stages]
             for wave, members in waves.items()
         }
+        gathers = any(member.gathers_chunks for member in sharded)
+        self._before_gathering = presence_check(sharded, self._positions) if gathers else None
         self._wave = 0
         self._has_checked_presence = False
         self._sums_over_group = bool(process_group and method.totals)
         self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum
 
     def start(self) -> None:
-        self._has_checked_presence = False
+        self._has_checked_presence = bool(self._before_gathering)
+        if self._before_gathering:
+            self._before_gathering.run()
 
     def joins(self, wave: int) -> bool:
         """Whether ranks exchange anything between the stages of this wave."""
@@ -67,6 +71,7 @@ class ManyProcesses(OneProcess):
         return sums
 
     def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
-        super().run_torch_code(method, code, [runner for runner in runners if not runner.members[0].sharding])
-        sharded = (member for runner in runners for member in runner.members if member.sharding)
+        are_cut = [runner for runner in runners if runner.members[0].sharding and not runner.members[0].chunking]
+        super().run_torch_code(method, code, [runner for runner in runners if runner not in are_cut])
+        sharded = (member for runner in are_cut for member in runner.members)
         matrix_owners.run_for_all(method, code, {member: self._positions[member] for member in sharded})

@@ -54,7 +54,7 @@ class _PartialSum(_Unknown):
         return self
 
     def __mul__(self, other: object) -> "_PartialSum":
-        if isinstance(other, _Unknown) or getattr(other, "ndim", 0):
+        if isinstance(other, _Unknown) or getattr(other, "ndim", 0) > 0:
             raise TypeError
         return self
 

@@ -49,7 +49,8 @@ class _Collective:
             self._size = place.stop
             copies += [place] * part.is_copy
             runner, position = positions.get(part.member, (None, 0))
-            if isinstance(runner, KernelRunner) and not part.shape and part.member.device == self._device:
+            is_one_number = not part.shape and not part.member.chunking
+            if isinstance(runner, KernelRunner) and is_one_number and part.member.device == self._device:
                 columns.setdefault((runner, part.key), []).append((position, place.start))
             elif runner:
                 self._singles.setdefault(runner, []).append((position, part, place))
@@ -110,8 +111,7 @@ class ShardReductions:
         self._collectives = [_Collective(*key, alike, positions) for key, alike in parts.items()]
         # The check waits for the device. Without gradients ranks hardly differ, and only a gather could then hang.
         is_checked = self._gathers or (self._collectives and method.takes_gradient)
-        flags = [(member.param, member in positions) for member in sharded] if is_checked else []
-        self._presence = PresenceCheck(flags, lambda index: _label(sharded[index]))
+        self._presence = presence_check(sharded if is_checked else [], positions)
 
     def __bool__(self) -> bool:
         return self._gathers or bool(self._collectives)
@@ -132,8 +132,9 @@ class ShardReductions:
             collective.run()
 
 
-def _label(member: Member) -> str:
-    return f"{member.rule.name}: {member}"
+def presence_check(sharded: Sequence[Member], positions: Positions) -> PresenceCheck:
+    flags = [(member.param, member in positions) for member in sharded]
+    return PresenceCheck(flags, lambda index: f"{sharded[index].rule.name}: {sharded[index]}")
 
 
 def _shape(method: Method, member: Member, reduction: Reduction) -> shapes.Shape:

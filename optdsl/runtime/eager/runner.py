@@ -11,6 +11,7 @@ from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Runner, Work, as_flo
 from optdsl.runtime.backend.stages import run_stages
 from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
+from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.eager.update import Update
 from optdsl.runtime.params import formats, shapes, storage
 from optdsl.runtime.params.member import Member
@@ -30,6 +31,7 @@ class EagerRunner(Runner):
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
         is_elementwise = len(work.method.stages) == 1 and not (work.in_rows or work.rule.matrix_view)
+        is_elementwise &= members[0].chunking is None
         self._can_cut = is_elementwise and work.device.type == "cpu"
         # Joining needs the counts on the host, and neither a scalar nor a random number of each member's own.
         is_uniform = all(stored.domain and stored.format.rounding != "stochastic" for stored in members[0].stored)
@@ -132,12 +134,12 @@ class EagerRunner(Runner):
         if GRADIENT_COLUMN in tensors:
             gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)
             frame.gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
-        return Update.of(self.work.method, member, frame, self._as_floats)
+        return make_update(self.work.method, member, frame, self._as_floats)
 
     def _load_stored(self, stored: Stored, tensors: Tensors, frame: Frame) -> Any:
         data = tensors[stored.column]
         if stored.domain != "elements":
-            return data if stored.domain else self._here(data.clone())
+            return data if stored.domain or stored.shape else self._here(data.clone())
         if stored.extra_key:
             data = formats.load(stored.format, data, tensors[stored.column + 1], self._dtype)
         return _shaped(data, frame)
@@ -145,7 +147,9 @@ class EagerRunner(Runner):
     def _store_elements(self, update: Update, tensors: Tensors, start: int) -> None:
         """`tensors` may be a piece of the member's, whose first element has the index `start`."""
         frame, (member,) = update.frame, update.members
-        results = [(s, frame.new[s.name] if s.key else frame.new_parameter) for s in self._written if s.domain]
+        results = [
+            (s, frame.new[s.name] if s.key else frame.new_parameter) for s in self._written if s.domain or s.shape
+        ]
         # A result may be another tensor's old value, as in `previous = p`.
         inputs = {id(tensor) for tensor in tensors.values()}
         results = [(s, v.clone() if id(v) in inputs or v._base is not None else v) for s, v in results]
@@ -160,7 +164,7 @@ class EagerRunner(Runner):
 
     def _store_scalars(self, update: Update, tensors: Tensors) -> None:
         for stored in self._written:
-            if stored.domain is None:
+            if not (stored.domain or stored.shape):
                 tensors[stored.column].fill_(update.frame.new[stored.name])
         if self.work.method.counts:
             tensors[STEP_COLUMN].fill_(update.frame.step)
@@ -177,7 +181,8 @@ class EagerRunner(Runner):
 
     def total(self, key: str) -> torch.Tensor:
         device = self.members[0].scalar_device
-        return torch.stack([as_float64(self.read(i, key), device) for i in range(len(self.members))]).sum()
+        terms = self._squares if key == GRADIENT_SQUARES else [update.total(key) for update in self._updates]
+        return torch.stack([as_float64(term, device) for term in terms]).sum()
 
 
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:

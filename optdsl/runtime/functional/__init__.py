@@ -35,8 +35,9 @@ class Functional:
         defaults = {name: parameters[name].default for name in rule.hyperparameters}
         settings = {name: REQUIRED if value is inspect.Parameter.empty else value for name, value in defaults.items()}
         settings.setdefault("maximize", False)
-        for name in given.keys() - settings.keys():
-            raise TypeError(f"{rule.name}.functional takes {', '.join(settings)}, not '{name}'")
+        allowed = dict.fromkeys((*settings, *(name for name in ("chunks", "chunk_dim") if name not in rule.group_keys)))
+        for name in given.keys() - allowed:
+            raise TypeError(f"{rule.name}.functional takes {', '.join(allowed)}, not '{name}'")
         settings |= {name: _frozen(value) for name, value in given.items()}
         for name, value in settings.items():
             if value is REQUIRED and name != "lr":

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.backend.stages import run_stages
-from optdsl.runtime.eager.update import Update
+from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.functional.state import State
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
@@ -24,7 +24,7 @@ def run_pure(
     values = values | method.shared_values(shared, is_new=not shared)
     with _GuardedProducts() if torch.is_grad_enabled() else nullcontext():
         updates = [
-            Update.of(method, m, _frame(method, m, gradient, state or {}, values)) for m, gradient, state in given
+            make_update(method, m, _frame(method, m, gradient, state or {}, values)) for m, gradient, state in given
         ]
         totals = run_stages(rule, method, updates)
         if method.update_shared:
@@ -64,7 +64,9 @@ def _frame(method: Method, member: Member, gradient: Tensor, state: State, value
         if isinstance(source, IsNew):
             frame.values[key] = source.state not in state
     for stored in member.stored[1:]:
-        if (value := state.get(stored.name)) is None:
+        if (value := state.get(stored.name)) is None and stored.shape:
+            frame.state[stored.name] = torch.zeros(stored.shape, dtype=stored.format.dtype, device=member.device)
+        elif value is None:
             frame.state[stored.name] = frame.spread(0.0, stored.domain) if stored.domain else 0.0
         else:
             frame.state[stored.name] = elements(value) if stored.domain == "elements" else value

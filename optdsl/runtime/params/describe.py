@@ -7,10 +7,12 @@ import torch
 
 from optdsl.runtime.options import check_group_options, group_options
 from optdsl.runtime.params import dtensor, shapes, storage, strides
+from optdsl.runtime.params.chunks import Chunking
 from optdsl.runtime.params.member import Member, check_parameter
+from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule import hyperparameters
-from optdsl.runtime.rule.description import Groups, Method, Rule, Values, active
+from optdsl.runtime.rule.description import Groups, Method, Rule, Values, Variant, active
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 
 
@@ -33,11 +35,12 @@ def describe(rule: Rule, method: Method, groups: Groups, answers: Answers, first
                 member.variant = method.variant_of(values | member.facts)
                 yield member
                 continue
-            model = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
-            if model is member:
+            sample = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
+            if sample is member:
                 _fill_in(member, method, group, values)
                 member.stored = forms.setdefault(member.stored, member.stored)  # so that identity tells equality
-            member.facts, member.variant, member.stored = model.facts, model.variant, model.stored
+            member.facts, member.variant, member.stored = sample.facts, sample.variant, sample.stored
+            member.chunking, member.run_facts = sample.chunking, sample.run_facts
             if strides.overlaps_itself(dtensor.local(param)):
                 raise ValueError(f"{rule.name}: {member} overlaps itself in memory, as `expand` does; clone it")
             yield member
@@ -45,15 +48,13 @@ def describe(rule: Rule, method: Method, groups: Groups, answers: Answers, first
 
 def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: Values) -> None:
     rule = member.rule
+    member.chunking = chunking_of(member, member.options.chunks, member.options.chunk_dim)
     check_parameter(member, needs_axes=False)
-    member.facts = shapes.facts(rule, method, member.shape, member.dtype)
-    for key, fact in method.facts.items():
-        if fact.state:
-            member.facts[key] = member.stored_state(fact.state).format.limit(fact.name)
-    known = values | member.facts
-    if any(check.uses_shape for check in method.checks):
-        hyperparameters.check(rule, method, group, known, assertions=False, parameter=str(member))
-    member.variant = method.variant_of(known)
+    seen_as = list(map(member.chunking.chunk_shape, member.chunking.runs)) if member.chunking else [member.shape]
+    member.run_facts = tuple(_facts_and_variant(member, method, group, values, shape) for shape in seen_as)
+    member.facts, member.variant = member.run_facts[0]
+    if len({_outline(method, variant) for _, variant in member.run_facts}) > 1:
+        raise ValueError(f"{rule.name}: the chunks of {member} differ so much in size that they need different state")
     check_parameter(member, method.needs_axes(member.variant))
     names = set(active(method.mentions, member.variant))
     if method.counts:  # a distributed checkpoint expects one step to create all state
@@ -65,6 +66,34 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
     if rule.has_modes and method.name in ("train", "eval"):
         # The count stands still, so each switch would draw the same bits and push the weights the same way.
         member.stored = tuple(map(storage.without_random_rounding, member.stored))
+
+
+def chunking_of(member: Member, chunks: Any, dim: int) -> Chunking | None:
+    """None also where chunks would change nothing."""
+    try:
+        chunking = Chunking.of(member.shape, chunks, dim)
+    except ValueError as error:
+        raise ValueError(f"{member.rule.name}: {member} {error}") from None
+    return None if member.rule.is_elementwise else chunking
+
+
+def _facts_and_variant(
+    member: Member, method: Method, group: Mapping[str, Any], values: Values, shape: Shape
+) -> tuple[Values, Variant]:
+    facts = shapes.facts(member.rule, method, shape, member.dtype)
+    for key, fact in method.facts.items():
+        if fact.state:
+            facts[key] = member.stored_state(fact.state).format.limit(fact.name)
+    if any(check.uses_shape for check in method.checks):
+        label = f"{member}, in chunks of shape {shape}" if member.chunking else str(member)
+        hyperparameters.check(member.rule, method, group, values | facts, assertions=False, parameter=label)
+    return facts, method.variant_of(values | facts)
+
+
+def _outline(method: Method, variant: Variant) -> tuple[Any, ...]:
+    """What the chunks of one parameter must agree on."""
+    between = (each.when(variant) for stage in method.stages for each in (*stage.totals, stage.torch_code) if each)
+    return tuple(active(method.mentions, variant)), tuple(method.stored(variant)), *between
 
 
 def check_groups(rule: Rule, groups: Groups, *, assertions: bool = True, first_index: int = 0) -> list[Member]:

@@ -78,6 +78,12 @@ class Sharding:
         placements = (each if getattr(each, "dim", None) in dims else replicate() for each in self.placements)
         return Sharding(self.mesh, tuple(placements))
 
+    def along_first_axis(self) -> "Sharding":
+        """For a tensor whose first dimension is cut wherever one of the parameter's is."""
+        return Sharding(
+            self.mesh, tuple(each if each.is_replicate() else _module().Shard(0) for each in self.placements)
+        )
+
     def wrap(self, part: torch.Tensor, shape: Shape) -> torch.Tensor:
         stride = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
         dtensor = _module().DTensor

@@ -19,16 +19,18 @@ _NOT_PROVED = Carry(decays=(None,))  # for a package that was built before the c
 
 
 class StorageWarning:
-    """The one warning that an optimizer gives about its storage. It reads no tensor, so it waits for no device."""
+    """An optimizer's one warning about its storage, and its one about stacks. It reads no tensor, so waits for none."""
 
     def __init__(self) -> None:
         self._is_given = False
+        self._has_asked_for_chunks = False
 
     def check(self, method: Method, members: Iterable[Member], answers: Answers) -> None:
         """Call it when a method is prepared for these members, before it stores."""
+        members = list(members)
+        self._ask_for_chunks(members)
         if self._is_given:
             return
-        members = list(members)
         kinds = {(member.group, member.variant, id(member.stored)): member for member in members}.values()
         found = [text for member in kinds for text in _hazards(method, member, answers.of_group(member.group))]
         if method.counts and (vector := next(filter(_is_left_wide, members), None)):
@@ -39,6 +41,17 @@ class StorageWarning:
         if found:
             warnings.warn(f"{members[0].rule.name}: {HEADING}. {' '.join(dict.fromkeys(found))}", stacklevel=2)
             self._is_given = True
+
+    def _ask_for_chunks(self, members: list[Member]) -> None:
+        stacks = [m for m in members if m.rule.matrix_view and len(m.shape) == 3 and m.options.chunks is None]
+        if stacks and not self._has_asked_for_chunks and "chunks" not in stacks[0].rule.group_keys:
+            warnings.warn(
+                f"{stacks[0].rule.name}: {stacks[0]} has three axes, and is taken as one matrix. "
+                'If it is a stack of matrices, such as experts, give its group chunks="each". '
+                "If it is a convolution, chunks=1 says so.",
+                stacklevel=2,
+            )
+            self._has_asked_for_chunks = True
 
 
 def _hazards(method: Method, member: Member, values: Values) -> Iterator[str]:

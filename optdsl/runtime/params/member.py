@@ -1,7 +1,8 @@
 """What the runtime knows of one parameter for as long as its tensors and its variant stay as they are."""
 
+import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.parameter import Parameter, UninitializedParameter
 
 from optdsl.runtime.options import GroupOptions
 from optdsl.runtime.params import dtensor, shapes, storage
+from optdsl.runtime.params.chunks import Chunking
 from optdsl.runtime.params.dtensor import Sharding
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Stored
@@ -34,6 +36,10 @@ class Member:
     wave: int = 0  # see `step/waves.py`
     shares_memory: bool = False  # with another member, so that the order of their updates matters
     new: frozenset[str] = frozenset()  # state that the coming step creates
+    # With chunks, the facts and the variant above are those of the first.
+    chunking: Chunking | None = None
+    run_facts: tuple[tuple[Values, Variant], ...] = ()  # for each run of chunks
+    count: int = 1  # how many parameters it stands for: more than one only in what `runs` returns
 
     def __post_init__(self) -> None:
         self.is_dormant = is_dormant(self.param)
@@ -65,7 +71,37 @@ class Member:
         return ((seed ^ seed >> 32) * 0x2C1B3C6D + (self.index + 1) * 0x297A2D39) & 0xFFFFFFFF
 
     def stored_state(self, name: str) -> Stored:
-        return storage.stored_state(self.rule, name, self.shape, self.dtype, self.sharding, self.options)
+        stored = storage.stored_state(self.rule, name, self.shape, self.dtype, self.sharding, self.options)
+        if self.chunking and stored.domain != "elements":
+            return replace(stored, shape=self.chunking.state_shape(self.rule, stored.domain))
+        return stored
+
+    @cached_property
+    def local_chunking(self) -> Chunking | None:
+        """The chunks that this rank can step by itself. A total needs each chunk's share on every rank."""
+        if self.chunking is None or self.sharding is None:
+            return self.chunking
+        has_totals = self.sharding.shard_count > 1 and any(method.totals for method in self.rule.methods)
+        return None if has_totals else self.chunking.of_shard(self.sharding, self.local_shape)
+
+    @property
+    def gathers_chunks(self) -> bool:
+        """Whether every rank must gather the parameter, step all its chunks, and keep its own part."""
+        return self.chunking is not None and self.local_chunking is None
+
+    def runs(self) -> list["Member"]:
+        """A member for each run of chunks, as if its first chunk were a parameter. Without chunks, itself."""
+        if (chunking := self.local_chunking or self.chunking) is None:
+            return [self]
+        runs, inner = [], math.prod(chunking.shape[chunking.dim + 1 :])
+        for run, (facts, variant) in zip(chunking.runs, self.run_facts, strict=True):
+            runs.append(one := copy.copy(self))
+            one.shape = one.local_shape = chunking.chunk_shape(run)
+            one.facts, one.variant, one.count = facts, variant, run.count
+            one.stored = tuple(replace(stored, shape=None) for stored in self.stored)
+            one.first_element = (self.first_element or 0) + run.start * inner
+            one.sharding = one.chunking = one.local_chunking = None
+        return runs
 
     def stored_parameter(self) -> Stored:
         return storage.stored_parameter(self.rule, self.dtype, self.options)
@@ -74,6 +110,11 @@ class Member:
         if self.sharding is None or domain is None:
             return None
         return self.sharding.only(shapes.domain_dims(self.rule, len(self.shape), domain))
+
+    def sharding_of_state(self, stored: Stored) -> Sharding | None:
+        if self.sharding is None or stored.shape is None:
+            return self.sharding_of(stored.domain)
+        return self.sharding.only(()) if self.gathers_chunks else self.sharding.along_first_axis()
 
     def local_gradient(self) -> Any:
         gradient = self.param.grad
@@ -89,6 +130,7 @@ def is_dormant(param: torch.Tensor) -> bool:
 
 def check_parameter(member: Member, needs_axes: bool) -> None:
     param, sharding = member.param, member.sharding
+    is_flattened = member.rule.matrix_view and param.ndim > 2 and not member.chunking
     if param.layout is not torch.strided or param.is_nested:
         fault = "is sparse or nested; only dense tensors can be optimized"
     elif param.dtype not in _PARAMETER_DTYPES:
@@ -97,7 +139,7 @@ def check_parameter(member: Member, needs_axes: bool) -> None:
         fault = "is complex, and this rule works on real rows and columns"
     elif sharding and sharding.is_partial:
         fault = "is a DTensor with a Partial placement, which holds no values of its own"
-    elif sharding and member.rule.matrix_view and param.ndim > 2 and sharding.mesh_dims(range(1, param.ndim)):
+    elif is_flattened and sharding and sharding.mesh_dims(range(1, param.ndim)):
         fault = "is sharded along an axis that this rule flattens; shard it along its first"
     else:
         return

@@ -60,7 +60,7 @@ def find(wanted: Stored, entries: Entries) -> Stored | None:
 
 def check(member: Member, found: Stored, entries: Entries) -> None:
     for key, (shape, dtype) in storage.tensor_types(member.rule, found, member.shape, member.dtype).items():
-        fault = _fault(entries.get(key), shape, dtype, found.domain is None)
+        fault = _fault(entries.get(key), shape, dtype, found.domain is None and not shape)
         if not fault and getattr(entries[key], "is_meta", False) and member.device.type != "meta":
             fault = "is on the meta device, and holds no values"
         if fault:
@@ -105,7 +105,7 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     # State that was assigned in another form replaces ours. A remainder that is not kept up would go stale.
     if any(key in entries and key not in stored.keys.values() for key in _all_keys(stored)):
         return False
-    device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of(stored.domain)
+    device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of_state(stored)
     for key, (shape, dtype) in storage.tensor_types(member.rule, stored, member.shape, member.dtype).items():
         value = entries.get(key)
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
@@ -142,13 +142,15 @@ def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
     param, entries = dtensor.local(member.param), {}
     local_types = storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
     for key, (shape, dtype) in local_types.items():
+        if stored.shape is not None and member.local_chunking:
+            shape = member.local_chunking.state_shape(member.rule, stored.domain)
         if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):
             entries[key] = torch.zeros_like(param, dtype=dtype)
         else:
             entries[key] = torch.zeros(
                 shape, dtype=dtype, device=member.device if stored.domain else member.scalar_device
             )
-    if sharding := member.sharding_of(stored.domain):
+    if sharding := member.sharding_of_state(stored):
         whole_types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
         return {key: sharding.wrap(part, whole_types[key][0]) for key, part in entries.items()}
     return entries
@@ -157,7 +159,7 @@ def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
 def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> dict[str, torch.Tensor]:
     """New tensors in the form `wanted`, with the values that `entries` hold in the form `found`."""
     converted = create(member, wanted)
-    sharding = member.sharding_of(wanted.domain)
+    sharding = member.sharding_of_state(wanted)
 
     def source(key: str) -> Any:
         value = entries[key]

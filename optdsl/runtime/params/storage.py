@@ -63,6 +63,7 @@ class Stored:
     column: int  # in a kernel's table of pointers; the scales or the remainder are in the next
     key: str | None  # None: the parameter itself
     extra_key: str | None = None
+    shape: Shape | None = None  # of `Rows`, `Cols` or `Scalar` state that holds each chunk's
 
     @property
     def columns(self) -> range:
@@ -143,6 +144,8 @@ def tensor_types(rule: Rule, stored: Stored, shape: Shape, dtype: torch.dtype) -
     types: dict[str, tuple[Shape, torch.dtype]] = {}
     if stored.key and stored.domain == "elements":
         types[stored.key] = shape, stored.format.dtype.to_complex() if dtype.is_complex else stored.format.dtype
+    elif stored.key and stored.shape is not None:
+        types[stored.key] = stored.shape, stored.format.dtype
     elif stored.key:
         view = shapes.viewed(shape, rule.matrix_view)
         types[stored.key] = shapes.domain_shape(view, stored.domain) if stored.domain else (), stored.format.dtype

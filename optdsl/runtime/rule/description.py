@@ -228,6 +228,14 @@ class Rule:
         return state_column(len(self.own_states))
 
     @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether each element is updated by itself, so that cutting a parameter changes nothing."""
+        facts = (fact.name for method in self.methods for fact in method.facts.values())
+        has_own_state = any(state.kind in ("rows", "cols", "scalar") for state in self.states.values())
+        has_stages = any(len(method.stages) > 1 for method in self.methods)
+        return not (has_own_state or has_stages or set(facts) - {"eps", "tiny", "max", "min"})
+
+    @cached_property
     def has_modes(self) -> bool:
         return "train" in self.by_name and "eval" in self.by_name
 

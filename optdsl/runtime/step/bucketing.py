@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
+from optdsl.runtime.backend import chunk_rows
 from optdsl.runtime.backend.runner import RunnerMaker, Work
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import dtensor, state, strides
@@ -71,20 +72,20 @@ def sort_into_buckets(
     buckets: dict[tuple[Any, ...], Bucket] = {}
     for member, columns in tensors.items():
         in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in member.stored)
-        obstacle = layout_obstacle(member, columns, in_rows)
+        obstacle = chunk_rows.obstacle(member) or layout_obstacle(member, columns, in_rows)
         member.shares_memory = member in overlapping
         if member.shares_memory and not obstacle:
             obstacle = "it shares memory with another parameter or state"
         gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
         key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
-        key += (member.wave, member.options.maximize, member.sharding is None, obstacle)
+        key += (member.wave, member.options.maximize, member.sharding is None, member.chunking is None, obstacle)
         if key not in buckets:
             formats = [(stored.column, stored.format) for stored in member.stored]
             formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
             work = Work(member.rule, method, member.variant, member.device, tuple(formats), in_rows)
             values = answers.of_group(member.group)
             buckets[key] = Bucket(
-                work, *((EagerRunner, obstacle) if obstacle else chooser.choose(work, member, values))
+                work, *((EagerRunner, obstacle) if obstacle else chooser.choose(work, member.runs()[0], values))
             )
         buckets[key].members.append(member)
     for bucket in buckets.values() if method.has_torch_code else ():

@@ -38,10 +38,10 @@ class GroupChanges:
     def __init__(self, rule: Rule, method: Method, groups: Groups, members: list[Member]) -> None:
         self._method = method
         self._option_names = [name for name in GROUP_DEFAULTS if name not in rule.group_keys]
-        self._outline = self._outline_of(groups)
+        self._outline = [[v[:] if type(v) is list else v for v in column] for column in self._outline_of(groups)]
         self._params = [member.param for member in members]
         # One member for each set of facts in each group is enough to see a variant change.
-        self._samples = list({(member.group, repr(member.facts)): member for member in members}.values())
+        self._samples = list({(run.group, repr(run.facts)): run for m in members for run in m.runs()}.values())
         self._deciding: dict[str, list[Any]] | None = None  # the answers that the variants were found from
 
     def _outline_of(self, groups: Groups) -> list[list[Any]]:

@@ -26,6 +26,7 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
             f"{_some_of(numbers)} on {work.device}, {_count(_elements(members), 'element')} ({bucket.reason})",
             f"    parameters: {_some_of(names)}",
             f"    storage: {', '.join(f'{stored.name} {stored.format}' for stored in members[0].stored)}",
+            *([f"    chunks: {sum(m.chunking.count for m in members if m.chunking):,}"] if members[0].chunking else []),
             *([f"    variant: {', '.join(flags)}"] if flags else []),
             f"    {_memory([bucket])}",
         ]

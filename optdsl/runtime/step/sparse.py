@@ -127,7 +127,12 @@ class SparseStepper(Stepper):
         """The parameter's complete state, or None if this step also changes rows that the gradient lacks."""
         missing = find_missing(member, states.get(member.param, {}))
         starts = any(source.state in member.new for source in self._method.slots.values() if type(source) is IsNew)
-        if starts or not gradient.sparse_dim() or any(group[name] for name in self._rule.sparse_unless or ()):
+        if (
+            starts
+            or member.chunking
+            or not gradient.sparse_dim()
+            or any(group[name] for name in self._rule.sparse_unless or ())
+        ):
             return None
         if any(stored.format.code for stored in member.stored) and not gradient.sparse_dim() == 1 < gradient.ndim:
             raise RuntimeError(

@@ -14,15 +14,18 @@ WAVE_ELEMENTS = 1 << 23  # on each rank, unless one parameter has more
 
 def assign_waves(method: Method, members: list[Member]) -> None:
     """From whole shapes alone, so that waves are the same on every rank, whichever parameters have gradients."""
-    if method.totals or not method.has_torch_code:  # a total needs all parameters at once
+    if method.totals:  # a total needs all parameters at once
         return
     codes = [stage.torch_code for stage in method.stages if stage.torch_code]
-    multiplied = [m for m in members if not m.is_dormant and any(code.when(m.variant) for code in codes)]
+    multiplied = [m for m in members if codes and not m.is_dormant and any(code.when(m.variant) for code in codes)]
     # Room for the largest on each rank, or sharded ranks would wait for the one that owns it.
-    room = max([WAVE_ELEMENTS, *(member.numel for member in multiplied if member.sharding)])
+    room = max([WAVE_ELEMENTS, *(member.numel for member in multiplied if member.sharding and not member.chunking)])
     wave, used = 0, 0.0
     for member in sorted(multiplied, key=attrgetter("shape")):
         share = member.numel / (member.sharding.shard_count if member.sharding else 1)
         if used and used + share > room:
             wave, used = wave + 1, 0.0
         member.wave, used = wave, used + share
+    for member in members:
+        if member.gathers_chunks:  # with no other collective in their wave, these are gathered one at a time
+            member.wave = wave + 1

@@ -56,14 +56,14 @@ class TritonRunner(KernelRunner):
         if not self._is_resident:
             self._send_fixed_tables()
             self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
-        self._gradients = self._gradient_table.holding(inputs.gradient_pointers or array("q", [0]) * len(self.members))
+        self._gradients = self._gradient_table.holding(inputs.gradient_pointers or array("q", [0]) * self.row_count)
         self._numbers = self.slots  # measuring gradients reads no number
 
     def _send_fixed_tables(self) -> None:
         tables, send = self.tables, self._uploader.send
         self._members = send(self._member_rows())
         with torch.inference_mode(False):
-            self.slots = send(tables.slots).view(len(self.members), -1)
+            self.slots = send(tables.slots).view(self.row_count, -1)
         most_tiles = max(map(len, tables.owners.values()))
         self._partials = self._uploader.empty(most_tiles * tables.widths.partials_width, self.dtype)
         self._launches: dict[Kernel, _Launch] = {}
@@ -72,11 +72,11 @@ class TritonRunner(KernelRunner):
             grid, owners = self._deal_out(kernel)
             if (key := (kernel.over, kernel.pairs)) not in sent:
                 sent[key] = send(owners)
-            count = {"count": len(self.members)} if kernel.over == "tiles" else {}
+            count = {"count": self.row_count} if kernel.over == "tiles" else {}
             self._launches[kernel] = _Launch(grid, sent[key], kernel.arguments | count)
 
     def _member_rows(self) -> "array[int]":
-        count, width = len(self.members), self.tables.widths.geometry_width
+        count, width = self.row_count, self.tables.widths.geometry_width
         swept = [stored for stored in self.members[0].stored if stored.domain == "elements"]
         columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.rounding == "kahan"]
         rows = array("q")
@@ -88,13 +88,13 @@ class TritonRunner(KernelRunner):
 
     def _deal_out(self, kernel: Kernel) -> tuple[tuple[int, ...], "array[int]"]:
         """The grid, and the table in which a program finds its work."""
-        count, sizes = len(self.members), self._kernels.shapes
+        count, sizes = self.row_count, self._kernels.shapes
         if kernel.over == "members":
             return (-(-count // sizes.members),), array("i", [*range(count), *[-1] * (-count % sizes.members)])
         if kernel.over == "tiles":
             return (-(-count // sizes.tile_combine[0]), len(kernel.pairs) // 2), array("i", kernel.pairs)
         if kernel.over == "columns":
-            views = (shapes.lead_rows_cols(storage.swept_shape(self.work.rule, m.local_shape)) for m in self.members)
+            views = (shapes.lead_rows_cols(storage.swept_shape(self.work.rule, m.local_shape)) for m in self.runs)
             turns = -(-max(lead * cols for lead, _, cols in views) // sizes.col_combine[1])
             return (count, min(turns, _MOST_PROGRAMS_FOR_COLUMNS)), array("i")
         owners = self.tables.owners[kernel.over]

@@ -1,0 +1,80 @@
+"""Gives each chunk a row of its own in a kernel's tables, so that the kernel takes it for a parameter."""
+
+import math
+from array import array
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import torch
+
+from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
+from optdsl.runtime.backend.runner import Columns, Inputs
+from optdsl.runtime.backend.tables import spaced
+from optdsl.runtime.params import dtensor, storage
+from optdsl.runtime.params.member import Member
+
+
+def obstacle(member: Member) -> str | None:
+    """Why a kernel cannot take this member's chunks, if it cannot."""
+    if member.chunking is None:
+        return None
+    if (chunking := member.local_chunking) is None:
+        return "its chunks are not whole on a rank, or count in a sum over the model, so it is gathered"
+    runs = member.runs()
+    if not math.prod(chunking.shape):
+        return "its chunks have no elements here"
+    if math.prod(chunking.shape[: chunking.dim]) > 1 or not dtensor.local(member.param).is_contiguous():
+        return "a chunk is not one stretch of memory"
+    if len({run.variant for run in runs}) > 1:
+        return "its chunks differ in their variant"
+    row_lengths = {storage.swept_shape(member.rule, each.local_shape)[-1] for each in (member, *runs)}
+    is_coded = any(stored.format.code for stored in member.stored)
+    if is_coded and len(row_lengths) > 1 and any(length % storage.BLOCK for length in row_lengths):
+        return "the blocks of its 8-bit state do not follow the rows of its chunks"
+    return None
+
+
+class ChunkRows:
+    """Turns the addresses of members' tensors into those of their chunks."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self._members = members
+        self._runs = [member.runs() for member in members]
+        # A kernel adds one to the count of each row. A member's first row has the real count, and the others copies.
+        counts = [sum(run.count for run in runs) for runs in self._runs]
+        self.rows = [slice(*pair) for pair in pairwise(accumulate(counts, initial=0))]  # of each member
+        with torch.inference_mode(False):
+            self._counts = torch.empty(sum(counts), dtype=torch.float64, device=members[0].device).split_with_sizes(
+                counts
+            )
+
+    def pointers(self, columns: Columns, column: int) -> "array[int]":
+        pointers = array("q")
+        for member, runs, tensor, copies in zip(self._members, self._runs, columns[column], self._counts, strict=True):
+            if column == STEP_COLUMN:
+                pointers += array("q", [tensor.data_ptr()]) + spaced(copies.data_ptr() + 8, 8, len(copies) - 1)
+            else:
+                for start, stride, count in _stretches(member, runs, column, tensor.nbytes):
+                    pointers += spaced(tensor.data_ptr() + start, stride, count)
+        return pointers
+
+    def start(self, inputs: Inputs) -> None:
+        for copies, count in zip(self._counts, inputs.columns[STEP_COLUMN], strict=True):
+            copies.copy_(count)
+        if inputs.gradient_pointers:
+            inputs.gradient_pointers = self.pointers(inputs.columns, GRADIENT_COLUMN)
+
+
+def _stretches(member: Member, runs: list[Member], column: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """For each run: where it starts in a tensor of `size` bytes, the bytes of one chunk, and their number."""
+    chunking = member.local_chunking
+    assert chunking
+    stored = next((each for each in member.stored if each.column == column and each.shape is not None), None)
+    shares = [
+        math.prod(chunking.own_shape(member.rule, run, stored.domain) if stored else chunking.chunk_shape(run))
+        for run in chunking.runs
+    ]
+    whole, before = sum(share * run.count for share, run in zip(shares, runs, strict=True)), 0
+    for share, run in zip(shares, runs, strict=True):
+        yield size * before // whole, size * share // whole, run.count
+        before += share * run.count

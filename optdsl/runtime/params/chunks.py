@@ -1,0 +1,97 @@
+"""Chunks: parts of one parameter along one axis, each of which the rule sees as a parameter of its own."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+
+from optdsl.runtime.params import shapes
+from optdsl.runtime.params.dtensor import Sharding
+from optdsl.runtime.params.shapes import Shape
+from optdsl.runtime.rule.description import Domain, Rule
+
+
+class Run(NamedTuple):
+    """Neighbouring chunks of one size. The runtime has an object for each run, and none for a chunk."""
+
+    start: int  # along the axis
+    count: int  # type: ignore[assignment]  # it hides a method of tuples that nothing needs
+    size: int
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a tensor of one shape is cut into chunks."""
+
+    shape: Shape
+    dim: int
+    runs: tuple[Run, ...]
+    drops_axis: bool  # as `unbind` does
+
+    @classmethod
+    def of(cls, shape: Shape, chunks: Any, dim: int) -> "Chunking | None":
+        """None if the tensor stays whole. Raises ValueError, with words that follow the parameter's name."""
+        if chunks is None or (isinstance(chunks, numbers.Integral) and int(chunks) == 1):
+            return None
+        if not -len(shape) <= dim < len(shape):
+            raise ValueError(f"has no axis chunk_dim={dim} to cut into chunks={chunks!r}")
+        length, runs = shape[dim], []
+        if isinstance(chunks, str):
+            runs = [Run(0, length, 1)]
+        elif isinstance(chunks, Sequence):
+            for size, alike in groupby(map(int, chunks)):
+                runs.append(Run(sum(run.count * run.size for run in runs), len(list(alike)), size))
+        else:
+            runs = [Run(0, int(chunks), length // int(chunks))]
+        if sum(run.count * run.size for run in runs) != length:
+            verb = "add up to" if isinstance(chunks, Sequence) else "divide"
+            raise ValueError(f"has {length} indices along chunk_dim={dim}, which chunks={chunks!r} does not {verb}")
+        return cls(shape, dim % len(shape), tuple(runs), isinstance(chunks, str))
+
+    @property
+    def count(self) -> int:
+        return sum(run.count for run in self.runs)
+
+    def chunk_shape(self, run: Run) -> Shape:
+        return (*self.shape[: self.dim], *[run.size] * (not self.drops_axis), *self.shape[self.dim + 1 :])
+
+    def own_shape(self, rule: Rule, run: Run, domain: Domain | None) -> Shape:
+        """The shape of one chunk's `Rows`, `Cols` or `Scalar` state."""
+        return shapes.domain_shape(shapes.viewed(self.chunk_shape(run), rule.matrix_view), domain) if domain else ()
+
+    def state_shape(self, rule: Rule, domain: Domain | None) -> Shape:
+        """That of all chunks' such state: with a leading axis, or flat and one after another if their sizes differ."""
+        if len(self.runs) == 1:
+            return self.count, *self.own_shape(rule, self.runs[0], domain)
+        return (sum(run.count * math.prod(self.own_shape(rule, run, domain)) for run in self.runs),)
+
+    def split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """For each run, a view of its chunks along a new first axis. `tensor` may have further axes at its end."""
+        parts = (tensor.narrow(self.dim, run.start, run.count * run.size) for run in self.runs)
+        if self.drops_axis:
+            return [part.movedim(self.dim, 0) for part in parts]
+        return [
+            torch.unflatten(part, self.dim, run[1:]).movedim(self.dim, 0)
+            for part, run in zip(parts, self.runs, strict=True)
+        ]
+
+    def join(self, stacks: list[torch.Tensor]) -> torch.Tensor:
+        """The inverse of `split`."""
+        parts = [stack.movedim(0, self.dim) for stack in stacks]
+        parts = parts if self.drops_axis else [part.flatten(self.dim, self.dim + 1) for part in parts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+
+    def of_shard(self, sharding: Sharding, local_shape: Shape) -> "Chunking | None":
+        """The chunks of this rank's shard, if every rank holds whole ones."""
+        if sharding.shard_count == 1:
+            return self
+        if (cut := sharding.only_cut) is None or sharding.placements[cut].dim != self.dim or len(self.runs) > 1:
+            return None
+        (run,) = self.runs
+        if run.size != 1 and (not run.size or run.count % sharding.shard_count):
+            return None
+        return replace(self, shape=local_shape, runs=(Run(0, local_shape[self.dim] // run.size, run.size),))
