@@ -20,6 +20,7 @@ from tests.distributed.problem import (
 )
 from tests.distributed.ranks import on_ranks
 
+ROWS = (Shard(0),)
 # Shards cut through the first two and the fourth. The others lie whole on a rank, and one rank has none of the last.
 CUTS = [
     ((9, 5), {"chunks": 3}),
@@ -32,14 +33,14 @@ CUTS = [
 ]
 
 
-def build(name, cuts=CUTS, on=None, placements=(Shard(0),), **options):
+def build(name, cuts=CUTS, on=None, placements=ROWS, **options):
     tensors = [noise(shape, torch.float64, index) for index, (shape, _) in enumerate(cuts)]
     tensors = [distribute_tensor(tensor, on, placements, src_data_rank=None) if on else tensor for tensor in tensors]
     params = torch.nn.ParameterList(tensors)
     return params, rule(name, [{"params": [p], **keys} for p, (_, keys) in zip(params, cuts, strict=True)], **options)
 
 
-def compare(name, on, placements=(Shard(0),), cuts=CUTS, **options):
+def compare(name, on, placements=ROWS, cuts=CUTS, **options):
     sharded, single = build(name, cuts, on, placements, **options), build(name, cuts, **options)
     feed(*sharded, range(3))
     feed(*single, range(3))

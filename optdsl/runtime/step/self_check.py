@@ -60,7 +60,7 @@ def _member(work: Work, sample: Member, index: int, size: tuple[int, int]) -> Me
     known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
     kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
     facts = known | {key: sample.facts[key] for key in kept}
-    return replace(sample, param=param, index=index, group=0, facts=facts, new=frozenset(work.rule.states))
+    return replace(sample, param=param, index=index, group=0, count=1, facts=facts, new=frozenset(work.rule.states))
 
 
 def _columns(work: Work, members: list[Member], generator: torch.Generator) -> Columns:
