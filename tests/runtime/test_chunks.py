@@ -11,6 +11,7 @@ import torch
 from optdsl import optim
 from tests.compatibility import problem
 from tests.compatibility.releases import import_frozen
+from tests.runtime.test_stacks import Iterated
 from tests.support.same_bits import assert_same_bits
 from tests.triton.problem import INTERPRETER, random
 
@@ -139,9 +140,10 @@ def test_the_functional_form_and_a_resumed_run(name, cut):
     }.items()
 
 
-def test_autograd_passes_through_chunks():
+@pytest.mark.parametrize(("cls", "settings"), [(optim.Lamb, {"eps": 0.1}), (Iterated, {})])
+def test_autograd_passes_through_chunks(cls, settings):
     param, gradient = random([(4, 3), (4, 3)], 0, torch.float64)
-    form = optim.Lamb.functional(chunks=2, eps=0.1)
+    form = cls.functional(chunks=2, **settings)
     assert torch.autograd.gradcheck(
         lambda p, g: form.step(0.1, p, g)[0], (param.requires_grad_(), gradient.requires_grad_())
     )

@@ -52,7 +52,7 @@ class _AddStackedProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        """There is no backward pass to save anything for."""
+        """Nothing is saved: autograd records the operations of `vmap` below."""
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:

@@ -84,7 +84,5 @@ def run_on_stack(
             results = run({key: value[start] for key, value in stacked.items()}, Frame)
             yield places, {key: value[None] for key, value in results.items()}
         else:
-            # Autograd cannot pass through the batched product of a `StackFrame`.
-            kind = Frame if torch.is_grad_enabled() else StackFrame
             own = {key: value[places] for key, value in stacked.items()}
-            yield places, torch.vmap(run, in_dims=(0, None, 0))(own, kind, torch.empty(stop - start, 0))
+            yield places, torch.vmap(run, in_dims=(0, None, 0))(own, StackFrame, torch.empty(stop - start, 0))
