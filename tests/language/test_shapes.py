@@ -171,6 +171,14 @@ def test_newton_schulz_treats_each_matrix_of_a_stack_alone(define, backend, shap
     assert (error.norm(dim=(-2, -1)) <= tolerance * expected.norm(dim=(-2, -1))).all()
 
 
+def test_a_matrix_has_the_sizes_of_the_axes_that_it_folds(define, backend):
+    cls = define("@rule\ndef R(p: Matrix, g):\n    p = p.shape[1] + 100 * p.shape[2]")
+    g = noise(2, 3, 4, 5)
+    assert (stepped(cls, 0 * g, g, backend=backend)[0] == 460).all()
+    with pytest.raises(ValueError, match="at least 3 dimensions"):
+        cls([torch.zeros(2, 3)])
+
+
 @pytest.mark.parametrize(("annotation", "shape"), [("Matrix", (3, 2, 2)), ("Tensor", (3, 4))])
 def test_a_1_by_1_product_is_stored_in_a_scalar(define, backend, annotation, shape):
     cls = define(f"""

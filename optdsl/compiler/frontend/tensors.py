@@ -59,7 +59,11 @@ class Tensors:
     def _axis_size(self, x: Symbol, axis: int) -> Number:
         level = self.builder.level(x)
         if self._matrix_view:
-            if not -2 <= axis < 2:
+            if axis >= 2:  # one of the axes that the view folds into its columns, such as a filter's width
+                enough = self.builder.apply(op.GT, self.fact("ndim"), float(axis))
+                self.builder.require(enough, f"the parameter must have at least {axis + 1} dimensions")
+                return self.fact("shape", axis)
+            if axis < -2:
                 raise FaultError(Problem.INDEX, reason=f"a Matrix has no axis {axis}")
             return self.count(x, axis if axis < 0 else axis - 2)
         self.require_rank(max(axis + 1, -axis))
