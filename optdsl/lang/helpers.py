@@ -1,5 +1,7 @@
 """Ideas that many rules share, written in the rule language and inlined where a spec calls them."""
 
+from collections.abc import Callable
+
 from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt, sum
 from optdsl.lang.types import Tensor
 
@@ -10,10 +12,26 @@ __all__ = [
     "debias",
     "decay",
     "ema",
+    "gram_newton_schulz",
     "newton_schulz",
+    "polar_express",
     "rectification",
     "trust_ratio",
 ]
+
+_Coefficients = tuple[float, float, float]  # of x, x^3 and x^5
+_Schedule = Callable[[int], _Coefficients] | None
+
+# Algorithm 1 of Amsel et al. 2025, "The Polar Express", arXiv:2505.16932, before its safety factor.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+)
 
 
 def ema(average: Tensor, value: Tensor, beta: Tensor) -> Tensor:
@@ -72,23 +90,91 @@ def clip_rms(update: Tensor, threshold: Tensor = 1.0) -> Tensor:
     return update * (1 / maximum(rms(update) / threshold, 1.0))
 
 
+def polar_express(turn: int) -> _Coefficients:
+    """The Polar Express coefficients for one turn, counted from 0. It is a `schedule` for the two iterations."""
+    coefficients = (1.875, -1.25, 0.375)
+    for index in range(len(_POLAR_EXPRESS)):
+        if turn == index:
+            # Taking the polynomial at x / 1.01 keeps a singular value that was rounded up from running away.
+            a, b, c = _POLAR_EXPRESS[index]
+            coefficients = (a / 1.01, b / 1.01**3, c / 1.01**5)
+    return coefficients
+
+
 def newton_schulz(
     x: Tensor,
     steps: int = 5,
-    coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    coefficients: _Coefficients = (3.4445, -4.775, 2.0315),
     eps: float = 1e-7,
+    schedule: _Schedule = None,
 ) -> Tensor:
-    """Each matrix of `x` with its singular values driven towards 1. Pass `bfloat16(x)` to iterate in 16 bits."""
-    a, b, c = coefficients
-    # The length of a Matrix's shape is the constant 2, so its rule gets no code for stacks.
-    is_stack = len(x.shape) > 2 and x.numel() > x.shape[-2] * x.shape[-1]
+    """Each matrix of `x` with its singular values driven towards 1. Pass `bfloat16(x)` to iterate in 16 bits.
+
+    `schedule` is a helper that gives the coefficients of each turn, in place of `coefficients`.
+    """
     tall = x.shape[-2] > x.shape[-1]
     if tall:  # Work on the side whose Gram matrix is smaller.
         x = x.mT
-    x = x / maximum(sqrt(sum(sum(x * x, dim=-1), dim=-2)), eps) if is_stack else x / maximum(norm(x), eps)
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    x = _normalized(x, eps)
+    for turn in range(steps):
+        x = _turns(x, turn, 1, coefficients, schedule)
     if tall:
         x = x.mT
     return x
+
+
+def gram_newton_schulz(
+    x: Tensor,
+    steps: int = 5,
+    coefficients: _Coefficients = (3.4445, -4.775, 2.0315),
+    eps: float = 1e-7,
+    schedule: _Schedule = None,
+) -> Tensor:
+    """`newton_schulz` with most of its products taken on the small Gram matrix: less work, and more rounding error."""
+    tall = x.shape[-2] > x.shape[-1]
+    if tall:
+        x = x.mT
+    # On n by r * n, k turns cost (2r + 4k - 3) n^3 multiplications together, and k (2r + 1) n^3 one by one.
+    short, long = x.shape[-2], x.shape[-1]
+    is_oblong = long > 1.5 * short
+    # Rounding gives a Gram matrix negative eigenvalues, which each turn magnifies. So it is made anew after two turns.
+    # Only the last turns, whose coefficients are the mildest in a schedule, may be three.
+    triples = is_oblong * (steps >= 5) * (steps % 2)
+    pairs = is_oblong * (steps // 2 - triples)
+    singles = steps - 2 * pairs - 3 * triples
+    x = _normalized(x, eps)
+    for pair in range(pairs):
+        x = _turns(x, 2 * pair, 2, coefficients, schedule)
+    for _ in range(triples):
+        x = _turns(x, 2 * pairs, 3, coefficients, schedule)
+    for single in range(singles):
+        x = _turns(x, steps - singles + single, 1, coefficients, schedule)
+    if tall:
+        x = x.mT
+    return x
+
+
+def _normalized(x: Tensor, eps: float) -> Tensor:
+    """Each matrix divided by its own Frobenius norm, which leaves no singular value above 1."""
+    # The length of a Matrix's shape is the constant 2, so its rule gets no code for stacks.
+    is_stack = len(x.shape) > 2 and x.numel() > x.shape[-2] * x.shape[-1]
+    return x / maximum(sqrt(sum(sum(x * x, dim=-1), dim=-2)), eps) if is_stack else x / maximum(norm(x), eps)
+
+
+def _turns(x: Tensor, first: int, count: int, coefficients: _Coefficients, schedule: _Schedule) -> Tensor:
+    """`x` after `count` turns from one Gram matrix, with two products of the size of `x` in all.
+
+    A turn multiplies `x` by `a * I + polynomial`. The product of those factors is kept as `scale * I + rest`.
+    """
+    a, b, c = coefficients if schedule is None else schedule(first)
+    gram = x @ x.mT
+    polynomial = b * gram + c * (gram @ gram)
+    scale, rest = a, polynomial
+    for later in range(1, count):
+        half = a * gram + polynomial @ gram
+        gram = a * half + half @ polynomial
+        a, b, c = coefficients if schedule is None else schedule(first + later)
+        polynomial = b * gram + c * (gram @ gram)
+        rest = scale * polynomial + (a * rest + polynomial @ rest)
+        scale = a * scale
+    return scale * x + rest @ x

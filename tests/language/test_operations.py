@@ -84,6 +84,8 @@ HELPERS = {
     "cautious(p, g)": lambda p, g: p * (p * g > 0) / (p * g > 0).double().mean(),
     "clip_rms(g, 0.1) + clip_rms(p, 9)": lambda p, g: 0.1 * g / g.square().mean().sqrt() + p,
     "newton_schulz(g, 25, (1.5, -0.5, 0))": lambda p, g: _orthogonal(g),
+    "gram_newton_schulz(g, 25, (1.5, -0.5, 0))": lambda p, g: _orthogonal(g),
+    "newton_schulz(g, 10, schedule=polar_express)": lambda p, g: _orthogonal(g),
 }
 FAMILIAR = {
     "torch.sqrt(abs(g)) + g.abs().sqrt() + math.sqrt(4) + np.sqrt(9)": lambda p, g: 2 * g.abs().sqrt() + 5,
