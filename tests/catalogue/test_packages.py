@@ -8,7 +8,17 @@ import pytest
 import torch
 
 from optdsl import optim
-from tests.catalogue.problem import SHAPES, assert_same_path, assert_same_state, case_id, float64_scalars, start, train
+from tests.catalogue.problem import (
+    MATRICES,
+    SHAPES,
+    assert_same_path,
+    assert_same_state,
+    case_id,
+    float64_scalars,
+    gradient,
+    start,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:::adopt.adopt")  # It calls deprecated parts of torch.
 
@@ -57,6 +67,38 @@ def mars(cls, params, lr=3e-3, lr_1d_factor=1.0, **kwargs):
 
 def normuon(cls, params, **kwargs):
     return cls([{"params": params, "use_muon": True}], **kwargs)
+
+
+def gram_muon(cls, params, lr=1e-3, weight_decay=0.1, adjust_lr_fn=None, **kwargs):
+    kwargs |= {"lr": lr, "weight_decay": weight_decay, "use_adjusted_lr": adjust_lr_fn == "match_rms_adamw"}
+    return cls([{"params": params, "use_muon": True}], ns_method="gram_newton_schulz", **kwargs)
+
+
+def adamuon(cls, params, weight_decay=0.01, momentum=0.95, nesterov=True, eps=1e-8, **kwargs):
+    """The package takes no signs. So its own momentum is turned off, and it gets the signs of one as its gradient."""
+    averages = [torch.zeros_like(p) for p in params]
+
+    def take_signs(*_):
+        for p, average in zip(params, averages, strict=True):
+            average.lerp_(p.grad, 1 - momentum)
+            p.grad = (p.grad.lerp(average, momentum) if nesterov else average).sign()
+
+    groups = [{"params": params, "use_muon": True}]
+    optimizer = cls(groups, betas=(0.0, momentum), weight_decay=weight_decay, eps=eps, **kwargs)
+    optimizer.register_step_pre_hook(take_signs)
+    return optimizer
+
+
+def scion(cls, params, momentum=1.0, norm="Auto", unconstrained=False, lr=1e-3, scale=1.0, **kwargs):
+    norm_type = ["Auto", "Spectral", "SpectralConv", "Sign", "BiasRMS", "ColNorm", "RowNorm"].index(norm) + 1
+    names = {"steps": "num_steps", "max": "max_scale"} | ({} if "Norm" in norm else {"normalized": "normalize"})
+    norm_kwargs = {names.get(key, key): value for key, value in kwargs.items()}
+    return cls(params, lr, momentum, not unconstrained, norm_type, norm_kwargs, scale)
+
+
+def adam_mini(cls, params, **kwargs):
+    """The package takes a parameter as one block if it knows no word of its name."""
+    return cls([(f"block{index}", p) for index, p in enumerate(params)], verbose=False, **kwargs)
 
 
 def sophia(cls, params, bs=5120, **kwargs):
@@ -142,6 +184,38 @@ REFERENCES = {
         tolerance=0.04,  # The iteration is in bfloat16, where the order of the roundings shows.
         shapes=SHAPES[:3],
     ),
+    "GramMuon": Reference(
+        "pytorch_optimizer:Muon",
+        [{"lr": 0.01, "momentum": 0.8, "nesterov": False, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw"}],
+        lacks=None,
+        build=gram_muon,
+        # In bfloat16 the Gram form sums large terms that nearly cancel. tests/language checks its algebra in float64.
+        tolerance=0.08,
+        shapes=SHAPES[:3],
+    ),
+    "AdaMuon": Reference(
+        "pytorch_optimizer:AdaMuon",
+        [{"lr": 0.01, "weight_decay": 0.1, "momentum": 0.8, "nesterov": False, "ns_steps": 3}],
+        lacks=None,
+        build=adamuon,
+        same_state=False,
+        tolerance=0.04,  # as for NorMuon
+        shapes=SHAPES[:3],
+    ),
+    "Scion": Reference(
+        "pytorch_optimizer:SCION",
+        [{"lr": 0.01, "momentum": 0.1, "scale": 3.0, "unconstrained": True}],
+        lacks=None,
+        build=scion,
+        same_state=False,
+        tolerance=0.04,  # as for NorMuon
+    ),
+    "AdamMini": Reference(
+        "adam_mini:Adam_mini",
+        [ADAM],
+        lacks={"named_parameters", "model_sharding", "dim", "n_heads", "n_kv_heads", "verbose"},
+        build=adam_mini,
+    ),
     "SophiaG": Reference(
         "sophia_opt:SophiaG",
         [{"lr": 0.01, "betas": (0.8, 0.9), "rho": 0.5, "weight_decay": 0.2, "bs": 64}],
@@ -215,6 +289,50 @@ def test_schedule_free_switches_weights_once_per_mode(name, backend):
         getattr(ours, mode)()
         getattr(theirs, mode)()
         assert_same_path(params, expected, 1e-9)
+
+
+@pytest.mark.parametrize("backend", ["eager", "c"])
+@pytest.mark.parametrize(
+    ("kwargs", "shapes"),
+    [
+        ({"norm": "Spectral", "max": True, "steps": 3}, MATRICES),
+        ({"norm": "Spectral", "normalized": False}, MATRICES),
+        ({"norm": "SpectralConv"}, [(5, 3, 4), (6, 2, 3, 2), (4, 2, 2, 3, 2)]),
+        ({"norm": "BiasRMS"}, [(12, 7), (6, 20), (9,)]),
+        *(({"norm": "Sign", **other}, MATRICES) for other in ({}, {"normalized": False})),
+        *(
+            ({"norm": norm, **other}, MATRICES)
+            for norm in ("RowNorm", "ColNorm")
+            for other in ({}, {"normalized": True, "transpose": True}, {"normalized": False, "transpose": True})
+        ),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
+)
+def test_scions_norms(kwargs, shapes, backend):
+    reference, kwargs = REFERENCES["Scion"], {"momentum": 0.3, "unconstrained": True, **kwargs}
+    expected = train(scion(reference.load(), start(shapes), **kwargs))
+    ours = optim.Scion(start(shapes), backend=backend, **kwargs)
+    assert_same_path(train(ours), expected, reference.tolerance if "Spectral" in kwargs["norm"] else 1e-9)
+    assert ours.backends_used == {backend}
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("q_proj", 3), ("mlp", 12), ("bias", 144)])
+def test_adam_minis_blocks_are_parameters(name, blocks):
+    (whole,) = start([(12, 12)])
+    parts = [part.clone() for part in whole.detach().view(blocks, -1)]
+    theirs = REFERENCES["AdamMini"].load()([(name, whole)], lr=0.02, dim=12, n_heads=3, verbose=False)
+    ours = optim.AdamMini(parts, lr=0.02)
+    for step in range(5):
+        whole.grad = gradient(whole, 2, step)
+        for part, own in zip(parts, whole.grad.view(blocks, -1), strict=True):
+            part.grad = own.clone()
+        theirs.step()
+        ours.step()
+    torch.testing.assert_close(torch.cat(parts), whole.detach().flatten(), rtol=1e-12, atol=1e-12)
+
+
+def test_gram_muon_has_muons_arguments():
+    assert inspect.signature(optim.GramMuon) == inspect.signature(optim.Muon)
 
 
 @pytest.mark.parametrize("backend", ["eager", "c"])

@@ -84,6 +84,7 @@ def test_each_numeric_argument_is_checked(name):
         ("AdamW", {"betas": (0.9, 1.0)}, "betas"),
         ("Adan", {"betas": (0.9, 0.99)}, "betas"),
         ("Muon", {"adjust_lr_fn": "adamw"}, "adjust_lr_fn"),
+        ("Scion", {"norm": "spectral"}, "norm"),
         ("MARS", {"mars_type": "shampoo"}, "mars_type"),
         ("StableAdamW", {"decouple_lr": True}, "max_lr"),
         ("TAdam", {"dof": 0.0}, "dof"),
@@ -97,7 +98,7 @@ def test_arguments_that_cannot_work_are_refused_by_name(name, kwargs, culprit):
         getattr(optim, name)(start([(2, 2)]), **kwargs)
 
 
-@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+@pytest.mark.parametrize("name", ["Muon", "NorMuon", "GramMuon", "AdaMuon"])
 def test_a_vector_is_refused_by_name_where_a_matrix_is_needed(name):
     with pytest.raises(ValueError, match="bias"):
         getattr(optim, name)(torch.nn.Linear(3, 2).named_parameters())

@@ -1,6 +1,8 @@
 """Carries out the equations that `optdsl explain` prints, from their text alone."""
 
 import ast
+import math
+import operator
 import re
 from functools import reduce
 
@@ -43,7 +45,10 @@ FUNCTIONS = {
     "rows": lambda p: p.shape[-2],
     "cols": lambda p: p.shape[-1],
     "finfo_eps": lambda p: torch.finfo(p.dtype).eps,
-    "number": _number,
+    "shape": lambda axis, p: p.shape[axis] if axis < p.ndim else math.nan,
+    "mod": operator.mod,
+    "floor": math.floor,
+    "number": lambda x: int(x) if isinstance(x, bool) else _number(x),  # it may count a loop's turns
     "range": range,
     "choose": _choose,
     "And": _lifted(lambda *args: reduce(torch.logical_and, args)),
@@ -73,6 +78,7 @@ class _Elementwise(ast.NodeTransformer):
 
 def _as_python(text):
     text = text.replace("[t-1]", "_before").replace("[t]", "_now").replace("'", "_").replace("^T", ".mT")
+    text = re.sub(r"shape\[(\d)\]\(", r"shape(\1, ", text)
     statements, turns = [], set()
     for indent, line in re.findall(r"^( *)(.+)", text.replace("^", "**"), re.MULTILINE):
         if loop := re.fullmatch(r"for 0 <= (\w+) < (.+):", line):

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import optdsl_generated
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,9 +13,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from optdsl import optim
+from tests.support.settings import accepted
 
 ONE_OF_EACH_SHAPE = ["Lamb", "Adafactor", "AdamP", "Muon", "Prodigy", "AdamWScheduleFree"]
-MATRICES_ONLY = ("Muon", "NorMuon")
+MATRICES_ONLY = [name for name in optdsl_generated.__all__ if not accepted(getattr(optim, name), [(3,)])]
 
 
 @functools.cache

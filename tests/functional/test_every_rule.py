@@ -1,6 +1,7 @@
 """The functional form of every generated rule: it equals the class, changes nothing, and can be differentiated."""
 
 import copy
+import inspect
 
 import optdsl_generated
 import pytest
@@ -11,8 +12,6 @@ from tests.support.settings import accepted, other_settings
 
 RULES = pytest.mark.parametrize("rule", [getattr(optdsl_generated, name) for name in optdsl_generated.__all__])
 SHAPES = [(4, 3), (2, 3, 2), (5,), (), (0, 3)]
-# Their Newton-Schulz iteration rounds to bf16, which finite differences cannot see through.
-ROUNDING_INSIDE = ("Muon", "NorMuon")
 
 
 def random(shapes, seed, dtype=torch.float64):
@@ -92,8 +91,8 @@ def unrolled(functional, lr, tensor, grads):
 
 @RULES
 def test_gradients_match_finite_differences(rule):
-    if rule.__name__ in ROUNDING_INSIDE:
-        pytest.skip("it rounds to bf16")
+    if "to_bfloat16" in inspect.getsource(inspect.getmodule(rule._rule.step.update)):
+        pytest.skip("it rounds to bf16, which finite differences cannot see through")
     # At its default first estimate Prodigy's steps are below the tolerance, and any gradient would pass.
     functional = rule.functional(**other_settings(rule) | ({"d0": 0.1} if rule.__name__ == "Prodigy" else {}))
     inputs = [torch.tensor(0.05, dtype=torch.float64), *random([(3, 2), (3, 3, 2)], 0)]
