@@ -10,11 +10,13 @@ _FOLDERS = {
     "ASGD": "asgd",
     "AdEMAMix": "ademamix",
     "AdaBelief": "adabelief",
+    "AdaMuon": "adamuon",
     "Adadelta": "adadelta",
     "Adafactor": "adafactor",
     "Adagrad": "adagrad",
     "Adam": "adam",
     "AdamAtan2": "adamatan2",
+    "AdamMini": "adammini",
     "AdamP": "adamp",
     "AdamW": "adamw",
     "AdamWScheduleFree": "adamwschedulefree",
@@ -23,6 +25,7 @@ _FOLDERS = {
     "CAME": "came",
     "CautiousAdamW": "cautiousadamw",
     "CautiousLion": "cautiouslion",
+    "GramMuon": "grammuon",
     "LaProp": "laprop",
     "Lamb": "lamb",
     "Lars": "lars",
@@ -39,6 +42,7 @@ _FOLDERS = {
     "Rprop": "rprop",
     "SGD": "sgd",
     "SGDScheduleFree": "sgdschedulefree",
+    "Scion": "scion",
     "SophiaG": "sophiag",
     "SparseAdam": "sparseadam",
     "StableAdamW": "stableadamw",
@@ -50,11 +54,13 @@ __all__ = [
     "ASGD",
     "AdEMAMix",
     "AdaBelief",
+    "AdaMuon",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamAtan2",
+    "AdamMini",
     "AdamP",
     "AdamW",
     "AdamWScheduleFree",
@@ -63,6 +69,7 @@ __all__ = [
     "CAME",
     "CautiousAdamW",
     "CautiousLion",
+    "GramMuon",
     "LaProp",
     "Lamb",
     "Lars",
@@ -79,6 +86,7 @@ __all__ = [
     "Rprop",
     "SGD",
     "SGDScheduleFree",
+    "Scion",
     "SophiaG",
     "SparseAdam",
     "StableAdamW",
@@ -93,7 +101,9 @@ if _typing.TYPE_CHECKING:
     from .adam import Adam
     from .adamatan2 import AdamAtan2
     from .adamax import Adamax
+    from .adammini import AdamMini
     from .adamp import AdamP
+    from .adamuon import AdaMuon
     from .adamw import AdamW
     from .adamwschedulefree import AdamWScheduleFree
     from .adan import Adan
@@ -103,6 +113,7 @@ if _typing.TYPE_CHECKING:
     from .came import CAME
     from .cautiousadamw import CautiousAdamW
     from .cautiouslion import CautiousLion
+    from .grammuon import GramMuon
     from .lamb import Lamb
     from .laprop import LaProp
     from .lars import Lars
@@ -117,6 +128,7 @@ if _typing.TYPE_CHECKING:
     from .ralars import RaLars
     from .rmsprop import RMSprop
     from .rprop import Rprop
+    from .scion import Scion
     from .sgd import SGD
     from .sgdschedulefree import SGDScheduleFree
     from .sophiag import SophiaG

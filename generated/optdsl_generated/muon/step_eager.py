@@ -63,11 +63,11 @@ def checks(values: runtime.Values) -> list[bool]:
         or values["adjust_lr_fn_is_original"]
         or values["adjust_lr_fn_is_match_rms_adamw"]
         or values["adjust_lr_fn_is_spectral_unclamped"],
-        values["ns_coefficients_length"] == 3.0,
         ops.mod(values["ns_steps"], 1.0) == 0.0,
-        values["ns_coefficients_0_is_number"],
+        values["ns_coefficients_length"] == 3.0,
         values["ns_coefficients_1_is_number"],
         values["ns_coefficients_2_is_number"],
+        values["ns_coefficients_0_is_number"],
     ]
 
 
@@ -112,9 +112,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     eps = frame.values["eps"]
     ns_steps = frame.values["ns_steps"]
     direction = frame.values["direction"]
-    a = frame.values["a"]
     b = frame.values["b"]
     c = frame.values["c"]
+    a = frame.values["a"]
     # > update = newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
     bfloat16_direction = ops.to_bfloat16(direction)
     x = ops.transpose(bfloat16_direction) if variant.tall else bfloat16_direction
@@ -122,7 +122,8 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     x_1 = x_3
     for _ in ops.turns(ns_steps):
         gram = ops.matmul(x_1, ops.transpose(x_1))
-        x_1 = frame.add_product(a, x_1, 1.0, frame.add_product(b, gram, c, gram, gram), x_1)
+        polynomial = frame.add_product(b, gram, c, gram, gram)
+        x_1 = frame.add_product(a, x_1, 1.0, polynomial, x_1)
     if variant.tall:
         x_2 = ops.transpose(x_1)
     update = x_2 if variant.tall else frame.spread(x_1, "elements")

@@ -130,7 +130,8 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     x_1 = x_3
     for _ in ops.turns(ns_steps):
         gram = ops.matmul(x_1, ops.transpose(x_1))
-        x_1 = frame.add_product(3.4445, x_1, 1.0, frame.add_product(-4.775, gram, 2.0315, gram, gram), x_1)
+        polynomial = frame.add_product(-4.775, gram, 2.0315, gram, gram)
+        x_1 = frame.add_product(3.4445, x_1, 1.0, polynomial, x_1)
     if variant.tall:
         x_2 = ops.transpose(x_1)
     orthogonal = x_2 if variant.tall else frame.spread(x_1, "elements")
