@@ -15,6 +15,7 @@ Step = Callable[[], object]
 # Settings under which a rule does its usual work. A peer gets those that it has an argument for.
 SETTINGS: dict[str, dict[str, Any]] = {
     "Lars": {"momentum": 0.9},
+    "Scion": {"momentum": 0.1},
     "SGD": {"momentum": 0.9},
     "SGDScheduleFree": {"lr": 1e-3},
 }
@@ -59,6 +60,11 @@ def _kozistr(name: str, **arguments: Any) -> Peer:
     return Peer(f"pytorch_optimizer:{name}", arguments)
 
 
+def _kozistr_muon(name: str) -> list[Peer]:
+    """Its `foreach` takes matrices of one shape together, which is not always the faster way."""
+    return [Peer(f"pytorch_optimizer:{name}", {"foreach": each}, {"use_muon": True}) for each in (True, False)]
+
+
 def _compiled(path: str, **arguments: Any) -> Peer:
     return Peer(path, arguments, compiles=True)
 
@@ -80,8 +86,10 @@ PEERS: dict[str, list[Peer]] = {
     "SGD": [*_torch("SGD", "fused"), _compiled("torch.optim:SGD")],
     **{name: _torch(name, "fused") for name in ("Adam", "Adagrad")},
     **{name: _torch(name) for name in ("NAdam", "Adamax", "Adadelta", "RMSprop", "Rprop", "ASGD", "Adafactor")},
-    "Muon": [Peer("torch.optim:Muon")],
-    "NorMuon": [Peer("pytorch_optimizer:NorMuon", group={"use_muon": True})],
+    **{name: [Peer("torch.optim:Muon"), *_kozistr_muon("Muon")] for name in ("Muon", "GramMuon")},
+    **{name: _kozistr_muon(name) for name in ("NorMuon", "AdaMuon")},
+    "Scion": [_kozistr("SCION", constraint=True)],
+    "AdamMini": _torch("AdamW", "fused"),  # which it replaces; the authors' class needs the parameters' names
     "AdaBelief": [Peer("adabelief_pytorch:AdaBelief"), _kozistr("AdaBelief")],
     "Adan": [_optimi("Adan"), _kozistr("Adan")],
     "AdamP": [Peer("adamp:AdamP")],

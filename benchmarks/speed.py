@@ -40,7 +40,7 @@ def check_result(rule: str, model: Model, backend: str, **options: Any) -> None:
             optimizer.step()
         ends.append(torch.cat([param.detach().double().flatten() for param in params]))
     start = torch.cat([param.detach()[:256].double().flatten() for param in chosen])
-    is_coarse = chosen[0].dtype.itemsize == 2 or "state_dtype" in options or rule.endswith("Muon")
+    is_coarse = chosen[0].dtype.itemsize == 2 or "state_dtype" in options or optimizer._rule.step.has_torch_code
     allowed = (0.1 if is_coarse else 1e-3) * (ends[1] - start).norm() + 2 * torch.finfo(
         chosen[0].dtype
     ).eps * start.norm()
@@ -48,6 +48,15 @@ def check_result(rule: str, model: Model, backend: str, **options: Any) -> None:
         raise SystemExit(
             f"{rule} on {backend} is {(ends[0] - ends[1]).norm():.2e} from float64; there is no point timing it"
         )
+
+
+def refusal(rule: str, model: Model) -> str | None:
+    """Why the rule cannot step these parameters, if it cannot."""
+    try:
+        getattr(optdsl_generated, rule)(model.params, **SETTINGS.get(rule, {}))
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def ours(name: str, rule: str, model: Model, backend: str, **options: Any) -> tuple[Contender, Any]:
@@ -116,8 +125,8 @@ def main() -> None:
         for dtype in arguments.dtypes:
             model = Model(WORKLOADS[workload], getattr(torch, dtype), arguments.device)
             for rule in optdsl_generated.__all__ if "all" in arguments.rules else arguments.rules:
-                if rule.endswith("Muon") and any(param.ndim < 2 for param in model.params):
-                    print(f"{rule} takes only matrices: run it on gpt2-block or lora")
+                if reason := refusal(rule, model):
+                    print(f"{rule} does not take {workload}, so try gpt2-block or lora: {reason}")
                     continue
                 rows += (new := run_case(rule, workload, model, arguments))
                 print(report.table(new), flush=True)

@@ -7,13 +7,16 @@ import torch
 Shape = tuple[int, ...]
 
 
-def gpt2(layers: int = 12, vocabulary: int = 50257) -> Iterator[Shape]:
-    width = 768
+def gpt2(layers: int = 12, vocabulary: int = 50257, width: int = 768) -> Iterator[Shape]:
     yield from [(vocabulary, width), (1024, width), (width,), (width,)]
     for _ in range(layers):
         yield from [(width,)] * 4
         for inputs, outputs in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]:
             yield from [(inputs, outputs), (outputs,)]
+
+
+def hidden_matrices(layers: int, width: int) -> list[Shape]:
+    return [shape for shape in list(gpt2(layers, width=width))[4:] if len(shape) == 2]
 
 
 def lora(tensors: int = 288, rank: int = 8) -> list[Shape]:
@@ -36,9 +39,12 @@ def resnet50() -> Iterator[Shape]:
 
 WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": list(gpt2()),
-    "gpt2-block": [shape for shape in list(gpt2(1))[4:] if len(shape) == 2],
+    "gpt2-block": hidden_matrices(1, 768),
+    "narrow-blocks": hidden_matrices(12, 256),
+    "experts": [(128, 512)] * 128,
     "resnet50": list(resnet50()),
     "lora": lora(),
+    "lora-200": lora(tensors=200),
     "lora-10x-tensors": lora(tensors=2880),
     "lora-10x-elements": lora(rank=80),
     "small": [(1024,)] * 1000,

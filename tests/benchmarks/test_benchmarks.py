@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import formats, groups, losses, speed, wrappers
+from benchmarks import formats, groups, losses, matrices, speed, wrappers
 from benchmarks.limit import BareLoop
 from benchmarks.workloads import WORKLOADS, Model
 from optdsl.runtime.c.launcher import CRunner
@@ -65,6 +65,28 @@ def test_formats_groups_and_wrappers_report_each_case(run, tmp_path):
     assert all(name in table for name in formats.FORMATS)
     assert "torch's fused, 3 groups" in run(groups, "--workload", "tiny", "--seconds", 0)
     assert "Scout takes" in run(wrappers, "--workload", "tiny", "--periods", 1)
+
+
+def test_matrices_gives_all_sides_the_same_work(run, monkeypatch):
+    pytest.importorskip("pytorch_optimizer", reason="needs the `references` extra")
+    monkeypatch.setitem(WORKLOADS, "matrices", [(32, 128), (32, 128), (96, 32), (32, 32)])
+    monkeypatch.setattr(matrices, "has_bfloat16_instructions", lambda _: False)
+    text = run(matrices, "--workloads", "matrices", "--seconds", 0)
+    assert "not fair" in text and "left out" not in text
+    assert all(f"{rule} on matrices" in text for rule in matrices.SETTINGS)
+    assert text.count("torch.optim") == 2 and text.count("pytorch_optimizer gram") == 2
+
+
+def test_matrices_does_not_time_a_side_that_takes_other_steps(run, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "matrices", [(32, 128)])
+    monkeypatch.setitem(matrices.SETTINGS, "Muon", matrices.SETTINGS["Muon"] | {"ns_steps": 1})
+    with pytest.raises(SystemExit, match="no point timing"):
+        run(matrices, "--rules", "Muon", "--workloads", "matrices", "--seconds", 0)
+
+
+def test_speed_asks_a_rule_whether_it_takes_a_workload():
+    model = Model(SHAPES, torch.float32, torch.device("cpu"))
+    assert "ndim >= 2" in speed.refusal("GramMuon", model) and speed.refusal("Scion", model) is None
 
 
 def test_losses_are_compared_seed_by_seed():
