@@ -25,8 +25,10 @@ def line_direction(d: Matrix, by_output: bool, normalized: bool, transpose: bool
     inputs = d.shape[0] if transpose else d.shape[1]
     factor = inputs if normalized else sqrt(inputs) if by_output else 1
     if by_output != transpose:
-        return d * (1 / (factor * rms(d, dim=-1) + EPS))
-    return d * (1 / (factor * rms(d, dim=-2) + EPS))
+        row_scale = 1 / (factor * rms(d, dim=-1) + EPS)
+        return d * row_scale
+    column_scale = 1 / (factor * rms(d, dim=-2) + EPS)
+    return d * column_scale
 
 
 @rule

@@ -93,14 +93,11 @@ RULE = runtime.Rule(
                     "cols",
                     lambda v: v.line_direction_condition and v.direction_condition,
                 ),
-                "line_direction_factor": runtime.Scratch(
+                "row_scale": runtime.Scratch(
                     "rows",
                     lambda v: not v.line_direction_condition and v.direction_condition,
                 ),
-                "line_direction_factor_1": runtime.Scratch(
-                    "cols",
-                    lambda v: v.line_direction_condition and v.direction_condition,
-                ),
+                "column_scale": runtime.Scratch("cols", lambda v: v.line_direction_condition and v.direction_condition),
                 "col_sum_g_squared by tile": runtime.Scratch(
                     "tiles",
                     lambda v: v.line_direction_condition and v.direction_condition,

@@ -88,7 +88,8 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real row_sum_g_squared = od_in_2[i];
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
-                od_out_4[i] = REAL(1.0) / (factor * od_sqrt(row_sum_g_squared / cols) + REAL(1e-08));
+                const real row_scale = REAL(1.0) / (factor * od_sqrt(row_sum_g_squared / cols) + REAL(1e-08));
+                od_out_4[i] = row_scale;
             }
         }
     }
@@ -106,7 +107,8 @@ static void od_sweep_1_cols(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real col_sum_g_squared = od_in_3[i];
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
-                od_out_5[i] = REAL(1.0) / (factor * od_sqrt(col_sum_g_squared / rows) + REAL(1e-08));
+                const real column_scale = REAL(1.0) / (factor * od_sqrt(col_sum_g_squared / rows) + REAL(1e-08));
+                od_out_5[i] = column_scale;
             }
         }
     }
@@ -125,10 +127,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real one_minus_lr = member.slots[9];
     const real lr_times_scale = member.slots[10];
     OD_EACH_ROW(row, tile) {
-        // = 1 / (factor * sqrt(sum(..., dim=-1) / cols) + 1e-08)
-        const real line_direction_factor = (
-            !IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_scratch(member, 4)[row] : 0
-        );
+        const real row_scale = !IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_scratch(member, 4)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
             od_open(od_gradient_tensor, span, !IF_MOMENTUM_IS_ONE || IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION);
@@ -143,10 +142,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                     : 0
                 );
                 const real momentum_buffer = !IF_MOMENTUM_IS_ONE ? od_get(od_momentum_buffer_tensor, span, i) : 0;
-                // = 1 / (factor * sqrt(sum(..., dim=-2) / rows) + 1e-08)
-                const real line_direction_factor_1 = (
-                    IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_in_5[i] : 0
-                );
+                const real column_scale = IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_in_5[i] : 0;
                 const real x = !IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION ? od_in_0[i] : 0;
                 // > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                 const real g_1 = od_lerp(momentum_buffer, g, momentum);
@@ -159,7 +155,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 // > direction = spectral_direction(g, shrinks, max, steps)
                 const real direction = (
                     IF_DIRECTION_CONDITION
-                    ? (IF_LINE_DIRECTION_CONDITION ? g_2 * line_direction_factor_1 : g_2 * line_direction_factor)
+                    ? (IF_LINE_DIRECTION_CONDITION ? g_2 * column_scale : g_2 * row_scale)
                     : IF_NORM_IS_SIGN
                     ? od_sign(g_2) * direction_factor
                     : spectral_direction_factor * x

@@ -150,13 +150,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         col_sum_g_squared = frame.values["col_sum_g_squared"]
     if not variant.norm_is_sign and not variant.direction_condition:
         x = frame.values["x"]
-    if variant.direction_condition:
+    if not variant.line_direction_condition and variant.direction_condition:
         # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
-        direction = (
-            g_2 * ops.div(1.0, factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + 1e-08)
-            if variant.line_direction_condition
-            else g_2 * ops.div(1.0, factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + 1e-08)
-        )
+        row_scale = ops.div(1.0, factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + 1e-08)
+    if variant.line_direction_condition and variant.direction_condition:
+        column_scale = ops.div(1.0, factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + 1e-08)
+    if variant.direction_condition:
+        direction = g_2 * column_scale if variant.line_direction_condition else g_2 * row_scale
     else:
         # > elif norm == "Sign": ...
         # > direction = sign(g) * (1 / p.shape[1] if shrinks else 1)

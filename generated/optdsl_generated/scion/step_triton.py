@@ -131,13 +131,10 @@ def sweep_1_rows(tables, LAYOUT: tl.constexpr):
             span = ops.span(block, row, col, LAYOUT, False)
             row_sum_g_squared = ops.load_elements(span, scratch__2)
             # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
-            ops.store_elements(
-                span,
-                scratch__4,
-                ops.div(
-                    ops.real(block, 1.0), factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + ops.real(block, 1e-08)
-                )
+            row_scale = ops.div(
+                ops.real(block, 1.0), factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + ops.real(block, 1e-08)
             )
+            ops.store_elements(span, scratch__4, row_scale)
 
 
 @ops.kernel
@@ -152,13 +149,10 @@ def sweep_1_cols(tables, LAYOUT: tl.constexpr):
             span = ops.span(block, row, col, LAYOUT, False)
             col_sum_g_squared = ops.load_elements(span, scratch__3)
             # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
-            ops.store_elements(
-                span,
-                scratch__5,
-                ops.div(
-                    ops.real(block, 1.0), factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + ops.real(block, 1e-08)
-                )
+            column_scale = ops.div(
+                ops.real(block, 1.0), factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + ops.real(block, 1e-08)
             )
+            ops.store_elements(span, scratch__5, column_scale)
 
 
 @ops.kernel
@@ -199,8 +193,7 @@ def sweep_1_elements(
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                # = 1 / (factor * sqrt(sum(..., dim=-1) / cols) + 1e-08)
-                line_direction_factor = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
+                row_scale = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
@@ -209,8 +202,7 @@ def sweep_1_elements(
                 if not IF_MOMENTUM_IS_ONE:
                     momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
                 if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                    # = 1 / (factor * sqrt(sum(..., dim=-2) / rows) + 1e-08)
-                    line_direction_factor_1 = ops.load_cols(block, span, scratch__5)
+                    column_scale = ops.load_cols(block, span, scratch__5)
                 if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
                     x = ops.load_elements(span, scratch__0)
                 if not IF_MOMENTUM_IS_ONE:
@@ -225,7 +217,7 @@ def sweep_1_elements(
                 # > direction = sign(g) * (1 / p.shape[1] if shrinks else 1)
                 # > direction = spectral_direction(g, shrinks, max, steps)
                 direction = (
-                    (g_2 * line_direction_factor_1 if IF_LINE_DIRECTION_CONDITION else g_2 * line_direction_factor)
+                    (g_2 * column_scale if IF_LINE_DIRECTION_CONDITION else g_2 * row_scale)
                     if IF_DIRECTION_CONDITION
                     else ops.sign(g_2) * direction_factor
                     if IF_NORM_IS_SIGN
