@@ -26,9 +26,11 @@ from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.params.member import is_dormant
 from optdsl.runtime.params.strides import sharing_memory
+from optdsl.runtime.rule.near_misses import nearest
 from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weights
 from optdsl.runtime.step.per_parameter import PerParameter
 from optdsl.runtime.step.stepper import clipping_factor
+from optdsl.runtime.step.traits import Traits, find_traits
 
 __all__ = [
     "CLIPPING",
@@ -42,6 +44,7 @@ __all__ = [
     "Passes",
     "RuleOptimizer",
     "StateDict",
+    "Traits",
     "apart",
     "begin_storing",
     "buffer_dtype",
@@ -57,10 +60,12 @@ __all__ = [
     "load_whole",
     "make_passes",
     "match",
+    "nearest",
     "parameters_of",
     "prepare_undo",
     "scaled_gradients",
     "sharing_memory",
+    "traits",
 ]
 
 
@@ -76,6 +81,10 @@ def check_ahead(optimizer: Optimizer, saved: StateDict) -> bool:
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def traits(optimizer: RuleOptimizer) -> Traits:
+    return find_traits(optimizer._rule, optimizer.defaults)
 
 
 def check_step(optimizer: Optimizer) -> None:

@@ -130,6 +130,10 @@ def test_explain_before_and_after_a_step():
     frozen.grad = None
     optimizer = AdamW([("weight", weight), ("gaps", gaps), ("frozen", frozen.requires_grad_(False))])
     expected = """\
+  group 0: lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False
+    weight (100, 20)
+    gaps (5,)
+    frozen (3,)
   c: 1 tensor of group 0 on cpu, 2,000 elements (the default on cpu)
     parameters: weight
     storage: p float32, exp_avg float32, exp_avg_sq float32

@@ -7,6 +7,7 @@ from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.bucketing import Bucket
+from optdsl.runtime.step.explain_groups import explain_groups
 from optdsl.runtime.step.stepper import Stepper
 
 _MOST_NAMED = 8
@@ -16,6 +17,7 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
     trainable = {id(param) for group in groups for param in group["params"] if param.requires_grad}
     buckets = last_step or stepper.preview(groups, states, reserved=trainable).buckets
     lines = [f"{rule.name}, {'in the last step' if last_step else 'once it has gradients'}:"]
+    lines += explain_groups(rule, groups)
     for bucket in buckets:
         members, work = bucket.members, bucket.work
         flags = [name for name, value in work.variant._asdict().items() if value]

@@ -1,0 +1,42 @@
+"""What must be known of a rule to choose its parameters and their groups."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from optdsl.interface import OPTIONS
+from optdsl.runtime.distributed.needs import RuleNeeds
+from optdsl.runtime.params.describe import check_groups
+from optdsl.runtime.rule.description import Rule
+from optdsl.runtime.rule.hyperparameters import Reader
+
+_VECTOR_LENGTH = 256  # ordinary enough to pass a rule's checks of sizes
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A rule's answers, for one optimizer's hyperparameters."""
+
+    name: str
+    hyperparameters: frozenset[str]
+    options: frozenset[str]  # those whose names it does not use for itself
+    refuses_vectors: bool
+    takes_matrices: bool  # it sees each parameter as one matrix, with a row for each first index
+    needs_chunks: bool  # where a parameter ends may change its update, and the optimizer has no `chunks` of its own
+
+
+def find_traits(rule: Rule, defaults: Mapping[str, Any]) -> Traits:
+    options = frozenset(OPTIONS.keys() - rule.group_keys)
+    group = {key: value for key, value in defaults.items() if key != "chunks" or key not in options}
+    try:
+        check_groups(rule, [group | {"params": [torch.empty(_VECTOR_LENGTH, device="cpu")]}])
+        refuses_vectors = False
+    except ValueError:
+        refuses_vectors = True
+    # Not `is_elementwise`: a rule with only a scalar state or a total gains nothing, and chunks may gather its shards.
+    answers = Reader(rule, rule.step).read([group | {"params": []}]).of_group(0)
+    sees_ends = bool(RuleNeeds(rule, rule.step).of(answers).whole_parameters)
+    needs_chunks = (sees_ends or rule.matrix_view) and "chunks" in options and defaults.get("chunks") is None
+    return Traits(rule.name, frozenset(rule.hyperparameters), options, refuses_vectors, rule.matrix_view, needs_chunks)
