@@ -11,6 +11,8 @@ _HAND_WRITTEN = {
     "OneCycleScheduler": "optdsl.optim.lr_scheduler",
     "OptimizerBase": "optdsl.runtime.base",
     "Scout": "optdsl.optim.wrapper",
+    "TrainerFactory": "optdsl.optim.create",
+    "create_optimizer": "optdsl.optim.create",
     "step_in_backward": "optdsl.optim.in_backward",
 }
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from optdsl_generated import *  # noqa: F403
 
     from optdsl.optim.combined import Combined as Combined
+    from optdsl.optim.create import TrainerFactory as TrainerFactory
+    from optdsl.optim.create import create_optimizer as create_optimizer
     from optdsl.optim.in_backward import step_in_backward as step_in_backward
     from optdsl.optim.lr_scheduler import OneCycleScheduler as OneCycleScheduler
     from optdsl.optim.wrapper import Lookahead as Lookahead

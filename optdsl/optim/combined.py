@@ -119,6 +119,14 @@ class Combined(Delegate):
             raise
         self._groups.agree()
 
+    def explain(self) -> str:
+        """What each member's `explain()` says, in turn. A member's groups are numbered as it numbers them."""
+        texts = [] if self.max_grad_norm is None else [f"Combined, with max_grad_norm={self.max_grad_norm} over:"]
+        for member in self._with_groups():
+            explain = getattr(member, "explain", None)
+            texts.append(explain() if explain else f"{type(member).__name__}, which runs its own code")
+        return "\n".join(texts)
+
     def extra_repr(self) -> str:
         return f"max_grad_norm={self.max_grad_norm}"
 

@@ -1,0 +1,82 @@
+"""Sorts a model's parameters into the groups of a rule and of its fallback."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from optdsl.optim._model_parameters import ModelParameter
+from optdsl.runtime import layers
+from optdsl.runtime.layers import Traits
+
+Overrides = Mapping[str, Mapping[str, Any]]
+Group = dict[str, Any]
+
+# The key of an override that moves parameters to the fallback, or from it. It reaches no group.
+_MOVE = "fallback"
+
+
+def assign(
+    parameters: Sequence[ModelParameter], rule: Traits, fallback: Traits, overrides: Overrides
+) -> tuple[list[Group], list[Group]]:
+    """The rule's groups and the fallback's. Their order follows from the model and the patterns, not from values."""
+    _check_overrides(parameters, overrides)
+    sides: tuple[dict[Any, Group], dict[Any, Group]] = ({}, {})
+    used: set[tuple[str, str]] = set()
+    for each in (each for each in parameters if each.param.requires_grad):
+        patterns = tuple(pattern for pattern in overrides if _matches(each, pattern))
+        given = {key: value for pattern in patterns for key, value in overrides[pattern].items()}
+        falls_back = given.pop(_MOVE, rule.refuses_vectors and each.kind in ("vector", "table", "output"))
+        owner, other = (fallback, rule) if falls_back else (rule, fallback)
+        # One pattern may reach both optimizers, and neither gets the other's hyperparameters.
+        foreign = other.hyperparameters - owner.hyperparameters
+        used.update((pattern, key) for pattern in patterns for key in overrides[pattern] if key not in foreign)
+        own = _own_keys(each, owner)
+        keys = own | {key: value for key, value in given.items() if key not in foreign}
+        group = sides[falls_back].setdefault((*own.items(), patterns), {"params": [], **keys})
+        group["params"].append((each.names[0], each.param))
+    for pattern, key in ((pattern, key) for pattern, keys in overrides.items() for key in keys):
+        if (pattern, key) not in used:
+            owner = fallback if key in rule.hyperparameters else rule
+            raise ValueError(f"overrides: the parameters of {pattern!r} go to {owner.name}, which has no {key!r}")
+    return list(sides[0].values()), list(sides[1].values())
+
+
+def _own_keys(each: ModelParameter, owner: Traits) -> dict[str, Any]:
+    """The group keys that follow from what a parameter is."""
+    keys: dict[str, Any] = {}
+    if not each.decays and "weight_decay" in owner.hyperparameters:
+        keys["weight_decay"] = 0.0
+    if owner.needs_chunks and each.param.ndim == 3:
+        # A rule for matrices would take a table of shape (1, n, d) as one row.
+        if each.kind == "stack" or (each.kind == "table" and owner.takes_matrices):
+            keys["chunks"] = "each"
+        elif owner.takes_matrices:
+            keys["chunks"] = 1
+    return keys
+
+
+def _matches(each: ModelParameter, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern) for name in each.names)
+
+
+def _check_overrides(parameters: Sequence[ModelParameter], overrides: Overrides) -> None:
+    for pattern, keys in overrides.items():
+        if not isinstance(pattern, str) or not isinstance(keys, Mapping):
+            raise TypeError(f"overrides must map patterns to dicts of group keys, but has {pattern!r}: {keys!r}")
+        if reserved := keys.keys() & {"params", "param_names"}:
+            raise ValueError(f"overrides: {pattern!r} cannot set {min(reserved)!r}; the pattern picks the parameters")
+        if not isinstance(keys.get(_MOVE, False), bool):
+            raise ValueError(f"overrides: {_MOVE!r} must be True or False, but {pattern!r} has {keys[_MOVE]!r}")
+        matched = [each for each in parameters if _matches(each, pattern)]
+        if not matched:
+            raise ValueError(f"overrides: the pattern {pattern!r} matches no parameter{_hint(parameters, pattern)}")
+        if not any(each.param.requires_grad for each in matched):
+            raise ValueError(f"overrides: the pattern {pattern!r} matches only frozen parameters")
+
+
+def _hint(parameters: Sequence[ModelParameter], pattern: str) -> str:
+    for wider in (f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*"):
+        if any(_matches(each, wider) for each in parameters):
+            return f". It must match a whole name: did you mean {wider!r}?"
+    name = layers.nearest(pattern, [each.names[0] for each in parameters])
+    return f". The nearest name is {name!r}" if name else ""
