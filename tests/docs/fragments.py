@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from optdsl.optim import AdamW, AdamWScheduleFree, Lion, Prodigy
+from optdsl.optim import AdamW, AdamWScheduleFree, Combined, Lion, Prodigy
 from tests.support.same_bits import assert_same_bits
 
 
@@ -31,7 +31,7 @@ def _cuda_graph(folder, monkeypatch):
 
 
 @contextmanager
-def _trainer(folder, monkeypatch):
+def _trainer(folder, monkeypatch, kind=Lion):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
     names = {
@@ -46,7 +46,7 @@ def _trainer(folder, monkeypatch):
         state = sys.modules["accelerate.state"]
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
-    assert isinstance(names["trainer"].optimizer.optimizer, Lion) and names["trainer"].state.global_step == 2
+    assert isinstance(names["trainer"].optimizer.optimizer, kind) and names["trainer"].state.global_step == 2
 
 
 @contextmanager
@@ -110,4 +110,5 @@ PROGRAMS = {
     ("integrations.md", "Accelerate and Lightning"): _lightning_hooks,
     ("integrations.md", "ZeRO and pipelines"): _zero,
     ("integrations.md", "Distributed checkpoints"): _distributed_checkpoint,
+    ("matrix.md", "In the Hugging Face Trainer"): functools.partial(_trainer, kind=Combined),
 }
