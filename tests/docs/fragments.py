@@ -11,7 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from optdsl.optim import AdamW, AdamWScheduleFree, Combined, Lion, Prodigy
@@ -104,7 +109,19 @@ def _distributed_checkpoint(folder, monkeypatch):
     assert_same_bits(get_state_dict(model, optimizer), (weights, state))
 
 
+@contextmanager
+def _torchs_distributed_checkpoint(folder, monkeypatch):
+    saved_model, model = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+    saver, optimizer = torch.optim.AdamW(saved_model.parameters()), AdamW(model.parameters())
+    _step(saved_model, saver)
+    dcp.save(get_optimizer_state_dict(saved_model, saver), checkpoint_id=folder)
+    functions = {function.__name__: function for function in (get_optimizer_state_dict, set_optimizer_state_dict)}
+    yield functions | {"dcp": dcp, "model": model, "optimizer": optimizer, "folder": folder}
+    assert_same_bits(optimizer.state[model.weight]["exp_avg"], saver.state[saved_model.weight]["exp_avg"])
+
+
 PROGRAMS = {
+    ("checkpoints.md", "To and from torch.optim"): _torchs_distributed_checkpoint,
     ("gpu.md", "CUDA graphs"): _cuda_graph,
     ("integrations.md", "Hugging Face Trainer"): _trainer,
     ("integrations.md", "Accelerate and Lightning"): _lightning_hooks,
