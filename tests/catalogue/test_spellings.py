@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import io
 import pickle
 import warnings
 
 import optdsl_generated
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from optdsl import optim
 from tests.catalogue.problem import MATRICES, assert_same_path, case_id, start, train
@@ -121,8 +123,30 @@ def test_reading_a_key_that_only_the_package_keeps():
     assert group.get("scheduled_lr") is None and type(ours.state_dict()["param_groups"][0]) is dict
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert_same_bits(twin.state_dict(), ours.state_dict())
-    own = {"params": start()}
-    assert optim.AdamWScheduleFree([own]).param_groups[0] is own
+
+
+def test_groups_that_the_user_built_give_the_hint_and_stay_the_users():
+    held, (first, second) = {"params": start()}, start(MATRICES)
+    listed = [{"params": [first]}, held]
+    optimizer = optim.AdamWScheduleFree(listed)
+    assert optimizer.param_groups[0] is listed[0] and optimizer.param_groups[1] is held is listed[1]
+    for each in (
+        optimizer,
+        optim.SGDScheduleFree(params=[{"params": [second], "lr": 0.1}]),
+        optim.SGDScheduleFree(params=start()),
+        optim.SGDScheduleFree({"params": [p]} for p in start()),
+    ):
+        with pytest.raises(KeyError, match="keeps no scheduled_lr"):
+            each.param_groups[0]["scheduled_lr"]
+
+
+def test_a_group_with_hints_is_taken_for_a_dict():
+    group = optim.AdamWScheduleFree(start()).param_groups[0]
+    assert type(group)(group) == group == pytree.tree_map(lambda leaf: leaf, group)
+    assert len(pytree.tree_leaves_with_path(group)) == len(pytree.tree_leaves(dict(group)))
+    assert type(copy.copy(group)) is type(copy.deepcopy(group)) is dict
+    torch.save(group, file := io.BytesIO())
+    assert_same_bits(dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True)), dict(group))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """Speaks up about group keys that the rule does not know, where the user must have expected them to work."""
 
+import copy
 import inspect
+import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from optdsl.interface import OPTIONS, RESERVED_GROUP_KEYS
 from optdsl.runtime.rule import settings
@@ -47,23 +51,53 @@ def _callers_level(rule: Rule) -> int:
 
 
 class _HintingGroup(dict[str, Any]):
-    """A group that says what to read in place of a key that only a followed package keeps."""
+    """A group that says what to read in place of a key that only a followed package keeps.
 
-    def __init__(self, rule: Rule, params: list[Any]) -> None:
-        super().__init__(params=params)
-        self._rule = rule
+    Libraries rebuild a mapping as `type(group)(items)`, so the constructor is that of `dict`. Its copies have no hints.
+    """
+
+    rule: Rule | None = None
 
     def __missing__(self, key: str) -> Any:
-        hint = self._rule.followed.absent.get(key)
-        raise KeyError(f"{self._rule.name} keeps no {key} in its groups: {hint}" if hint else key)
+        if self.rule and (hint := self.rule.followed.absent.get(key)):
+            raise KeyError(f"{self.rule.name} keeps no {key} in its groups: {hint}")
+        raise KeyError(key)
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())  # `torch.load` refuses a call of `dict`
+
+
+pytree.register_pytree_node(
+    _HintingGroup,
+    lambda group: (list(group.values()), list(group)),
+    lambda values, keys: dict(zip(keys, values, strict=True)),
+    flatten_with_keys_fn=lambda group: ([(pytree.MappingKey(key), group[key]) for key in group], list(group)),
+)
 
 
 def with_hints(rule: Rule, params: Any) -> Any:
-    """A constructor's `params`. A user's own dicts must stay the groups, so only a plain list can get hints."""
+    """A constructor's `params`, with groups that give hints wherever the caller cannot tell them from its own.
+
+    As in torch, a dict that the caller holds must be the group, since writing to it sets the rate. One that only the
+    list holds is replaced there, so that `params[0]` is still the group.
+    """
     if not rule.followed.absent or isinstance(params, torch.Tensor | Set) or not isinstance(params, Iterable):
         return params
-    listed = list(params)
-    return [_HintingGroup(rule, listed)] if listed and not isinstance(listed[0], dict) else listed
+    groups = params if type(params) is list else list(params)
+    if groups and not isinstance(groups[0], dict):
+        groups = [{"params": list(groups)}]
+    for index in range(len(groups)):
+        if type(groups[index]) is dict and _references(groups, index) == _references([{}], 0):
+            groups[index] = _HintingGroup(groups[index])
+            groups[index].rule = rule
+    return groups
+
+
+def _references(items: list[Any], index: int) -> int:
+    return sys.getrefcount(items[index])

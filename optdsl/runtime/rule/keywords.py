@@ -32,6 +32,8 @@ def guard_constructor(cls: Any) -> None:
         keywords = _translate(cls._rule, names, names[: len(args)], keywords)
         if args:
             args = (group_keys.with_hints(cls._rule, args[0]), *args[1:])
+        elif "params" in keywords:
+            keywords["params"] = group_keys.with_hints(cls._rule, keywords["params"])
         constructor(self, *args, **keywords)
 
     guarded.__signature__ = signature  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap
