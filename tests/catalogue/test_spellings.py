@@ -1,6 +1,7 @@
 """The followed packages' arguments and group keys: each works, or its error says what to write."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -104,11 +105,44 @@ def test_signatures_are_exact_and_subclasses_are_served():
     assert Tuned(params=start(), note="mine", slice_p=1, d0=0.1).defaults["d0"] == 0.1
 
 
-def test_a_setting_given_to_step():
-    optimizer = optim.SophiaG(start())
-    with pytest.raises(TypeError, match=r"pass bs to the constructor, or set group\['bs'\]"):
+LAYERS = {
+    "alone": lambda rule: rule,
+    "Lookahead": optim.Lookahead,
+    "Scout": optim.Scout,
+    "Combined": lambda rule: optim.Combined(optim.AdamW(start()), optim.Lookahead(rule)),
+    "Scout of Combined": lambda rule: optim.Scout(optim.Combined(rule, optim.AdamW(start()))),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_setting_given_to_step(layer):
+    optimizer = LAYERS[layer](optim.SophiaG(start()))
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(TypeError, match=r"pass bs to the rule's constructor, or set group\['bs'\]"):
         optimizer.step(bs=64)
+    assert_same_bits(optimizer.state_dict(), before)
     assert optimizer.step(closure=lambda: 3) == 3
+
+
+def test_a_setting_given_to_step_by_position():
+    with pytest.raises(TypeError, match="settings are keys of param_groups"):
+        optim.SophiaG(start()).step(None, 64)
+
+
+def test_a_wrapper_passes_settings_to_a_base_that_takes_them():
+    theirs = optim.Lookahead(REFERENCES["SophiaG"].load()(start()))
+    theirs.step = functools.partial(theirs.step, bs=1000)
+    assert_same_path(train(optim.Lookahead(optim.SophiaG(start(), bs=1000))), train(theirs), 1e-6)
+
+
+@pytest.mark.parametrize("wrapper", [optim.Lookahead, optim.Scout])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("k", "it is 'sync_period'"), ("alpha", "it is 'sync_rate'"), ("pullback_momentum", "it takes base_optimizer")],
+)
+def test_a_wrappers_error_gives_our_spelling(wrapper, name, message):
+    with pytest.raises(TypeError, match=f"{wrapper.__name__} has no argument '{name}': {message}"):
+        wrapper(optim.SGD(start()), **{name: 1})
 
 
 def test_reading_a_key_that_only_the_package_keeps():

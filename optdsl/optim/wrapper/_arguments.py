@@ -1,10 +1,37 @@
 """Checks of the arguments that wrappers and schedulers take."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+def explaining(spellings: Mapping[str, str]) -> Callable[[Constructor], Constructor]:
+    """Makes a constructor answer an unknown keyword with its own. `spellings` maps other packages' names to ours."""
+
+    def decorate(constructor: Constructor) -> Constructor:
+        signature = inspect.signature(constructor)
+        names = list(signature.parameters)[1:]
+
+        @functools.wraps(constructor)
+        def guarded(self: Any, /, *args: Any, **keywords: Any) -> None:
+            for name in keywords:
+                if name not in names:
+                    hint = f"it is '{spellings[name]}' here" if name in spellings else f"it takes {', '.join(names)}"
+                    raise TypeError(f"{type(self).__name__} has no argument '{name}': {hint}")
+            constructor(self, *args, **keywords)
+
+        guarded.__signature__ = signature  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap
+        return cast(Constructor, guarded)
+
+    return decorate
 
 
 def checked_optimizer(name: str, value: object) -> Optimizer:

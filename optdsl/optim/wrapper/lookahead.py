@@ -13,13 +13,21 @@ from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper import _checkpoint
-from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer
+from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer, explaining
 from optdsl.optim.wrapper._checkpoint import Progress
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.runtime import layers
 from optdsl.runtime.layers import Buffers, StateDict
 
 _COUNTING = layers.Needs(whole_steps="counts steps, and keeps slow weights for the parameters of the last one")
+# Of the authors' code, timm and pytorch-optimizer.
+_OTHER_SPELLINGS = {
+    "optimizer": "base_optimizer",
+    "alpha": "sync_rate",
+    "la_alpha": "sync_rate",
+    "k": "sync_period",
+    "la_steps": "sync_period",
+}
 
 
 def _from_base(name: str) -> Any:
@@ -60,6 +68,7 @@ class Lookahead(Delegate):
     defaults = _from_base("defaults")
     state = _from_base("state")
 
+    @explaining(_OTHER_SPELLINGS)
     def __init__(self, base_optimizer: Optimizer, sync_rate: float = 0.5, sync_period: int = 6) -> None:
         self.base_optimizer = checked_optimizer("base_optimizer", base_optimizer)
         self.sync_rate = sync_rate
@@ -86,12 +95,13 @@ class Lookahead(Delegate):
     def sync_period(self, value: int) -> None:
         self._sync_period = checked_count("sync_period", value, 1)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step of the base, and synchronise if that ends a period."""
+    def step(self, closure: Callable[[], Any] | None = None, **settings: Any) -> Any:
+        """Take one step of the base, which gets the arguments, and synchronise if that ends a period."""
 
         def step_and_follow() -> Any:
             buffers = self._before_step()
-            loss = self.base_optimizer.step() if closure is None else self.base_optimizer.step(layers.apart(closure))
+            closures = () if closure is None else (layers.apart(closure),)
+            loss = self.base_optimizer.step(*closures, **settings)
             self._after_step(buffers)
             return loss
 

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
-from optdsl.interface import OPTIONS
+from optdsl.interface import OPTIONS, RESERVED_GROUP_KEYS
 from optdsl.runtime.rule import group_keys, settings
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.near_misses import nearest
@@ -69,19 +69,22 @@ def _unknown(rule: Rule, name: str, names: list[str]) -> str:
 
 
 def closure_only(step: Function) -> Function:
-    """Some packages give `step` settings, which are hyperparameters here."""
+    """Some packages give `step` settings, which are hyperparameters here. It serves rules and layers."""
 
     @functools.wraps(step)
     def guarded(self: Any, /, *args: Any, **keywords: Any) -> Any:
         for name in keywords:
             if name != "closure":
-                raise TypeError(_not_for_step(self._rule, name))
+                raise TypeError(_not_for_step(self, name))
+        if len(args) > 1:
+            raise TypeError(f"{type(self).__name__}.step takes only 'closure': settings are keys of param_groups")
         return step(self, *args, **keywords)
 
     return cast(Function, guarded)
 
 
-def _not_for_step(rule: Rule, name: str) -> str:
-    meant = nearest(name, ["closure", *rule.hyperparameters])
-    hint = f": pass {meant} to the constructor, or set group['{meant}'] in param_groups before the step"
-    return f"{rule.name}.step takes only 'closure', not '{name}'{hint * (meant in rule.hyperparameters)}"
+def _not_for_step(optimizer: Any, name: str) -> str:
+    keys = {key for group in optimizer.param_groups for key in group if isinstance(key, str)} - {*RESERVED_GROUP_KEYS}
+    meant = nearest(name, ["closure", *sorted(keys)])
+    hint = f": pass {meant} to the rule's constructor, or set group['{meant}'] in param_groups before the step"
+    return f"{type(optimizer).__name__}.step takes only 'closure', not '{name}'{hint * (meant in keys)}"
