@@ -93,6 +93,7 @@ class Combined(Delegate):
             common["momentum"] = next(defaults["momentum"] for defaults in reversed(every) if "momentum" in defaults)
         return common
 
+    @layers.closure_only
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Call `closure` once, then step every member."""
         self._before_step()

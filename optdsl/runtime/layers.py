@@ -26,6 +26,7 @@ from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.params.member import is_dormant
 from optdsl.runtime.params.strides import sharing_memory
+from optdsl.runtime.rule.keywords import closure_only
 from optdsl.runtime.rule.near_misses import nearest
 from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weights
 from optdsl.runtime.step.per_parameter import PerParameter
@@ -52,6 +53,7 @@ __all__ = [
     "check_ahead",
     "check_step",
     "clipping_factor",
+    "closure_only",
     "copy_weights",
     "engine_guard",
     "gradient_norm",
