@@ -17,7 +17,7 @@ _MONITORS = ("lightning.pytorch.callbacks.lr_monitor", "pytorch_lightning.callba
 def _then_report(change: Any) -> Any:
     def method(self: "_ReportingList", *arguments: Any, **keywords: Any) -> Any:
         result = change(self, *arguments, **keywords)
-        if joined := self.joined():
+        if self.joined and (joined := self.joined()):
             joined.agree()
         return result
 
@@ -27,7 +27,7 @@ def _then_report(change: Any) -> Any:
 class _ReportingList(list[Group]):
     """A list whose changes reach the members at once. Its copies are plain lists."""
 
-    joined: "weakref.ref[JoinedGroups]"
+    joined: "weakref.ref[JoinedGroups] | None" = None  # a list that a library rebuilt from its type has none
 
     append, extend, insert = map(_then_report, (list.append, list.extend, list.insert))
     pop, remove, clear = map(_then_report, (list.pop, list.remove, list.clear))

@@ -131,3 +131,15 @@ def test_reordered_groups_are_saved_and_copied_in_their_order():
         run(each, range(2, 4))
     assert_same(params_of(resumed), params_of(combined))
     assert_same(params_of(copied), params_of(combined))
+
+
+def test_setstate_resets_the_state_as_in_torch(layer):
+    layer.__setstate__({"state": defaultdict(dict)})
+    run(layer, range(2, 3))
+    assert {float(entry["step"]) for entry in layer.state.values()} == {1}
+
+
+def test_a_list_of_the_groups_type_is_a_list_of_its_own(layer):
+    count, rebuilt = len(layer.param_groups), type(layer.param_groups)(layer.param_groups)
+    rebuilt.pop()
+    assert len(layer.param_groups) == count == len(rebuilt) + 1

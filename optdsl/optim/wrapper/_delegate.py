@@ -55,7 +55,11 @@ class Delegate(layers.AtomicOptimizer):
         return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        # Programs also call this on a live optimizer, to replace what is a property here.
+        assigned = [name for name in ("param_groups", "state") if name in state]
+        vars(self).update({name: value for name, value in state.items() if name not in assigned})
+        for name in assigned:
+            setattr(self, name, state[name])
         if _HOOK_TABLES[0] not in vars(self):
             Delegate.__init__(self)
 
