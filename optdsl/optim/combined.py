@@ -136,16 +136,16 @@ class Combined(Delegate):
         return f"{type(self).__name__} (\n{textwrap.indent(body, '    ')}\n)"
 
     def __getattr__(self, name: str) -> Callable[[], None]:
-        # Trainers ask `hasattr(optimizer, "train")`, so the two methods exist only if a member has them.
-        if name not in ("train", "eval") or not any(hasattr(member, name) for member in self.optimizers):
+        # Trainers ask `hasattr(optimizer, "train")`, so these methods exist only if a member has them.
+        if name not in ("train", "eval", "share_memory") or not any(hasattr(each, name) for each in self.optimizers):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-        def switch_mode() -> None:
+        def call_members() -> None:
             for member in self._with_groups():
                 if hasattr(member, name):
                     getattr(member, name)()
 
-        return lambda: self._integrity.change(switch_mode)
+        return lambda: self._integrity.change(call_members)
 
     def __getstate__(self) -> dict[str, Any]:
         self._with_groups()

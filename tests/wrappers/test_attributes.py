@@ -143,3 +143,11 @@ def test_a_list_of_the_groups_type_is_a_list_of_its_own(layer):
     count, rebuilt = len(layer.param_groups), type(layer.param_groups)(layer.param_groups)
     rebuilt.pop()
     assert len(layer.param_groups) == count == len(rebuilt) + 1
+
+
+def test_combined_shares_its_members_state():
+    params = make_params()
+    optimizer = Combined(AdamW(params[:2]), torch.optim.Adagrad(params[2:]))
+    optimizer.share_memory()
+    run(optimizer, range(2))
+    assert all(optimizer.state[p][key].is_shared() for p, key in [(params[0], "exp_avg"), (params[2], "sum")])
