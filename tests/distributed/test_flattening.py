@@ -113,6 +113,24 @@ def test_a_process_group_of_replicas_is_refused():
 
 
 @on_ranks(2)
+def test_a_sum_that_counts_ignored_parameters_on_each_rank_warns_once():
+    shared = {"process_group": dist.group.WORLD}
+    for make, is_frozen, count in [
+        (Prodigy, False, 1),
+        (clipped, False, 1),
+        (partial(combined, max_grad_norm=1.0), False, 1),
+        (clipped, True, 0),
+        (AdamW, False, 0),
+    ]:
+        plain = network()
+        ignored = [plain[-1].requires_grad_(not is_frozen)]
+        model = FullyShardedDataParallel(plain, ignored_modules=ignored, device_id=torch.device("cpu"))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            train(model, make(model.parameters(), **shared), range(2))
+        assert sum("FSDP1 ignores once for each rank" in str(each.message) for each in caught) == count
+
+
+@on_ranks(2)
 def test_clipping_that_is_turned_on_later_is_refused():
     model = fsdp1(True)
     train(model, optimizer := AdamW(model.parameters()), range(2), split=True)

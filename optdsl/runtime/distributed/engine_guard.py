@@ -31,6 +31,7 @@ class EngineGuard:
         if key != self._passed:
             for engine in {engines.calling_engine()}.union(*engines.fsdp_engines(groups)):
                 self._compare(needs, engine)
+            self._warn_of_ignored_parameters(groups, needs)
             self._passed = key
 
     def warn_between_steps(self, groups: Groups, method: str) -> None:
@@ -62,6 +63,14 @@ class EngineGuard:
             f"{self._name} {reason}, but {engine.name} {fault}, so the result would be wrong. {_FSDP2}{clipping}"
         )
 
+    def _warn_of_ignored_parameters(self, groups: Groups, needs: Needs) -> None:
+        """Only the user knows whether they are replicas, or differ from rank to rank as experts do."""
+        if needs.whole_model and any(self._process_groups) and engines.is_ignored_by_fsdp(groups):
+            self._warn(
+                f"{self._name} {needs.whole_model}, and counts the parameters that FSDP1 ignores once for each rank "
+                f"of process_group. That is wrong if the ranks hold copies of them. {_FSDP2}"
+            )
+
     def _fault_of_sums(self) -> str:
         if not self._process_groups:
             return "shows each rank only a share of the model"
@@ -89,9 +98,12 @@ class RuleGuard(EngineGuard):
         self._passed, caller = None, engines.calling_engine()
         if caller is None and not self._method.counts:
             self.warn_between_steps(groups, self._method.name)
-        for number, holders in enumerate(engines.fsdp_engines(groups)):
+        for number, holders in enumerate(held := engines.fsdp_engines(groups)):
             for engine in holders | {caller} if caller else holders:
                 self._compare(self._needs.of(answers.of_group(number)), engine)
+        if self._method.totals and any(held):
+            for number, group in enumerate(groups):
+                self._warn_of_ignored_parameters([group], self._needs.of(answers.of_group(number)))
         if caller and self._method.counts:
             self.check_hidden_groups()
 

@@ -68,6 +68,12 @@ def fsdp_engines(groups: Groups) -> list[set[Engine]]:
     return [{held.get(id(param)) or _guessed_from(param) for param in each} for each in marked]
 
 
+def is_ignored_by_fsdp(groups: Groups) -> bool:
+    """Whether FSDP1 was told to leave one of the trained parameters whole on each rank."""
+    ignored = {id(param) for wrapper in _fsdp_wrappers for param in vars(wrapper).get("_ignored_params", ())}
+    return any(param.requires_grad and id(param) in ignored for group in groups for param in group["params"])
+
+
 def _guessed_from(param: torch.Tensor) -> Engine:
     """With no wrapper to ask, as after `gc.freeze()`, any vector may be a shard."""
     return Engine("FSDP1", flattens=True, shards=None) if param.ndim == 1 else Engine("FSDP1")
