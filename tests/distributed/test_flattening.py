@@ -1,5 +1,6 @@
 """FSDP1 and `ZeroRedundancyOptimizer`: what they hide from a rule is refused or pointed out, and the rest is exact."""
 
+import copy
 import gc
 import warnings
 from functools import partial
@@ -7,7 +8,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullyShardedDataParallel, ShardingStrategy, StateDictType
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -93,6 +95,46 @@ def test_elementwise_work_is_exact(use_orig_params):
 def test_sums_over_the_model_are_exact_with_a_process_group(use_orig_params):
     for make in (Prodigy, clipped, partial(combined, max_grad_norm=0.1, eps=1.0)):
         assert_exact(fsdp1(use_orig_params), make, process_group=dist.group.WORLD)
+
+
+def resumed_through_fsdp1(make, use_orig_params):
+    """A model with its optimizer after four steps, and a second pair that has loaded FSDP1's checkpoint of them."""
+    pairs = []
+    for steps in (4, 0):
+        torch.manual_seed(0)
+        plain = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(32, 300), torch.nn.Linear(300, 30))
+        model = FullyShardedDataParallel(plain, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+        config = FullOptimStateDictConfig(offload_to_cpu=False)  # with it, torch's states alias each other on the CPU
+        FullyShardedDataParallel.set_state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config)
+        train(model, optimizer := make(model.parameters()), range(steps))
+        pairs.append((model, optimizer))
+    (model, optimizer), (twin, loader) = pairs
+    saved = copy.deepcopy(FullyShardedDataParallel.optim_state_dict(model, optimizer))
+    twin.load_state_dict(model.state_dict())
+    loader.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(twin, loader, saved))
+    return pairs
+
+
+@BOTH_FORMS
+@on_ranks(2)
+def test_a_wrapper_resumes_from_fsdp1s_checkpoint(use_orig_params):
+    pairs = resumed_through_fsdp1(lambda params: Lookahead(AdamW(params), sync_period=3), use_orig_params)
+    for pair in pairs:
+        train(*pair, range(4, 8))
+    assert_same_bits(*([param.detach() for param in model.parameters()] for model, _ in pairs))
+
+
+@BOTH_FORMS
+@on_ranks(2)
+def test_narrow_vectors_resume_from_fsdp1s_checkpoint(use_orig_params):
+    pairs = resumed_through_fsdp1(partial(AdamW, state_dtype=torch.int8, narrow_vectors=True), use_orig_params)
+    assert all("exp_avg" in entry for entry in get_optimizer_state_dict(*pairs[0])["state"].values())
+    before = torch.cat([param.detach() for param in pairs[0][0].parameters()])
+    for model, optimizer in pairs:
+        assert any("exp_avg_int8" in entry for entry in optimizer.state_dict()["state"].values())
+        train(model, optimizer, range(4, 8))
+    expected, resumed = (torch.cat([param.detach() for param in model.parameters()]) for model, _ in pairs)
+    assert_same_path([resumed], [expected], [before], 0.01)
 
 
 @on_ranks(2)

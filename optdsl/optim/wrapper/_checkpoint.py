@@ -66,8 +66,9 @@ def split(
         if not isinstance(tracked, str) or len(tracked) != len(group):
             raise ValueError(f"'{_OWN}tracked' of group {index} must have one digit for each parameter")
         for saved, digit in zip(group, tracked, strict=True):
-            # torch.distributed.checkpoint leaves out all state of a parameter that is frozen now.
-            if digit == "1" and (saved.entry or saved.param.requires_grad):
+            # torch.distributed.checkpoint leaves out all state of a parameter that is frozen now,
+            # and FSDP1 that of one of which this rank has no elements.
+            if digit == "1" and (saved.entry or (saved.param.requires_grad and saved.param.numel())):
                 dtypes = dtypes_for(wrapper.param_groups[index], saved.param)
                 buffers[saved.param] = {name: saved.copy(_OWN + name, dtypes[name]) for name in dtypes}
 

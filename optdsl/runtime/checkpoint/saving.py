@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime.params import state
+from optdsl.runtime.distributed import engines
+from optdsl.runtime.params import formats, state
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Rule, States
@@ -56,10 +57,14 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(step, torch.Tensor) and step.dtype is torch.float64):
         saved["step"] = torch.tensor(float(step), dtype=torch.float64)
     for stored in member.stored[1:]:
-        if state.find(stored, entries) is None:  # not yet created, which a loader must tell from lost
+        if (found := state.find(stored, entries)) is None:  # not yet created, which a loader must tell from lost
             saved[stored.name] = None
         elif state.is_unused(stored, entries):
             saved = {key: value for key, value in saved.items() if key not in stored.keys.values()} | {
                 stored.name: None
             }
+        elif found.format.code and engines.is_gathered_by_fsdp(member.param):
+            # FSDP1 takes all state to have one dtype, and an element for each of the buffer's.
+            codes, scales = (saved.pop(key) for key in (str(found.key), str(found.extra_key)))
+            saved[stored.name] = formats.load(found.format, codes, scales, torch.float32)
     return saved

@@ -17,6 +17,7 @@ from optdsl.runtime.distributed.instances import Instances
 from optdsl.runtime.rule.description import Groups
 
 _ZERO_REDUNDANCY = "torch.distributed.optim.zero_redundancy_optimizer"
+_GATHERING = ("torch.distributed.fsdp.", "torch.distributed.checkpoint.state_dict")
 _fsdp_wrappers = Instances(("torch.distributed.fsdp", "FullyShardedDataParallel"))
 _deepspeed_wrappers = Instances(("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
 
@@ -72,6 +73,12 @@ def is_ignored_by_fsdp(groups: Groups) -> bool:
     """Whether FSDP1 was told to leave one of the trained parameters whole on each rank."""
     ignored = {id(param) for wrapper in _fsdp_wrappers for param in vars(wrapper).get("_ignored_params", ())}
     return any(param.requires_grad and id(param) in ignored for group in groups for param in group["params"])
+
+
+def is_gathered_by_fsdp(param: torch.Tensor) -> bool:
+    """Whether this is a flat buffer of FSDP1's, and the caller will cut its state into that of whole parameters."""
+    is_flat = param.ndim == 1 and hasattr(param, "_fsdp_flattened")
+    return is_flat and any((frame.f_globals.get("__name__") or "").startswith(_GATHERING) for frame in _callers())
 
 
 def _guessed_from(param: torch.Tensor) -> Engine:
