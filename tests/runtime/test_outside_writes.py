@@ -174,3 +174,14 @@ def test_a_copy_keeps_its_process_group_and_a_pickle_needs_it():
         dist.destroy_process_group()
     with pytest.raises(RuntimeError, match=r"process_group of the ranks \[0\]"):
         pickle.loads(pickled)
+
+
+def test_state_that_is_set_to_none_starts_again_also_from_codes():
+    model = layer()
+    optimizer = optim.SGD([model.weight], lr=1.0, momentum=0.9, state_dtype=torch.int8)
+    train(model, optimizer, range(3))
+    optimizer.state[model.weight]["momentum_buffer"] = None
+    before = model.weight.detach().clone()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert torch.equal(model.weight, before)

@@ -116,7 +116,8 @@ def find_missing(member: Member, entries: Mapping[str, Any]) -> list[Missing]:
     for stored in (*member.stored, state.STEP):
         is_unused = bool(entries) and state.is_unused(stored, entries)
         if (stored.keys or entries) and (is_unused or not entries or not state.is_ready(member, stored, entries)):
-            if found := state.find(stored, entries):
+            is_reset = entries.get(stored.name, True) is None  # assigned beside the codes that it replaces
+            if found := None if is_reset and stored.format.code else state.find(stored, entries):
                 state.check(member, found, entries)
             missing.append(Missing(member, stored, None if is_unused else found))
     member.new = frozenset(each.wanted.name for each in missing if each.found is None)
