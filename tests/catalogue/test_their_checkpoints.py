@@ -165,6 +165,13 @@ def test_the_other_adafactor_is_refused():
         resumed("Adafactor", theirs)
 
 
+def test_the_rectified_schedule_free_rule_is_refused():
+    theirs = pytest.importorskip("schedulefree").RAdamScheduleFree(start())
+    train(theirs, range(2))
+    with pytest.raises(ValueError, match="belongs to RAdamScheduleFree"):
+        resumed("AdamWScheduleFree", theirs)
+
+
 def test_another_packages_file_is_not_renamed():
     """Holocron's AdEMAMix has the state keys of pytorch-optimizer's, and another decay."""
     theirs = REFERENCES["AdEMAMix"].load()(start())
