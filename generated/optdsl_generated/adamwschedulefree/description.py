@@ -178,6 +178,12 @@ RULE = runtime.Rule(
         ),
     ),
     followed=runtime.Followed(
+        settings={
+            "silent_sgd_phase": runtime.Setting(
+                only=(),
+                help="it belongs to RAdamScheduleFree, another rule; this one has warmup_steps",
+            ),
+        },
         absent={
             "scheduled_lr": "it is lr * min(1, state[p]['step'] / warmup_steps), or lr without a warm-up",
             "k": "read state[p]['step']",
