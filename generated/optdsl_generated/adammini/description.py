@@ -80,6 +80,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"m": runtime.Carry(("beta1",))},
         ),
     ),
 )

@@ -114,6 +114,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry(("momentum",)), "v_buffer": runtime.Carry(("momentum",))},
         ),
     ),
 )

@@ -130,6 +130,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry(("momentum",))},
         ),
     ),
 )

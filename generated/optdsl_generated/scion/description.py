@@ -168,6 +168,7 @@ RULE = runtime.Rule(
                     ),
                 ),
             ),
+            carries={"momentum_buffer": runtime.Carry((None,))},
         ),
     ),
 )
