@@ -46,12 +46,10 @@ def _own_keys(each: ModelParameter, owner: Traits) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if not each.decays and "weight_decay" in owner.hyperparameters:
         keys["weight_decay"] = 0.0
-    if owner.needs_chunks and each.param.ndim == 3:
-        # A rule for matrices would take a table of shape (1, n, d) as one row.
-        if each.kind == "stack" or (each.kind == "table" and owner.takes_matrices):
-            keys["chunks"] = "each"
-        elif owner.takes_matrices:
-            keys["chunks"] = 1
+    # A rule for matrices would take a table of shape (1, n, d) as one row.
+    has_matrices = each.kind == "stack" or (each.kind == "table" and owner.takes_matrices)
+    if owner.needs_chunks and each.param.ndim == 3 and has_matrices:
+        keys["chunks"] = "each"
     return keys
 
 

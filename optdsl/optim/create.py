@@ -66,7 +66,7 @@ def create_optimizer(
     if not fallback_groups:
         if fallback and not traits.refuses_vectors:
             warnings.warn(f"fallback has no effect: {traits.name} takes all parameters", stacklevel=2)
-        return rule_class(groups, **arguments)
+        return layers.settle_chunks(rule_class(groups, **arguments))
     limit = options.get("max_grad_norm")
     if not groups:
         warnings.warn(
@@ -77,8 +77,8 @@ def create_optimizer(
         fallback_arguments.setdefault("max_grad_norm", limit)
         return optdsl_generated.AdamW(fallback_groups, **fallback_arguments)
     unclipped = arguments if limit is None else arguments | {"max_grad_norm": None}
-    members = rule_class(groups, **unclipped), optdsl_generated.AdamW(fallback_groups, **fallback_arguments)
-    return Combined(*members, max_grad_norm=limit)
+    main = layers.settle_chunks(rule_class(groups, **unclipped))
+    return Combined(main, optdsl_generated.AdamW(fallback_groups, **fallback_arguments), max_grad_norm=limit)
 
 
 class TrainerFactory:

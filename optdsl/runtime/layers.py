@@ -66,6 +66,7 @@ __all__ = [
     "parameters_of",
     "prepare_undo",
     "scaled_gradients",
+    "settle_chunks",
     "sharing_memory",
     "traits",
 ]
@@ -87,6 +88,15 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def traits(optimizer: RuleOptimizer) -> Traits:
     return find_traits(optimizer._rule, optimizer.defaults)
+
+
+def settle_chunks(optimizer: RuleOptimizer) -> RuleOptimizer:
+    """Say that its present parameters are whole on purpose where they have no `chunks`, so that none is warned of.
+
+    `chunks=1` says the same, but a flattened distributed checkpoint fails on a group's key that is not saved.
+    """
+    optimizer._storage_warning.chunks_settled = len(parameters_of(optimizer))
+    return optimizer
 
 
 def check_step(optimizer: Optimizer) -> None:

@@ -180,13 +180,15 @@ class RuleOptimizer(AtomicOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._integrity.require()
-        return {**super().__getstate__(), "_options": self._options, "max_grad_norm": self.max_grad_norm}
+        state = {**super().__getstate__(), "_options": self._options, "max_grad_norm": self.max_grad_norm}
+        return state | {"_chunks_settled": self._storage_warning.chunks_settled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "differentiable" not in self._rule.hyperparameters:
             del self.defaults["differentiable"]  # torch adds it, and it would reach every later group
         self._start_afresh()
+        self._storage_warning.chunks_settled = vars(self).pop("_chunks_settled", 0)
 
 
 def _listed_once(rule: Rule, params: Any) -> Any:

@@ -40,8 +40,8 @@ def sharded(seed=0):
     return model
 
 
-def start(model, name="normuon", overrides=None):
-    overrides = {"qkv.weight": {"chunks": 3}, **(overrides or {})}
+def start(model, name="normuon"):
+    overrides = {"qkv.weight": {"chunks": 3}}
     return model, create_optimizer(model, name, lr=0.01, weight_decay=0.1, max_grad_norm=0.5, overrides=overrides)
 
 
@@ -71,9 +71,7 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(flatten, tmp_path):
 
 @on_ranks(2)
 def save_and_resume(folder, flatten):
-    # A flattened state dict must have every key of the receiver's groups, and `chunks=1` is not saved.
-    overrides = {"conv.weight": {"chunks": None}} if flatten else None
-    whole, resumed = (start(sharded(seed), overrides=overrides) for seed in range(2))
+    whole, resumed = (start(sharded(seed)) for seed in range(2))
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     train(*whole, 2)
     dcp.save(dict(zip("wo", get_state_dict(*whole, options=options), strict=True)), checkpoint_id=folder)

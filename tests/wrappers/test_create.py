@@ -42,7 +42,7 @@ def network():
 
 UNDER_MUON = {
     "proj": "AdamW",
-    "experts.weight": "Muon 1",
+    "experts.weight": "Muon",
     "hidden.weight": "AdamW",
     "lm_head.weight": "Muon",
     "lm_head.bias": "AdamW undecayed",
@@ -90,6 +90,16 @@ def test_it_steps_as_the_groups_written_by_hand_do():
     assert_same_bits(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize("again", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_convolution_is_not_warned_of_and_a_stack_that_is_added_later_is(again):
+    model, optimizer = again((model := network(), create_optimizer(model, "muon")))
+    feed(model, optimizer, range(1))
+    model.later = nn.Parameter(torch.ones(2, 3, 4))
+    optimizer.optimizers[0].add_param_group({"params": [("later", model.later)]})
+    with pytest.warns(UserWarning, match="'later' .* has three axes"):
+        feed(model, optimizer, range(1))
+
+
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 def test_every_rule_gets_what_it_accepts(name):
     model, kind = network(), getattr(optdsl_generated, name)
@@ -129,7 +139,7 @@ def OnlyMatrices(p: Matrix, g, *, lr=0.1, vectors_too=False):  # noqa: N802
 
 def test_a_matrix_rule_that_accepts_vectors_and_has_no_weight_decay_takes_everything():
     optimizer = create_optimizer(network(), Normalised)
-    chunked = {"proj": "Normalised each", "conv.bias": "Normalised each", "experts.weight": "Normalised 1"}
+    chunked = {"proj": "Normalised each", "conv.bias": "Normalised each"}
     assert assignment(optimizer) == dict.fromkeys(UNDER_MUON, "Normalised") | chunked
     assert not any("weight_decay" in group for group in optimizer.param_groups)
     with pytest.raises(ValueError, match=r"'hidden\.\*' go to Normalised, which has no 'weight_decay'"):
@@ -151,20 +161,20 @@ class OwnConvolution(nn.Module):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: nn.ConvTranspose1d(4, 5, 3, bias=False), ["Muon 1"]),
-        (lambda: nn.Conv1d(4, 1, 3, bias=False), ["Muon 1"]),
+        (lambda: nn.ConvTranspose1d(4, 5, 3, bias=False), ["Muon"]),
+        (lambda: nn.Conv1d(4, 1, 3, bias=False), ["Muon"]),
         (lambda: nn.Conv2d(4, 5, 3, bias=False), ["Muon"]),
-        (OwnConvolution, ["Muon 1"]),
-        (lambda: nn.Bilinear(4, 5, 3, bias=False), ["Muon 1"]),
+        (OwnConvolution, ["Muon"]),
+        (lambda: nn.Bilinear(4, 5, 3, bias=False), ["Muon"]),
         (lambda: nn.Linear(4, 1, bias=False), ["Muon"]),
         (lambda: nn.EmbeddingBag(4, 5), ["AdamW"]),
         (lambda: nn.LayerNorm((3, 4, 5), bias=False), ["AdamW undecayed"]),
         (lambda: module(scale=(), token=(1, 1, 4)), ["AdamW undecayed"] * 2),
         (lambda: nn.ParameterList([torch.ones(3, 4, 5)]), ["Muon each"]),
-        (lambda: parametrizations.weight_norm(nn.Conv1d(4, 5, 3, bias=False)), ["AdamW undecayed", "Muon 1"]),
-        (lambda: nn.utils.weight_norm(nn.Conv1d(4, 5, 3, bias=False), dim=2), ["AdamW undecayed", "Muon 1"]),
+        (lambda: parametrizations.weight_norm(nn.Conv1d(4, 5, 3, bias=False)), ["AdamW undecayed", "Muon"]),
+        (lambda: nn.utils.weight_norm(nn.Conv1d(4, 5, 3, bias=False), dim=2), ["AdamW undecayed", "Muon"]),
         (lambda: parametrizations.weight_norm(nn.Embedding(4, 5)), ["AdamW undecayed", "AdamW"]),
-        (lambda: parametrizations.spectral_norm(nn.Conv1d(4, 5, 3, bias=False)), ["Muon 1"]),
+        (lambda: parametrizations.spectral_norm(nn.Conv1d(4, 5, 3, bias=False)), ["Muon"]),
     ],
 )
 def test_a_layer_between_others(make, expected):

@@ -22,6 +22,7 @@ class StorageWarning:
     """An optimizer's one warning about its storage, and its one about stacks. It reads no tensor, so waits for none."""
 
     def __init__(self) -> None:
+        self.chunks_settled = 0  # how many of the first parameters are known to have the chunks that they need
         self._is_given = False
         self._has_asked_for_chunks = False
 
@@ -43,7 +44,8 @@ class StorageWarning:
             self._is_given = True
 
     def _ask_for_chunks(self, members: list[Member]) -> None:
-        stacks = [m for m in members if m.rule.matrix_view and len(m.shape) == 3 and m.options.chunks is None]
+        unsettled = (m for m in members if m.options.chunks is None and m.index >= self.chunks_settled)
+        stacks = [m for m in unsettled if m.rule.matrix_view and len(m.shape) == 3]
         if stacks and not self._has_asked_for_chunks and "chunks" not in stacks[0].rule.group_keys:
             warnings.warn(
                 f"{stacks[0].rule.name}: {stacks[0]} has three axes, and is taken as one matrix. "
