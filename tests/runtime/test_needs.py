@@ -61,6 +61,6 @@ def test_a_rule_is_allowed_on_a_buffer_exactly_if_that_changes_nothing(name):
             optimizer.step()
         return torch.cat([param.flatten() for param in params])
 
-    flat = [(1, 24)] if name in ("Muon", "NorMuon") else [(24,)]
+    flat = [(1, 24)] if cls._rule.matrix_view else [(24,)]
     is_same = torch.allclose(run([(2, 3), (9, 2)]), run(flat), rtol=0, atol=1e-13)
     assert is_same == (not needs_of(cls).whole_parameters)
