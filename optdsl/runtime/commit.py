@@ -10,7 +10,10 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
+
+import torch
 
 Result = TypeVar("Result")
 
@@ -69,11 +72,12 @@ class Integrity:
 
     def _run(self, action: Callable[[], Result]) -> Result:
         # Not a context manager: Ctrl-C could strike on the way into `__exit__`, and `depth` would stay raised.
-        depth, stores = _changes.depth, _changes.stores
+        depth, stores, grad_mode = _changes.depth, _changes.stores, torch.is_grad_enabled()
         try:
             _changes.depth = depth + 1
             return action()
         except BaseException as error:
+            torch._C._set_grad_enabled(grad_mode)  # `no_grad` is such a context manager, and would stay in force
             if _changes.stores != stores:
                 self._failure = f"{type(error).__name__}: {error}"
             raise
@@ -94,6 +98,15 @@ def apart(closure: Callable[[], Result]) -> Callable[[], Result]:
             _changes.stores = stores
 
     return call
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    """For making tensors that later steps write to.
+
+    torch's own manager is entered only if it must be. If Ctrl-C keeps it from exiting, it turns gradients off again
+    when the traceback is dropped, which is too late for `Integrity` to undo.
+    """
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def begin_storing() -> None:

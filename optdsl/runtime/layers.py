@@ -15,7 +15,7 @@ from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
-from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals
+from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals, outside_inference_mode
 from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
 from optdsl.runtime.distributed.gradients import gradient_squares
 from optdsl.runtime.distributed.instances import Instances
@@ -63,6 +63,7 @@ __all__ = [
     "make_passes",
     "match",
     "nearest",
+    "outside_inference_mode",
     "parameters_of",
     "prepare_undo",
     "scaled_gradients",
@@ -189,11 +190,11 @@ class ParameterSteps:
         assert self._optimizer._per_parameter
         self._optimizer._per_parameter.follow(self._optimizer.param_groups)
 
-    @torch.no_grad()
     def step(self, param: torch.Tensor) -> None:
         """Update `param` and free its gradient, as one change, if it is still one of the optimizer's."""
         optimizer, steps = self._optimizer, self._optimizer._per_parameter
 
+        @torch.no_grad()
         def step_and_free() -> None:
             assert steps
             optimizer._require_train_mode()

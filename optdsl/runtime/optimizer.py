@@ -119,9 +119,9 @@ class RuleOptimizer(AtomicOptimizer):
     # The kernels are already fused, and Dynamo cannot follow a table of pointers.
     @_disable_dynamo
     def _step(self) -> None:
-        with torch.no_grad():
-            self._integrity.change(self._step_all)
+        self._integrity.change(self._step_all)
 
+    @torch.no_grad()
     def _step_all(self) -> None:
         self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
@@ -146,14 +146,14 @@ class RuleOptimizer(AtomicOptimizer):
         """What a generated class's further methods call."""
         mode = {"train": True, "eval": False}.get(name) if self._rule.has_modes else None
 
+        @torch.no_grad()
         def run() -> None:
             if mode is None or self.param_groups[0]["train_mode"] != mode:
                 self._steppers[name].run(self.param_groups, self.state)
                 for group in self.param_groups if mode is not None else ():
                     group["train_mode"] = mode
 
-        with torch.no_grad():
-            self._integrity.change(run)
+        self._integrity.change(run)
 
     def explain(self) -> str:
         """Which parameters run on which back end, why, and the bytes that they take."""

@@ -245,7 +245,6 @@ class Lookahead(Delegate):
         if self._buffers and not self.state:
             self.state[next(iter(self._buffers))] = {}
 
-    @torch.inference_mode(False)
     def _fitted_buffers(self, start_new: bool) -> dict[Tensor, Buffers]:
         """Buffers for the parameters as they are now: between steps they may be moved, cast or replaced."""
         for param, version in self._unmoved:
@@ -258,10 +257,12 @@ class Lookahead(Delegate):
                 if own is not None and (slow := own["slow"]).shape == param.shape:
                     if slow.dtype != layers.buffer_dtype(group, param) or slow.device != param.device:
                         dtypes = self._buffer_dtypes(group, param)
-                        own = {name: own[name].to(param.device, dtype) for name, dtype in dtypes.items()}
+                        with layers.outside_inference_mode():
+                            own = {name: own[name].to(param.device, dtype) for name, dtype in dtypes.items()}
                     fitted[param] = own
                 elif start_new and _is_trained(param):
-                    fitted[param] = self._new_buffers(group, param)
+                    with layers.outside_inference_mode():
+                        fitted[param] = self._new_buffers(group, param)
         return fitted
 
     def _is_training(self) -> bool:

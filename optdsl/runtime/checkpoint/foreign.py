@@ -7,7 +7,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from optdsl.runtime.checkpoint import outline
-from optdsl.runtime.commit import TornError
+from optdsl.runtime.commit import TornError, outside_inference_mode
 from optdsl.runtime.params.dtensor import Sharding
 
 # torch keeps these for some ranks of parameter only, and with other shapes than the parameter's.
@@ -41,7 +41,7 @@ class SavedParameter(NamedTuple):
         if Sharding.of(value) != Sharding.of(self.param):
             cure = "load it through torch.distributed.checkpoint"
             raise ValueError(f"{key!r} of {self.label} is not sharded like the parameter: {cure}")
-        with torch.inference_mode(False), torch.no_grad():
+        with outside_inference_mode(), torch.no_grad():
             return torch.empty_like(self.param, dtype=dtype).copy_(value)
 
 

@@ -48,7 +48,7 @@ def load(
     merged, incoming = check(rule, saved, groups, options or {})
     commit.hold_signals()
     release()
-    with torch.inference_mode(False), torch.no_grad():
+    with commit.outside_inference_mode(), torch.no_grad():
         _replace_state(states, [item for item in incoming if item.entries])
     for group, new in zip(groups, merged, strict=True):
         group.update(new)
@@ -66,7 +66,7 @@ def check(rule: Rule, saved: Any, groups: Groups, options: Mapping[str, Any]) ->
     members = check_groups(rule, merged, assertions=False)
     given = (saved["state"].get(key) for theirs in their_groups for key in theirs["params"])
     present = [(member, entries) for member, entries in zip(members, given, strict=True) if entries is not None]
-    with torch.inference_mode(False), torch.no_grad():
+    with commit.outside_inference_mode(), torch.no_grad():
         return merged, [_check_state(member, entries, their_groups[member.group]) for member, entries in present]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from optdsl.interface import PARAMETER_REMAINDER
+from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.options import Options, StateDtypes
 from optdsl.runtime.params import dtensor, formats
 from optdsl.runtime.params.storage import Format
@@ -81,7 +82,7 @@ class Passes:
 
     def _count_on(self, device: torch.device) -> torch.Tensor:
         if device not in self._counts:
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 place = "cpu" if device.type == "mps" else device
                 self._counts[device] = torch.zeros((), dtype=torch.float64, device=place)
         return self._counts[device]

@@ -39,7 +39,7 @@ class _Rows:
             rows, held = whole[index], self._tensors.get(key)
             shape = (room, *rows.shape[1:])
             if held is None or (held.shape, held.dtype, held.device) != (shape, rows.dtype, rows.device):
-                with torch.inference_mode(False):
+                with commit.outside_inference_mode():
                     self._tensors[key] = held = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
             held[: len(rows)] = rows
         stand_in = self._tensors[None]

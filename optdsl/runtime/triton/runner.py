@@ -15,6 +15,7 @@ from optdsl.interface import GRADIENT_COLUMN
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import Inputs, UnavailableError, Work
+from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.triton.blocks import Tables
@@ -62,7 +63,7 @@ class TritonRunner(KernelRunner):
     def _send_fixed_tables(self) -> None:
         tables, send = self.tables, self._uploader.send
         self._members = send(self._member_rows())
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self.slots = send(tables.slots).view(self.row_count, -1)
         most_tiles = max(map(len, tables.owners.values()))
         self._partials = self._uploader.empty(most_tiles * tables.widths.partials_width, self.dtype)

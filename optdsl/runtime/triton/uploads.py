@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime.commit import outside_inference_mode
+
 _DTYPES = {"d": torch.float64, "q": torch.int64, "i": torch.int32}
 
 
@@ -18,7 +20,7 @@ class Uploader:
         self._captured: list[torch.Tensor] = []  # every replay copies from these again
 
     def empty(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        with torch.inference_mode(False):  # a later step may write to it from outside that mode
+        with outside_inference_mode():  # a later step may write to it from outside that mode
             return torch.empty(max(size, 1), dtype=dtype, device=self.device)
 
     def send(self, values: "array[Any]", target: torch.Tensor | None = None) -> torch.Tensor:
