@@ -10,6 +10,7 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import Columns, Inputs
 from optdsl.runtime.backend.tables import spaced
+from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params import dtensor, storage
 from optdsl.runtime.params.member import Member
 
@@ -43,7 +44,7 @@ class ChunkRows:
         # A kernel adds one to the count of each row. A member's first row has the real count, and the others copies.
         counts = [sum(run.count for run in runs) for runs in self._runs]
         self.rows = [slice(*pair) for pair in pairwise(accumulate(counts, initial=0))]  # of each member
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self._counts = torch.empty(sum(counts), dtype=torch.float64, device=members[0].device).split_with_sizes(
                 counts
             )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from optdsl import interface
+from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params import dtensor, formats, storage, strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.shapes import Shape
@@ -188,7 +189,7 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
 def make_missing(missing: Iterable[Missing], states: States) -> States:
     """The complete new entries of each parameter that lacks something. `states` stays as it is."""
     made: States = {}
-    with torch.inference_mode(False), torch.no_grad():
+    with outside_inference_mode(), torch.no_grad():
         for member, wanted, found in missing:
             old = states.get(member.param, {})
             entries = made.setdefault(member.param, dict(old))
