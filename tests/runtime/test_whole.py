@@ -66,7 +66,6 @@ def interrupted(action, at, number=signal.SIGINT):
         return None
     finally:
         sys.setprofile(None)
-        torch.set_grad_enabled(True)  # torch's own `no_grad` does not survive every moment
     return events
 
 
@@ -100,6 +99,28 @@ def assert_whole_or_nothing(stack, steps, act):
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_an_interrupted_step(stack, steps):
     assert_whole_or_nothing(stack, steps, lambda optimizer: optimizer.step())
+
+
+@pytest.mark.parametrize(("name", "steps"), [("schedule-free", 0), ("combined", 0), ("scout", 2)])
+def test_an_interrupted_step_leaves_gradients_on(name, steps):
+    """Ctrl-C strikes at each moment inside one of torch's context managers for grad mode."""
+    files = []
+
+    def note(frame, event, argument):
+        if event in ("call", "c_return"):
+            files.append(frame.f_code.co_filename)
+
+    make(STACKS[name], steps + 1)  # the first run compiles
+    step = make(STACKS[name], steps).step
+    sys.setprofile(note)
+    step()
+    sys.setprofile(None)
+    moments = [at for at, file in enumerate(files, 1) if file == torch.autograd.grad_mode.__file__]
+    assert moments
+    for at in moments:
+        with torch.enable_grad():
+            interrupted(make(STACKS[name], steps).step, at)
+            assert torch.is_grad_enabled(), at
 
 
 @pytest.mark.parametrize("name", ["schedule-free", "eager"])
