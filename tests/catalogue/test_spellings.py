@@ -188,6 +188,9 @@ def test_a_group_with_hints_is_taken_for_a_dict():
     [
         ("Muon", {"use_muon": False}, r"use_muon=False .*Combined\(Muon"),
         ("NorMuon", {"use_muon": False}, "use_muon=False"),
+        ("GramMuon", {"use_muon": False}, "use_muon=False"),
+        ("AdaMuon", {"use_muon": False}, "use_muon=False"),
+        ("Scion", {"norm_kwargs": {"transpose": True}}, "keys of each group"),
         ("Prodigy", {"slice_p": 2}, "slice_p=2"),
         ("AdamW", {"decoupled_weight_decay": False}, "use Adam"),
         ("Adan", {"weight_decouple": True}, "it is no_prox here"),
@@ -209,6 +212,7 @@ def test_a_group_key_that_would_change_the_update_elsewhere(name, keys, message)
     ("name", "keys"),
     [
         ("Muon", {"use_muon": True}),
+        ("Scion", {"norm_kwargs": {}}),
         ("AdamW", {"use_muon": False, "decoupled_weight_decay": False, "weight_decay": 0.0}),
         ("Adan", {"weight_decouple": True, "no_prox": True}),
         ("StableAdamW", {"triton": False}),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from optdsl import optim
-from tests.catalogue.problem import STEPS, assert_same_path, case_id, float64_scalars, start, train
+from tests.catalogue.problem import MATRICES, STEPS, assert_same_path, case_id, float64_scalars, start, train
 from tests.catalogue.record import RECORDED_SHAPES, SOURCES
 from tests.catalogue.test_packages import CASES, REFERENCES
 from tests.catalogue.test_torch_optim import OTHER_HYPERPARAMETERS
@@ -26,6 +26,9 @@ NOT_SAVED = {
     "ADOPT": {"clip_exp"},
     "SophiaG": {"bs"},
 }
+# These follow their authors' code, which is in no package. pytorch-optimizer's classes only check their results.
+NOT_FOLLOWED = {"AdaMuon": "betas", "Scion": "norm_type"}
+GOING_ON = [(name, kwargs) for name, kwargs in CASES if name not in NOT_FOLLOWED and "adjust_lr_fn" not in kwargs]
 
 
 def on_disk(optimizer):
@@ -54,7 +57,7 @@ def test_every_rule_has_a_checkpoint_of_its_package():
     assert set(optdsl_generated.__all__) - tested <= set(dir(torch.optim))
 
 
-@pytest.mark.parametrize(("name", "kwargs"), CASES, ids=case_id)
+@pytest.mark.parametrize(("name", "kwargs"), GOING_ON, ids=case_id)
 def test_the_run_goes_on(name, kwargs):
     reference = REFERENCES[name]
     theirs = reference.build(reference.load(), start(reference.shapes), **kwargs)
@@ -67,7 +70,61 @@ def test_the_run_goes_on(name, kwargs):
     assert ours.state_dict()["state"][0].keys() <= {"step", *ours._rule.states}
 
 
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(("name", "cause"), NOT_FOLLOWED.items())
+def test_a_namesake_of_another_package_is_refused(name, cause):
+    reference = REFERENCES[name]
+    with pytest.raises(ValueError, match=f"{cause}=.* is not supported"):
+        resumed(name, reference.build(reference.load(), start(reference.shapes)))
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "keys"),
+    [("AdaMuon", {}, {"update_buffer": torch.ones(1, 84)}), ("Scion", {"momentum": 0.1}, {"norm_kwargs": {}})],
+)
+def test_a_file_laid_out_as_the_authors_code_does(name, kwargs, keys):
+    whole = getattr(optim, name)(start(MATRICES), backend="eager", **kwargs)
+    resuming = getattr(optim, name)(copy.deepcopy(train(whole, BEFORE)), backend="eager")
+    saved = on_disk(whole)
+    del saved["param_groups"][0]["optdsl"]
+    saved["param_groups"][0] |= keys
+    for entries in saved["state"].values():
+        del entries["step"]
+        entries |= {key: entries[key].flatten() for key in entries.keys() & {"v_buffer"}}
+    resuming.load_state_dict(saved)
+    assert resuming.param_groups[0].keys() == whole.param_groups[0].keys()
+    assert_same_bits(train(resuming, AFTER), train(whole, AFTER))
+
+
+def test_gram_muons_adjusted_rate_goes_on_as_the_refusal_says():
+    reference, kwargs = REFERENCES["GramMuon"], {"adjust_lr_fn": "match_rms_adamw"}
+    theirs = reference.build(reference.load(), start(reference.shapes), **kwargs)
+    ours = optim.GramMuon(copy.deepcopy(train(theirs, BEFORE)), backend="eager", **kwargs)
+    with pytest.raises(ValueError, match="delete use_adjusted_lr"):
+        ours.load_state_dict(saved := on_disk(theirs))
+    del saved["param_groups"][0]["use_adjusted_lr"]
+    ours.load_state_dict(saved)
+    assert_same_path(train(ours, AFTER), train(theirs, AFTER), reference.tolerance)
+
+
+def test_adam_minis_blocks_go_on_as_chunks():
+    blocks = {"q_proj": 3, "mlp": "each", "bias": "each", "norm": None}
+    params = start([(12, 12), (6, 20), (9,), (5,)])
+    theirs = REFERENCES["AdamMini"].load()(list(zip(blocks, params, strict=True)), dim=12, n_heads=3, verbose=False)
+    train(theirs, BEFORE)
+
+    def resumed_with(**changes):
+        pairs = zip(copy.deepcopy(params), (blocks | changes).values(), strict=True)
+        ours = optim.AdamMini([{"params": [p], "chunks": chunks} for p, chunks in pairs])
+        ours.load_state_dict(on_disk(theirs))
+        return ours
+
+    for other in ({"q_proj": 4}, {"q_proj": None}, {"q_proj": (6, 3, 3)}, {"mlp": 2}, {"bias": None}, {"norm": "each"}):
+        with pytest.raises(ValueError, match=r"has shape|saved with chunks"):
+            resumed_with(**other)
+    assert_same_path(train(resumed_with(), AFTER), train(theirs, AFTER), 1e-9)
+
+
+@pytest.mark.parametrize("name", [name for name in REFERENCES if name not in NOT_FOLLOWED])
 def test_a_checkpoint_from_before_the_first_step(name):
     reference = REFERENCES[name]
     assert_goes_on(name, reference.build(reference.load(), start(reference.shapes)), before=range(0))

@@ -71,7 +71,8 @@ def check(rule: Rule, saved: Any, groups: Groups, options: Mapping[str, Any]) ->
 
 
 def _check_state(member: Member, entries: Any, their_group: Mapping[str, Any]) -> _Incoming:
-    if entries and any(stored.domain != "elements" for stored in member.stored):
+    is_blocked = TAG not in their_group and translation.may_have_blocks(member)
+    if entries and not is_blocked and any(stored.domain != "elements" for stored in member.stored):
         _check_chunks(member, their_group)
     if TAG not in their_group:
         entries = translation.translate_state(member, entries, their_group)

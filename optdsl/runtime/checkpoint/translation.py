@@ -49,10 +49,30 @@ def translate_state(member: Member, entries: Any, their_group: Group) -> Any:
     for key, value in entries.items():
         name = followed.renamed.get(key, key)
         if key in followed.reshaped and isinstance(value, torch.Tensor):
-            value = _reshaped(value, _shape_of(member, name))
+            shape = _shape_of(member, name)
+            value = _from_blocks(member, value, shape) if may_have_blocks(member) else _reshaped(value, shape)
         if key not in followed.dropped:
             translated[name] = value
     return translated
+
+
+def may_have_blocks(member: Member) -> bool:
+    """Whether the package may have cut the parameter into the same chunks, which the shapes of its state then tell.
+
+    They do for equal chunks along the first axis, if each chunk's own state is one number that the package reshapes.
+    """
+    followed, chunking = member.rule.followed, member.chunking
+    reshaped = {followed.renamed.get(key, key) for key in followed.reshaped}
+    own = [stored for stored in member.stored if stored.domain != "elements"]
+    is_plain = chunking is not None and chunking.dim == 0 and len(chunking.runs) == 1
+    return is_plain and bool(own) and all(stored.domain is None and stored.name in reshaped for stored in own)
+
+
+def _from_blocks(member: Member, value: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """From a row for each chunk. One number for the whole parameter is not that of each chunk."""
+    assert member.chunking
+    has_rows = value.shape[:1] == (member.chunking.count,) and value.numel() == math.prod(shape)
+    return value.reshape(shape) if has_rows else value
 
 
 def _shape_of(member: Member, name: str) -> Shape:

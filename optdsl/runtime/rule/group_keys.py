@@ -20,7 +20,7 @@ from optdsl.runtime.rule.near_misses import near_miss
 def check_last(rule: Rule, groups: Groups) -> None:
     """Refuse a key that would change the update in a followed package, and warn of a near miss of one of ours."""
     group, ours = groups[-1], [*rule.hyperparameters, *OPTIONS]
-    known = {*ours, *RESERVED_GROUP_KEYS, *rule.shared_states}
+    known = {*ours, *RESERVED_GROUP_KEYS, *rule.shared_states, "step"}  # many programs count in their groups
     others = [key for key in group if isinstance(key, str) and key not in known]
     for key in others:
         if key in rule.followed.settings and (fault := _fault(rule, key, group)):

@@ -16,7 +16,7 @@ def refusal(name: str, value: Any, setting: Setting, group: Mapping[str, Any]) -
 
 
 def is_same(value: Any, other: Any) -> bool:
-    """Lists equal tuples and arrays, and None equals False, since a data file cannot spell it."""
+    """Lists equal tuples and arrays, and None and `{}` equal False, since a data file cannot spell them."""
     return bool(_comparable(value) == _comparable(other))
 
 
@@ -24,7 +24,7 @@ def _comparable(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Sequence) and not isinstance(value, str):
         return tuple(map(_comparable, value))
-    return False if value is None else value
+    return False if value is None or (isinstance(value, Mapping) and not value) else value
 
 
 def value_at(group: Mapping[str, Any], target: str) -> Any:
