@@ -83,4 +83,22 @@ RULE = runtime.Rule(
             carries={"m": runtime.Carry(("beta1",))},
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "beta1": runtime.Setting(same_as=("betas[0]",)),
+            "beta2": runtime.Setting(same_as=("betas[1]",)),
+            "verbose": runtime.Setting(),
+            "model_sharding": runtime.Setting(),
+            "named_parameters": runtime.Setting(only=(), help="pass them as params, and set the blocks with chunks"),
+            "dim": runtime.Setting(
+                only=(),
+                help="the blocks are set with chunks, in each group or in create_optimizer's overrides",
+            ),
+            "n_heads": runtime.Setting(only=(), help="it is the chunks of the queries' weights"),
+            "n_kv_heads": runtime.Setting(only=(), help="it is the chunks of the keys' weights"),
+        },
+        renamed={"v": "vmean"},
+        reshaped=("m", "vmean"),
+        dropped=("name", "reduced", "block_numel", "head_per_gpu", "neuron_per_gpu"),
+    ),
 )

@@ -171,4 +171,19 @@ RULE = runtime.Rule(
             carries={"momentum_buffer": runtime.Carry((None,))},
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "norm_kwargs": runtime.Setting(
+                only=(False,),
+                help="normalized, transpose, max and steps are hyperparameters, and keys of each group",
+            ),
+            "norm_type": runtime.Setting(only=(), help="pass norm, by name, such as norm='Sign'"),
+            "constraint": runtime.Setting(only=(), help="pass its opposite, as unconstrained"),
+            "weight_decay": runtime.Setting(
+                only=(0,),
+                help="each step forgets the share lr of the weights, unless unconstrained=True",
+            ),
+            "weight_decouple": runtime.Setting(),
+        },
+    ),
 )
