@@ -196,7 +196,8 @@ def _tiling(work: Work, member: Member, view: shapes.Shape, domain: Domain, tile
         numel = lead * rows * cols * (1 + member.dtype.is_complex)
         blocks = -(-numel // tiler.flat_block)
         return Tiling(numel, 1, blocks, tiler.flat_block, 1, 0, blocks)
-    if domain == "elements" and len(view) == 1 and not work.method.needs_axes(work.variant):
+    is_long_vector = len(view) == 1 and cols >= storage.BLOCK  # a chunk may be shorter, and kernels divide by `rows`
+    if domain == "elements" and is_long_vector and not work.method.needs_axes(work.variant):
         # Only its codes need rows, and as one row it would be the work of one thread.
         (rows, rest), tile_rows = divmod(cols, storage.BLOCK), tiler.tile_rows(storage.BLOCK, False)
         return Tiling(cols, 1, rows, storage.BLOCK, tile_rows, 0, -(-rows // tile_rows) + bool(rest))
