@@ -118,6 +118,24 @@ def test_narrow_state_keeps_the_whole_parameters_blocks_and_bits(shape, keys, ha
     assert (param != eager_param).float().mean() < 0.02
 
 
+@pytest.mark.parametrize("cols", [64, 255, 256, 300])
+def test_rows_as_chunks_with_8_bit_state(cols):
+    def train(backend):
+        (param,) = random([(70, cols)], 0)
+        start, optimizer = (
+            param.clone(),
+            optim.AdamMini([param], 0.1, chunks="each", state_dtype="int8", backend=backend),
+        )
+        for step in range(3):
+            (param.grad,) = random([param.shape], 1 + step)
+            optimizer.step()
+        assert optimizer.backends_used == {backend} and "m_int8" in optimizer.state[param]
+        return param - start
+
+    found, expected = train("c"), train("eager")
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("name", ["Adafactor", "NorMuon", "Prodigy", "NovoGrad"])
 def test_the_functional_form_and_a_resumed_run(name, cut):

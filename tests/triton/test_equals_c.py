@@ -237,3 +237,32 @@ def test_a_grad_scaler_unscales_and_skips_inside_the_kernels(cls, device):
         assert optimizer.backends_used == {"triton"}
     assert scaler.get_scale() == 512
     assert_same_bits(result(optimizer), result(train(cls, SHAPES, device)))
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:.*unsuitable storage")
+@pytest.mark.parametrize(
+    ("name", "shape", "chunks", "dtype", "options"),
+    [
+        ("Lamb", (12, 7), (6, 3, 3), torch.float32, {"max_grad_norm": 1.0}),
+        ("AdamMini", (5, 3), "each", torch.float32, {}),
+        ("AdamMini", (32, 130), "each", torch.float32, {"state_dtype": torch.int8}),
+        ("Adafactor", (3, 5, 7), "each", torch.float32, {}),
+        ("Lamb", (4, 16), 2, torch.bfloat16, {"rounding": "kahan", "state_dtype": torch.float32}),
+        ("AdamMini", (18, 257), 2, torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    ],
+)
+def test_chunks_beside_a_group_with_other_numbers(name, shape, chunks, dtype, options, device):
+    """Most of these chunks start at misaligned addresses in an aligned tensor."""
+
+    def run(backend, device):
+        first, second = random([shape, (8, 16)], 0, dtype, device)
+        groups = [{"params": [first], "chunks": chunks}, {"params": [second], "lr": 0.03}]
+        optimizer = find(name)(groups, lr=0.1, backend=backend, **options)
+        for step in range(2):
+            give_gradients(optimizer, step)
+            optimizer.step()
+        assert optimizer.backends_used == {backend}
+        return optimizer
+
+    assert_close(movement(run("triton", device)), movement(run("c", "cpu")), 1e-3)
