@@ -4,6 +4,7 @@ The compiler folds constants with these, and the eager back end computes its sca
 """
 
 import math
+import statistics
 import struct
 
 abs = math.fabs
@@ -54,6 +55,10 @@ def exp(x: float) -> float:
 
 def log(x: float) -> float:
     return math.log(x) if x > 0 else -math.inf if x == 0 else math.nan
+
+
+def normal(x: float) -> float:
+    return statistics.NormalDist().inv_cdf(x) if 0 < x < 1 else math.nan
 
 
 def cos(x: float) -> float:

@@ -46,7 +46,14 @@ PARAMETER_COLUMN, GRADIENT_COLUMN, STEP_COLUMN, FIRST_STATE_COLUMN = 0, 2, 3, 4
 RUNTIME_NUMBERS = ("gradient_factor", "skip")
 RUNTIME_SLOTS = ("gradient_squares",)
 
-StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared"]
+# The key of a parameter's count among the values that time a variant. It is no identifier, so no spec has it.
+COUNT = "step count"
+
+# The numbers that key a random draw are below this prime, so that float32 holds them exactly.
+DRAW_KEYS = 16_777_213
+
+# "matrix": `Inferred` state that does not line up with the parameter. Only torch code reads and writes it.
+StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared", "matrix"]
 Code = Literal["signed", "nonnegative", "quadratic"]
 ValueKind = Literal["number", "bool", "string", "none", "tuple"]
 

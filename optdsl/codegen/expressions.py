@@ -119,8 +119,7 @@ class Expressions(ABC):
         spelling = self.spelling(statement)
         operands = [self.operand(statement, position) for position in range(len(statement.args))]
         if not spelling.startswith("{0} "):
-            detail = statement.detail if statement.op.kind is Kind.REDUCTION else None
-            return Text(spelling.format(*(operand.code for operand in operands), detail=detail))
+            return Text(spelling.format(*(operand.code for operand in operands), detail=statement.detail))
         # Floating point is not associative, so a right operand of equal rank keeps its parentheses.
         binding, (left, right) = statement.op.binding, operands
         return Text(spelling.format(left.within(binding), right.within(binding + 1)), binding)

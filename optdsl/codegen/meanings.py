@@ -130,4 +130,4 @@ def _leaf(statement: Statement) -> str | None:
         return f"{detail.state}_{name}" if detail.state else name
     if statement.op is op.IS_NEW:
         return f"{detail.name}_is_new"
-    return "turn" if statement.op is op.LOOP_INDEX else None
+    return {op.LOOP_INDEX: "turn", op.IDENTITY: "identity", op.STEP: "step"}.get(statement.op)

@@ -63,7 +63,8 @@ class Names:
             if not statement.args and statement.op is not op.CONSTANT:
                 self._values[statement.symbol] = self._namer.fresh(meanings.name(statement))
         flag_namer = Namer(frozenset((*keyword.kwlist, "bool", "count", "index")))  # a variant is a named tuple
-        self.flags = {flag: flag_namer.fresh(meanings.name(method[flag])) for flag in plan.variants.flags}
+        tests = {flag: method[flag].args[0] if method[flag].op is op.FORESEEN else flag for flag in plan.variants.flags}
+        self.flags = {flag: flag_namer.fresh(meanings.name(method[test])) for flag, test in tests.items()}
         tensor_namer = Namer(RESERVED | {"parameter", "gradient"})
         self.tensors = {column: tensor_namer.fresh(name) for name, column in plan.columns.items() if column}
 

@@ -31,6 +31,8 @@ def evaluate(rule: Rule, method: Method, values: Mapping[str, Any], shape: Shape
     for statement in method.statements:
         if statement.op is op.CONSTANT:
             known[statement.symbol] = statement.detail
+        elif statement.op in (op.IS_TIMED, op.FORESEEN):  # with no count, both sides of a branch on it are computed
+            known[statement.symbol] = False
         elif statement.op is op.FACT:
             known[statement.symbol] = _fact(rule, statement.detail, shape)
         elif statement.op is op.QUESTION and statement.detail.hyperparameter in values:

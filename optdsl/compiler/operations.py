@@ -82,6 +82,11 @@ STATE = Operation("state", 0, Kind.INPUT)  # detail: the State
 IS_NEW = Operation("is_new", 0, Kind.INPUT, gives_condition=True)  # detail: the State
 QUESTION = Operation("question", 0, Kind.INPUT)  # detail: the Question
 FACT = Operation("fact", 0, Kind.INPUT)  # detail: the Fact
+IDENTITY = Operation("identity", 0, Kind.INPUT)  # a number that tells this parameter's random draws from others'
+
+# Flags that only a Plan has: see `timing.py`.
+IS_TIMED = Operation("is_timed", 0, Kind.INPUT, gives_condition=True)
+FORESEEN = Operation("foreseen", 1, Kind.INPUT, gives_condition=True)
 
 ADD = _infix("add", "+", Binding.SUM)
 SUB = _infix("sub", "-", Binding.SUM)
@@ -137,6 +142,18 @@ INDICATOR = Operation(
     c="REAL({0})",
 )
 
+# A number between 0 and 1 for each element. The operands are its key: the parameter's part, the count and the call's.
+UNIFORM = Operation(
+    "uniform",
+    3,
+    Kind.ELEMENTWISE,
+    mathematics=sympy.Function("uniform"),
+    eager="frame.uniform({0}, {1}, {2})",
+    triton="ops.uniform(block, span, {0}, {1}, {2})",
+    c="od_uniform(member, span.at + i, {0}, {1}, {2})",
+)
+NORMAL = _call("normal", 1, sympy.Function("normal"))  # the quantile function, which makes a uniform number normal
+
 # detail: the axis, -1 or -2, or None for the whole parameter
 SUM = Operation("sum", 1, Kind.REDUCTION, eager="ops.sum({0}, {detail})")
 AMAX = Operation("amax", 1, Kind.REDUCTION, eager="ops.amax({0}, {detail})")
@@ -144,6 +161,27 @@ TOTAL = Operation("total", 1, Kind.TOTAL)
 
 MATMUL = Operation("matmul", 2, Kind.MATRIX, eager="ops.matmul({0}, {1})")
 TRANSPOSE = Operation("transpose", 1, Kind.MATRIX, eager="ops.transpose({0})")
+
+EXPAND = Operation("expand", 3, Kind.MATRIX, eager="frame.expand({0}, {1}, {2})")  # a value, rows and cols
+EYE = Operation("eye", 1, Kind.MATRIX, eager="frame.eye({0})")
+TRIU = Operation("triu", 1, Kind.MATRIX, eager="ops.triu({0})")
+# detail: whether the triangle is the upper one, and whether it stands on the left
+SOLVE_TRIANGULAR = Operation(
+    "solve_triangular", 2, Kind.MATRIX, eager="ops.solve_triangular({0}, {1}, upper={detail[0]}, left={detail[1]})"
+)
+# detail: the axis. An order is a matrix of whole numbers, in the type of the arithmetic.
+ARGSORT = Operation("argsort", 2, Kind.MATRIX, eager="frame.argsort({0}, {detail}, {1})")  # a value, and how many
+TAKE_ALONG_DIM = Operation("take_along_dim", 2, Kind.MATRIX, eager="ops.take_along_dim({0}, {1}, {detail})")
+# As UNIFORM, for other shapes than the parameter's: the key, and then the rows and cols of a matrix.
+UNIFORM_NUMBER = Operation("uniform_number", 3, Kind.MATRIX, eager="frame.uniform_number({0}, {1}, {2})")
+UNIFORM_MATRIX = Operation("uniform_matrix", 5, Kind.MATRIX, eager="frame.uniform_matrix({0}, {1}, {2}, {3}, {4})")
+
+# A decomposition has several results, and only PART takes it as an operand.
+EIGH = Operation("eigh", 1, Kind.MATRIX, eager="frame.eigh({0})")
+QR = Operation("qr", 1, Kind.MATRIX, eager="frame.qr({0})")
+SVD = Operation("svd", 2, Kind.MATRIX, eager="frame.svd({0}, {1})")  # a matrix, and the rank to keep
+PART = Operation("part", 1, Kind.MATRIX, eager="{0}[{detail}]")  # detail: the result's position
+DECOMPOSITIONS = (EIGH, QR, SVD)
 
 # A loop whose bound is a hyperparameter. Its body is whatever depends on its index.
 LOOP_INDEX = Operation("loop_index", None, Kind.MATRIX)  # count, then the index of the loop around it, if any

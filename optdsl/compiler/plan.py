@@ -12,6 +12,7 @@ from optdsl.compiler.levels import Domain
 from optdsl.compiler.rule import Method, Rule
 from optdsl.compiler.stages import Stages
 from optdsl.compiler.variants import Variants
+from optdsl.interface import GRADIENT_COLUMN
 
 
 class Memory(Enum):
@@ -87,6 +88,11 @@ class Plan:
         return self.variants.method
 
     @cached_property
+    def tensor_names(self) -> dict[int, str]:
+        """The rule's name for the tensor in each column."""
+        return {GRADIENT_COLUMN: self.rule.gradient} | {column: name for name, column in self.columns.items()}
+
+    @cached_property
     def sweeps(self) -> tuple[Sweep, ...]:
         return tuple(sweep for stage in self.stages for sweep in stage.sweeps)
 
@@ -102,6 +108,6 @@ class Plan:
         for when in self.scratch.values():
             guard |= when
         for state in self.rule.states:
-            if state.kind in ("rows", "cols"):
+            if state.kind in ("rows", "cols", "matrix"):
                 guard |= self.variants.mentioned.get(state.name, NEVER)
         return guard

@@ -15,6 +15,7 @@ from optdsl.compiler.operations import Kind
 from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.rule import Method, Rule, Statement
 from optdsl.compiler.stages import find_stages
+from optdsl.compiler.timing import time_branches
 from optdsl.compiler.variants import find_variants
 from optdsl.interface import RUNTIME_NUMBERS, RUNTIME_SLOTS
 
@@ -46,8 +47,8 @@ def _role(value: Domain | None, sweep: Domain | None) -> Role:
 class _Planner:
     def __init__(self, rule: Rule, method: Method) -> None:
         self._rule = rule
-        self._method = method
-        self._variants = find_variants(method)
+        self._variants = time_branches(find_variants(method))
+        self._method = method = self._variants.method
         self._staging = find_stages(method)
         self._live = self._variants.live
         self._last = max((self._staging.ready[symbol] for symbol in self._live), default=0)
@@ -115,8 +116,13 @@ class _Planner:
     def _torch_block(self, stage: int) -> Block:
         in_torch = self._staging.in_torch
         used_outside: Needs = {}
+        stores = []  # of matrix state, which no sweep can reach
         for name, guard in self._variants.stored.items():
-            _add(used_outside, self._method.results[name], guard)
+            result = self._method.results[name]
+            if name not in self._method.sizes:
+                _add(used_outside, result, guard)
+            elif guard and self._staging.ready[result] == stage + 1:
+                stores.append(Access(result, guard, Memory.TENSOR, self._columns[name]))
         for symbol, guard in self._live.items():
             for arg, part in self._variants.operands(self._method[symbol], guard) if symbol not in in_torch else ():
                 _add(used_outside, arg, part)
@@ -126,10 +132,12 @@ class _Planner:
             return statement.symbol not in in_torch and not (statement.level.is_host and statement.args)
 
         def read(statement: Statement, when: Guard) -> Access:
+            if statement.op is op.STATE and statement.level.is_misaligned:
+                return Access(statement.symbol, when, Memory.TENSOR, self._columns[statement.detail.name])
             self._request(self._staging.ready[statement.symbol], statement, when)
             return self._kept(statement.symbol, when)
 
-        return self._block([self._kept(symbol, used_outside[symbol]) for symbol in made], is_given, read)
+        return self._block([self._kept(symbol, used_outside[symbol]) for symbol in made] + stores, is_given, read)
 
     def _stage(self, stage: int, torch_block: Block) -> Stage:
         made = [s for s in self._made_at_end_of(stage) if s.symbol not in self._staging.in_torch]
@@ -169,7 +177,8 @@ class _Planner:
         exports = self._exports[stage].items()
         writes = [self._kept(symbol, when, domain) for symbol, when in exports if method[symbol].level.domain is domain]
         for name, when in self._variants.stored.items() if stage == self._last else ():
-            if when and name in self._columns and method[method.inputs[name]].level.domain is domain:
+            is_swept = name in self._columns and name not in method.sizes
+            if when and is_swept and method[method.inputs[name]].level.domain is domain:
                 role = _role(domain, domain)
                 writes.append(Access(method.results[name], when, Memory.TENSOR, self._columns[name], role))
         return writes

@@ -68,6 +68,14 @@ class Problem(Entry):
         "use dim=-1, dim=-2, or no dim for the whole parameter; `p: Matrix` makes the first axis -2 and the rest -1",
     )
     SHAPES = "the shapes {left} and {right} do not fit", "transpose one side with `.mT`, or reduce it"
+    NOT_SQUARE = (
+        "`{name}` needs a square matrix, and this has the shape {shape}",
+        "make one, as in `g @ g.mT`; rows and cols count as different, since a rule serves every shape",
+    )
+    SIZE = (
+        "a size cannot be {what}",
+        "use `.shape[i]`, a hyperparameter or a whole constant of at least 1, or arithmetic on these",
+    )
     STORE_SHAPE = "'{name}' holds {holds}, but is given {found}", "{advice}"
     LOOP_BOUND = "this loop's bound depends on {what}", "count with a constant or a hyperparameter"
     NOT_IN_LOOP = "{what} cannot be inside a loop with a hyperparameter bound", "move it out, or use a constant bound"

@@ -1,7 +1,7 @@
 """The Rule: what a spec means, as single-assignment statements over opaque SymPy nodes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ from sympy import Symbol
 
 from optdsl.compiler.diagnostics import Span
 from optdsl.compiler.levels import Level
-from optdsl.compiler.operations import Operation
+from optdsl.compiler.operations import IDENTITY, Operation
 from optdsl.interface import StateKind, ValueKind
 
 
@@ -47,6 +47,7 @@ class Statement:
     helper: str | None = None  # the innermost one whose body computes it
     origin: Origin | None = None  # where it was named, or else computed; for a helper's value, the call
     is_discrete: bool = False  # it follows from flags, strings, None and the parameter's rank alone
+    is_foreseeable: bool = False  # it follows from the count, `is_new` and what the host knows anyway
     loops: tuple[Symbol, ...] = ()  # indices of the open loops that it depends on, outermost first
 
     @cached_property
@@ -62,7 +63,7 @@ class Statement:
 @dataclass(frozen=True)
 class State:
     name: str
-    kind: StateKind
+    kind: StateKind  # for `Inferred` state, "matrix" until its shape is known
     span: Span
 
 
@@ -110,6 +111,7 @@ class Method:
     results: Mapping[str, Symbol]  # the same, at the end
     checks: tuple[Check, ...]
     assignments: tuple[Assignment, ...]
+    sizes: Mapping[str, tuple[Symbol, Symbol]] = field(default_factory=dict)  # rows and cols of each matrix state
 
     @cached_property
     def definitions(self) -> Mapping[Symbol, Statement]:
@@ -147,3 +149,8 @@ class Rule:
     @property
     def step(self) -> Method:
         return self.methods[0]
+
+    @property
+    def draws(self) -> bool:
+        """Whether it takes random numbers."""
+        return any(statement.op is IDENTITY for method in self.methods for statement in method.statements)

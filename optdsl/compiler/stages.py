@@ -25,10 +25,18 @@ class Stages:
 
 def find_stages(method: Method) -> Stages:
     in_torch = _torch_statements(method)
+    ready = _first_stages(method, in_torch, 1)
+    # Each block of torch code recomputes what it shares with another, so there is just one unless a total parts them.
+    if in_torch and not any(statement.op is op.TOTAL for statement in method.statements):
+        ready = _first_stages(method, in_torch, max(map(ready.__getitem__, in_torch)))
+    return Stages(in_torch, ready)
+
+
+def _first_stages(method: Method, in_torch: frozenset[Symbol], earliest_torch: int) -> dict[Symbol, int]:
     ready: dict[Symbol, int] = {}
     for statement in method.statements:
         if statement.symbol in in_torch:
-            ready[statement.symbol] = max((ready[arg] + (arg not in in_torch) for arg in statement.args), default=1)
+            ready[statement.symbol] = max([earliest_torch, *(ready[a] + (a not in in_torch) for a in statement.args)])
         else:
             is_cut = statement.op.kind in (Kind.REDUCTION, Kind.TOTAL)
             ready[statement.symbol] = max((ready[arg] for arg in statement.args), default=0) + is_cut
@@ -37,19 +45,19 @@ def find_stages(method: Method) -> Stages:
             raise SpecError(
                 [diagnose(Problem.TOO_LARGE, statement.span, what=what, limit=limits.STAGES, advice=advice)]
             )
-    return Stages(in_torch, ready)
+    return ready
 
 
 def _torch_statements(method: Method) -> frozenset[Symbol]:
     """What no sweep can do, and everything between two such things: a trip through memory would cost more."""
-    misaligned = {s.symbol for s in method.statements if s.level.is_tensor and s.level.domain is None}
+    misaligned = {s.symbol for s in method.statements if s.level.is_misaligned}
     into_products = {s.symbol for s in method.ancestors(*(s.symbol for s in method.statements if s.op is op.MATMUL))}
     seeds = {
         s.symbol
         for s in method.statements
         if s.op.kind is Kind.MATRIX
         or s.loops
-        or misaligned.intersection((s.symbol, *s.args))
+        or (s.args and misaligned.intersection((s.symbol, *s.args)))
         or (s.op is op.BFLOAT16 and s.level.is_tensor and s.symbol in into_products)
     }
     after, before = set(seeds), set(seeds)

@@ -90,22 +90,40 @@ class Variants:
                 mentioned[statement.detail.name] |= self.live.get(statement.symbol, NEVER)
         return mentioned
 
+    @property
+    def phases(self) -> set[Guard]:
+        """Where each reduction, total and matrix operation runs."""
+        return {g for s, g in self.live.items() if self.method[s].op.kind not in (Kind.INPUT, Kind.ELEMENTWISE)}
+
+    @property
+    def states(self) -> set[Guard]:
+        """Where each state exists."""
+        return {g for name, g in self.mentioned.items() if self.method[self.method.inputs[name]].op is op.STATE}
+
+
+def add_deciding(
+    method: Method, flags: Iterable[Symbol], candidates: list[Symbol], watched: Callable[[Variants], set[Guard]]
+) -> list[Symbol]:
+    """`flags`, and those of `candidates` that some watched guard would depend on. It stops just past the limit."""
+    flags, candidates = list(flags), candidates[:_CANDIDATES]
+    while candidates and len(flags) <= limits.FLAGS:
+        room = max(limits.FLAGS - len(flags), 1)
+        trial = Variants(method, (*flags, *candidates[:room]))
+        guards = watched(trial)
+        for index in range(len(flags), len(trial.flags)):
+            if any(trial.guards.depends_on(guard, index) for guard in guards):
+                flags.append(trial.flags[index])
+        del candidates[:room]
+    return flags
+
 
 def find_variants(method: Method) -> Variants:
     """Flags, strings, None and rank always pick a variant; a numeric condition does if state or a phase hangs on it."""
     used = method.ancestors(*method.results.values())
     conditions = dict.fromkeys(s.args[0] for s in used if s.op is op.SELECT and method[s.args[0]].level.is_host)
     flags = [condition for condition in conditions if method[condition].is_discrete]
-    candidates = [condition for condition in conditions if not method[condition].is_discrete][:_CANDIDATES]
-    while candidates and len(flags) <= limits.FLAGS:
-        room = max(limits.FLAGS - len(flags), 1)
-        trial = Variants(method, (*flags, *candidates[:room]))
-        phases = [guard for s, guard in trial.live.items() if method[s].op.kind not in (Kind.INPUT, Kind.ELEMENTWISE)]
-        states = [guard for name, guard in trial.mentioned.items() if method[method.inputs[name]].op is op.STATE]
-        for index in range(len(flags), len(trial.flags)):
-            if any(trial.guards.depends_on(guard, index) for guard in {*phases, *states}):
-                flags.append(trial.flags[index])
-        del candidates[:room]
+    numeric = [condition for condition in conditions if not method[condition].is_discrete]
+    flags = add_deciding(method, flags, numeric, lambda trial: trial.phases | trial.states)
     if len(flags) > limits.FLAGS:
         what, advice = "the number of conditions that pick a variant", "split the rule into several"
         span = method[flags[limits.FLAGS]].span

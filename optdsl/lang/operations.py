@@ -7,12 +7,15 @@ from optdsl.lang.types import Tensor
 __all__ = [
     "abs",
     "amax",
+    "argsort",
     "atan2",
     "bfloat16",
     "clamp",
     "cos",
     "dot",
+    "eigh",
     "exp",
+    "eye",
     "finfo",
     "inf",
     "is_new",
@@ -24,14 +27,22 @@ __all__ = [
     "minimum",
     "norm",
     "pi",
+    "qr",
+    "rand_like",
+    "randn",
+    "randn_like",
     "rms",
     "rsqrt",
     "sigmoid",
     "sign",
+    "solve_triangular",
     "sqrt",
     "sum",
+    "svd",
+    "take_along_dim",
     "tanh",
     "total",
+    "triu",
     "where",
 ]
 
@@ -168,3 +179,58 @@ def is_new(state: Tensor) -> Tensor:
 def finfo(x: Tensor) -> Tensor:
     """The limits of how the parameter or a state is stored: `.eps`, `.tiny`, `.max` and `.min`."""
     raise _outside_rule("finfo")
+
+
+def eye(n: int) -> Tensor:
+    """The identity matrix with `n` rows."""
+    raise _outside_rule("eye")
+
+
+def triu(x: Tensor) -> Tensor:
+    """`x` with zeros below its diagonal."""
+    raise _outside_rule("triu")
+
+
+def eigh(s: Tensor) -> tuple[Tensor, Tensor]:
+    """`w, q` of a symmetric matrix: its eigenvalues as a row in ascending order, and the eigenvectors as columns."""
+    raise _outside_rule("eigh")
+
+
+def qr(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`q, r` with `x = q @ r`: orthonormal columns, as few as will do, and an upper triangle."""
+    raise _outside_rule("qr")
+
+
+def svd(x: Tensor, k: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """`u, s, vh` with `x = (u * s) @ vh`, cut to the `k` largest singular values. `s` is a row."""
+    raise _outside_rule("svd")
+
+
+def solve_triangular(a: Tensor, b: Tensor, upper: bool = True, left: bool = True) -> Tensor:
+    """The `x` with `a @ x = b`, or with `x @ a = b` if not `left`. Only one triangle of `a` is read."""
+    raise _outside_rule("solve_triangular")
+
+
+def argsort(x: Tensor, dim: int = -1, k: int | None = None) -> Tensor:
+    """The indices that put `x` in ascending order along an axis, or the first `k` of them. Ties keep their order."""
+    raise _outside_rule("argsort")
+
+
+def take_along_dim(x: Tensor, order: Tensor, dim: int) -> Tensor:
+    """The entries of `x` at the indices `order` along an axis. One row of indices picks whole columns."""
+    raise _outside_rule("take_along_dim")
+
+
+def rand_like(x: Tensor) -> Tensor:
+    """Uniform random numbers between 0 and 1, in the shape of `x`. They follow from `seed`, and are new in each step."""
+    raise _outside_rule("rand_like")
+
+
+def randn_like(x: Tensor) -> Tensor:
+    """Standard normal random numbers, in the shape of `x`."""
+    raise _outside_rule("randn_like")
+
+
+def randn(rows: int, cols: int) -> Tensor:
+    """A matrix of standard normal random numbers."""
+    raise _outside_rule("randn")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, TypeAlias
 
-__all__ = ["Cols", "Matrix", "Rows", "Scalar", "Shared", "Tensor", "Weights"]
+__all__ = ["Cols", "Inferred", "Matrix", "Rows", "Scalar", "Shared", "Tensor", "Weights"]
 
 Tensor: TypeAlias = Annotated[Any, "Tensor"]
 """One value per element: the default for the parameter, the gradient and state."""
@@ -18,6 +18,9 @@ Rows: TypeAlias = Annotated[Any, "Rows"]
 
 Cols: TypeAlias = Annotated[Any, "Cols"]
 """State with one value per column."""
+
+Inferred: TypeAlias = Annotated[Any, "Inferred"]
+"""State with the shape of what the rule stores in it, such as a square or a low-rank matrix."""
 
 Scalar: TypeAlias = Annotated[Any, "Scalar"]
 """State with one float64 per parameter."""

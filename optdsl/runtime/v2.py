@@ -6,6 +6,7 @@ from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.optimizer import Params, RuleOptimizer
 from optdsl.runtime.rule.description import (
     Check,
+    Identity,
     IsNew,
     Method,
     Reduction,
@@ -30,6 +31,7 @@ __all__ = [
     "Fact",
     "Followed",
     "Frame",
+    "Identity",
     "IsNew",
     "Items",
     "Method",

@@ -14,8 +14,10 @@ from optdsl.compiler.guards import Guard
 from optdsl.compiler.levels import Level
 from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.rule import Statement
+from optdsl.interface import COUNT
 
 LOGIC = Logic("variant.{lower}")
+HOST_INPUTS = (op.QUESTION, op.FACT, op.STEP, op.IS_NEW)
 
 _MIRRORED = {op.LT: op.GT, op.LE: op.GE, op.GT: op.LT, op.GE: op.LE, op.EQ: op.EQ, op.NE: op.NE}
 _OPPOSITE = {op.EQ: op.NE, op.NE: op.EQ}  # NaN denies the orderings theirs
@@ -111,7 +113,11 @@ class EagerExpressions(Expressions):
         inside = [*self.lines(symbols, index.loops), Line(guard, turn, loop.symbol, origins)]
         inside = [replace(line, origins=line.origins - own_origin(loop)) for line in inside]  # it is above the loop
         body = self.guarded(inside, guard, indent=8 + 8 * len(index.loops))
-        counted = (method[symbol] for symbol in symbols if method[symbol].op.kind is Kind.ELEMENTWISE)
+        counted = (
+            method[symbol]
+            for symbol in symbols
+            if method[symbol].op.kind is Kind.ELEMENTWISE or method[symbol].op is op.EXPAND
+        )
         is_used = index.symbol in loop.args[2::2] or any(index.symbol in s.args for s in counted)
         is_used |= any(method[s].op is op.LOOP_CARRY and method[s].args[1] == index.symbol for s in symbols)
         header = f"for {names[index.symbol] if is_used else '_'} in ops.turns({self.use(index.args[0])}):"
@@ -129,8 +135,9 @@ class HostExpressions(EagerExpressions):
     """Values that are Python's own, so that conditions can use Python's words."""
 
     def text(self, symbol: Symbol) -> Text:
-        is_given = self.plan.method[symbol].op in (op.QUESTION, op.FACT)
-        return Text(f"values[{literal(self.names[symbol])}]") if is_given else super().text(symbol)
+        if (operation := self.plan.method[symbol].op) not in HOST_INPUTS:
+            return super().text(symbol)
+        return Text(f"values[{literal(COUNT if operation is op.STEP else self.names[symbol])}]")
 
     def _chained(self, statement: Statement) -> Text | None:
         """`0 <= beta < 1`, as the author wrote it."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sympy import Symbol
 
-from optdsl.codegen.eager.expressions import EagerExpressions, HostExpressions
+from optdsl.codegen.eager.expressions import HOST_INPUTS, EagerExpressions, HostExpressions
 from optdsl.codegen.lines import Line, in_order
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import literal, render
@@ -13,7 +13,7 @@ from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.operations import Kind
-from optdsl.compiler.plan import Block, Plan
+from optdsl.compiler.plan import Access, Block, Memory, Plan
 from optdsl.compiler.rule import Statement
 from optdsl.compiler.variants import Variants
 
@@ -22,6 +22,8 @@ def print_eager(plan: Plan, names: Names) -> str:
     printer = _Printer(plan, names)
     functions = {
         "variant_of": printer.variant(),
+        "timed": printer.timed(),
+        "sizes": printer.sizes(),
         "checks": printer.checks(),
         "update": printer.update(),
         "shared": printer.shared(),
@@ -40,7 +42,7 @@ def shared_results(plan: Plan) -> dict[str, Guard]:
 
 
 def _is_always_there(statement: Statement) -> bool:
-    return statement.op in (op.PARAMETER, op.GRADIENT, op.STEP, op.QUESTION, op.FACT)
+    return statement.op in (op.PARAMETER, op.GRADIENT, op.STEP, op.QUESTION, op.FACT, op.IDENTITY)
 
 
 class _Printer:
@@ -59,14 +61,33 @@ class _Printer:
         variants = Variants(self._method, ())
         plan = replace(self._plan, variants=variants)
         live = variants.needed((root, variants.guards.always) for root in roots)
-        given = [s for s in live if self._method[s].op in (op.QUESTION, op.FACT)]
+        given = [s for s in live if self._method[s].op in HOST_INPUTS]
         expressions = HostExpressions(plan, self._names, live, given, roots)
         return [line.code for line in expressions.lines(live)], [expressions.use(root) for root in roots]
 
     def variant(self) -> list[str]:
-        lines, texts = self._host(list(self._names.flags))
-        fields = [f"    {flag}=bool({text})," for flag, text in zip(self._names.flags.values(), texts, strict=True)]
+        timing = self._flags(op.IS_TIMED, op.FORESEEN)
+        lines, fields = self._fields({name: flag for flag, name in self._names.flags.items() if name not in timing})
+        fields += [f"    {name}=False," for name in timing]
         return [*lines, "return Variant(", *fields, ")"] if fields else ["return Variant()"]
+
+    def timed(self) -> list[str]:
+        lines, fields = self._fields({name: flag.args[0] for name, flag in self._flags(op.FORESEEN).items()})
+        known = [f"    {name}=True," for name in self._flags(op.IS_TIMED)]
+        return [*lines, "return variant._replace(", *known, *fields, ")"] if fields else []
+
+    def _flags(self, *operations: op.Operation) -> dict[str, Statement]:
+        return {name: self._method[s] for s, name in self._names.flags.items() if self._method[s].op in operations}
+
+    def _fields(self, conditions: Mapping[str, Symbol]) -> tuple[list[str], list[str]]:
+        lines, texts = self._host(list(conditions.values()))
+        return lines, [f"    {name}=bool({text})," for name, text in zip(conditions, texts, strict=True)]
+
+    def sizes(self) -> list[str]:
+        lines, texts = self._host([size for sizes in self._method.sizes.values() for size in sizes])
+        triples = zip(self._method.sizes, texts[::2], texts[1::2], strict=True)
+        items = [f"    {literal(name)}: ({rows}, {cols})," for name, rows, cols in triples]
+        return [*lines, "return {", *items, "}"] if items else []
 
     def checks(self) -> list[str]:
         lines, texts = self._host([check.condition for check in self._method.checks])
@@ -80,12 +101,17 @@ class _Printer:
         lines = []
         for read in block.reads:
             statement = self._method[read.symbol]
-            lines.append(Line(read.when, self._load(statement, " != 0" * statement.is_condition)))
+            is_state = read.memory is Memory.TENSOR
+            code = self._input(statement) if is_state else self._load(statement, " != 0" * statement.is_condition)
+            lines.append(Line(read.when, code))
         lines += expressions.lines(block.live)
-        for write in block.writes:
-            code = self._hand_over(write.symbol, expressions.use(write.symbol))
-            lines.append(expressions.store(write.symbol, write.when, code))
+        lines += [expressions.store(w.symbol, w.when, self._write(w, expressions.use(w.symbol))) for w in block.writes]
         return expressions.guarded(lines, block.when)
+
+    def _write(self, access: Access, text: str) -> str:
+        if access.memory is Memory.TENSOR:
+            return f"frame.new[{literal(self._plan.tensor_names[access.index])}] = {text}"
+        return self._hand_over(access.symbol, text)
 
     def _hand_over(self, symbol: Symbol, text: str) -> str:
         return f"frame.values[{literal(self._names[symbol])}] = {text}"
@@ -110,13 +136,14 @@ class _Printer:
 
     def update(self) -> list[str]:
         plan, method = self._plan, self._method
-        stores = {name: when for name, when in plan.variants.stored.items() if when and name in plan.columns}
+        swept = plan.columns.keys() - method.sizes.keys()
+        stores = {name: when for name, when in plan.variants.stored.items() if when and name in swept}
         # What leaves each stage: (the key it is handed over under, the value, when).
         leaving: list[list[tuple[Symbol, Symbol, Guard]]] = [[] for _ in plan.stages]
         for handed, stage in zip(leaving, plan.stages, strict=True):
             handed += [(r.symbol, method[r.symbol].args[0], r.when) for s in stage.sweeps for r in s.reductions]
             handed += [(method[t].args[0], method[t].args[0], plan.variants.live[t]) for t in stage.totals]
-            handed += [(r.symbol, r.symbol, r.when) for r in stage.torch.reads]
+            handed += [(r.symbol, r.symbol, r.when) for r in stage.torch.reads if r.memory is not Memory.TENSOR]
             handed[:] = [item for item in handed if item[0] != item[1] or not self._is_in_values(method[item[0]])]
         roots = [(symbol, when) for handed in leaving for _, symbol, when in handed]
         roots += [(method.results[name], when) for name, when in stores.items()]
@@ -145,7 +172,7 @@ class _Printer:
         """Whether the runtime has put the value in `frame.values` by the time that it is needed."""
         is_tensor_input = statement.op.kind is Kind.INPUT and statement.symbol not in self._plan.numbers
         return self._plan.staging.arrives(statement) and not (
-            is_tensor_input and statement.op not in (op.FACT, op.IS_NEW)
+            is_tensor_input and statement.op not in (op.FACT, op.IS_NEW, op.IDENTITY)
         )
 
     def _input(self, statement: Statement) -> str:

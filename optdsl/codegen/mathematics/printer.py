@@ -118,6 +118,8 @@ class _Printer:
         notation, detail = self._notation, term.detail
         if term.op is op.CONSTANT:
             return Form(notation.word(str(detail).lower())) if isinstance(detail, bool) else notation.number(detail)
+        if term.op is op.IDENTITY:
+            return Form(notation.word("identity"))
         if term.op is op.IS_NEW:
             return self._call("is_new", notation.label(Label(detail.name), ""))
         if term.op is op.FACT:

@@ -1,6 +1,8 @@
 """Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.v2`."""
 
 from dataclasses import astuple
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from sympy import Symbol
@@ -11,11 +13,10 @@ from optdsl.codegen.names import Names
 from optdsl.codegen.package.layout import Call, Code
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
-from optdsl.compiler.plan import Access, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.proofs.carries import Carried, state_carries, weight_extremes
 from optdsl.compiler.rule import Check, Statement
 from optdsl.followed import Followed, Setting
-from optdsl.interface import GRADIENT_COLUMN
 
 
 def describe_method(plan: Plan, names: Names, stem: str) -> Call:
@@ -63,7 +64,14 @@ class _Describer:
         for reduction in plan.column_reductions:
             scratch[f"{names[reduction.symbol]} by tile"] = Call("runtime.Scratch", "tiles", self._when(reduction.when))
         extremes = self._guards((name, plan.variants.stored[name]) for name in weight_extremes(self._method))
-        sensitive = {"weight_extremes": extremes, "reads_limits": self._limits()}
+        is_timed = any(self._method[flag].op is op.IS_TIMED for flag in plan.variants.flags)
+        optional = {
+            "weight_extremes": extremes,
+            "reads_limits": self._limits(),
+            "timed": is_timed and Code(f"{eager}.timed"),
+            "sizes": self._method.sizes and Code(f"{eager}.sizes"),
+            "sized_by": {name: self._sized_by(name) for name in self._method.sizes},
+        }
         return Call(
             "runtime.Method",
             name=self._method.name,
@@ -83,8 +91,17 @@ class _Describer:
             scratch=scratch,
             stages=tuple(self._stage(index, stage) for index, stage in enumerate(plan.stages)),
             carries={name: self._carry(carried) for name, carried in state_carries(self._method).items()},
-            **{name: guards for name, guards in sensitive.items() if guards},
+            **{name: value for name, value in optional.items() if value},
         )
+
+    def _sized_by(self, name: str) -> tuple[str, ...]:
+        """The hyperparameters that decide how large a matrix state is, or whether there is one."""
+        variants, exists = self._plan.variants, self._plan.variants.mentioned[name]
+        for index, flag in enumerate(variants.flags):  # state is made for all counts
+            exists = variants.guards.given(exists, index, False) if self._method[flag].op is op.IS_TIMED else exists
+        deciding = (flag for index, flag in enumerate(variants.flags) if variants.guards.depends_on(exists, index))
+        sources = self._method.ancestors(*self._method.sizes[name], *deciding)
+        return tuple(dict.fromkeys(s.detail.hyperparameter for s in sources if s.op is op.QUESTION))
 
     def _carry(self, carried: Carried) -> Call:
         keys = {symbol: self._names[symbol] for symbol in self._plan.numbers}
@@ -115,6 +132,8 @@ class _Describer:
             return Call("runtime.Fact", *astuple(fact)[: 3 if fact.state else 2 if fact.name == "shape" else 1])
         if statement.op is op.IS_NEW:
             return Call("runtime.IsNew", statement.detail.name)
+        if statement.op is op.IDENTITY:
+            return Call("runtime.Identity")
         is_shared = statement.op is op.STATE and statement.detail.kind == "shared"
         return Call("runtime.SharedState", statement.detail.name) if is_shared else None
 
@@ -137,18 +156,30 @@ class _Describer:
             terms = ((names[total], names[self._method[total].args[0]], live[total]) for total in stage.totals)
             fields["totals"] = tuple(Call("runtime.Total", key, term, self._when(when)) for key, term, when in terms)
         if stage.torch.when:
-            fields["torch_code"] = Call(
-                "runtime.TorchCode",
-                function=Code(f"{self._stem}_eager.after_stage_{index}"),
-                when=self._when(stage.torch.when),
-                reads=self._guards((names[read.symbol], read.when) for read in stage.torch.reads),
-                writes=self._guards((names[write.symbol], write.when) for write in stage.torch.writes),
-            )
+            fields["torch_code"] = self._torch_code(index, stage.torch)
         return Call("runtime.Stage", **fields)
 
+    def _torch_code(self, index: int, block: Block) -> Call:
+        def handed_over(accesses: tuple[Access, ...]) -> dict[str, Code]:
+            return self._guards((self._names[a.symbol], a.when) for a in accesses if a.memory is not Memory.TENSOR)
+
+        decomposes = reduce(or_, (g for s, g in block.live.items() if self._method[s].op in op.DECOMPOSITIONS), NEVER)
+        optional = {
+            "loads": self._tensors(block.reads),
+            "stores": self._tensors(block.writes),
+            "decomposes": decomposes and self._when(decomposes),
+        }
+        return Call(
+            "runtime.TorchCode",
+            function=Code(f"{self._stem}_eager.after_stage_{index}"),
+            when=self._when(block.when),
+            reads=handed_over(block.reads),
+            writes=handed_over(block.writes),
+            **{name: value for name, value in optional.items() if value},
+        )
+
     def _tensors(self, accesses: tuple[Access, ...]) -> dict[str, Code]:
-        names = {column: name for name, column in self._plan.columns.items()}
-        names[GRADIENT_COLUMN] = self._plan.rule.gradient
+        names = self._plan.tensor_names
         return self._guards((names[a.index], a.when) for a in accesses if a.memory is Memory.TENSOR)
 
     def _sweep(self, sweep: Sweep) -> Call:

@@ -14,9 +14,12 @@ from optdsl.codegen.text import MARK, excused, literal, render
 from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
-from optdsl.compiler.rule import Rule
+from optdsl.compiler.proofs.carries import moments
+from optdsl.compiler.rule import Rule, State
 from optdsl.followed import Followed
 from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
+
+_SEED_NOTE = "Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds."
 
 
 def print_package(rules: Sequence[Compiled]) -> dict[str, str]:
@@ -42,6 +45,12 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
         files[f"{stem}_triton.py"] = print_triton(plan, names)
         files[f"{stem}.c"] = print_c(plan, names)
         methods.append(describe_method(plan, names, stem))
+    narrow = moments(rule)
+
+    def describe_state(state: State) -> Call:
+        marks = {"is_moment": True} if state.name in narrow else {}
+        return Call("runtime.State", state.kind, compiled.codes.get(state.name, "signed"), **marks)
+
     description = Call(
         "runtime.Rule",
         name=rule.name,
@@ -50,7 +59,7 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
         gradient=rule.gradient,
         matrix_view=rule.matrix_view,
         hyperparameters={hyperparameter.name: hyperparameter.kinds for hyperparameter in rule.hyperparameters},
-        states={s.name: Call("runtime.State", s.kind, compiled.codes.get(s.name, "signed")) for s in rule.states},
+        states={state.name: describe_state(state) for state in rule.states},
         methods=tuple(methods),
         **({} if rule.sparse_unless is None else {"sparse_unless": rule.sparse_unless}),
         **({"followed": describe_followed(compiled.followed)} if compiled.followed != Followed() else {}),
@@ -101,6 +110,7 @@ def _print_class(rule: Rule) -> str:
     return render(
         "package/templates/rule.py.j2",
         rule=rule,
+        docstring="\n\n".join(filter(None, (rule.step.docstring, _SEED_NOTE * rule.draws))),
         ours=ours,
         interface=RUNTIME_INTERFACE,
         arguments=[*arguments, *positional, *["*"] * bool(by_keyword), *by_keyword],

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import Any, TypeAlias
 
 from sympy import Symbol
@@ -11,11 +11,11 @@ from sympy import Symbol
 from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, LimitError, Span
-from optdsl.compiler.levels import Level
-from optdsl.compiler.operations import Operation
+from optdsl.compiler.levels import Axis, Either, Extent, Least, Level
+from optdsl.compiler.operations import Kind, Operation
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Check, Origin, Statement
-from optdsl.interface import Question
+from optdsl.interface import Fact, Question
 
 Number: TypeAlias = Symbol | float
 Condition: TypeAlias = Symbol | bool
@@ -32,7 +32,7 @@ class Builder:
         self._numbered: dict[tuple[Any, ...], Symbol] = {}
         self._required: dict[Condition, list[set[tuple[Symbol, bool]]]] = {}  # under which branches
         self._name_depths: dict[Symbol, int] = {}
-        self._selects: dict[tuple[Symbol, Symbol, Symbol], Number] = {}
+        self._selects: dict[tuple[Any, ...], Number] = {}
 
     def level(self, value: Number | Condition) -> Level:
         return self.statements[value].level if isinstance(value, Symbol) else levels.CONSTANT
@@ -75,7 +75,11 @@ class Builder:
             is_discrete = detail.name == "ndim"
         else:
             is_discrete = level.is_host and all(self.statements[arg].is_discrete for arg in args)
-        notes: dict[str, Any] = {"helper": self.helper, "origin": self.origin}
+        if operation.kind is Kind.ELEMENTWISE:
+            is_foreseeable = not level.is_tensor and all(self.statements[arg].is_foreseeable for arg in args)
+        else:
+            is_foreseeable = level.is_host or (operation in (op.STEP, op.IS_NEW) and level == levels.PER_PARAMETER)
+        notes: dict[str, Any] = {"helper": self.helper, "origin": self.origin, "is_foreseeable": is_foreseeable}
         self.statements[symbol] = Statement(
             symbol, expr, level, self.span, is_condition, detail, is_discrete=is_discrete, loops=loops, **notes
         )
@@ -100,12 +104,51 @@ class Builder:
 
     def level_here(self, value: Number | Condition) -> Level:
         level = self.level(value)
-        if isinstance(level.rows, levels.Axis) and isinstance(level.cols, levels.Axis):
+        if not (isinstance(level.rows, Either) or isinstance(level.cols, Either)):
             return level
         rows, cols = level.rows, level.cols
         for condition, holds in self.assumed.items():
             rows, cols = levels.given(rows, condition, holds), levels.given(cols, condition, holds)
         return Level(level.varies, rows, cols)
+
+    def fact(self, name: Any, axis: int = 0, state: str = "") -> Symbol:
+        return self.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis, state))
+
+    def size(self, extent: Extent) -> Number:
+        if isinstance(extent, Either):
+            return self.select(extent.condition, self.size(extent.if_true), self.size(extent.if_false))
+        if isinstance(extent, Least):
+            sizes = (self.size(size) if isinstance(size, Axis) else size for size in sorted(extent.sizes, key=str))
+            return reduce(partial(self.apply, op.MINIMUM), sizes)
+        return 1.0 if extent is Axis.ONE else self.fact(extent.value)
+
+    def expand(self, value: Number, level: Level) -> Symbol:
+        """`value`, repeated to fill a matrix."""
+        operands = (value, self.size(level.rows), self.size(level.cols))
+        return self.emit(op.EXPAND, operands, levels.matrix(level.rows, level.cols))
+
+    def fills(self, value: Number, level: Level) -> bool:
+        """Whether a value that fits `level` has all its axes."""
+        own = self.level(value)
+        pairs = (own.rows, level.rows), (own.cols, level.cols)
+        return own.is_tensor and not any(mine is Axis.ONE and wanted is not Axis.ONE for mine, wanted in pairs)
+
+    def adopt(self, level: Level, source: "Builder") -> Level:
+        """A level from another reading of the rule. What its axes hang on is computed here too."""
+
+        @cache
+        def value(symbol: Symbol) -> Symbol:
+            old = source.statements[symbol]
+            return self.emit(old.op, tuple(map(value, old.args)), old.level, old.detail, is_condition=old.is_condition)
+
+        def extent(old: Extent) -> Extent:
+            if isinstance(old, Either):
+                return Either(value(old.condition), extent(old.if_true), extent(old.if_false))
+            if isinstance(old, Least):
+                return Least(frozenset(value(s) if isinstance(s, Symbol) else s for s in sorted(old.sizes, key=str)))
+            return old
+
+        return Level(level.varies, extent(level.rows), extent(level.cols))
 
     def negate(self, a: Condition) -> Condition:
         if isinstance(a, Symbol) and self.statements[a].op is op.NEGATE:
@@ -143,7 +186,7 @@ class Builder:
     def select(self, condition: Condition, a: Number, b: Number) -> Number:
         if not isinstance(condition, Symbol):
             return a if condition else b
-        key = (condition, self.symbol(a), self.symbol(b))
+        key = (condition, self.symbol(a), self.symbol(b), self.level_here(a), self.level_here(b))
         if key not in self._selects:
             self._selects[key] = a if key[1] == key[2] else self._select(condition, a, b)
         return self._selects[key]
@@ -153,20 +196,25 @@ class Builder:
         if test.op is op.NEGATE:
             return self.select(test.args[0], b, a)
         # One choice per part, so that a flag picks a variant even beside a condition decided at run time.
-        if test.op in (op.BOTH, op.EITHER) and not test.is_discrete and self._has_host_part(condition):
+        if test.op in (op.BOTH, op.EITHER) and not test.is_discrete and self._has_earlier_part(test):
             first, second = test.args
             inner = self.select(second, a, b)
             return self.select(first, inner, b) if test.op is op.BOTH else self.select(first, a, inner)
         if test.level.is_host:
             level = levels.broadcast(test.level, levels.either(condition, self.level(a), self.level(b)))
-            return self.emit(op.SELECT, (condition, a, b), level)
-        return self.apply(op.SELECT, condition, a, b)
+        else:
+            level = reduce(levels.broadcast, map(self.level_here, (condition, a, b)))
+        if level.is_misaligned and not test.level.is_tensor:  # what follows must find a matrix, whichever is taken
+            a, b = (side if self.fills(side, level) else self.expand(side, level) for side in (a, b))
+        return self.emit(op.SELECT, (condition, a, b), level)
 
-    def _has_host_part(self, condition: Symbol) -> bool:
-        pending, seen = [condition], set()
+    def _has_earlier_part(self, whole: Statement) -> bool:
+        """Whether some part of a condition is known on the host, or rules it out by the count alone."""
+        may_wait = whole.op is op.BOTH and not (whole.is_foreseeable or whole.level.is_tensor)
+        pending, seen = [whole.symbol], set()
         while pending:
             test = self.statements[pending.pop()]
-            if test.level.is_host:
+            if test.level.is_host or (may_wait and test.is_foreseeable):
                 return True
             if test.op in (op.BOTH, op.EITHER, op.NEGATE) and test.symbol not in seen:
                 seen.add(test.symbol)

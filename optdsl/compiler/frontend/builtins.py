@@ -10,6 +10,8 @@ from optdsl.compiler import levels
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError
 from optdsl.compiler.frontend.builder import Condition, Number
+from optdsl.compiler.frontend.draws import Draws
+from optdsl.compiler.frontend.matrices import Matrices
 from optdsl.compiler.frontend.semantics import Semantics
 from optdsl.compiler.frontend.tensors import Tensors
 from optdsl.compiler.frontend.values import Builtin, Count, Limits, Value, describe
@@ -30,9 +32,11 @@ _TYPE_KINDS: dict[str, ValueKind] = {
 class Builtins:
     """A method `call_x` is the function `x`; the elementwise ones come from the table of operations."""
 
-    def __init__(self, semantics: Semantics, tensors: Tensors) -> None:
+    def __init__(self, semantics: Semantics, tensors: Tensors, matrices: Matrices, draws: Draws) -> None:
         self._semantics = semantics
         self._tensors = tensors
+        self._matrices = matrices
+        self._draws = draws
         self._builder = semantics.builder
         self._apply = semantics.builder.apply
         self._number = semantics.number
@@ -115,7 +119,56 @@ class Builtins:
         return self._tensors.total(self._number(x))
 
     def call_matmul(self, a: Value, b: Value) -> Number:
-        return self._tensors.matmul(self._number(a), self._number(b))
+        return self._matrices.matmul(self._number(a), self._number(b))
+
+    def call_eye(self, n: Value) -> Number:
+        return self._matrices.eye(self._number(n))
+
+    def call_triu(self, x: Value) -> Number:
+        return self._matrices.triu(self._number(x))
+
+    def call_eigh(self, s: Value) -> Value:
+        return self._matrices.eigh(self._number(s))
+
+    def call_qr(self, x: Value) -> Value:
+        return self._matrices.qr(self._number(x))
+
+    def call_svd(self, x: Value, k: Value = None) -> Value:
+        return self._optionally(partial(self._matrices.svd, self._number(x)), k)
+
+    def call_solve_triangular(self, a: Value, b: Value, upper: Value = True, left: Value = True) -> Value:
+        solve = partial(self._matrices.solve_triangular, self._number(a), self._number(b))
+        return self._either_way(lambda is_upper: self._either_way(partial(solve, is_upper), left), upper)
+
+    def call_argsort(self, x: Value, dim: Value = -1.0, k: Value = None) -> Value:
+        return self._optionally(partial(self._matrices.argsort, self._number(x), self._axis(dim)), k)
+
+    def call_take_along_dim(self, x: Value, order: Value, dim: Value) -> Number:
+        return self._matrices.take_along_dim(self._number(x), self._number(order), self._axis(dim))
+
+    def _axis(self, dim: Value) -> int:
+        if (axis := self._semantics.whole_constant(dim)) not in (-1, -2):
+            found, advice = describe(dim), "a matrix has its rows along -2 and its columns along -1"
+            raise FaultError(Problem.WRONG_KIND, expected="the axis -1 or -2", found=found, advice=advice)
+        return axis
+
+    def _optionally(self, function: Callable[[Number | None], Value], argument: Value) -> Value:
+        is_absent = self._semantics.is_kind(argument, "none")
+        return self._semantics.branch(is_absent, lambda: function(None), lambda: function(self._number(argument)))
+
+    def _either_way(self, function: Callable[[bool], Value], flag: Value) -> Value:
+        return self._semantics.branch(self._semantics.truth(flag), partial(function, True), partial(function, False))
+
+    def call_rand_like(self, x: Value) -> Number:
+        return self._draws.uniform(self._builder.level_here(self._number(x)))
+
+    def call_randn_like(self, x: Value) -> Number:
+        return self._apply(op.NORMAL, self.call_rand_like(x))
+
+    def call_randn(self, rows: Value, cols: Value) -> Number:
+        self._tensors.require_rank(2)
+        extents = (self._matrices.extent(self._number(size)) for size in (rows, cols))
+        return self._apply(op.NORMAL, self._draws.uniform(levels.matrix(*extents)))
 
     def call_numel(self, x: Value) -> Number:
         return self._tensors.count(self._number(x))

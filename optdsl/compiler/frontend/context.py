@@ -17,6 +17,8 @@ from optdsl.compiler.diagnostics import (
 )
 from optdsl.compiler.frontend.builder import Builder
 from optdsl.compiler.frontend.builtins import Builtins
+from optdsl.compiler.frontend.draws import Draws
+from optdsl.compiler.frontend.matrices import Matrices
 from optdsl.compiler.frontend.semantics import Semantics
 from optdsl.compiler.frontend.tensors import Tensors
 from optdsl.compiler.frontend.values import Scope, Value
@@ -41,12 +43,14 @@ class Context:
         self.builder = Builder(span)
         self.semantics = Semantics(self.builder)
         self.tensors = Tensors(self.builder, matrix_view)
-        self.builtins = Builtins(self.semantics, self.tensors)
+        self.matrices = Matrices(self.tensors)
+        self.open_loops: list[Value] = []
+        self.draws = Draws(self.semantics, self.open_loops)
+        self.builtins = Builtins(self.semantics, self.tensors, self.matrices, self.draws)
         self.gradient = gradient
         self.roles: dict[str, str] = {}
         self.faults: list[Diagnostic] = []
         self.calls: list[tuple[str, int]] = []
-        self.open_loops: list[Value] = []
         self.assigned: dict[tuple[str, Span], bool] = {}  # whether it is in a helper
         self.read: set[tuple[str, Span]] = set()
         self._depth = 0

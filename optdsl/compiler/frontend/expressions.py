@@ -104,7 +104,7 @@ class Expressions:
             case ast.Pow():
                 return self._semantics.power(number(left), number(right))
             case ast.MatMult():
-                return self.context.tensors.matmul(number(left), number(right))
+                return self.context.matrices.matmul(number(left), number(right))
             case ast.BitOr() if isinstance(left, Builtin | tuple):  # a union of types, for isinstance
                 return (*(left if isinstance(left, tuple) else (left,)), right)
             case ast.BitAnd():
@@ -175,7 +175,7 @@ class Expressions:
                 case "dtype":
                     return tensors.limits(owner)
                 case "mT" | "T":
-                    return tensors.transpose(owner)
+                    return self.context.matrices.transpose(owner)
                 case "numel":
                     return Builtin(name, (owner,))
         if isinstance(owner, Limits):

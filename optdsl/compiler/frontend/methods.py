@@ -3,15 +3,17 @@
 import ast
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from sympy import Symbol
 
 from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, SpecError, diagnose
-from optdsl.compiler.frontend.builder import Number
+from optdsl.compiler.frontend.builder import Builder, Number
 from optdsl.compiler.frontend.context import Context, Frame
-from optdsl.compiler.frontend.signature import Signature, check_arguments
+from optdsl.compiler.frontend.draws import SEED
+from optdsl.compiler.frontend.signature import Signature
 from optdsl.compiler.frontend.statements import run_body
 from optdsl.compiler.frontend.values import POISON, Function, Setting, Value
 from optdsl.compiler.levels import Axis, Domain, Level, Varies
@@ -30,21 +32,44 @@ _STATE_LEVELS: dict[StateKind, Level] = {
 }
 
 
-def read_method(name: str, function: Function, signature: Signature) -> Method:
-    node = function.node
-    context = Context(function.span(), matrix_view=signature.matrix_view, gradient=signature.gradient)
-    if name != "step" and not check_arguments(function, context):
-        raise SpecError(context.faults)
-    frame = Frame(function.scope)
-    stored = _bind_arguments(function, signature, context, frame)
-    frame.stored = tuple(stored)
-    inputs = {stored[local]: frame.variables[local] for local in stored}
+class Shapes(NamedTuple):
+    """The levels of a rule's `Inferred` state, and the builder whose symbols they speak of."""
 
-    last = context.attempt(frame, node, partial(run_body, context, frame, node.body), POISON)
-    results = {}
-    for local, value in zip(stored, last, strict=True) if isinstance(last, tuple) else ():
-        store = partial(_store, context, local, inputs[stored[local]], value)
-        results[stored[local]] = context.attempt(frame, _last_assignment(node, local), store, None)
+    builder: Builder
+    by_name: dict[str, Level]
+
+
+class Store(NamedTuple):
+    """The parameter or a state, as it comes in and as a method's body leaves it."""
+
+    name: str
+    local: str  # a method has a name of its own for the parameter
+    original: Symbol
+    value: Value
+
+
+def read_body(function: Function, signature: Signature, shapes: Shapes, place: int = 0) -> tuple[Context, list[Store]]:
+    """`place` is the method's among those of its rule. The faults are left in the context."""
+    context = Context(function.span(), matrix_view=signature.matrix_view, gradient=signature.gradient)
+    context.draws.seed = next((own for own in signature.hyperparameters if own.name == SEED), context.draws.seed)
+    context.draws.calls = place * limits.STATEMENTS
+    frame = Frame(function.scope)
+    stored = _bind_arguments(function, signature, shapes, context, frame)
+    frame.stored = tuple(stored)
+    originals = [frame.variables[local] for local in stored]
+    last = context.attempt(frame, function.node, partial(run_body, context, frame, function.node.body), POISON)
+    return context, list(map(Store, stored.values(), stored, originals, last if isinstance(last, tuple) else ()))
+
+
+def read_method(name: str, function: Function, signature: Signature, shapes: Shapes, place: int) -> Method:
+    node, frame = function.node, Frame(function.scope)
+    context, stores = read_body(function, signature, shapes, place)
+    builder, results, sizes = context.builder, {}, {}
+    for store in stores:
+        action = partial(_store, context, store.local, store.original, store.value)
+        results[store.name] = context.attempt(frame, _last_assignment(node, store.local), action, None)
+        if (level := builder.level(store.original)).is_misaligned:
+            sizes[store.name] = builder.symbol(builder.size(level.rows)), builder.symbol(builder.size(level.cols))
     if context.faults:
         raise SpecError(context.faults)
     return Method(
@@ -54,14 +79,17 @@ def read_method(name: str, function: Function, signature: Signature) -> Method:
         span=function.span(),
         takes_gradient=any(statement.op is op.GRADIENT for statement in context.builder.statements.values()),
         statements=tuple(context.builder.statements.values()),
-        inputs=inputs,
+        inputs={store.name: store.original for store in stores},
         results=results,
         checks=tuple(context.builder.checks.values()),
         assignments=tuple(Assignment(*key, inside, key in context.read) for key, inside in context.assigned.items()),
+        sizes=sizes,
     )
 
 
-def _bind_arguments(function: Function, signature: Signature, context: Context, frame: Frame) -> dict[str, str]:
+def _bind_arguments(
+    function: Function, signature: Signature, shapes: Shapes, context: Context, frame: Frame
+) -> dict[str, str]:
     """Give each argument its value. Returns the rule's name for each argument that is stored."""
     builder, args = context.builder, function.node.args
     states = {state.name: state for state in signature.states}
@@ -81,7 +109,8 @@ def _bind_arguments(function: Function, signature: Signature, context: Context, 
         elif name == "step":
             value, role = builder.emit(op.STEP, (), levels.PER_PARAMETER), "the count"
         elif name in states:
-            value, role = builder.emit(op.STATE, (), _STATE_LEVELS[states[name].kind], states[name]), "the state"
+            level = _STATE_LEVELS.get(states[name].kind) or builder.adopt(shapes.by_name[name], shapes.builder)
+            value, role = builder.emit(op.STATE, (), level, states[name]), "the state"
             stored[name] = name
         else:
             choices = ", ".join([signature.gradient, *states, "step"])
@@ -119,6 +148,11 @@ def _as_scalar(context: Context, name: str, value: Symbol, depth: int = 0) -> Nu
     return context.tensors.only_entry(value, name)
 
 
+def _is_matrix_work(builder: Builder, value: Symbol) -> bool:
+    """Whether torch code is sure to compute it. Only that can write matrix state."""
+    return builder.level(value).is_misaligned and bool(builder.statements[value].args)
+
+
 def _store(context: Context, name: str, original: Symbol, value: Value) -> Symbol:
     builder = context.builder
     result = builder.symbol(context.semantics.number(value))
@@ -126,7 +160,11 @@ def _store(context: Context, name: str, original: Symbol, value: Value) -> Symbo
     if room == levels.PER_PARAMETER:
         result = builder.symbol(_as_scalar(context, name, result))
     found = builder.level(result)
-    if room.is_tensor:
+    if room.is_misaligned:
+        pairs = (room.rows, found.rows), (room.cols, found.cols)
+        fits = all(levels.common(held, given, stretches=True) == held for held, given in pairs)
+        advice = "store values of one shape in it, or use two states"
+    elif room.is_tensor:
         fits = found.rows in (Axis.ONE, room.rows) and found.cols in (Axis.ONE, room.cols)
         advice = "transpose it back with `.mT`"
         if found.domain:
@@ -138,6 +176,12 @@ def _store(context: Context, name: str, original: Symbol, value: Value) -> Symbo
         fits, advice = not found.is_tensor, "reduce it first, as in `mean(x)` or `norm(x)`"
     if not fits:
         raise FaultError(Problem.STORE_SHAPE, name=name, holds=room.describe(), found=found.describe(), advice=advice)
+    if (
+        room.is_misaligned
+        and result != original
+        and not (builder.fills(result, room) and _is_matrix_work(builder, result))
+    ):
+        result = builder.expand(result, room)
     statement = builder.statements[result]
     if statement.args and statement.name is None:
         builder.statements[result] = replace(statement, name=name)

@@ -2,15 +2,18 @@
 
 import ast
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from optdsl.compiler.diagnostics import Diagnostic, FaultError, Span, SpecError, diagnose
 from optdsl.compiler.frontend.context import Context
+from optdsl.compiler.frontend.draws import SEED, default_seed
 from optdsl.compiler.frontend.file_scope import Files, FileScope
+from optdsl.compiler.frontend.inference import infer_states
 from optdsl.compiler.frontend.live_scope import live_function
 from optdsl.compiler.frontend.methods import read_method
-from optdsl.compiler.frontend.signature import move_hyperparameters, read_signature
+from optdsl.compiler.frontend.signature import check_arguments, move_hyperparameters, read_signature
 from optdsl.compiler.frontend.values import Builtin, Function
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
@@ -120,15 +123,19 @@ def _read_rule(function: Function, decoration: Decoration, further: list[Functio
     places: dict[str, Span] = {}
     for method in further:
         faults += _check_method_name(method, places)
-    methods = []
-    for method_name, body in (("step", function), *((method.node.name, method) for method in further)):
+    bodies, methods = [function, *(method for method in further if check_arguments(method, context))], []
+    try:
+        signature, shapes = infer_states(bodies, signature)
+    except SpecError as error:
+        raise SpecError([*faults, *error.diagnostics]) from None
+    for place, body in enumerate(bodies):
         try:
-            methods.append(read_method(method_name, body, signature))
+            methods.append(read_method(body.node.name if place else "step", body, signature, shapes, place))
         except SpecError as error:
             faults += error.diagnostics
     if faults:
         raise SpecError(faults)
-    return Rule(
+    rule = Rule(
         name=name,
         parameter=signature.parameter,
         gradient=signature.gradient,
@@ -139,6 +146,14 @@ def _read_rule(function: Function, decoration: Decoration, further: list[Functio
         methods=tuple(methods),
         sparse_unless=decoration.sparse_unless,
     )
+    return _with_seed(rule) if rule.draws and SEED not in own else rule
+
+
+def _with_seed(rule: Rule) -> Rule:
+    if taken := next((state for state in rule.states if state.name == SEED), None):
+        advice = "a rule that draws random numbers takes a hyperparameter of that name; rename the state"
+        raise SpecError([diagnose(Problem.BAD_NAME, taken.span, name=SEED, what="state", advice=advice)])
+    return replace(rule, hyperparameters=(*rule.hyperparameters, default_seed(rule.step.span)))
 
 
 def _check_method_name(method: Function, places: dict[str, Span]) -> list[Diagnostic]:

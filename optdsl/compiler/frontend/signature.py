@@ -26,6 +26,7 @@ _STATE_KINDS: dict[str, StateKind] = {
     "Cols": "cols",
     "Scalar": "scalar",
     "Shared": "shared",
+    "Inferred": "matrix",
 }
 _ANNOTATED_KINDS: dict[str, ValueKind] = {
     **dict.fromkeys(("float", "int", "Tensor"), "number"),

@@ -1,7 +1,6 @@
-"""Operations that depend on a tensor's axes: sizes, reductions and matrix products."""
+"""Operations that depend on a tensor's axes: sizes and reductions."""
 
 from functools import partial
-from typing import Any
 
 from sympy import Symbol
 
@@ -10,18 +9,15 @@ from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError
 from optdsl.compiler.frontend.builder import Builder, Number
 from optdsl.compiler.frontend.values import Limits, ShapeOf
-from optdsl.compiler.levels import Axis, Domain, Either, Extent, Level, Varies
+from optdsl.compiler.levels import Axis, Domain, Level
 from optdsl.compiler.problems import Problem
-from optdsl.interface import Fact
 
 
 class Tensors:
     def __init__(self, builder: Builder, matrix_view: bool) -> None:
         self.builder = builder
+        self.fact = builder.fact
         self._matrix_view = matrix_view
-
-    def fact(self, name: Any, axis: int = 0, state: str = "") -> Symbol:
-        return self.builder.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis, state))
 
     def limits(self, x: Number) -> Limits:
         """A state's, for its value as it came in or as it was assigned. For any other value, the parameter's."""
@@ -37,20 +33,15 @@ class Tensors:
             enough = self.builder.apply(op.GE, self.fact("ndim"), float(rank))
             self.builder.require(enough, f"the parameter must have at least {rank} dimension{'s' * (rank > 1)}")
 
-    def _size(self, extent: Extent) -> Number:
-        if isinstance(extent, Either):
-            return self.builder.select(extent.condition, self._size(extent.if_true), self._size(extent.if_false))
-        return 1.0 if extent is Axis.ONE else self.fact(extent.value)
-
     def count(self, x: Number, dim: int | None = None) -> Number:
-        level = self.builder.level(x)
+        level, size = self.builder.level_here(x), self.builder.size
         if not level.is_tensor:
             return 1.0
         if dim is not None:
-            return self._size(level.cols if dim == -1 else level.rows)
+            return size(level.cols if dim == -1 else level.rows)
         if level.domain is Domain.ELEMENTS:
             return self.fact("numel")
-        area = self.builder.apply(op.MUL, self._size(level.rows), self._size(level.cols))
+        area = self.builder.apply(op.MUL, size(level.rows), size(level.cols))
         return self.builder.apply(op.MUL, self.fact("lead"), area)
 
     def shape(self, x: Symbol) -> ShapeOf:
@@ -78,7 +69,7 @@ class Tensors:
         return size
 
     def reduce(self, operation: op.Operation, x: Number, dim: int | None) -> Number:
-        level = self.builder.level(x)
+        level = self.builder.level_here(x)
         if not level.is_tensor:
             return x
         if dim is None:
@@ -103,22 +94,3 @@ class Tensors:
             if not (test.level.is_tensor or test.loops or test.level == levels.PER_MODEL):
                 term = self.builder.select(condition, *((term, 0.0) if holds else (0.0, term)))
         return self.builder.emit(op.TOTAL, (term,), levels.PER_MODEL)
-
-    def _matrix_level(self, x: Number) -> Level:
-        level = self.builder.level_here(x)
-        if not level.is_tensor:
-            advice = "multiply by a number with `*`"
-            raise FaultError(Problem.WRONG_KIND, expected="a matrix", found=level.describe(), advice=advice)
-        self.require_rank(2)
-        return level
-
-    def transpose(self, x: Number) -> Number:
-        level = self._matrix_level(x)
-        return self.builder.emit(op.TRANSPOSE, (x,), Level(level.varies, level.cols, level.rows))
-
-    def matmul(self, a: Number, b: Number) -> Number:
-        left, right = self._matrix_level(a), self._matrix_level(b)
-        if left.cols != right.rows:
-            raise FaultError(Problem.SHAPES, left=left.shape(), right=right.shape())
-        varies = left.varies | right.varies | Varies.POSITION
-        return self.builder.emit(op.MATMUL, (a, b), Level(varies, left.rows, right.cols))

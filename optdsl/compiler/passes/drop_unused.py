@@ -7,4 +7,5 @@ from optdsl.compiler.rule import Method
 
 def drop_unused(method: Method) -> Method:
     roots = (*method.inputs.values(), *method.results.values(), *(check.condition for check in method.checks))
+    roots += tuple(size for sizes in method.sizes.values() for size in sizes)
     return replace(method, statements=tuple(method.ancestors(*roots)))

@@ -16,4 +16,4 @@ def state_codes(rule: Rule) -> dict[str, Code]:
             return "signed"
         return "quadratic" if max(degrees[name]) >= 2 else "nonnegative"
 
-    return {state.name: code(state.name) for state in rule.states if state.kind == "elements"}
+    return {state.name: code(state.name) for state in rule.states if state.kind in ("elements", "matrix")}

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from sympy import Symbol
 
 from optdsl.compiler import operations as op
-from optdsl.compiler.rule import Method, Statement
+from optdsl.compiler.rule import Method, Rule, Statement
 from optdsl.interface import StateKind
 
 Decay: TypeAlias = Symbol | float | None  # a hyperparameter, a constant, or a factor that is not known
@@ -32,13 +32,24 @@ _KEPT, _EXTREME, _UNKNOWN = _Path("kept"), _Path("extreme"), _Path("changed", No
 
 
 def state_carries(method: Method) -> dict[str, Carried]:
-    """For each element state that the method computes from its own old value."""
+    """For each element or matrix state that the method computes from its own old value."""
     carries = {}
-    for name, found in _paths_to_results(method, ("elements",)).items():
+    for name, found in _paths_to_results(method, ("elements", "matrix")).items():
         decays = sorted({path.decay for path in found if path.how == "changed"}, key=str)
         if decays or _EXTREME in found:
             carries[name] = Carried(tuple(decays), _EXTREME in found)
     return carries
+
+
+def moments(rule: Rule) -> set[str]:
+    """The matrix state that may be stored narrowly: oblong averages and sums, and no basis or square factor."""
+    found = set()
+    for method in (method for method in rule.methods if method.sizes):
+        for name, carried in state_carries(method).items():
+            level = method[method.inputs[name]].level
+            if name in method.sizes and level.rows != level.cols and carried.decays and None not in carried.decays:
+                found.add(name)
+    return found
 
 
 def weight_extremes(method: Method) -> list[str]:

@@ -9,6 +9,7 @@ from sympy import Symbol
 from optdsl.compiler import operations as op
 from optdsl.compiler.operations import Kind
 from optdsl.compiler.proofs.formulas import formula
+from optdsl.compiler.proofs.ranges import is_basis
 from optdsl.compiler.rule import Method, Rule, Statement
 
 _ROUNDS = 8  # a state that feeds itself may never settle
@@ -64,6 +65,10 @@ def _of_operation(method: Method, statement: Statement, degrees: Mapping[Symbol,
         return operands[2] if operands[1] is None else _highest(operands[1], operands[2])
     if statement.op is op.MATMUL:
         return _product(operands)
+    if statement.op is op.SOLVE_TRIANGULAR:
+        return _product([_power(operands[0] or _CONSTANT, -1.0), operands[1]])
+    if statement.op is op.ARGSORT or (statement.op is op.PART and is_basis(method, statement)):
+        return _CONSTANT
     if statement.op.kind is not Kind.ELEMENTWISE:
         return operands[0]
     if statement.op is op.POW and (exponent := method[statement.args[1]]).op is op.CONSTANT:

@@ -10,16 +10,19 @@ from typing import Any
 
 from sympy import Symbol
 
+from optdsl import ieee
 from optdsl.compiler import host
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import Span
 from optdsl.compiler.operations import Kind
-from optdsl.compiler.proofs.ranges import Ranges
+from optdsl.compiler.proofs.ranges import Ranges, is_basis
 from optdsl.compiler.rule import Method, Rule, Statement
 
 _TRIALS = 32
 _SHAPES = ((4,), (4, 4))
-_INPUTS = {op.PARAMETER: 0.5, op.GRADIENT: 0.0, op.STEP: 1.0, op.STATE: 0.0, op.IS_NEW: True}
+_INPUTS = {op.PARAMETER: 0.5, op.GRADIENT: 0.0, op.STEP: 1.0, op.STATE: 0.0, op.IS_NEW: True, op.IDENTITY: 0.0}
+# What has no say in whether a value is zero: draws, and results that are regular for a matrix of zeros too.
+_REGULAR = (op.UNIFORM, op.UNIFORM_NUMBER, op.UNIFORM_MATRIX, op.EYE, op.ARGSORT)
 
 
 def divisions_by_zero(rule: Rule) -> dict[Span, str]:
@@ -57,7 +60,7 @@ def _run(method: Method, known: Mapping[Symbol, Any]) -> tuple[dict[Symbol, Any]
     for statement in method.statements:
         args = _deciding_operands(method, statement, values)
         operands = [values[arg] for arg in args]
-        value = values[statement.symbol] = _value(statement, operands, known)
+        value = values[statement.symbol] = _value(method, statement, operands, known)
         if not math.isfinite(value):
             if inherited := [origins[arg] for arg in args if arg in origins]:
                 origins[statement.symbol] = inherited[0]
@@ -77,10 +80,16 @@ def _deciding_operands(method: Method, statement: Statement, values: Mapping[Sym
     return statement.args
 
 
-def _value(statement: Statement, operands: list[Any], known: Mapping[Symbol, Any]) -> Any:
+def _value(method: Method, statement: Statement, operands: list[Any], known: Mapping[Symbol, Any]) -> Any:
     operation = statement.op
     if operation.kind is Kind.INPUT:
         return _INPUTS[operation] if operation in _INPUTS else known[statement.symbol]
+    if operation in _REGULAR:
+        return 0.75
+    if operation is op.PART:
+        return 0.75 if is_basis(method, statement) else operands[0]
+    if operation is op.SOLVE_TRIANGULAR:
+        return ieee.div(operands[1], operands[0])
     if operation is op.MATMUL:
         return operands[0] * operands[1]
     if operation in (op.LOOP_INDEX, op.LOOP):

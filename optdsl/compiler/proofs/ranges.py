@@ -92,16 +92,24 @@ class Ranges:
         if operation is op.SELECT:
             condition, a, b = statement.args
             return self.of(a, _within(route, condition, True)) | self.of(b, _within(route, condition, False))
+        if operation in (op.UNIFORM, op.UNIFORM_NUMBER, op.UNIFORM_MATRIX, op.EYE):
+            return Interval(0.0, 1.0)
         if operation.kind is Kind.ELEMENTWISE:
             expr, operands = formula(statement)
             return bound(expr, {symbol: self.of(operand, route) for symbol, operand in operands.items()})
-        if operation in (op.AMAX, op.TRANSPOSE):
+        if operation in (op.AMAX, op.TRANSPOSE, op.EXPAND, op.TAKE_ALONG_DIM):
             return self.of(statement.args[0])
+        if operation is op.TRIU:
+            return self.of(statement.args[0]) | _FALSE
+        if operation is op.PART and is_basis(self._method, statement):
+            return Interval(-1.0, 1.0)
+        if operation is op.PART:  # rounding can make a Gram matrix's eigenvalues negative, but never a singular value
+            return NONNEGATIVE if self._method[statement.args[0]].op is op.SVD else ANYTHING
         if operation in (op.SUM, op.TOTAL):
             return self.of(statement.args[0]) * NONNEGATIVE
         if operation is op.MATMUL:
             return self.of(statement.args[0]) * self.of(statement.args[1]) * NONNEGATIVE
-        return NONNEGATIVE if operation is op.LOOP_INDEX else ANYTHING
+        return NONNEGATIVE if operation in (op.LOOP_INDEX, op.ARGSORT) else ANYTHING
 
     def _input(self, statement: Statement) -> Interval:
         if statement.op is op.CONSTANT:
@@ -148,6 +156,11 @@ class Ranges:
                 if symbol in operands and abs(sign) == 1 and not (expr - term).has(symbol):
                     rest = value + -bound(expr - term, known)
                     yield operands[symbol], rest if sign > 0 else -rest
+
+
+def is_basis(method: Method, part: Statement) -> bool:
+    """Whether this result of a decomposition has orthonormal rows or columns."""
+    return (method[part.args[0]].op, part.detail) in ((op.EIGH, 1), (op.QR, 0), (op.SVD, 0), (op.SVD, 2))
 
 
 def _within(route: Route, condition: Symbol, holds: bool) -> Route:

@@ -29,7 +29,7 @@ def obstacle(member: Member) -> str | None:
     if len({run.variant for run in runs}) > 1:
         return "its chunks differ in their variant"
     row_lengths = {storage.swept_shape(member.rule, each.local_shape)[-1] for each in (member, *runs)}
-    is_coded = any(stored.format.code for stored in member.stored)
+    is_coded = any(stored.format.code for stored in member.stored if stored.is_swept)
     if is_coded and len(row_lengths) > 1 and any(length % storage.BLOCK for length in row_lengths):
         return "the blocks of its 8-bit state do not follow the rows of its chunks"
     return None
@@ -68,13 +68,8 @@ class ChunkRows:
 
 def _stretches(member: Member, runs: list[Member], column: int, size: int) -> Iterator[tuple[int, int, int]]:
     """For each run: where it starts in a tensor of `size` bytes, the bytes of one chunk, and their number."""
-    chunking = member.local_chunking
-    assert chunking
     stored = next((each for each in member.stored if each.column == column and each.shape is not None), None)
-    shares = [
-        math.prod(chunking.own_shape(member.rule, run, stored.domain) if stored else chunking.chunk_shape(run))
-        for run in chunking.runs
-    ]
+    shares = list(map(math.prod, member.own_shapes(stored) if stored else member.seen_shapes()))
     whole, before = sum(share * run.count for share, run in zip(shares, runs, strict=True)), 0
     for share, run in zip(shares, runs, strict=True):
         yield size * before // whole, size * share // whole, run.count

@@ -10,12 +10,13 @@ import torch
 
 from optdsl.interface import GRADIENT_COLUMN, RUNTIME_NUMBERS, RUNTIME_SLOTS
 from optdsl.runtime.backend.chunk_rows import ChunkRows
+from optdsl.runtime.backend.matrix_state import MatrixState, Stack, overlaps
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work
 from optdsl.runtime.backend.tables import NumberTable, Tiler, build_tables
 from optdsl.runtime.backend.torch_code import run_on_stack
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import IsNew, TorchCode, Values, active
+from optdsl.runtime.rule.description import TorchCode, Values, active, state_key, state_name
 
 
 class KernelRunner(Runner):
@@ -26,7 +27,9 @@ class KernelRunner(Runner):
     def __init__(self, work: Work, members: list[Member], tiler: Tiler) -> None:
         super().__init__(work, members)
         method = work.method
-        self.runs = [run for member in members for run in member.runs()]  # without chunks, the members
+        by_member = [member.runs() for member in members]
+        self.runs = [run for runs in by_member for run in runs]  # without chunks, the members
+        self._sources = [(position, index) for position, runs in enumerate(by_member) for index in range(len(runs))]
         self._first_rows = list(accumulate((run.count for run in self.runs), initial=0))
         self.row_count = self._first_rows[-1]
         self._chunks = ChunkRows(members) if members[0].chunking else None
@@ -38,7 +41,8 @@ class KernelRunner(Runner):
         self._slot_of = {key: len(RUNTIME_SLOTS) + index for index, key in enumerate(method.slots)}
         self._slot_of[GRADIENT_SQUARES] = RUNTIME_SLOTS.index("gradient_squares")
         self._scratch_of = {key: index for index, key in enumerate(method.scratch)}
-        self._new_slots = [self._slot_of[key] for key, source in method.slots.items() if isinstance(source, IsNew)]
+        self._new_slots = [self._slot_of[key] for key in method.new_slots]
+        self._matrices: MatrixState | None = None
         self._known: Values = {}  # this step's Shared state and totals
 
     @abstractmethod
@@ -48,8 +52,10 @@ class KernelRunner(Runner):
     def start(self, inputs: Inputs) -> None:
         super().start(inputs)
         count, chunks = self.row_count, self._chunks
+        self._matrices = MatrixState(self.members, inputs.columns) if self.work.rule.matrix_states else None
         for column in () if self.pointers else range(self.work.rule.column_count):
-            if (tensors := inputs.columns.get(column)) and chunks:
+            tensors = None if self._matrices and column in self._matrices.columns else inputs.columns.get(column)
+            if tensors and chunks:
                 self.pointers += chunks.pointers(inputs.columns, column)
             else:
                 self.pointers.extend(map(torch.Tensor.data_ptr, tensors) if tensors else [0] * count)
@@ -74,6 +80,8 @@ class KernelRunner(Runner):
         self.launch(index, has_new_numbers)
         if is_last:
             self.scratch = None
+            if self._matrices:
+                self._matrices.store()
 
     def run_torch_code(self, code: TorchCode) -> None:
         """Neighbours of one shape go through it together, as views of the scratch."""
@@ -87,17 +95,28 @@ class KernelRunner(Runner):
             return [member.shape, *(id(value) if isinstance(value, torch.Tensor) else value for value in given)]
 
         for _, alike in groupby(range(len(self.runs)), key=likeness):
-            first, *others = alike
-            count = sum(self.runs[position].count for position in (first, *others))
+            positions = list(alike)
+            first, runs = positions[0], [self.runs[position] for position in positions]
+            starts = list(accumulate((run.count for run in runs), initial=0))
             common = {key: self._read(first, key) for key in reads if key not in own}
-            stacked = {key: self._places(first, count, key) for key in own}
-            for places, results in run_on_stack(method, code, self.runs[first], common, stacked, count):
+            stacked: Values = {key: self._places(first, starts[-1], key) for key in own}
+            stacked |= {state_key(name): self._load(positions, name) for name in active(code.loads, self.variant)}
+            for places, results in run_on_stack(method, code, runs, common, stacked):
                 for key, value in results.items():
-                    self._places(first, count, key)[places].copy_(value)
+                    if self._matrices and (name := state_name(key)):
+                        for index, _, part in overlaps(starts, places):
+                            self._matrices.hold(self._sources[first + index][0], name, value[part])
+                    else:
+                        self._places(first, starts[-1], key)[places].copy_(value)
+
+    def _load(self, runs: list[int], name: str) -> Stack:
+        assert self._matrices
+        sources = map(self._sources.__getitem__, runs)
+        return Stack([self._matrices.load(position, name)[index] for position, index in sources])
 
     def finish(self) -> None:
         super().finish()
-        self.scratch, self._known = None, {}
+        self.scratch, self._matrices, self._known = None, None, {}
         for slot in self._new_slots:  # state that this step created is not new in the next
             self.slots[:, slot].zero_()
         self._new_slots = []
@@ -124,6 +143,8 @@ class KernelRunner(Runner):
         return self.slot_column(GRADIENT_SQUARES)[self._chunks.rows[position]]
 
     def read(self, position: int, key: str) -> Any:
+        if self._matrices and (name := state_name(key)):
+            return self._matrices.load(position, name)[0][0]
         return self._squares_of_chunks(position).sum() if self._chunks else self._read(position, key)
 
     def _read(self, position: int, key: str) -> Any:
@@ -135,6 +156,12 @@ class KernelRunner(Runner):
         return self._places(position, 1, key)[0] if column is None else column[member.group]
 
     def write(self, items: list[tuple[int, str, Any]]) -> None:
+        if self._matrices:
+            for position, key, value in items:
+                if name := state_name(key):
+                    self._matrices.hold(position, name, value)
+            if not (items := [item for item in items if not state_name(item[1])]):
+                return
         if self._chunks:
             places = [self._squares_of_chunks(position).zero_()[0] for position, _, _ in items]
         else:

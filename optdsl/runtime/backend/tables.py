@@ -15,7 +15,7 @@ import torch
 
 from optdsl.interface import RUNTIME_NUMBERS, RUNTIME_SLOTS
 from optdsl.runtime.backend.runner import Work
-from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params import draws, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import DOMAINS, Domain, IsNew, Method
 
@@ -143,7 +143,9 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         row = [*Heading(member.identity, member.first_element or 0, first_number), *layout.tilings]
         start, count = len(geometry), member.count
-        rises = {Heading._fields.index("first_element"): member.numel}  # from one chunk's row to the next
+        rises = {
+            Heading._fields.index("first_element"): math.prod(member.real_shape)
+        }  # from one chunk's row to the next
         for place, domain, tiling in layout.swept:
             row[place], rises[place] = len(owners[domain]), tiling.blocks
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
@@ -155,9 +157,21 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
         scratch_size += count * sum(sizes)
         geometry += array("q", row) * count
         slots += array("d", layout.slots) * count
+        if work.method.identity_slot:
+            _identify(work.method, member, slots)
         for place, rise in rises.items() if count > 1 else ():
             geometry[start + place :: len(row)] = spaced(row[place], rise, count)
     return Tables(widths, geometry, slots, owners, elements, scratch_size)
+
+
+def _identify(method: Method, member: Member, slots: "array[float]") -> None:
+    """Fill in the identity for random draws, in the member's rows. They are the last of `slots`."""
+    width, place = (
+        len(RUNTIME_SLOTS) + len(method.slots),
+        len(RUNTIME_SLOTS) + [*method.slots].index(method.identity_slot or ""),
+    )
+    origins = spaced(member.origin, math.prod(member.real_shape), member.count)
+    slots[place - member.count * width :: width] = array("d", (draws.identity(member.index, at) for at in origins))
 
 
 class _Layout(NamedTuple):

@@ -1,17 +1,19 @@
-"""Runs the matrix products and loops between two stages: on whole matrices, and on many of one shape at once."""
+"""Runs the matrix work between two stages: on whole matrices, and on many of one shape at once."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backend import products
+from optdsl.runtime.backend import decompositions, products
+from optdsl.runtime.backend.decompositions import Decomposition, Results
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.params import dtensor, shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Domain, Method, TorchCode, Values, active
+from optdsl.runtime.rule.description import Domain, Method, TorchCode, Values, active, never, state_key
 
 # The most elements that go through the code at once. On a CPU, its temporaries should stay in the cache.
 _CPU_STACK, _DEVICE_STACK = 1 << 19, 1 << 23
@@ -23,6 +25,9 @@ class StackFrame(Frame):
     def add_product(self, a: Any, x: Tensor, b: Any, y: Tensor, z: Tensor) -> Tensor:
         return products.add_product(a, x, b, y, z, products.add_stacked_product)
 
+    def _decompose(self, x: Tensor, how: Decomposition) -> Results:
+        return decompositions.decompose_stack(x, how, lambda failed: self.failures.append(failed))
+
 
 def domain_of(method: Method, key: str) -> Domain | None:
     """None for a single number."""
@@ -33,27 +38,36 @@ def domain_of(method: Method, key: str) -> Domain | None:
 def run_for_member(method: Method, code: TorchCode, member: Member, read: Callable[[str], Any]) -> Values:
     """Returns this rank's part of each result. Every rank gathers a sharded member and does all the work."""
     view = shapes.viewed(member.shape, member.rule.matrix_view)
-    values = {key: read(key) for key in active(code.reads, member.variant)}
+    values = {key: read(key) for key in code.inputs(member.variant)}
     for key, value in values.items():
         if (domain := domain_of(method, key)) and (sharding := member.sharding_of(domain)):
             # One rank's back end may hand over a mask where another's hands over numbers.
             part = value.to(storage.arithmetic_dtype(member.dtype)).contiguous()
             values[key] = dtensor.whole(sharding.wrap(part, shapes.domain_shape(view, domain))).to(member.device)
-    results = run_on_whole(method, code, member, values)
+    failures: list[Tensor] = []
+    results = _run_on_whole(method, code, member, values, Frame, failures)
+    _warn_of(failures, [member], 0)
     for key, value in results.items():
         if sharding := member.sharding_of(domain_of(method, key)):
             results[key] = sharding.part_of(value.contiguous()).to(member.device)
     return results
 
 
-def run_on_whole(method: Method, code: TorchCode, member: Member, values: Values, kind: type[Frame] = Frame) -> Values:
+def _run_on_whole(
+    method: Method, code: TorchCode, member: Member, values: Values, kind: type[Frame], failures: list[Tensor]
+) -> Values:
     """A result has the shape of its domain, and the dtype that the code left it in."""
     view = shapes.viewed(member.shape, member.rule.matrix_view)
-    frame = kind(values, view, storage.arithmetic_dtype(member.dtype), member.device)
+    frame = kind(values, view, storage.arithmetic_dtype(member.dtype), member.device, failures=failures)
+    frame.state = {name: values[state_key(name)] for name in active(code.loads, member.variant)}
+    has_factors = code.stores or code.decomposes is not never
     can_autocast = torch.amp.autocast_mode.is_autocast_available(member.device.type)
-    with torch.autocast(member.device.type, enabled=False) if can_autocast else nullcontext():
+    with (
+        torch.autocast(member.device.type, enabled=False) if can_autocast else nullcontext(),
+        decompositions.full_precision(member.device) if has_factors else nullcontext(),
+    ):
         code.function(member.variant, frame)
-    results = {}
+    results = {state_key(name): frame.new[name] for name in active(code.stores, member.variant)}
     for key in active(code.writes, member.variant):
         value, domain = frame.values[key], domain_of(method, key)
         if domain and isinstance(value, Tensor) and value.device == member.device:
@@ -65,15 +79,17 @@ def run_on_whole(method: Method, code: TorchCode, member: Member, values: Values
 
 
 def run_on_stack(
-    method: Method, code: TorchCode, member: Member, common: Values, stacked: Values, count: int
+    method: Method, code: TorchCode, runs: Sequence[Member], common: Values, stacked: Values
 ) -> Iterator[tuple[slice, Values]]:
-    """Run the code for `count` matrices like `member`, which are the first axis of each of `stacked`.
+    """Run the code for the matrices that `runs` stand for, which are alike, and the first axis of each of `stacked`.
 
     Yields some of them at a time: their places on that axis, and their results, which have it too.
     """
+    member, count = runs[0], sum(run.count for run in runs)
+    failures: list[Tensor] = []
 
     def run(own: Values, kind: type[Frame], _: Any = None) -> Values:
-        results = run_on_whole(method, code, member, common | own, kind)
+        results = _run_on_whole(method, code, member, common | own, kind, failures)
         return {key: v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64) for key, v in results.items()}
 
     size = max((_CPU_STACK if member.device.type == "cpu" else _DEVICE_STACK) // max(member.numel, 1), 1)
@@ -81,8 +97,21 @@ def run_on_stack(
     for start in range(0, count, size):
         places = slice(start, stop := min(start + size, count))
         if stop - start == 1:
-            results = run({key: value[start] for key, value in stacked.items()}, Frame)
-            yield places, {key: value[None] for key, value in results.items()}
+            results = run({key: value[places][0] for key, value in stacked.items()}, Frame)
+            results = {key: value[None] for key, value in results.items()}
         else:
             own = {key: value[places] for key, value in stacked.items()}
-            yield places, torch.vmap(run, in_dims=(0, None, 0))(own, StackFrame, torch.empty(stop - start, 0))
+            results = torch.vmap(run, in_dims=(0, None, 0))(own, StackFrame, torch.empty(stop - start, 0))
+        _warn_of(failures, runs, start)
+        yield places, results
+
+
+def _warn_of(failures: list[Tensor], runs: Sequence[Member], start: int) -> None:
+    """Each failure is a mask whose first axis is over the matrices of `runs`, from `start` on. They are cleared."""
+    if not failures:
+        return
+    names = [run.label for run in runs for _ in range(run.count)]
+    for name in dict.fromkeys(names[start + place] for mask in failures for place in mask.nonzero()[:, 0].tolist()):
+        message = f"{runs[0].rule.name}: a decomposition for {name} failed, also in float64, so its results are NaN"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    failures.clear()

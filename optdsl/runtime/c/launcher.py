@@ -14,7 +14,7 @@ from optdsl.runtime.backend.runner import UnavailableError, Work
 from optdsl.runtime.backend.tables import Heading, Tiler, Tiling, Widths
 from optdsl.runtime.c import forks, toolchain
 from optdsl.runtime.c.library import address, compiled
-from optdsl.runtime.params import storage
+from optdsl.runtime.params import draws, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import DOMAINS
 
@@ -38,6 +38,8 @@ LAYOUT = {
     "OD_GRADIENT_FORMAT": f"FORMAT_{interface.GRADIENT_COLUMN}",
     "OD_STEP_COLUMN": interface.STEP_COLUMN,
     "OD_CODE_BLOCK": storage.BLOCK,
+    "OD_ROOT_HALF_BITS": draws.ROOT_HALF_BITS,
+    **{f"OD_{name}": ",".join(map(repr, getattr(draws, name))) for name in ("CENTRE", "TAILS", "LOGARITHM")},
 }
 
 

@@ -15,7 +15,7 @@ from optdsl.runtime.options import NOT_LOADED, group_options
 from optdsl.runtime.params import state
 from optdsl.runtime.params.describe import check_groups, chunking_of
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Groups, IsNew, Rule, States
+from optdsl.runtime.rule.description import Groups, Rule, States
 
 
 class _Incoming(NamedTuple):
@@ -148,7 +148,7 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
             "load the model's weights first"
         )
     # Other libraries leave out a count that they do not need, and state that starts at something other than zero.
-    optional = {source.state for source in rule.step.slots.values() if isinstance(source, IsNew)}
+    optional = set(rule.step.new_slots.values())
     optional |= set() if rule.step.reads_step(member.variant) else {"step"}
     needed = {"step", *(stored.name for stored in member.stored[1:])} - (set() if is_ours else optional)
     pairs = []

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from optdsl.runtime.distributed import engines
-from optdsl.runtime.params import formats, state
+from optdsl.runtime.distributed.collectives import moved_to
+from optdsl.runtime.params import dtensor, formats, state
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Rule, States
@@ -53,6 +55,9 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
     if member.sharding:  # neither gloo nor NCCL carries int16, so a remainder could not be gathered as it is
         remainders = {stored.extra_key for stored in member.stored if stored.format.rounding == "kahan"}
         saved |= {key: value.int() for key, value in saved.items() if key in remainders and torch.is_tensor(value)}
+        for key in (key for name in member.rule.matrix_states for key in state.keys_of(name)):
+            if torch.is_tensor(saved.get(key)) and not dtensor.is_sharded(saved[key]):
+                saved[key] = _in_row_shards(member, saved[key])
     step = saved.get("step", 0)
     if not (isinstance(step, torch.Tensor) and step.dtype is torch.float64):
         saved["step"] = torch.tensor(float(step), dtype=torch.float64)
@@ -68,3 +73,14 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
             codes, scales = (saved.pop(key) for key in (str(found.key), str(found.extra_key)))
             saved[stored.name] = formats.load(found.format, codes, scales, torch.float32)
     return saved
+
+
+def _in_row_shards(member: Member, held: torch.Tensor) -> torch.Tensor:
+    """Matrix state as a DTensor. torch takes a plain tensor to be the same on all ranks, and would save only one's."""
+    assert member.sharding
+    whole = held.contiguous() if member.holds_matrices else held.new_empty(held.shape[1:])
+    whole = moved_to(whole, member.sharding.mesh.device_type)
+    if member.owner is not None:
+        dist.broadcast(whole, group=member.sharding.mesh.get_group(member.sharding.only_cut), group_src=member.owner)
+    rows = member.sharding.along_first_axis()
+    return rows.wrap(rows.part_of(whole), tuple(whole.shape))

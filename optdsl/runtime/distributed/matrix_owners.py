@@ -14,12 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from optdsl.runtime.backend.matrix_state import Stack
 from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_stack
 from optdsl.runtime.distributed.collectives import moved_to
 from optdsl.runtime.distributed.reductions import Positions
-from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params import owners, shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Method, TorchCode, Values, active
+from optdsl.runtime.rule.description import Method, TorchCode, Values, active, state_key, state_name
 
 _ALIGNMENT = 8  # bytes, so that any value in a message can be read in place
 
@@ -148,14 +149,20 @@ class _Batch:
                 else torch.cat([gathered.places[rank, value] for rank in ranks], value.axis).to(member.device)
                 for value in self._values([member], self._code.reads, only_cut=False)
             }
+            for key in map(state_key, active(self._code.loads, member.variant)):
+                inputs[key] = runner.read(position, key)
             # Hyperparameters must be equal, and one that is a tensor the same tensor.
             numbers = (
                 (key in self._method.numbers and id(value)) if isinstance(value, torch.Tensor) else (value,)
                 for key, value in inputs.items()
             )
-            alike.setdefault((member.shape, member.dtype, member.variant, *numbers), []).append((member, inputs))
+            alike.setdefault((member.shape, member.stored, member.variant, *numbers), []).append((member, inputs))
         for member, outputs in chain.from_iterable(map(self._run_alike, alike.values())):
+            runner, position = self._positions[member]
             for key, result in outputs.items():
+                if state_name(key):  # it stays here
+                    runner.write([(position, key, result)])
+                    continue
                 value = self._value(member, key)
                 for rank in ranks:
                     part = (
@@ -166,28 +173,26 @@ class _Batch:
 
     def _run_alike(self, alike: list[tuple[Member, Values]]) -> Iterator[tuple[Member, Values]]:
         """For members whose inputs differ only in the values of their tensors."""
-        sample, common = alike[0]
+        members, common = [member for member, _ in alike], alike[0][1]
         own = (
             key for key, value in common.items() if isinstance(value, torch.Tensor) and key not in self._method.numbers
         )
-        stacked = {key: torch.stack([inputs[key] for _, inputs in alike]) for key in own}
-        for places, results in run_on_stack(self._method, self._code, sample, common, stacked, len(alike)):
-            for index, (member, _) in enumerate(alike[places]):
+        stacked = {key: Stack([inputs[key][None] for _, inputs in alike]) for key in own}
+        for places, results in run_on_stack(self._method, self._code, members, common, stacked):
+            for index, member in enumerate(members[places]):
                 yield member, {key: value[index] for key, value in results.items()}
 
 
 def _share_out(members: list[Member], ranks: int) -> list[list[Member]]:
-    """The costliest matrix first, each to the rank with the least work so far."""
+    """The costliest matrix first, each to the rank with the least work so far, unless one has its state."""
     owned: list[list[Member]] = [[] for _ in range(ranks)]
     work = [0] * ranks
     for member in sorted(members, key=_cost, reverse=True):
-        rank = work.index(min(work))
+        rank = work.index(min(work)) if member.owner is None else member.owner
         owned[rank].append(member)
         work[rank] += _cost(member)
     return owned
 
 
 def _cost(member: Member) -> int:
-    """The cost of multiplying the matrix by its transpose, the cheaper way round."""
-    lead, rows, cols = shapes.lead_rows_cols(shapes.viewed(member.shape, member.rule.matrix_view))
-    return lead * rows * cols * min(rows, cols)
+    return owners.cost(shapes.viewed(member.shape, member.rule.matrix_view))

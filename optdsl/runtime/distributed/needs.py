@@ -97,7 +97,9 @@ class RuleNeeds:
 
     def _beyond_elements(self, values: Values, variant: Variant) -> str:
         method = self._method
-        if any(stage.torch_code and stage.torch_code.when(variant) for stage in method.stages):
+        if method.identity_slot:
+            return "draws random numbers by each element's place in its parameter"
+        if any(code.when(variant) for code in method.torch_codes):
             return "multiplies matrices"
         if method.needs_axes(variant):
             return "works on rows and columns"

@@ -1,6 +1,5 @@
 """Runs a rule's eager function for a parameter that has chunks: once for each run of them, under `torch.vmap`."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.backend.torch_code import run_on_stack
 from optdsl.runtime.eager.update import Update
-from optdsl.runtime.params import dtensor, shapes
+from optdsl.runtime.params import draws, dtensor, shapes
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
-from optdsl.runtime.rule.description import Method, TorchCode, Values, active
+from optdsl.runtime.rule.description import Method, TorchCode, Values, active, state_key, state_name
+
+_INDICES = "element indices"  # among a run's tensors
 
 
 class _RunUpdate:
@@ -27,7 +28,13 @@ class _RunUpdate:
         """`tensors` has the parameter, the gradient and the state, under the rule's names."""
         self._method, self._run, self._whole, self._tensors = method, run, whole, tensors
         self.common = whole.values | run.facts  # the values that all its chunks have alike
-        self.stacked: Values = {}
+        self.stacked: Values = {
+            state_key(name): tensors.pop(name) for name in run.rule.matrix_states if name in tensors
+        }
+        if method.identity_slot:
+            origins = tensors[_INDICES].flatten(1)[:, :1].sum(1)
+            self.stacked[method.identity_slot] = draws.identity(run.index, origins).double()
+        self.matrices: Values = {}  # new values of matrix state
 
     def compute(self, index: int, keys: list[str], stores: list[str]) -> Values:
         """Find the values that stage `index` hands over under `keys`. Returns the new values of `stores`."""
@@ -37,6 +44,7 @@ class _RunUpdate:
             parameter, state = tensors[rule.parameter], {n: tensors[n] for n in rule.own_states if n in tensors}
             frame = Frame(self.common | known, tuple(parameter.shape), whole.dtype, whole.device, parameter)
             frame.gradient, frame.step, frame.state = tensors.get(rule.gradient), whole.step, state
+            frame.indices = tensors.get(_INDICES)
             stages = self._method.update(self._run.variant, frame)
             for _ in range(index + 1):
                 next(stages)
@@ -51,15 +59,14 @@ class _RunUpdate:
         return new
 
     def run_torch_code(self, code: TorchCode) -> None:
-        reads = active(code.reads, self._run.variant)
+        reads = code.inputs(self._run.variant)
         common = {key: self.common[key] for key in reads if key not in self.stacked}
         stacked = {key: self.stacked[key] for key in reads if key in self.stacked}
-        parts = [part for _, part in run_on_stack(self._method, code, self._run, common, stacked, self._run.count)]
+        parts = [part for _, part in run_on_stack(self._method, code, [self._run], common, stacked)]
         for key in parts[0]:
             result = torch.cat([part[key] for part in parts])
-            self.stacked[key] = (
-                result.to(self._whole.dtype) if result.ndim > 1 and result.is_floating_point() else result
-            )
+            results = self.matrices if state_name(key) else self.stacked
+            results[key] = result.to(self._whole.dtype) if result.ndim > 1 and result.is_floating_point() else result
 
     def total(self, key: str) -> Any:
         return self.stacked[key].sum() if key in self.stacked else self.common[key] * self._run.count
@@ -77,6 +84,8 @@ class ChunkedUpdate(Update):
         stacks[member.rule.parameter] = self._split(member.stored[0], frame.parameter)
         if method.takes_gradient:
             stacks[member.rule.gradient] = self._split(member.stored[0], frame.gradient)
+        if method.identity_slot:
+            stacks[_INDICES] = self._split(member.stored[0], frame.indices)
         self._updates = [
             _RunUpdate(method, run, frame, {name: each[position] for name, each in stacks.items()})
             for position, run in enumerate(self._runs)
@@ -86,9 +95,7 @@ class ChunkedUpdate(Update):
         member, chunking, rule = self._member, self._chunking, self._member.rule
         assert chunking
         if stored.domain != "elements":
-            own = [(run.count, *chunking.own_shape(rule, run, stored.domain)) for run in chunking.runs]
-            parts = value.reshape(-1).split_with_sizes(list(map(math.prod, own)))
-            return [part.view(shape) for part, shape in zip(parts, own, strict=True)]
+            return chunking.split_state(value, member.own_shapes(stored))
         pair = (2,) * member.dtype.is_complex
         value = value.reshape(*member.local_shape, *pair) if member.local_shape else value
         if member.sharding and member.gathers_chunks:
@@ -100,8 +107,9 @@ class ChunkedUpdate(Update):
         member, chunking = self._member, self._chunking
         assert chunking
         if stored.domain != "elements":
-            flat = torch.cat([stack.reshape(-1) for stack in stacks]).to(stored.format.dtype)
-            return flat.view(chunking.state_shape(member.rule, stored.domain))
+            flat = torch.cat([stack.reshape(-1) for stack in stacks])
+            flat = flat.to(stored.format.dtype) if stored.is_swept else flat  # a store rounds a matrix as it must
+            return flat.view(chunking.state_shape(member.own_shapes(stored)))
         pair = (2,) * member.dtype.is_complex
         shaped = (stack.reshape(len(stack), *run.shape, *pair) for stack, run in zip(stacks, self._runs, strict=True))
         value = chunking.join(list(shaped)).to(self.frame.dtype)
@@ -120,7 +128,8 @@ class ChunkedUpdate(Update):
             if (code := stage.torch_code) and code.when(run.variant):
                 keys += active(code.reads, run.variant)
             if keys or stores:
-                results.append(update.compute(index, keys, [stored.name for stored in stores]))
+                matrices = {s.name: update.matrices[state_key(s.name)] for s in stores if not s.is_swept}
+                results.append(update.compute(index, keys, [s.name for s in stores if s.is_swept]) | matrices)
         for stored in stores:
             old = self.frame.state[stored.name] if stored.key else self.frame.parameter
             new = self._join(stored, [result[stored.name] for result in results]) if results else old

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from optdsl import ieee
 from optdsl.runtime.backend import products
+from optdsl.runtime.params import draws
 
 Value = Any
 
@@ -45,6 +46,7 @@ exp = _unary(lambda x: _away_from_poles(torch.exp, x), ieee.exp)
 isfinite = _unary(torch.isfinite, ieee.isfinite)
 log = _unary(lambda x: _away_from_poles(torch.log, x), ieee.log)
 negate = _unary(torch.logical_not, ieee.negate)
+normal = _unary(lambda x: draws.normal(x).to(x.dtype), lambda x: draws.normal(torch.tensor(x, device="cpu")).item())
 sigmoid = _unary(torch.sigmoid, ieee.sigmoid)
 sign = _unary(torch.sign, ieee.sign)
 sqrt = _unary(lambda x: _away_from_poles(torch.sqrt, x, pole_at_zero=True), ieee.sqrt)
@@ -125,6 +127,18 @@ def transpose(x: Tensor) -> Tensor:
 
 
 matmul = products.matmul
+triu = torch.triu
+
+
+def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool) -> Tensor:
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    return torch.linalg.solve_triangular(a.to(dtype), b.to(dtype), upper=upper, left=left)  # type: ignore[no-any-return]
+
+
+def take_along_dim(x: Tensor, order: Tensor, dim: int) -> Tensor:
+    """An index that is out of range takes the nearest end, since raising here would harm other parameters."""
+    indices = order.detach().nan_to_num().clamp(0, builtins.max(x.shape[dim] - 1, 0)).long()
+    return torch.take_along_dim(x, indices, dim)
 
 
 def turns(count: Value) -> list[float]:

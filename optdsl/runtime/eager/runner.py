@@ -1,6 +1,5 @@
 """Applies a rule's eager function to a bucket: loads, the function, then stores."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.eager.update import Update
-from optdsl.runtime.params import formats, shapes, storage
+from optdsl.runtime.params import draws, formats, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
-from optdsl.runtime.rule.description import IsNew, TorchCode, Values
+from optdsl.runtime.rule.description import TorchCode, Values
 
 
 class EagerRunner(Runner):
@@ -27,7 +26,6 @@ class EagerRunner(Runner):
     def __init__(self, work: Work, members: list[Member]) -> None:
         super().__init__(work, members)
         self._dtype = storage.arithmetic_dtype(members[0].dtype)
-        self._is_new = {key: source.state for key, source in work.method.slots.items() if isinstance(source, IsNew)}
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
         is_elementwise = len(work.method.stages) == 1 and not (work.in_rows or work.rule.matrix_view)
@@ -35,6 +33,7 @@ class EagerRunner(Runner):
         self._can_cut = is_elementwise and work.device.type == "cpu"
         # Joining needs the counts on the host, and neither a scalar nor a random number of each member's own.
         is_uniform = all(stored.domain and stored.format.rounding != "stochastic" for stored in members[0].stored)
+        is_uniform &= work.method.identity_slot is None
         self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
         self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
         has_handover = work.device.type == "cpu" and len(work.method.stages) > 1
@@ -59,7 +58,7 @@ class EagerRunner(Runner):
 
     def run_stage(self, index: int, totals: Values) -> None:
         if index == 0:
-            self._updates = [self._load(member, self._tensors(i)) for i, member in enumerate(self.members)]
+            self._updates = [self._load(member, self._tensors(i), 0) for i, member in enumerate(self.members)]
         totals = {key: self._here(value) for key, value in totals.items()}
         for position, update in enumerate(self._updates):
             update.run_stage(index, totals)
@@ -100,7 +99,7 @@ class EagerRunner(Runner):
             self._run_pack(pack)
 
     def _run_elements(self, member: Member, tensors: Tensors, start: int) -> Update:
-        update = self._load(member, tensors)
+        update = self._load(member, tensors, start)
         run_stages(self.work.rule, self.work.method, [update])
         self._store_elements(update, tensors, start)
         return update
@@ -118,12 +117,12 @@ class EagerRunner(Runner):
             return value.item()
         return value.to(self.work.device, torch.float64)
 
-    def _load(self, member: Member, tensors: Tensors) -> Update:
+    def _load(self, member: Member, tensors: Tensors, start: int) -> Update:
         if member.group not in self._group_values:
             given = self.inputs.answers.of_group(member.group) | self.inputs.shared
             self._group_values[member.group] = {key: self._here(value) for key, value in given.items()}
         values = self._group_values[member.group] | member.facts
-        for key, name in self._is_new.items():
+        for key, name in self.work.method.new_slots.items():
             values[key] = name in member.new
         shape = shapes.viewed(tensors[PARAMETER_COLUMN].shape, member.rule.matrix_view)
         frame = Frame(values, shape, self._dtype, member.device)
@@ -131,6 +130,9 @@ class EagerRunner(Runner):
         frame.parameter = self._load_stored(member.stored[0], tensors, frame)
         for stored in member.stored[1:]:
             frame.state[stored.name] = self._load_stored(stored, tensors, frame)
+        if key := self.work.method.identity_slot:
+            values[key] = float(draws.identity(member.index))
+            frame.indices = draws.element_indices(member, frame.parameter, start)
         if GRADIENT_COLUMN in tensors:
             gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)
             frame.gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
@@ -138,6 +140,8 @@ class EagerRunner(Runner):
 
     def _load_stored(self, stored: Stored, tensors: Tensors, frame: Frame) -> Any:
         data = tensors[stored.column]
+        if not stored.is_swept:
+            return formats.load(stored.format, data, tensors.get(stored.column + 1), self._dtype)
         if stored.domain != "elements":
             return data if stored.domain or stored.shape else self._here(data.clone())
         if stored.extra_key:
@@ -147,17 +151,15 @@ class EagerRunner(Runner):
     def _store_elements(self, update: Update, tensors: Tensors, start: int) -> None:
         """`tensors` may be a piece of the member's, whose first element has the index `start`."""
         frame, (member,) = update.frame, update.members
-        results = [
-            (s, frame.new[s.name] if s.key else frame.new_parameter) for s in self._written if s.domain or s.shape
-        ]
+        here = (s for s in self._written if (s.domain or s.shape) and (s.is_swept or member.holds_matrices))
+        results = [(s, frame.new[s.name] if s.key else frame.new_parameter) for s in here]
         # A result may be another tensor's old value, as in `previous = p`.
         inputs = {id(tensor) for tensor in tensors.values()}
         results = [(s, v.clone() if id(v) in inputs or v._base is not None else v) for s, v in results]
         self.inputs.before_storing()
         for stored, value in results:
-            data, random = tensors[stored.column], None
-            if stored.format.rounding == "stochastic":
-                random = formats.noise(_indices(member, data, start), member.identity, frame.step, stored.column)
+            data = tensors[stored.column]
+            random = draws.rounding_noise(member, stored, data, frame.step, start)
             extra = tensors[stored.column + 1] if stored.extra_key else None
             value = value if value.shape == data.shape else value.reshape(data.shape)
             formats.store(stored.format, value, data, extra, random)
@@ -188,11 +190,3 @@ class EagerRunner(Runner):
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
     tensor = tensor if tensor.dtype is frame.dtype else tensor.to(frame.dtype)
     return tensor if tensor.shape == frame.shape else tensor.reshape(frame.shape)
-
-
-def _indices(member: Member, like: torch.Tensor, start: int) -> torch.Tensor:
-    """Each element's index in the whole parameter."""
-    if member.sharding and member.first_element is None:
-        return member.sharding.part_of(torch.arange(math.prod(member.shape), device=like.device).view(member.shape))
-    first = (member.first_element or 0) + start
-    return torch.arange(first, first + like.numel(), device=like.device).view(like.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import StageRunner
 from optdsl.runtime.backend.torch_code import run_for_member
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Method, TorchCode, Values, Variant
+from optdsl.runtime.rule.description import Method, TorchCode, Values, Variant, state_name
 
 
 @dataclass(eq=False)
@@ -37,16 +38,17 @@ class Update(StageRunner):
                 values[key] = values[key].item()
 
     def run_torch_code(self, code: TorchCode) -> None:
-        results = run_for_member(self.method, code, self.members[0], self.frame.values.__getitem__)
+        results = run_for_member(self.method, code, self.members[0], partial(self.read, 0))
         self.write([(0, key, value) for key, value in results.items()])
 
     def read(self, position: int, key: str) -> Any:
-        return self.frame.values[key]
+        return self.frame.state[name] if (name := state_name(key)) else self.frame.values[key]
 
     def write(self, items: list[tuple[int, str, Any]]) -> None:
         for _, key, value in items:
             has_elements = isinstance(value, torch.Tensor) and value.ndim and value.is_floating_point()
-            self.frame.values[key] = value.to(self.frame.dtype) if has_elements else value
+            places, place = (self.frame.new, name) if (name := state_name(key)) else (self.frame.values, key)
+            places[place] = value.to(self.frame.dtype) if has_elements else value
 
     def total(self, key: str) -> Any:
         return self.frame.values[key]

@@ -12,9 +12,10 @@ from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.backend.stages import run_stages
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.functional.state import State
-from optdsl.runtime.params import shapes, storage
+from optdsl.runtime.params import draws, shapes, storage
+from optdsl.runtime.params.describe import timed_variants
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import IsNew, Method, Rule, Values
+from optdsl.runtime.rule.description import Method, Rule, Values
 
 
 def run_pure(
@@ -22,6 +23,9 @@ def run_pure(
 ) -> list[tuple[Tensor, State]]:
     """`given` has each member with its gradient and state. Returns each one's new tensor and new state."""
     values = values | method.shared_values(shared, is_new=not shared)
+    for member, _, state in given if method.timed else ():
+        new = set(rule.states) - set(state or ())
+        member.time(timed_variants(method, member, values, float(state["step"]) if state else 0.0, new))
     with _GuardedProducts() if torch.is_grad_enabled() else nullcontext():
         updates = [
             make_update(method, m, _frame(method, m, gradient, state or {}, values)) for m, gradient, state in given
@@ -53,23 +57,25 @@ class _GuardedProducts(TorchFunctionMode):
 
 def _frame(method: Method, member: Member, gradient: Tensor, state: State, values: Values) -> Frame:
     rule, dtype = member.rule, storage.arithmetic_dtype(member.dtype)
-    shape = shapes.viewed((*member.shape, 2) if member.dtype.is_complex else member.shape, rule.matrix_view)
+    shape = shapes.viewed(member.real_shape, rule.matrix_view)
 
     def elements(tensor: Tensor) -> Tensor:
         return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).to(dtype).reshape(shape)
 
     frame = Frame(values | member.facts, shape, dtype, member.device, elements(member.param), elements(gradient))
     frame.step = (float(state["step"]) if state else 0.0) + method.counts
-    for key, source in method.slots.items():
-        if isinstance(source, IsNew):
-            frame.values[key] = source.state not in state
+    frame.values |= {key: name not in state for key, name in method.new_slots.items()}
+    if method.identity_slot:
+        frame.values[method.identity_slot] = float(draws.identity(member.index))
+        frame.indices = draws.element_indices(member, frame.parameter)
     for stored in member.stored[1:]:
         if (value := state.get(stored.name)) is None and stored.shape:
-            frame.state[stored.name] = torch.zeros(stored.shape, dtype=stored.format.dtype, device=member.device)
+            value = torch.zeros(stored.shape, dtype=stored.format.dtype, device=member.device)
         elif value is None:
-            frame.state[stored.name] = frame.spread(0.0, stored.domain) if stored.domain else 0.0
-        else:
-            frame.state[stored.name] = elements(value) if stored.domain == "elements" else value
+            value = frame.spread(0.0, stored.domain) if stored.domain else 0.0
+        elif stored.domain == "elements":
+            value = elements(value)
+        frame.state[stored.name] = value if stored.is_swept else value.to(dtype)
     return frame
 
 
@@ -86,8 +92,10 @@ def _results(member: Member, frame: Frame, state: State, shared: Values) -> tupl
         value = latest[stored.name]
         if stored.domain == "elements":
             new[stored.name] = in_storage(value, stored.format.dtype)
+        elif stored.domain:
+            new[stored.name] = value.to(stored.format.dtype).clone(memory_format=torch.contiguous_format)
         else:
-            new[stored.name] = value.clone() if stored.domain else as_float64(value, member.scalar_device).clone()
+            new[stored.name] = as_float64(value, member.scalar_device).clone()
     for name in member.rule.shared_states:
         new[name] = as_float64(shared.get(name, 0.0), member.scalar_device).clone()
     parameter = frame.parameter if frame.new_parameter is None else frame.new_parameter

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import IsNew, Rule, Values, active
+from optdsl.runtime.rule.description import Rule, Values, active
 
 State = dict[str, Any]
 
@@ -28,7 +28,7 @@ def check(member: Member, state: Any) -> None:
         if fault := _fault(member, key, value):
             raise ValueError(f"{rule.name}: the state '{key}' of {member} {fault}")
     # State that starts at a value of the rule's choosing may begin late, as when `momentum` is turned on.
-    may_be_new = {source.state for method in rule.methods for source in method.slots.values() if type(source) is IsNew}
+    may_be_new = {name for method in rule.methods for name in method.new_slots.values()}
     own = [stored.name for stored in member.stored[1:] if stored.name not in may_be_new]
     if state and (missing := _missing(rule, state, own)):
         raise ValueError(f"{rule.name}: the state '{missing[0]}' of {member} is missing")

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optdsl.runtime.params import shapes
 from optdsl.runtime.params.dtensor import Sharding
 from optdsl.runtime.params.shapes import Shape
-from optdsl.runtime.rule.description import Domain, Rule
 
 
 class Run(NamedTuple):
@@ -59,15 +57,20 @@ class Chunking:
     def chunk_shape(self, run: Run) -> Shape:
         return (*self.shape[: self.dim], *[run.size] * (not self.drops_axis), *self.shape[self.dim + 1 :])
 
-    def own_shape(self, rule: Rule, run: Run, domain: Domain | None) -> Shape:
-        """The shape of one chunk's `Rows`, `Cols` or `Scalar` state."""
-        return shapes.domain_shape(shapes.viewed(self.chunk_shape(run), rule.matrix_view), domain) if domain else ()
+    def state_shape(self, own: list[Shape]) -> Shape:
+        """For state that is not elementwise, and has the shapes `own` for one chunk of each run.
 
-    def state_shape(self, rule: Rule, domain: Domain | None) -> Shape:
-        """That of all chunks' such state: with a leading axis, or flat and one after another if their sizes differ."""
+        It gains a leading axis. If the chunks' sizes differ, it is flat and holds one after another.
+        """
         if len(self.runs) == 1:
-            return self.count, *self.own_shape(rule, self.runs[0], domain)
-        return (sum(run.count * math.prod(self.own_shape(rule, run, domain)) for run in self.runs),)
+            return self.count, *own[0]
+        return (sum(run.count * math.prod(shape) for run, shape in zip(self.runs, own, strict=True)),)
+
+    def split_state(self, tensor: torch.Tensor, own: list[Shape]) -> list[torch.Tensor]:
+        """For each run, a view of such state with a first axis over its chunks."""
+        stacks = [(run.count, *shape) for run, shape in zip(self.runs, own, strict=True)]
+        parts = tensor.reshape(-1).split_with_sizes(list(map(math.prod, stacks)))
+        return [part.view(shape) for part, shape in zip(parts, stacks, strict=True)]
 
     def split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """For each run, a view of its chunks along a new first axis. `tensor` may have further axes at its end."""

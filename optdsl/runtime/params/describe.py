@@ -1,24 +1,31 @@
 """Turns parameter groups into members: each parameter checked, with its variant and the forms of its state."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from optdsl.interface import COUNT
 from optdsl.runtime.options import check_group_options, group_options
 from optdsl.runtime.params import dtensor, shapes, storage, strides
 from optdsl.runtime.params.chunks import Chunking
-from optdsl.runtime.params.member import Member, check_parameter
+from optdsl.runtime.params.member import Member, View, check_parameter
+from optdsl.runtime.params.owners import Owners, assign_owners
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule import hyperparameters
 from optdsl.runtime.rule.description import Groups, Method, Rule, Values, Variant, active
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 
+MOST_MATRIX_BYTES = 2**31  # of one matrix state of one parameter or chunk: a float32 square of side 23,170
 
-def describe(rule: Rule, method: Method, groups: Groups, answers: Answers, first_index: int = 0) -> Iterator[Member]:
-    """`first_index` is the number of the optimizer's parameters that come before these groups."""
-    index, seen = first_index, set()
+
+def describe(
+    rule: Rule, method: Method, groups: Groups, answers: Answers, first_index: int = 0, owners: Owners | None = None
+) -> Iterator[Member]:
+    """For some of an optimizer's parameters, give the number that come before them, and the owners of all."""
+    index, seen, owners = first_index, set(), assign_owners(rule, groups) if owners is None else owners
     forms: dict[tuple[Stored, ...], tuple[Stored, ...]] = {}
     for number, group in enumerate(groups):
         options, names = check_group_options(group_options(rule, group)), group.get("param_names", ())
@@ -33,6 +40,7 @@ def describe(rule: Rule, method: Method, groups: Groups, answers: Answers, first
             if member.is_dormant:
                 member.facts = shapes.facts(rule, method, member.shape, torch.float32)
                 member.variant = method.variant_of(values | member.facts)
+                member.views = (View(member.facts, member.variant, matrix_sizes(method, values | member.facts)),)
                 yield member
                 continue
             sample = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
@@ -40,7 +48,8 @@ def describe(rule: Rule, method: Method, groups: Groups, answers: Answers, first
                 _fill_in(member, method, group, values)
                 member.stored = forms.setdefault(member.stored, member.stored)  # so that identity tells equality
             member.facts, member.variant, member.stored = sample.facts, sample.variant, sample.stored
-            member.chunking, member.run_facts = sample.chunking, sample.run_facts
+            member.chunking, member.views = sample.chunking, sample.views
+            member.owner = None if member.chunking else owners.get(id(param))
             if strides.overlaps_itself(dtensor.local(param)):
                 raise ValueError(f"{rule.name}: {member} overlaps itself in memory, as `expand` does; clone it")
             yield member
@@ -50,10 +59,13 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
     rule = member.rule
     member.chunking = chunking_of(member, member.options.chunks, member.options.chunk_dim)
     check_parameter(member, needs_axes=False)
-    seen_as = list(map(member.chunking.chunk_shape, member.chunking.runs)) if member.chunking else [member.shape]
-    member.run_facts = tuple(_facts_and_variant(member, method, group, values, shape) for shape in seen_as)
-    member.facts, member.variant = member.run_facts[0]
-    if len({_outline(method, variant) for _, variant in member.run_facts}) > 1:
+    # The sizes come first, since a fact may be a limit of the format that a matrix of that size gets.
+    known = [shapes.facts(rule, method, shape, member.dtype) for shape in member.seen_shapes()]
+    member.views = tuple(View(facts, None, matrix_sizes(method, values | facts)) for facts in known)
+    seen = zip(member.views, member.seen_shapes(), strict=True)
+    member.views = tuple(_completed(view, member, method, group, values, shape) for view, shape in seen)
+    member.facts, member.variant, _ = member.views[0]
+    if len({_outline(method, view.variant) for view in member.views}) > 1:
         raise ValueError(f"{rule.name}: the chunks of {member} differ so much in size that they need different state")
     check_parameter(member, method.needs_axes(member.variant))
     names = set(active(method.mentions, member.variant))
@@ -63,6 +75,9 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
         member.stored_parameter(),
         *(member.stored_state(name) for name in rule.own_states if name in names),
     )
+    for stored in member.stored:
+        if not stored.is_swept:
+            _check_size(member, stored, method, group)
     if rule.has_modes and method.name in ("train", "eval"):
         # The count stands still, so each switch would draw the same bits and push the weights the same way.
         member.stored = tuple(map(storage.without_random_rounding, member.stored))
@@ -77,17 +92,48 @@ def chunking_of(member: Member, chunks: Any, dim: int) -> Chunking | None:
     return None if member.rule.is_elementwise else chunking
 
 
-def _facts_and_variant(
-    member: Member, method: Method, group: Mapping[str, Any], values: Values, shape: Shape
-) -> tuple[Values, Variant]:
-    facts = shapes.facts(member.rule, method, shape, member.dtype)
+def matrix_sizes(method: Method, values: Values) -> dict[str, tuple[int, int]]:
+    """State that this variant does not have may come out with sizes that are no numbers. Those are 0."""
+    if method.sizes is None:
+        return {}
+    whole = {name: [int(n) if 0 <= n < math.inf else 0 for n in sizes] for name, sizes in method.sizes(values).items()}
+    return {name: (rows, cols) for name, (rows, cols) in whole.items()}
+
+
+def _check_size(member: Member, stored: Stored, method: Method, group: Mapping[str, Any]) -> None:
+    shape = max(member.own_shapes(stored), key=lambda own: math.prod(own[-2:]))[-2:]
+    if (size := math.prod(shape) * stored.format.dtype.itemsize) > MOST_MATRIX_BYTES:
+        arguments = " or ".join(f"{name}={group[name]!r}" for name in method.sized_by[stored.name])
+        raise ValueError(
+            f"{member.rule.name}: the state '{stored.name}' of {member} would have shape {shape} and take {size:,} "
+            f"bytes, past the limit of {MOST_MATRIX_BYTES:,}: "
+            + (f"change {arguments}, " if arguments else "")
+            + "cut the parameter with chunks, or give it to another optimizer"
+        )
+
+
+def timed_variants(
+    method: Method, member: Member, values: Values, count: float | None, new: Container[str]
+) -> tuple[Variant, ...]:
+    """For each of the member's views, the variant of a call that finds this count and creates the state `new`."""
+    if method.timed is None or count is None:
+        return ()
+    timing = {COUNT: count + method.counts} | {key: name in new for key, name in method.new_slots.items()}
+    timed = tuple(method.timed(view.variant, values | view.facts | timing) for view in member.views)
+    return timed if len(timed) == 1 or len({_outline(method, variant) for variant in timed}) == 1 else ()
+
+
+def _completed(
+    view: View, member: Member, method: Method, group: Mapping[str, Any], values: Values, shape: Shape
+) -> View:
+    facts = view.facts
     for key, fact in method.facts.items():
         if fact.state:
             facts[key] = member.stored_state(fact.state).format.limit(fact.name)
     if any(check.uses_shape for check in method.checks):
         label = f"{member}, in chunks of shape {shape}" if member.chunking else str(member)
         hyperparameters.check(member.rule, method, group, values | facts, assertions=False, parameter=label)
-    return facts, method.variant_of(values | facts)
+    return view._replace(variant=method.variant_of(values | facts))
 
 
 def _outline(method: Method, variant: Variant) -> tuple[Any, ...]:

@@ -17,21 +17,21 @@ _SMALLEST_NORMAL_HALF = 2.0**-14
 _SMALLEST_SCALE, _LARGEST_SCALE = 40 << 23, 253 << 23  # powers of two whose reciprocals are normal too
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix(x: Tensor) -> Tensor:
     x = (x ^ x >> 16) * 0x7FEB352D & _MASK
     return (x ^ x >> 15) * 0x846CA68B & _MASK
 
 
-def noise(indices: Tensor, identity: int, step: Tensor | float, column: int) -> Tensor:
+def noise(indices: Tensor, identity: Tensor | int, step: Tensor | float, column: int) -> Tensor:
     """32 random bits for each element index, as int64. The high ones are the good ones.
 
     A parameter's tensors share one hash of the index, so that a kernel computes it once. Each flips its bits in a way
     that is new in every step, so for one element they round independently.
     """
     count = torch.as_tensor(step, dtype=torch.float64).long()
-    key = _mix(identity + count * 0x85EBCA6B & _MASK)
-    flips = _mix(key + (column + 1) * _GOLDEN & _MASK)
-    return _mix((indices & _MASK) * _GOLDEN + _mix(key) & _MASK) ^ flips
+    key = mix(identity + count * 0x85EBCA6B & _MASK)
+    flips = mix(key + (column + 1) * _GOLDEN & _MASK)
+    return mix((indices & _MASK) * _GOLDEN + mix(key) & _MASK) ^ flips
 
 
 def _high(random: Tensor | None, count: int) -> Tensor | int:

@@ -71,7 +71,8 @@ def _hazards(method: Method, member: Member, values: Values) -> Iterator[str]:
                 'their rounding noise, which changes the size of the steps: pass rounding="kahan".'
             )
     for stored in member.stored[1:]:
-        if stored.name in written and member.rule.states[stored.name].kind == "elements" and _is_narrow(stored.format):
+        is_weights = member.rule.states[stored.name].kind == "weights"
+        if stored.name in written and not is_weights and _is_narrow(stored.format):
             carry = _NOT_PROVED if method.carries is None else method.carries.get(stored.name, Carry())
             yield from _state_hazards(member, stored, carry, values, rounds_to_nearest)
     yield from _limit_hazards(method, member)
@@ -130,4 +131,5 @@ def _is_left_wide(member: Member) -> bool:
     if len(member.shape) != 1 or member.shape[0] < _LONG_VECTOR or member.options.narrow_vectors:
         return False
     asked = member.shape, member.dtype, member.sharding, member.options._replace(narrow_vectors=True)
-    return any(storage.stored_state(member.rule, stored.name, *asked).format.code for stored in member.stored[1:])
+    swept = (stored for stored in member.stored[1:] if stored.is_swept)
+    return any(storage.stored_state(member.rule, stored.name, *asked).format.code for stored in swept)

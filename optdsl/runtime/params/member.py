@@ -4,7 +4,7 @@ import copy
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import Parameter, UninitializedParameter
@@ -18,6 +18,14 @@ from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Domain, Rule, Values, Variant
 
 _PARAMETER_DTYPES = (*storage.FLOAT_DTYPES, torch.complex64, torch.complex128)
+
+
+class View(NamedTuple):
+    """What a method makes of one shape: a parameter's, or that of a run of its chunks."""
+
+    facts: Values
+    variant: Variant  # for an unknown count
+    sizes: dict[str, tuple[int, int]]  # the rows and cols of each matrix state
 
 
 @dataclass(eq=False)
@@ -38,8 +46,12 @@ class Member:
     new: frozenset[str] = frozenset()  # state that the coming step creates
     # With chunks, the facts and the variant above are those of the first.
     chunking: Chunking | None = None
-    run_facts: tuple[tuple[Values, Variant], ...] = ()  # for each run of chunks
-    count: int = 1  # how many parameters it stands for: more than one only in what `runs` returns
+    views: tuple[View, ...] = ()  # one for each run of chunks, or for the whole
+    timed: tuple[Variant, ...] = ()  # the same, if the count is known and picks the variant: see `step/timing.py`
+    owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
+    # These two differ from their defaults only in what `runs` returns.
+    count: int = 1  # how many parameters it stands for
+    origin: int = 0  # the index of the first one's first element in the whole parameter
 
     def __post_init__(self) -> None:
         self.is_dormant = is_dormant(self.param)
@@ -50,7 +62,11 @@ class Member:
         self.local_shape: Shape = tuple(dtensor.local(self.param).shape) if self.sharding else self.shape
 
     def __str__(self) -> str:
-        return f"parameter {self.index if self.name is None else repr(self.name)} of shape {self.shape}"
+        return f"{self.label} of shape {self.shape}"
+
+    @property
+    def label(self) -> str:
+        return f"parameter {self.index if self.name is None else repr(self.name)}"
 
     @property
     def numel(self) -> int:
@@ -62,7 +78,19 @@ class Member:
 
     @cached_property
     def first_element(self) -> int | None:
-        return self.sharding.first_element(self.shape) if self.sharding else 0
+        """A complex element counts as two, here and wherever elements are numbered."""
+        return self.sharding.first_element(self.real_shape) if self.sharding else 0
+
+    @property
+    def real_shape(self) -> Shape:
+        return (*self.shape, 2) if self.dtype.is_complex else self.shape
+
+    @cached_property
+    def holds_matrices(self) -> bool:
+        """Whether this rank has its matrix state. The others have an empty tensor of shape `(0, *shape)` there."""
+        if self.owner is None or self.sharding is None:
+            return True
+        return bool(self.owner == self.sharding.mesh.get_local_rank(self.sharding.only_cut))
 
     @property
     def identity(self) -> int:
@@ -71,10 +99,29 @@ class Member:
         return ((seed ^ seed >> 32) * 0x2C1B3C6D + (self.index + 1) * 0x297A2D39) & 0xFFFFFFFF
 
     def stored_state(self, name: str) -> Stored:
+        if name in self.rule.matrix_states:
+            own = self._matrix_shapes(name)
+            shape = self.chunking.state_shape(own) if self.chunking else own[0]
+            return storage.stored_matrix(self.rule, name, shape, self.dtype, self.options)
         stored = storage.stored_state(self.rule, name, self.shape, self.dtype, self.sharding, self.options)
         if self.chunking and stored.domain != "elements":
-            return replace(stored, shape=self.chunking.state_shape(self.rule, stored.domain))
+            return replace(stored, shape=self.chunking.state_shape(self.own_shapes(stored)))
         return stored
+
+    def seen_shapes(self) -> list[Shape]:
+        """What the rule takes for the parameter's shape, for each run of chunks or for the whole."""
+        return list(map(self.chunking.chunk_shape, self.chunking.runs)) if self.chunking else [self.shape]
+
+    def own_shapes(self, stored: Stored) -> list[Shape]:
+        """For each of those, the shape of state that is not elementwise."""
+        if stored.domain == "matrix":
+            return self._matrix_shapes(stored.name)
+        viewed = (shapes.viewed(shape, self.rule.matrix_view) for shape in self.seen_shapes())
+        return [shapes.domain_shape(shape, stored.domain) if stored.domain else () for shape in viewed]
+
+    def _matrix_shapes(self, name: str) -> list[Shape]:
+        viewed = (shapes.viewed(shape, self.rule.matrix_view) for shape in self.seen_shapes())
+        return [(*shape[:-2], *view.sizes[name]) for shape, view in zip(viewed, self.views, strict=True)]
 
     @cached_property
     def local_chunking(self) -> Chunking | None:
@@ -89,17 +136,22 @@ class Member:
         """Whether every rank must gather the parameter, step all its chunks, and keep its own part."""
         return self.chunking is not None and self.local_chunking is None
 
+    def time(self, variants: tuple[Variant, ...]) -> None:
+        """Take the variants for a known count, if there are any."""
+        self.timed, self.variant = variants, variants[0] if variants else self.variant
+
     def runs(self) -> list["Member"]:
         """A member for each run of chunks, as if its first chunk were a parameter. Without chunks, itself."""
         if (chunking := self.local_chunking or self.chunking) is None:
             return [self]
-        runs, inner = [], math.prod(chunking.shape[chunking.dim + 1 :])
-        for run, (facts, variant) in zip(chunking.runs, self.run_facts, strict=True):
+        runs, inner = [], math.prod(self.real_shape[chunking.dim + 1 :])
+        variants = self.timed or [view.variant for view in self.views]
+        for run, view, variant in zip(chunking.runs, self.views, variants, strict=True):
             runs.append(one := copy.copy(self))
             one.shape = one.local_shape = chunking.chunk_shape(run)
-            one.facts, one.variant, one.count = facts, variant, run.count
+            one.views, one.facts, one.variant, one.count = (view,), view.facts, variant, run.count
             one.stored = tuple(replace(stored, shape=None) for stored in self.stored)
-            one.first_element = (self.first_element or 0) + run.start * inner
+            one.first_element = one.origin = (self.first_element or 0) + run.start * inner
             one.sharding = one.chunking = one.local_chunking = None
         return runs
 
@@ -112,8 +164,10 @@ class Member:
         return self.sharding.only(shapes.domain_dims(self.rule, len(self.shape), domain))
 
     def sharding_of_state(self, stored: Stored) -> Sharding | None:
-        if self.sharding is None or stored.shape is None:
+        if stored.domain != "matrix" and stored.shape is None:
             return self.sharding_of(stored.domain)
+        if self.sharding is None or self.chunking is None:  # matrix state is whole, where it is at all
+            return None
         return self.sharding.only(()) if self.gathers_chunks else self.sharding.along_first_axis()
 
     def local_gradient(self) -> Any:

@@ -53,14 +53,36 @@ def find(wanted: Stored, entries: Entries) -> Stored | None:
             wanted.format.dtype if not wanted.format.code else torch.float32, "kahan" if is_kahan else "nearest"
         )
         return replace(wanted, format=form, key=name, extra_key=remainder if is_kahan else None)
-    for code in get_args(interface.Code) if wanted.domain == "elements" else ():
+    for code in get_args(interface.Code) if wanted.domain in ("elements", "matrix") else ():
         if entries.get(key := name + interface.CODE_SUFFIXES[code]) is not None:
             return replace(wanted, format=storage.coded(code), key=key, extra_key=name + interface.SCALE_SUFFIX)
     return None
 
 
+def _is_elsewhere(member: Member, stored: Stored) -> bool:
+    return not (stored.is_swept or member.holds_matrices)
+
+
+def _types(member: Member, stored: Stored) -> dict[str, tuple[Shape, torch.dtype]]:
+    """What an optimizer has under each of the state's keys. A DTensor has the shape of the whole."""
+    types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
+    is_elsewhere = _is_elsewhere(member, stored)
+    return {key: ((0, *shape), dtype) for key, (shape, dtype) in types.items()} if is_elsewhere else types
+
+
+def local_types(member: Member, stored: Stored) -> dict[str, tuple[Shape, torch.dtype]]:
+    """The same for this rank's part."""
+    if _is_elsewhere(member, stored):
+        return _types(member, stored)
+    if stored.shape is not None and member.local_chunking:
+        stored = replace(stored, shape=member.local_chunking.state_shape(member.own_shapes(stored)))
+    return storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
+
+
 def check(member: Member, found: Stored, entries: Entries) -> None:
     for key, (shape, dtype) in storage.tensor_types(member.rule, found, member.shape, member.dtype).items():
+        if _is_elsewhere(member, found) and getattr(entries.get(key), "shape", None) == (0, *shape):
+            continue
         fault = _fault(entries.get(key), shape, dtype, found.domain is None and not shape)
         if not fault and getattr(entries[key], "is_meta", False) and member.device.type != "meta":
             fault = "is on the meta device, and holds no values"
@@ -107,7 +129,7 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     if any(key in entries and key not in stored.keys.values() for key in _all_keys(stored)):
         return False
     device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of_state(stored)
-    for key, (shape, dtype) in storage.tensor_types(member.rule, stored, member.shape, member.dtype).items():
+    for key, (shape, dtype) in _types(member, stored).items():
         value = entries.get(key)
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return False
@@ -141,10 +163,7 @@ def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
 def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
     """Zeros. Element state lies in memory as the parameter does, but for codes, whose blocks follow rows."""
     param, entries = dtensor.local(member.param), {}
-    local_types = storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
-    for key, (shape, dtype) in local_types.items():
-        if stored.shape is not None and member.local_chunking:
-            shape = member.local_chunking.state_shape(member.rule, stored.domain)
+    for key, (shape, dtype) in local_types(member, stored).items():
         if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):
             entries[key] = torch.zeros_like(param, dtype=dtype)
         else:
@@ -169,6 +188,10 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
         value = value if value.layout is torch.strided else value.to_dense()  # torch's momentum of sparse gradients
         return sharding.part_of(value) if sharding else dtensor.whole(value.detach())
 
+    # All ranks gather in one order, also those that keep nothing.
+    sources = {key: source(key) for key in found.keys.values()}
+    if _is_elsewhere(member, wanted):
+        return converted
     targets = {key: dtensor.local(tensor) for key, tensor in converted.items()}
     if (
         found.key == wanted.key
@@ -176,10 +199,10 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
         and not _drops_bits(found, wanted, entries)
     ):
         for key in targets.keys() & {found.key, found.extra_key}:
-            targets[key].copy_(source(key).reshape(targets[key].shape))
+            targets[key].copy_(sources[key].reshape(targets[key].shape))
         return converted
     assert found.key and wanted.key
-    data, extra = source(found.key), source(found.extra_key) if found.extra_key else None
+    data, extra = sources[found.key], sources.get(found.extra_key or "")
     form = found.format if found.format.code else replace(found.format, dtype=data.dtype)
     value = formats.load(form, data, extra, torch.promote_types(data.dtype, torch.float32))
     formats.store(wanted.format, value, targets[wanted.key], targets.get(wanted.extra_key or ""), None)

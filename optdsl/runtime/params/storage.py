@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import torch
 
@@ -59,11 +60,16 @@ class Stored:
 
     name: str
     format: Format
-    domain: Domain | None  # None: one number
+    domain: Domain | Literal["matrix"] | None  # None: one number
     column: int  # in a kernel's table of pointers; the scales or the remainder are in the next
     key: str | None  # None: the parameter itself
     extra_key: str | None = None
-    shape: Shape | None = None  # of `Rows`, `Cols` or `Scalar` state that holds each chunk's
+    shape: Shape | None = None  # of matrix state, and of `Rows`, `Cols` or `Scalar` state that holds each chunk's
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether kernels reach it. Matrix state is torch code's."""
+        return self.domain != "matrix"
 
     @property
     def columns(self) -> range:
@@ -101,18 +107,32 @@ def stored_state(
         form = _float_format(real, options.rounding)
         extra_key = name + interface.REMAINDER_SUFFIX if form.rounding == "kahan" else None
         return Stored(name, form, "elements", column, name, extra_key)
-    chosen = options.state_dtype
+    can_code = not dtype.is_complex and _can_code(rule, shape, sharding, options.narrow_vectors)
+    return _as_chosen(rule, Stored(name, Format(real), "elements", column, name), dtype, can_code, options)
+
+
+def stored_matrix(rule: Rule, name: str, shape: Shape, dtype: torch.dtype, options: GroupOptions) -> Stored:
+    """Matrix state of this shape, for a parameter of this dtype."""
+    column = interface.state_column(rule.own_states.index(name))
+    wide = Stored(name, Format(arithmetic_dtype(dtype)), "matrix", column, name, shape=shape)
+    can_code = math.prod(shape) >= FEWEST_CODED_ELEMENTS and shape[-1] >= _FEWEST_CODED_COLS
+    return _as_chosen(rule, wide, dtype, can_code, options) if rule.states[name].is_moment else wide
+
+
+def _as_chosen(rule: Rule, stored: Stored, dtype: torch.dtype, can_code: bool, options: GroupOptions) -> Stored:
+    """`stored` in the format that `state_dtype` asks for, as far as it can be."""
+    name, chosen = stored.name, options.state_dtype
     if isinstance(chosen, StateDtypes):
         chosen = chosen.by_name[name].to_real()
-    if chosen is torch.int8 and not dtype.is_complex and _can_code(rule, shape, sharding, options.narrow_vectors):
-        key = name + interface.CODE_SUFFIXES[state.code]
-        return Stored(name, coded(state.code), "elements", column, key, name + interface.SCALE_SUFFIX)
+    if chosen is torch.int8 and can_code:
+        code = rule.states[name].code
+        key, extra_key = name + interface.CODE_SUFFIXES[code], name + interface.SCALE_SUFFIX
+        return replace(stored, format=coded(code), key=key, extra_key=extra_key)
     # The square of an ordinary gradient is below the range of fp16.
-    chosen = chosen or (torch.float32 if real is torch.float16 else real)
+    chosen = chosen or (torch.float32 if dtype.to_real() is torch.float16 else dtype.to_real())
     if chosen is torch.int8 or (dtype.is_complex and chosen.itemsize == 2):
         chosen = arithmetic_dtype(dtype)
-    form = _float_format(chosen, "nearest" if options.rounding == "nearest" else "stochastic")
-    return Stored(name, form, "elements", column, name)
+    return replace(stored, format=_float_format(chosen, "nearest" if options.rounding == "nearest" else "stochastic"))
 
 
 def without_random_rounding(stored: Stored) -> Stored:
@@ -150,7 +170,7 @@ def tensor_types(rule: Rule, stored: Stored, shape: Shape, dtype: torch.dtype) -
         view = shapes.viewed(shape, rule.matrix_view)
         types[stored.key] = shapes.domain_shape(view, stored.domain) if stored.domain else (), stored.format.dtype
     if stored.extra_key and stored.format.code:
-        *rows, cols = swept_shape(rule, shape)
+        *rows, cols = stored.shape or swept_shape(rule, shape)
         types[stored.extra_key] = (*rows, -(-cols // BLOCK)), torch.float32
     elif stored.extra_key:
         types[stored.extra_key] = (*shape, 2) if dtype.is_complex else shape, torch.int16

@@ -15,6 +15,7 @@ Groups = Sequence[dict[str, Any]]  # an optimizer's `param_groups`
 States = MutableMapping[Any, dict[str, Any]]  # an optimizer's `state`, by parameter
 Domain = Literal["lead", "rows", "cols", "elements"]
 DOMAINS: tuple[Domain, ...] = ("lead", "rows", "cols", "elements")
+_STATE_PREFIX = "state "
 
 
 def always(variant: Variant) -> bool:
@@ -23,6 +24,15 @@ def always(variant: Variant) -> bool:
 
 def never(variant: Variant) -> bool:
     return False
+
+
+def state_key(name: str) -> str:
+    """The key of matrix state among the inputs and the results of torch code. No value of a spec has such a key."""
+    return _STATE_PREFIX + name
+
+
+def state_name(key: str) -> str | None:
+    return key.removeprefix(_STATE_PREFIX) if key.startswith(_STATE_PREFIX) else None
 
 
 def active(names: Mapping[str, When], variant: Variant) -> list[str]:
@@ -35,6 +45,7 @@ class State:
 
     kind: StateKind
     code: Code
+    is_moment: bool = False  # of matrix state: an oblong average, which obeys `state_dtype`
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,11 @@ class IsNew:
     """The source of a value: whether this step creates `state`."""
 
     state: str
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The source of a value: the number that tells a parameter's random draws from those of others."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +117,18 @@ class Total:
 
 @dataclass(frozen=True)
 class TorchCode:
-    """Matrix products and the loops around them, which torch runs between two stages."""
+    """Matrix products, decompositions and the loops around them, which torch runs between two stages."""
 
     function: Callable[[Variant, Any], None]
     when: When
     reads: Mapping[str, When]
     writes: Mapping[str, When]
+    loads: Mapping[str, When] = field(default_factory=dict)  # matrix state
+    stores: Mapping[str, When] = field(default_factory=dict)  # the same; the runner holds these until the last stage
+    decomposes: When = never
+
+    def inputs(self, variant: Variant) -> list[str]:
+        return [*active(self.reads, variant), *map(state_key, active(self.loads, variant))]
 
 
 @dataclass(frozen=True)
@@ -137,12 +159,15 @@ class Method:
     reads_step: When
     needs_axes: When
     numbers: Mapping[str, Question | SharedState | IsNew | None]  # None: a total
-    slots: Mapping[str, Fact | IsNew | None]  # None: left by one phase for another
+    slots: Mapping[str, Fact | IsNew | Identity | None]  # None: left by one phase for another
     scratch: Mapping[str, Scratch]
     stages: tuple[Stage, ...]
     carries: Mapping[str, Carry] | None = None  # by element state; None: the package does not say
     weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
     reads_limits: Mapping[str, When] = field(default_factory=dict)  # by the key of a fact from `finfo`
+    timed: Callable[[Variant, Values], Variant] | None = None  # the variant for a known count; see `step/timing.py`
+    sizes: Callable[[Values], Mapping[str, tuple[float, float]]] | None = None  # rows and cols of each matrix state
+    sized_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the hyperparameters behind those
 
     @cached_property
     def counts(self) -> bool:
@@ -152,6 +177,23 @@ class Method:
     @cached_property
     def facts(self) -> dict[str, Fact]:
         return {key: source for key, source in self.slots.items() if isinstance(source, Fact)}
+
+    @cached_property
+    def new_slots(self) -> dict[str, str]:
+        """The state that each `is_new` asks about, by key."""
+        return {key: source.state for key, source in self.slots.items() if isinstance(source, IsNew)}
+
+    @cached_property
+    def identity_slot(self) -> str | None:
+        """The key of the parameter's identity, if the method draws random numbers."""
+        return next((key for key, source in self.slots.items() if isinstance(source, Identity)), None)
+
+    @cached_property
+    def torch_codes(self) -> tuple[TorchCode, ...]:
+        return tuple(stage.torch_code for stage in self.stages if stage.torch_code)
+
+    def decomposes(self, variant: Variant) -> bool:
+        return any(code.decomposes(variant) for code in self.torch_codes)
 
     @cached_property
     def questions(self) -> dict[str, list[tuple[str, Question]]]:
@@ -172,7 +214,7 @@ class Method:
 
     @cached_property
     def has_torch_code(self) -> bool:
-        return any(stage.torch_code for stage in self.stages)
+        return bool(self.torch_codes)
 
     def shared_values(self, shared: Mapping[str, Any], is_new: bool) -> Values:
         """The inputs that come from the rule's Shared state, by key."""
@@ -181,7 +223,8 @@ class Method:
 
     def stored(self, variant: Variant) -> list[str]:
         """The parameter and the state that this variant writes."""
-        stores = (self.stages[-1].scalar_stores, *(sweep.stores for sweep in self.stages[-1].sweeps))
+        last = self.stages[-1]
+        stores = (last.scalar_stores, *(each.stores for each in (*last.sweeps, *self.torch_codes)))
         return [name for names in stores for name in active(names, variant)]
 
 
@@ -224,6 +267,10 @@ class Rule:
         return tuple(name for name in self.states if name not in self.shared_states)
 
     @cached_property
+    def matrix_states(self) -> tuple[str, ...]:
+        return tuple(name for name, state in self.states.items() if state.kind == "matrix")
+
+    @cached_property
     def column_count(self) -> int:
         return state_column(len(self.own_states))
 
@@ -231,7 +278,7 @@ class Rule:
     def is_elementwise(self) -> bool:
         """Whether each element is updated by itself, so that cutting a parameter changes nothing."""
         facts = (fact.name for method in self.methods for fact in method.facts.values())
-        has_own_state = any(state.kind in ("rows", "cols", "scalar") for state in self.states.values())
+        has_own_state = any(state.kind in ("rows", "cols", "scalar", "matrix") for state in self.states.values())
         has_stages = any(len(method.stages) > 1 for method in self.methods)
         return not (has_own_state or has_stages or set(facts) - {"eps", "tiny", "max", "min"})
 

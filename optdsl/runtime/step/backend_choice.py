@@ -14,13 +14,13 @@ from optdsl.runtime.options import Options
 from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import FLOAT_DTYPES
-from optdsl.runtime.rule.description import Values
+from optdsl.runtime.rule.description import Method, Values
 from optdsl.runtime.step.self_check import check_kernel
 
 _TITLES = {"c": "C", "triton": "Triton", "eager": "eager"}
 
 
-def layout_obstacle(member: Member, tensors: dict[int, torch.Tensor], in_rows: bool) -> str | None:
+def layout_obstacle(method: Method, member: Member, tensors: dict[int, torch.Tensor], in_rows: bool) -> str | None:
     """Why no kernel can take these tensors, given by column, if none can. State yet to be made is left out."""
     param = tensors[PARAMETER_COLUMN]
     for column, tensor in tensors.items():
@@ -32,11 +32,12 @@ def layout_obstacle(member: Member, tensors: dict[int, torch.Tensor], in_rows: b
             return "a tensor is one of autograd's zeros, which have no memory"
         if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
             return f"the gradient has dtype {tensor.dtype}"
-    if any(stored.format.rounding == "stochastic" for stored in member.stored):
+    if method.identity_slot or any(stored.format.rounding == "stochastic" for stored in member.stored):
+        what = "a random draw" if method.identity_slot else "stochastic rounding"
         if member.first_element is None:
-            return "stochastic rounding numbers elements row by row, and this shard is not a run of whole rows"
+            return f"{what} numbers elements row by row, and this shard is not a run of whole rows"
         if not param.is_contiguous():
-            return "stochastic rounding numbers elements row by row, and the parameter is not contiguous"
+            return f"{what} numbers elements row by row, and the parameter is not contiguous"
     if in_rows and not param.is_contiguous():
         return "the rule works along rows and columns, and the parameter is not contiguous"
     if not strides.is_dense(param):

@@ -21,6 +21,7 @@ from optdsl.runtime.params.storage import FLOAT_DTYPES, Format
 from optdsl.runtime.rule.description import Method, States
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
+from optdsl.runtime.step.timing import Counts, variants_at
 from optdsl.runtime.step.waves import assign_waves
 
 
@@ -58,6 +59,7 @@ def sort_into_buckets(
     answers: Answers,
     chooser: BackendChooser,
     reserved: Container[int],
+    counts: Counts,
 ) -> Bucketing:
     """`reserved` has the ids of parameters to put in a bucket even if they have no gradient now."""
     assign_waves(method, members)
@@ -66,13 +68,16 @@ def sort_into_buckets(
         m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)
     )
     tensors = {member: _inspect(member, method, states.get(member.param, {}), missing) for member in present}
+    for member in members if counts else ():
+        member.time(variants_at(method, member, answers, counts[id(member.param)], member.new))
     only_read = {GRADIENT_COLUMN} if method.counts else {GRADIENT_COLUMN, state.STEP.column}
     written = ((t, m) for m, columns in tensors.items() for column, t in columns.items() if column not in only_read)
     overlapping = set(strides.sharing_memory(written))
     buckets: dict[tuple[Any, ...], Bucket] = {}
     for member, columns in tensors.items():
-        in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in member.stored)
-        obstacle = chunk_rows.obstacle(member) or layout_obstacle(member, columns, in_rows)
+        swept = [stored for stored in member.stored if stored.is_swept]
+        in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in swept)
+        obstacle = chunk_rows.obstacle(member) or layout_obstacle(method, member, columns, in_rows)
         member.shares_memory = member in overlapping
         if member.shares_memory and not obstacle:
             obstacle = "it shares memory with another parameter or state"
@@ -80,7 +85,7 @@ def sort_into_buckets(
         key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
         key += (member.wave, member.options.maximize, member.sharding is None, member.chunking is None, obstacle)
         if key not in buckets:
-            formats = [(stored.column, stored.format) for stored in member.stored]
+            formats = [(stored.column, stored.format) for stored in swept]
             formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
             work = Work(member.rule, method, member.variant, member.device, tuple(formats), in_rows)
             values = answers.of_group(member.group)

@@ -12,6 +12,7 @@ from optdsl.runtime.backend.runner import Columns
 from optdsl.runtime.c.snapshot import Snapshot
 from optdsl.runtime.options import GROUP_DEFAULTS
 from optdsl.runtime.params import dtensor, strides
+from optdsl.runtime.params.describe import matrix_sizes
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule, States
 from optdsl.runtime.rule.hyperparameters import Answers
@@ -40,8 +41,8 @@ class GroupChanges:
         self._option_names = [name for name in GROUP_DEFAULTS if name not in rule.group_keys]
         self._outline = [[v[:] if type(v) is list else v for v in column] for column in self._outline_of(groups)]
         self._params = [member.param for member in members]
-        # One member for each set of facts in each group is enough to see a variant change.
-        self._samples = list({(run.group, repr(run.facts)): run for m in members for run in m.runs()}.values())
+        # One view for each set of facts in each group is enough to see a variant or a size change.
+        self._samples = {(m.group, repr(view.facts)): view for m in members for view in m.views}
         self._deciding: dict[str, list[Any]] | None = None  # the answers that the variants were found from
 
     def _outline_of(self, groups: Groups) -> list[list[Any]]:
@@ -56,9 +57,9 @@ class GroupChanges:
         if self._deciding is None or any(columns[key] is not column for key, column in self._deciding.items()):
             values = _NotedReads()
             values.keys_read = set()
-            for member in self._samples:
-                values.update(answers.of_group(member.group), **member.facts)
-                if self._method.variant_of(values) != member.variant:
+            for (group, _), view in self._samples.items():
+                values.update(answers.of_group(group), **view.facts)
+                if self._method.variant_of(values) != view.variant or matrix_sizes(self._method, values) != view.sizes:
                     return False
             self._deciding = {key: columns[key] for key in values.keys_read & columns.keys()}
         return True

@@ -3,8 +3,9 @@
 import math
 
 from optdsl.interface import GRADIENT_COLUMN
-from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.state import local_types
+from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.bucketing import Bucket
 from optdsl.runtime.step.explain_groups import explain_groups
@@ -27,7 +28,7 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
             f"  {bucket.make_runner.backend}: {_count(len(members), 'tensor')} of group{'s' * (len(numbers) > 1)} "
             f"{_some_of(numbers)} on {work.device}, {_count(_elements(members), 'element')} ({bucket.reason})",
             f"    parameters: {_some_of(names)}",
-            f"    storage: {', '.join(f'{stored.name} {stored.format}' for stored in members[0].stored)}",
+            f"    storage: {', '.join(map(_form, members[0].stored))}",
             *([f"    chunks: {sum(m.chunking.count for m in members if m.chunking):,}"] if members[0].chunking else []),
             *([f"    variant: {', '.join(flags)}"] if flags else []),
             f"    {_memory([bucket])}",
@@ -38,6 +39,10 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
     if len(buckets) > 1:
         lines.append(f"  in all, {_memory(buckets)}")
     return "\n".join(lines)
+
+
+def _form(stored: Stored) -> str:
+    return f"{stored.name} {stored.format}" + ("" if stored.is_swept else f" of shape {stored.shape}")
 
 
 def _count(number: int, noun: str) -> str:
@@ -63,7 +68,7 @@ def _memory(buckets: list[Bucket]) -> str:
             weights += count * member.dtype.itemsize
             gradients += count * (gradient.dtype.itemsize * (1 + member.dtype.is_complex) if gradient else 1)
             for stored in member.stored:
-                types = storage.tensor_types(member.rule, stored, member.local_shape, member.dtype)
+                types = local_types(member, stored)
                 state += sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values())
     shares = [amount / max(elements, 1) for amount in (weights + gradients + state, weights, gradients, state)]
     return "{:.2f} bytes per parameter: weight {:.2f}, gradient {:.2f}, state {:.2f}".format(*shares)

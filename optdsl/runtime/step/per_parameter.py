@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from optdsl.runtime.params.hazards import StorageWarning
+from optdsl.runtime.params.owners import assign_owners
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket
@@ -31,7 +32,7 @@ class PerParameter:
 
     def follow(self, groups: Groups) -> None:
         """Take note of the parameters as they are now."""
-        former, self._steppers = self._steppers, {}
+        former, self._steppers, owners = self._steppers, {}, assign_owners(self._rule, groups)
         for number, group in enumerate(groups):
             for position, param in enumerate(group["params"]):
                 place, known = (number, position, len(self._steppers)), former.get(param)
@@ -40,7 +41,7 @@ class PerParameter:
                         place,
                         make_stepper(self._rule, self._rule.step, self._chooser, None, place[2], self._warning),
                     )
-                self._steppers[param] = known
+                self._steppers[param], known[1].owners = known, owners
 
     def forget(self) -> None:
         for _, stepper in self._steppers.values():

@@ -18,6 +18,7 @@ from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.bucketing import Bucket, Bucketing, takes_part
 from optdsl.runtime.step.changes import GroupChanges, Seen, TensorChanges
+from optdsl.runtime.step.timing import Timing
 
 
 @dataclass(eq=False)
@@ -58,6 +59,8 @@ class PreparedStep:
         self._group_changes = GroupChanges(rule, method, groups, bucketing.members)
         in_buckets = {member for bucket in bucketing.buckets for member in bucket.members}
         self._idle = [member.param for member in bucketing.members if member not in in_buckets]
+        placed = [member for member in bucketing.members if member in in_buckets or member.sharding]
+        self.timing = Timing(method, placed if method.timed else ())
         variants = {member.variant for member in bucketing.members}
         self._has_totals = any(total.when(variant) for total in method.totals for variant in variants)
         self._waves = sorted({0, *(member.wave for member in bucketing.members)})
@@ -117,6 +120,7 @@ class PreparedStep:
     def obeys_skip(self) -> bool:
         """Whether the device can call the step off by itself, so that the host need not wait for GradScaler."""
         is_on_host = any(map(self._is_joint, self._waves)) or self.new_state or self._method.update_shared
+        is_on_host = is_on_host or self._rule.matrix_states
         return not is_on_host and all(runner.obeys_skip for runner in self._runners)
 
     @property

@@ -2,23 +2,53 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
-from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Columns, Inputs, Runner, RunnerMaker, UnavailableError, Work
-from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.backend.runner import (
+    GRADIENT_SQUARES,
+    Columns,
+    Inputs,
+    Runner,
+    RunnerMaker,
+    StageRunner,
+    UnavailableError,
+    Work,
+)
+from optdsl.runtime.backend.stages import OneProcess, run_stages
+from optdsl.runtime.backend.torch_code import domain_of
 from optdsl.runtime.c import forks
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import formats, shapes, state, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
-from optdsl.runtime.rule.description import Values
+from optdsl.runtime.rule.description import Method, TorchCode, Values, active
 from optdsl.runtime.rule.hyperparameters import Answers
 
 # A comparison that rounding tips the other way changes an element outright, so a few may disagree.
 _MOST_DISAGREEING = 0.02
+
+
+class _WithoutTorchCode(OneProcess):
+    """Puts a smooth function of all its inputs in the place of torch code.
+
+    That is the same code on both sides, and a decomposition could turn the last bit of an input into another basis.
+    """
+
+    def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
+        for runner in runners:
+            for position, member in enumerate(runner.members):
+                given = (runner.read(position, key) for key in active(code.reads, runner.variant))
+                inputs = [torch.as_tensor(value, dtype=torch.float64, device="cpu").nan_to_num() for value in given]
+                view = shapes.viewed(member.shape, member.rule.matrix_view)
+                for number, key in enumerate(active(code.writes, runner.variant), 1):
+                    shape = shapes.domain_shape(view, domain) if (domain := domain_of(method, key)) else ()
+                    terms = (x.tanh() if x.shape == shape else x.tanh().mean() for x in inputs)
+                    result = sum(terms, torch.full(shape, number + len(inputs), dtype=torch.float64, device="cpu"))
+                    runner.write([(position, key, (result.float() / (1 + len(inputs))).to(member.device))])
 
 
 @forks.one_thread_if_forked()
@@ -28,9 +58,9 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
-    has_products = work.method.has_torch_code
+    sample = replace(sample, stored=tuple(stored for stored in sample.stored if stored.is_swept), origin=0)
     # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
-    sizes = [(5, 67), (3, 304) if has_products else (block // 304 + 2, 304)]
+    sizes = [(5, 67), (block // 304 + 2, 304)]
     members = [_member(work, sample, index, size) for index, size in enumerate(sizes)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):
@@ -45,7 +75,7 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
         for stored in (*sample.stored, state.STEP):
             for position in range(len(members)):
                 old, expected, found = (_value(stored, c, position) for c in (before, columns, tried))
-                if not _agrees(stored, sample, old, expected, found, has_products):
+                if not _agrees(stored, sample, old, expected, found):
                     raise UnavailableError(
                         f"the kernel failed its self-check: it disagrees with eager on '{stored.name}'"
                     )
@@ -88,7 +118,7 @@ def _run(runner: Runner, columns: Columns, values: Values) -> float:
     if pointers:
         runner.measure_gradients()
         squares = float(runner.total(GRADIENT_SQUARES))
-    run_stages(rule, method, [runner])
+    run_stages(rule, method, [runner], _WithoutTorchCode())
     runner.finish()
     return squares
 
@@ -98,14 +128,11 @@ def _value(stored: Stored, columns: Columns, position: int) -> torch.Tensor:
     return formats.load(stored.format, columns[stored.column][position], extra, torch.float64).cpu()
 
 
-def _agrees(
-    stored: Stored, sample: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor, has_products: bool
-) -> bool:
+def _agrees(stored: Stored, sample: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor) -> bool:
     arithmetic = torch.finfo(storage.arithmetic_dtype(sample.dtype)).eps
     spacing = 0.13 if stored.format.code else torch.finfo(stored.format.dtype).eps
     change = (expected - old).abs().nan_to_num(0.0, 0.0)
-    share = 0.25 if has_products else 1e-3  # products in bfloat16 magnify the last bit of a norm
     roundings = 16 if stored.domain == "elements" else 512  # other state holds sums, which differ in their order
-    allowed = share * (change + change.mean()) + max(spacing, roundings * arithmetic) * expected.abs()
+    allowed = 1e-3 * (change + change.mean()) + max(spacing, roundings * arithmetic) * expected.abs()
     agrees = ((found - expected).abs() <= allowed) | (found == expected) | (found.isnan() & expected.isnan())
     return bool((~agrees).sum() <= _MOST_DISAGREEING * agrees.numel())

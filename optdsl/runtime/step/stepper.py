@@ -16,11 +16,15 @@ from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.hazards import StorageWarning
-from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
+from optdsl.runtime.params.owners import Owners
+from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values, never
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets
-from optdsl.runtime.step.prepared import PreparedBucket, PreparedStep
+from optdsl.runtime.step.prepared import PreparedBucket, PreparedStep, Tensors
+from optdsl.runtime.step.timing import Counts, count_along, read_counts
+
+_MOST_TIMINGS = 8  # prepared steps that are kept for other counts
 
 
 class GradientPolicy(NamedTuple):
@@ -64,7 +68,9 @@ class Stepper:
         self._reader = Reader(rule, method)
         self._aligner = GradientAligner(rule.name)
         self.guard = RuleGuard(rule, method, process_group, TAG)
+        self.owners: Owners | None = None  # of all the optimizer's parameters, if this is shown only some
         self._prepared: PreparedStep | None = None
+        self._for_other_counts: list[PreparedStep] = []  # the latest first
         self._captured: set[PreparedBucket] = set()  # kept alive, since a CUDA graph goes on using their tables
 
     def run(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> Outcome:
@@ -72,7 +78,9 @@ class Stepper:
         with self._aligned(groups):
             # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
             answers, shared = self._reader.read(groups), self._shared_state(groups)
-            prepared = self._start(groups, states, answers, shared)
+            may_skip = policy.skip is not None and not self._rule.matrix_states
+            counts = read_counts(groups, states, device_may_skip=may_skip) if self._method.timed else {}
+            prepared = self._start(groups, states, answers, shared, counts)
             if policy.max_norm is not None:
                 self.guard.check_clipping(groups)
             factor, norm = _clipped(prepared, policy)
@@ -86,6 +94,8 @@ class Stepper:
             # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
             commit.hold_signals()
             prepared.hand_over_state(states)
+            if counts and self._method.counts:
+                count_along(counts, (member for each in prepared.running for member in each.bucket.members), states)
             if self._method.update_shared and prepared.has_members_anywhere:
                 self._update_shared(groups, answers.of_group(0) | shared | totals)
             self._finish(prepared)
@@ -94,7 +104,7 @@ class Stepper:
     def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
         """The norm of all gradients, on all ranks. It changes nothing."""
         with self._aligned(groups):
-            prepared = self._start(groups, states, self._reader.read(groups), self._shared_state(groups))
+            prepared = self._start(groups, states, self._reader.read(groups), self._shared_state(groups), {})
             norm = prepared.gradient_norm()
             self._finish(prepared)
             return norm
@@ -105,42 +115,72 @@ class Stepper:
         if prepared and (prepared.sharded or prepared.find_tensors(groups, states, answers) is not None):
             return
         if not any(dtensor.is_sharded(param) for group in groups for param in group["params"]):
-            self._sort(groups, states)
+            self._sort(groups, states, (), {})
 
     def preview(self, groups: Groups, states: States, reserved: Container[int]) -> Bucketing:
         """The buckets that a step would have if the parameters with the ids `reserved` had gradients."""
-        return self._sort(groups, states, reserved)
+        return self._sort(groups, states, reserved, {})
 
-    def _sort(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
+    def _sort(self, groups: Groups, states: States, reserved: Container[int], counts: Counts) -> Bucketing:
         answers = self._reader.read(groups)
         self.guard.check(groups, answers)
-        members = list(describe(self._rule, self._method, groups, answers, self._first_index))
-        return sort_into_buckets(self._method, members, states, answers, self._chooser, reserved)
+        members = list(describe(self._rule, self._method, groups, answers, self._first_index, self.owners))
+        return sort_into_buckets(self._method, members, states, answers, self._chooser, reserved, counts)
 
     def forget(self) -> None:
-        self._prepared = None
+        self._prepared, self._for_other_counts = None, []
 
     def _aligned(self, groups: Groups) -> AbstractContextManager[None]:
         may_have_shards = self._method.takes_gradient and (self._prepared is None or self._prepared.sharded)
         return self._aligner.aligned(groups) if may_have_shards else nullcontext()
 
-    def _start(self, groups: Groups, states: States, answers: Answers, shared: Values) -> PreparedStep:
-        prepared, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
-        tensors = prepared.find_tensors(groups, states, answers) if prepared else None
+    def _start(self, groups: Groups, states: States, answers: Answers, shared: Values, counts: Counts) -> PreparedStep:
+        """Without `counts`, a step that was prepared for any will do."""
+        last, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
+        prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
+        if last is None or tensors is None:
+            self._for_other_counts = []
+            counts = {} if counts and self._may_be_captured(groups) else counts
+        elif counts and not last.timing.holds(counts, answers):
+            prepared, tensors = self._switch(last, groups, states, answers, counts)
         if prepared is None or tensors is None:
             # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
-            bucketing = self._sort(groups, states, prepared.absent(groups, states, answers) if prepared else ())
+            bucketing = self._sort(groups, states, last.absent(groups, states, answers) if last else (), counts)
             if self._warning:
                 self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
             prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self._process_group)
             tensors = prepared.find_tensors(groups, states, answers)
             assert tensors is not None
+        if self._method.has_torch_code:
+            self._refuse_capture_of_decompositions(tensors)
         # A graph would make this state again at each replay, and has no way to pass on a number from the host.
         must_run_first = prepared.new_state or not all(isinstance(v, torch.Tensor | bool) for v in shared.values())
         if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
             raise capture.needs_warm_up(self._rule.name)
         prepared.start(tensors, answers, shared)
         return prepared
+
+    def _switch(
+        self, last: PreparedStep, groups: Groups, states: States, answers: Answers, counts: Counts
+    ) -> tuple[PreparedStep | None, Tensors | None]:
+        """Put the last prepared step aside, and take the one for these counts if there is one."""
+        found = next((other for other in self._for_other_counts if other.timing.holds(counts, answers)), None)
+        others = [last, *(other for other in self._for_other_counts if other is not found)]
+        self._for_other_counts = [each for i, each in enumerate(others) if i < _MOST_TIMINGS or each.timing.is_blind]
+        return found, found.find_tensors(groups, states, answers) if found else None
+
+    def _may_be_captured(self, groups: Groups) -> bool:
+        """A graph needs the variant for an unknown count, and cannot prepare it. So the first step takes that one."""
+        has_decompositions = any(code.decomposes is not never for code in self._method.torch_codes)
+        return not has_decompositions and any(param.is_cuda for group in groups for param in group["params"])
+
+    def _refuse_capture_of_decompositions(self, tensors: Tensors) -> None:
+        for work in (each.bucket.work for each, _ in tensors):
+            if self._method.decomposes(work.variant) and capture.is_capturing(work.device):
+                raise RuntimeError(
+                    f"{self._rule.name} cannot be captured in a CUDA graph: it takes a decomposition, whose results "
+                    "the host must check. Capture the forward and backward passes, and step outside the graph"
+                )
 
     def _finish(self, prepared: PreparedStep) -> None:
         prepared.finish()

@@ -4,6 +4,7 @@ Torch code takes its inputs from scratch and leaves its results there, so scratc
 are in flight. A wave is a set of parameters that goes through all stages before the next one starts.
 """
 
+import math
 from operator import attrgetter
 
 from optdsl.runtime.params.member import Member
@@ -16,16 +17,23 @@ def assign_waves(method: Method, members: list[Member]) -> None:
     """From whole shapes alone, so that waves are the same on every rank, whichever parameters have gradients."""
     if method.totals:  # a total needs all parameters at once
         return
-    codes = [stage.torch_code for stage in method.stages if stage.torch_code]
+    codes = method.torch_codes
     multiplied = [m for m in members if codes and not m.is_dormant and any(code.when(m.variant) for code in codes)]
     # Room for the largest on each rank, or sharded ranks would wait for the one that owns it.
-    room = max([WAVE_ELEMENTS, *(member.numel for member in multiplied if member.sharding and not member.chunking)])
+    room = max(
+        [WAVE_ELEMENTS, *(_elements(member) for member in multiplied if member.sharding and not member.chunking)]
+    )
     wave, used = 0, 0.0
     for member in sorted(multiplied, key=attrgetter("shape")):
-        share = member.numel / (member.sharding.shard_count if member.sharding else 1)
+        share = _elements(member) / (member.sharding.shard_count if member.sharding else 1)
         if used and used + share > room:
             wave, used = wave + 1, 0.0
         member.wave, used = wave, used + share
     for member in members:
         if member.gathers_chunks:  # with no other collective in their wave, these are gathered one at a time
             member.wave = wave + 1
+
+
+def _elements(member: Member) -> int:
+    """New values of matrix state wait for the last stage too."""
+    return member.numel + sum(math.prod(stored.shape or ()) for stored in member.stored if not stored.is_swept)

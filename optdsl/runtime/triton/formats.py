@@ -28,7 +28,7 @@ def _clamp(x, low, high):
 
 
 @helper
-def _mix(x):
+def mix(x):
     x = (x ^ x >> 16) * 0x7FEB352D
     return (x ^ x >> 15) * 0x846CA68B
 
@@ -36,15 +36,15 @@ def _mix(x):
 @helper
 def generator(identity, step, column, first_element):
     """For stochastic rounding: the counter at a tensor's first element, and the bits that this tensor flips."""
-    key = _mix(identity.to(tl.uint32) + step.to(tl.int64).to(tl.uint32) * 0x85EBCA6B)
+    key = mix(identity.to(tl.uint32) + step.to(tl.int64).to(tl.uint32) * 0x85EBCA6B)
     offset = tl.full((), column + 1, tl.uint32) * 0x9E3779B1
-    return _mix(key) + first_element.to(tl.uint32) * 0x9E3779B1, _mix(key + offset)
+    return mix(key) + first_element.to(tl.uint32) * 0x9E3779B1, mix(key + offset)
 
 
 @helper
 def noise(tensor, span):
     """32 random bits for each element. The high ones are the good ones."""
-    return _mix(tensor.counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1) ^ tensor.flips
+    return mix(tensor.counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1) ^ tensor.flips
 
 
 @helper

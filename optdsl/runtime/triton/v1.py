@@ -40,6 +40,7 @@ from optdsl.runtime.triton.blocks import (
     store_slot,
     tile,
 )
+from optdsl.runtime.triton.draws import normal, uniform
 from optdsl.runtime.triton.jit import kernel
 from optdsl.runtime.triton.reductions import AMAX, SUM, add_to_cols, add_to_lanes, finish_rows, finish_tile, start_lanes
 from optdsl.runtime.triton.tensors import (
@@ -90,6 +91,7 @@ __all__ = [
     "mod",
     "neg",
     "negate",
+    "normal",
     "number",
     "pow",
     "real",
@@ -109,5 +111,6 @@ __all__ = [
     "tanh",
     "tensor",
     "tile",
+    "uniform",
     "where",
 ]

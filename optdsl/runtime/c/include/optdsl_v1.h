@@ -22,6 +22,7 @@ typedef float real;
 #include "widths.h"
 #include "formats.h"
 #include "tensors.h"
+#include "draws.h"
 #include "reductions.h"
 
 static void od_stage(const od_launch *launch, int stage);

@@ -1,0 +1,46 @@
+"""Lets a branch on the count or on `is_new` skip the products, decompositions and sweeps inside it.
+
+Such a condition becomes a flag, which the host sets before each step. The host does not always know the count, so one
+more flag says whether it does. Without that one, both sides are computed and the condition is decided at run time.
+"""
+
+from dataclasses import replace
+
+from sympy import Symbol
+
+from optdsl.compiler import levels, limits
+from optdsl.compiler import operations as op
+from optdsl.compiler.rule import Method, Statement
+from optdsl.compiler.variants import Variants, add_deciding
+
+
+def time_branches(variants: Variants) -> Variants:
+    method, flags = variants.method, variants.flags
+    tests = (method[method[symbol].args[0]] for symbol in variants.live if method[symbol].op is op.SELECT)
+    candidates = list(dict.fromkeys(test.symbol for test in tests if test.is_foreseeable and not test.level.is_host))
+    conditions = add_deciding(method, flags, candidates, lambda trial: trial.phases)[len(flags) : limits.FLAGS - 1]
+    if not conditions:
+        return variants
+    is_timed = _flag(method, Symbol("is_timed"), op.IS_TIMED)
+    foreseen = {test: _flag(method, Symbol(f"{test}_foreseen"), op.FORESEEN, test) for test in conditions}
+    statements = [replace(is_timed, name="is_timed")]
+    for statement in method.statements:
+        if statement.op is op.SELECT and statement.args[0] in foreseen:
+            statements += _timed_choice(statement, is_timed.symbol, foreseen[statement.args[0]].symbol)
+        else:
+            statements += [statement, foreseen[statement.symbol]] if statement.symbol in foreseen else [statement]
+    timing = (flag.symbol for flag in (is_timed, *foreseen.values()))
+    return Variants(replace(method, statements=tuple(statements)), (*flags, *timing))
+
+
+def _flag(method: Method, symbol: Symbol, operation: op.Operation, *args: Symbol) -> Statement:
+    return Statement(symbol, operation.node(*args, evaluate=False), levels.PER_SHAPE, method.span, is_condition=True)
+
+
+def _timed_choice(choice: Statement, is_timed: Symbol, flag: Symbol) -> list[Statement]:
+    def part(suffix: str, condition: Symbol) -> Statement:
+        expr = op.SELECT.node(condition, *choice.args[1:], evaluate=False)
+        return replace(choice, symbol=Symbol(f"{choice.symbol}_{suffix}"), expr=expr, call=None)
+
+    early, late = part("early", flag), part("late", choice.args[0])
+    return [early, late, replace(choice, expr=op.SELECT.node(is_timed, early.symbol, late.symbol, evaluate=False))]

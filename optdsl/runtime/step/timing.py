@@ -1,0 +1,98 @@
+"""Tells each parameter's count to the host, so that a branch on it can pick the variant and skip its work.
+
+A count on the CPU is simply read. Reading one on a device would wait, so the host keeps a copy and counts along.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optdsl.runtime.backend import capture
+from optdsl.runtime.params import dtensor
+from optdsl.runtime.params.describe import timed_variants
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import Groups, Method, States, Variant
+from optdsl.runtime.rule.hyperparameters import Answers
+
+NOT_STARTED = -1.0  # the count of a parameter without state
+Counts = dict[int, float | None]  # by the parameter's id; None where the host cannot know
+
+
+class _Copy(NamedTuple):
+    """What a count on a device holds, for as long as nobody else writes to it."""
+
+    version: int | None  # None: a CUDA graph counts it, unseen, from now on
+    value: float | None
+
+
+_copies = WeakIdKeyDictionary()  # by the count's tensor, since several steppers may share one
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def read_counts(groups: Groups, states: States, *, device_may_skip: bool) -> Counts:
+    """With `device_may_skip`, a device decides by itself whether this step counts."""
+    params = [param for group in groups for param in group["params"]]
+    if capture.is_capturing():
+        return dict.fromkeys(map(id, params))
+    return {id(param): _count(param, states.get(param), device_may_skip) for param in params}
+
+
+def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | None:
+    if device_may_skip and not _is_on_host(param):
+        return None
+    if not entries:
+        return NOT_STARTED
+    try:
+        step = entries.get("step", 0.0)
+        if not isinstance(step, torch.Tensor) or _is_on_host(step):
+            return float(dtensor.local(step))
+        if (copy := _copies.get(step)) is None or copy.version not in (None, step._version):
+            copy = _copies[step] = _Copy(step._version, float(step))
+        return copy.value  # type: ignore[no-any-return]
+    except (RuntimeError, TypeError, ValueError):  # it has no value, or is no count, which the step will report
+        return None
+
+
+def count_along(counts: Counts, members: Iterable[Member], states: States) -> None:
+    """Call it when a step has added one to the counts of these members."""
+    is_captured = capture.is_capturing()
+    for member in members:
+        step, count = states[member.param]["step"], counts.get(id(member.param))
+        if _is_on_host(step):
+            continue
+        if is_captured:
+            _copies[step] = _Copy(None, None)
+        elif count is not None:
+            _copies[step] = _Copy(step._version, max(count, 0.0) + 1)
+        elif step in _copies and _copies[step].version is not None:
+            del _copies[step]
+
+
+def variants_at(
+    method: Method, member: Member, answers: Answers, count: float | None, new: frozenset[str]
+) -> tuple[Variant, ...]:
+    """`new` is the state that the step creates, beside any that a parameter has already."""
+    values = answers.of_group(member.group)
+    if count == NOT_STARTED:
+        return timed_variants(method, member, values, 0.0, member.rule.states)
+    return timed_variants(method, member, values, count, new)
+
+
+class Timing:
+    """The variants that some members were given for their counts. It says whether other counts give the same."""
+
+    def __init__(self, method: Method, members: Sequence[Member]) -> None:
+        self._method = method
+        samples: dict[tuple[Any, ...], Member] = {}
+        self._samples = [samples.setdefault((m.group, id(m.views), m.timed), m) for m in members]
+        self._ids = [id(member.param) for member in members]
+        self.is_blind = not any(member.timed for member in members)  # it computes both sides of every branch
+
+    def holds(self, counts: Counts, answers: Answers) -> bool:
+        cases = set(zip(self._samples, map(counts.get, self._ids), strict=True))
+        return all(variants_at(self._method, m, answers, count, frozenset()) == m.timed for m, count in cases)
