@@ -75,7 +75,6 @@ def fit(side: Side, a: Tensor, b: Tensor, rate: Tensor, scale: Tensor) -> Side:
 
 def triangular_sides(p: Matrix, most: int, fewest_axes: int, mode: str | None) -> tuple[bool, bool]:
     rows, cols = p.shape[0], p.shape[1]
-    # Each is one comparison of numbers, so that it makes one variant.
     allowed = (p.ndim >= fewest_axes) * (mode != "all_diag")
     longest = maximum(rows, cols) * (p.ndim > 1 or mode == "one_diag") * (mode in ("one_diag", "smart_one_diag"))
     left = allowed * (1 < rows <= most) * (rows != longest or rows == cols)
@@ -153,13 +152,14 @@ def Kron(
     assert max_size_triangular >= 0 and min_ndim_triangular >= 0
     assert memory_save_mode in (None, "one_diag", "smart_one_diag", "all_diag")
 
+    has_left, has_right = triangular_sides(p, max_size_triangular, min_ndim_triangular, memory_save_mode)
+    if is_new(momentum_buffer):
+        scale = sqrt(precond_init_scale)
+        left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle, scale)
+        right_triangle, right_diagonal = (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+    left, right = (has_left, left_triangle, left_diagonal), (has_right, right_triangle, right_diagonal.mT)
     momentum_buffer = ema(momentum_buffer, g, b1)
     m = debias(momentum_buffer, b1, step)
-    has_left, has_right = triangular_sides(p, max_size_triangular, min_ndim_triangular, memory_save_mode)
-    left, right = (has_left, left_triangle, left_diagonal), (has_right, right_triangle, right_diagonal.mT)
-    if is_new(momentum_buffer):
-        start = sqrt(precond_init_scale)
-        left, right = (has_left, start * eye(p.shape[0]), start + 0 * left[2]), (has_right, start * eye(p.shape[1]), start + 0 * right[2])
     if step % period(preconditioner_update_probability, step) == 0:
         x = m if momentum_into_precond_update else g
         a = times(right, times(left, x).mT)
@@ -167,7 +167,7 @@ def Kron(
         rate = precond_lr * (amax(abs(x)) > 0)
         balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1  # keeps both in range, and changes no step
         left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
+        left_triangle, left_diagonal, right_triangle = left[1], left[2], right[1]
+        right_diagonal = right_diagonal if has_right else right[2].mT
     update = transposed_times(right, times(right, transposed_times(left, times(left, m)).mT)).mT
     p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
-    left_triangle, left_diagonal = (left[1], left_diagonal) if has_left else (left_triangle, left[2])
-    right_triangle, right_diagonal = (right[1], right_diagonal) if has_right else (right_triangle, right[2].mT)

@@ -30,7 +30,7 @@ def correction(betas: tuple[float, float], step: int, correct_bias: bool) -> Ten
 
 
 def shortens_rows(p: Matrix, proj_type: str) -> bool:
-    """Whether the projection stands on the right. One comparison of numbers, so that it makes one variant."""
+    """Whether the projection stands on the right."""
     is_tall = p.shape[0] >= p.shape[1]
     return (proj_type == "std") * is_tall + (proj_type == "reverse_std") * (not is_tall) + (proj_type == "right") > 0
 

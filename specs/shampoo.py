@@ -107,8 +107,8 @@ def SOAP(
 
     (beta1, beta2), t = betas, step - 1
     beta = beta2 if shampoo_beta is None or shampoo_beta < 0 else shampoo_beta
-    has_left = (p.ndim > 1 or precondition_1d) and p.shape[0] <= max_precond_dim
-    has_right = p.ndim > 1 and p.shape[1] <= max_precond_dim
+    has_left = p.shape[0] <= (max_precond_dim if p.ndim > 1 or precondition_1d else 0)
+    has_right = p.shape[1] <= (max_precond_dim if p.ndim > 1 else 0)
     if t > 0:
         rotated = sandwich(left_basis.mT, g, right_basis, has_left, has_right)
         exp_avg = ema(exp_avg, rotated, beta1)
@@ -217,7 +217,7 @@ def Shampoo(
     beta1, beta2 = betas
     simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
     update = simple
-    if p.ndim > 1 and maximum(p.shape[0], p.shape[1]) <= no_preconditioning_for_layers_with_dim_gt:
+    if maximum(p.shape[0], p.shape[1]) <= (no_preconditioning_for_layers_with_dim_gt if p.ndim > 1 else 0):
         if is_new(left_factor):
             left_root, right_root = eye(p.shape[0]), eye(p.shape[1])
             left_factor, right_factor = matrix_eps * left_root, matrix_eps * right_root

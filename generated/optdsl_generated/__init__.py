@@ -7,6 +7,7 @@ import typing as _typing
 
 _FOLDERS = {
     "ADOPT": "adopt",
+    "APOLLO": "apollo",
     "ASGD": "asgd",
     "AdEMAMix": "ademamix",
     "AdaBelief": "adabelief",
@@ -25,7 +26,10 @@ _FOLDERS = {
     "CAME": "came",
     "CautiousAdamW": "cautiousadamw",
     "CautiousLion": "cautiouslion",
+    "Dion": "dion",
+    "GaLore": "galore",
     "GramMuon": "grammuon",
+    "Kron": "kron",
     "LaProp": "laprop",
     "Lamb": "lamb",
     "Lars": "lars",
@@ -42,7 +46,10 @@ _FOLDERS = {
     "Rprop": "rprop",
     "SGD": "sgd",
     "SGDScheduleFree": "sgdschedulefree",
+    "SGLD": "sgld",
+    "SOAP": "soap",
     "Scion": "scion",
+    "Shampoo": "shampoo",
     "SophiaG": "sophiag",
     "SparseAdam": "sparseadam",
     "StableAdamW": "stableadamw",
@@ -51,6 +58,7 @@ _FOLDERS = {
 
 __all__ = [
     "ADOPT",
+    "APOLLO",
     "ASGD",
     "AdEMAMix",
     "AdaBelief",
@@ -69,7 +77,10 @@ __all__ = [
     "CAME",
     "CautiousAdamW",
     "CautiousLion",
+    "Dion",
+    "GaLore",
     "GramMuon",
+    "Kron",
     "LaProp",
     "Lamb",
     "Lars",
@@ -86,7 +97,10 @@ __all__ = [
     "Rprop",
     "SGD",
     "SGDScheduleFree",
+    "SGLD",
+    "SOAP",
     "Scion",
+    "Shampoo",
     "SophiaG",
     "SparseAdam",
     "StableAdamW",
@@ -109,11 +123,15 @@ if _typing.TYPE_CHECKING:
     from .adan import Adan
     from .ademamix import AdEMAMix
     from .adopt import ADOPT
+    from .apollo import APOLLO
     from .asgd import ASGD
     from .came import CAME
     from .cautiousadamw import CautiousAdamW
     from .cautiouslion import CautiousLion
+    from .dion import Dion
+    from .galore import GaLore
     from .grammuon import GramMuon
+    from .kron import Kron
     from .lamb import Lamb
     from .laprop import LaProp
     from .lars import Lars
@@ -131,6 +149,9 @@ if _typing.TYPE_CHECKING:
     from .scion import Scion
     from .sgd import SGD
     from .sgdschedulefree import SGDScheduleFree
+    from .sgld import SGLD
+    from .shampoo import Shampoo
+    from .soap import SOAP
     from .sophiag import SophiaG
     from .sparseadam import SparseAdam
     from .stableadamw import StableAdamW

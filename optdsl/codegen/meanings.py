@@ -106,7 +106,8 @@ class Meanings:
             return _operation(statement)
         if statement.is_condition:
             return "condition"
-        user = self._users[statement.symbol]
+        if (user := self._users.get(statement.symbol)) is None:
+            return "size"  # of a matrix state, which only the host reads
         return _PARTS[user.op][user.args.index(statement.symbol)] if user.op in _PARTS else f"{user.op.name}_input"
 
 

@@ -35,7 +35,7 @@ class Draws:
         self.calls += 1
         if not like.is_tensor:
             return builder.emit(op.UNIFORM_NUMBER, key, levels.PER_PARAMETER)
-        level = levels.matrix(like.rows, like.cols)
+        level = levels.broadcast(levels.matrix(like.rows, like.cols), builder.level(key[0]))
         if level.domain is Domain.ELEMENTS:
             return builder.emit(op.UNIFORM, key, level)
         return builder.emit(op.UNIFORM_MATRIX, (*key, builder.size(like.rows), builder.size(like.cols)), level)
