@@ -246,4 +246,19 @@ RULE = runtime.Rule(
             },
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "projection_type": runtime.Setting(same_as=("proj_type",)),
+            "weight_decouple": runtime.Setting(
+                only=(True,),
+                matters_with="weight_decay",
+                help="weight_decay is always decoupled",
+            ),
+            "fixed_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="weight_decay is always multiplied by lr",
+            ),
+        },
+    ),
 )

@@ -116,4 +116,15 @@ RULE = runtime.Rule(
             sized_by={"Q": ("rank",)},
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "algorithm": runtime.Setting(
+                only=("dion",),
+                help="give those parameters to AdamW, as create_optimizer does",
+            ),
+            "betas": runtime.Setting(only=(), help="they are the betas in create_optimizer's fallback"),
+        },
+        from_group={"step": "step"},
+        dropped=("beta1", "beta2"),
+    ),
 )

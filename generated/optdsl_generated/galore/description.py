@@ -184,4 +184,5 @@ RULE = runtime.Rule(
             },
         ),
     ),
+    followed=runtime.Followed(settings={"no_deprecation_warning": runtime.Setting()}),
 )

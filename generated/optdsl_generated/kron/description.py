@@ -293,4 +293,30 @@ RULE = runtime.Rule(
             },
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "momentum": runtime.Setting(same_as=("b1",)),
+            "pre_conditioner_update_probability": runtime.Setting(same_as=("preconditioner_update_probability",)),
+            "momentum_into_precondition_update": runtime.Setting(same_as=("momentum_into_precond_update",)),
+            "balance_prob": runtime.Setting(),
+            "weight_decouple": runtime.Setting(
+                only=(True,),
+                matters_with="weight_decay",
+                help="weight_decay is always decoupled",
+            ),
+            "merge_dims": runtime.Setting(
+                only=(True,),
+                help="every parameter is one matrix, with a row for each first index",
+            ),
+            "mu_dtype": runtime.Setting(only=(False,), help="it is state_dtype here"),
+            "precond_dtype": runtime.Setting(
+                only=(False,),
+                help="the factors are float32, or float64 if the weights are",
+            ),
+            "precondition_dtype": runtime.Setting(
+                only=(False,),
+                help="the factors are float32, or float64 if the weights are",
+            ),
+        },
+    ),
 )

@@ -252,4 +252,20 @@ RULE = runtime.Rule(
             },
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "use_svd": runtime.Setting(),
+            "decoupled_learning_rate": runtime.Setting(only=(True,), help="lr always multiplies the momentum"),
+            "block_size": runtime.Setting(only=(), help="cut large matrices with chunks"),
+            "shape_interpretation": runtime.Setting(
+                only=(False,),
+                help="every parameter is one matrix, with a row for each first index",
+            ),
+            "skip_preconditioning_rank_lt": runtime.Setting(
+                only=(0, 1, 2),
+                help="vectors get no factors, and all other parameters do",
+            ),
+            "pre_conditioner_type": runtime.Setting(only=(0,), help="both sides get a factor"),
+        },
+    ),
 )

@@ -250,4 +250,18 @@ RULE = runtime.Rule(
             },
         ),
     ),
+    followed=runtime.Followed(
+        settings={
+            "max_precondition_dim": runtime.Setting(same_as=("max_precond_dim",)),
+            "normalize_gradient": runtime.Setting(same_as=("normalize_grads",)),
+            "merge_dims": runtime.Setting(
+                only=(False,),
+                help="every parameter is one matrix, with a row for each first index",
+            ),
+            "data_format": runtime.Setting(
+                only=("channels_first",),
+                help="every parameter is one matrix, with a row for each first index",
+            ),
+        },
+    ),
 )
