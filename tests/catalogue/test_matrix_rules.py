@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from optdsl import optim, rule
-from optdsl.lang import randn_like
+from optdsl import optim
+from optdsl.lang import randn_like, rule
 from tests.catalogue.problem import STEPS, assert_same_path, case_id, float64_scalars, gradient, noise, start, train
 
 RULES = ("SOAP", "Shampoo", "Kron", "GaLore", "APOLLO", "Dion", "SGLD")
@@ -150,7 +150,7 @@ def test_apollo_with_the_same_projections(scale_type, backend, monkeypatch):
     shapes, kwargs = [*OBLONG, (9,)], LOW_RANK | {"lr": 0.01, "scale_type": scale_type, "projection_type": "std"}
     ours = optim.APOLLO(start(shapes), project_back=True, backend=backend, **kwargs)
     theirs, drawn = package().APOLLO(start(shapes), **kwargs | {"update_proj_gap": 1}), []
-    monkeypatch.setattr(package().GaLoreProjector, "get_orthogonal_matrix", lambda *_, **__: drawn.pop(0))
+    monkeypatch.setattr(inspect.getmodule(type(theirs)).GaLoreProjector, "get_orthogonal_matrix", lambda *_, **__: drawn.pop(0))
 
     def share_projections(step):
         found = [(p, ours.state[p]["projection"]) for p in ours.param_groups[0]["params"] if p.ndim == 2]

@@ -18,7 +18,9 @@ static void od_scalars_0(const od_member member) {
     );
     // > projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) / sqrt(size)
     const double random_stream = od_mod(
-        identity + (od_mod(seed, REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0))) * REAL(7368787.0),
+        identity
+            + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))
+                * REAL(7368787.0),
         REAL(16777213.0)
     );
     if (!IF_PROJ_IS_SVD) member.slots[6] = random_stream;

@@ -191,7 +191,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) /
         # >     sqrt(size)
         random_stream = ops.mod(
-            identity + (ops.mod(seed, 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0, 16777213.0
+            identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
+            16777213.0
         )
         frame.values["random_stream"] = random_stream
         random_count = ops.mod(step, 16777213.0)

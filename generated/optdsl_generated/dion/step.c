@@ -12,7 +12,9 @@ static void od_scalars_0(const od_member member) {
     const double identity = member.slots[7];
     // > Q = randn(p.shape[1], minimum(rank, minimum(p.shape[0], p.shape[1])))
     const double random_stream = od_mod(
-        identity + (od_mod(seed, REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0))) * REAL(7368787.0),
+        identity
+            + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))
+                * REAL(7368787.0),
         REAL(16777213.0)
     );
     member.slots[5] = random_stream;

@@ -92,7 +92,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if not variant.is_timed or variant.q_is_new:
         # > Q = randn(p.shape[1], minimum(rank, minimum(p.shape[0], p.shape[1])))
         random_stream = ops.mod(
-            identity + (ops.mod(seed, 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0, 16777213.0
+            identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
+            16777213.0
         )
         frame.values["random_stream"] = random_stream
         random_count = ops.mod(step, 16777213.0)

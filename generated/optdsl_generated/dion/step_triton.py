@@ -20,7 +20,10 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     # > Q = randn(p.shape[1], minimum(rank, minimum(p.shape[0], p.shape[1])))
     random_stream = ops.mod(
         identity
-            + (ops.mod(seed, ops.real(block, 16777213.0)) + ops.floordiv(step, ops.real(block, 16777213.0)))
+            + (
+                ops.mod(ops.floordiv(seed, ops.real(block, 1.0)), ops.real(block, 16777213.0))
+                + ops.floordiv(step, ops.real(block, 16777213.0))
+            )
                 * 7368787.0,
         ops.real(block, 16777213.0)
     )

@@ -29,7 +29,9 @@ static void od_scalars_0(const od_member member) {
     if (!IF_IS_TIMED) member.slots[6] = od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0);
     // > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
     const double random_stream = od_mod(
-        identity + (od_mod(seed, REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0))) * REAL(7368787.0),
+        identity
+            + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))
+                * REAL(7368787.0),
         REAL(16777213.0)
     );
     if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[12] = random_stream;

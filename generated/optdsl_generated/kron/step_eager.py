@@ -216,7 +216,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         x = m if variant.momentum_into_precond_update else g
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         random_stream = ops.mod(
-            identity + (ops.mod(seed, 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0, 16777213.0
+            identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
+            16777213.0
         )
         random_count = ops.mod(step, 16777213.0)
         randn_like_p = ops.normal(frame.uniform(random_stream, random_count, 0.0))

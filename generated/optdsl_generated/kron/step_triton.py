@@ -69,7 +69,10 @@ def scalars_0(
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         random_stream = ops.mod(
             identity
-                + (ops.mod(seed, ops.real(block, 16777213.0)) + ops.floordiv(step, ops.real(block, 16777213.0)))
+                + (
+                    ops.mod(ops.floordiv(seed, ops.real(block, 1.0)), ops.real(block, 16777213.0))
+                    + ops.floordiv(step, ops.real(block, 16777213.0))
+                )
                     * 7368787.0,
             ops.real(block, 16777213.0)
         )

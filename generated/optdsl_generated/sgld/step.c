@@ -17,7 +17,9 @@ static void od_scalars_0(const od_member member) {
     member.slots[1] = weight_decay == REAL(0.0);
     member.slots[2] = od_sqrt(REAL(2.0) * lr * temperature);
     const double random_stream = od_mod(
-        identity + (od_mod(seed, REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0))) * REAL(7368787.0),
+        identity
+            + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))
+                * REAL(7368787.0),
         REAL(16777213.0)
     );
     member.slots[3] = random_stream;

@@ -44,7 +44,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     identity = frame.values["identity"]
     # > p = p - lr * add_decay(g, p, weight_decay) + sqrt(2 * lr * temperature) * randn_like(p)
     random_stream = ops.mod(
-        identity + (ops.mod(seed, 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0, 16777213.0
+        identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
+        16777213.0
     )
     random_count = ops.mod(step, 16777213.0)
     new_p = (

@@ -25,7 +25,10 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     ops.store_slot(block, 2, ops.sqrt(2.0 * lr * temperature))
     random_stream = ops.mod(
         identity
-            + (ops.mod(seed, ops.real(block, 16777213.0)) + ops.floordiv(step, ops.real(block, 16777213.0)))
+            + (
+                ops.mod(ops.floordiv(seed, ops.real(block, 1.0)), ops.real(block, 16777213.0))
+                + ops.floordiv(step, ops.real(block, 16777213.0))
+            )
                 * 7368787.0,
         ops.real(block, 16777213.0)
     )

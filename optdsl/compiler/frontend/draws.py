@@ -48,6 +48,7 @@ class Draws:
         is_exact = builder.both(apply(op.LE, 0.0, seed), apply(op.LT, seed, 2.0**53))
         builder.require(builder.both(is_whole, is_exact), "the seed must be a whole number from 0 to 2**53 - 1")
         step, identity = (builder.emit(source, (), levels.PER_PARAMETER) for source in (op.STEP, op.IDENTITY))
+        seed = apply(op.FLOORDIV, seed, 1.0)  # a group's values are not checked again when they change
         run = apply(op.ADD, apply(op.MOD, seed, keys), apply(op.FLOORDIV, step, keys))
         stream = apply(op.MOD, apply(op.ADD, identity, apply(op.MUL, run, _SEED_FACTOR)), keys)
         count = apply(op.MOD, step, keys)
