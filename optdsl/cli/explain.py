@@ -23,6 +23,7 @@ _HOLDS = {
     "cols": "a value per column",
     "scalar": "one number per tensor",
     "shared": "one number in all",
+    "matrix": "a matrix of its own shape",
 }
 
 
@@ -67,6 +68,8 @@ def _describe(chosen: Chosen, shape: Shape) -> None:
     besides = ", besides what runs in torch" * costs.uses_torch
     say(f"\nA step: {counted(costs.sweeps, 'sweep')}, {amount(costs.moved_bytes)} bytes per parameter{besides}", "bold")
     _show_phases(costs)
+    if costs.skipped:
+        say(f"    Only in some steps: {', '.join(costs.skipped)}")
     if about.reference:
         say(f"\n{about.reference}")
 

@@ -25,14 +25,23 @@ def lead_rows_cols(rule: Rule, shape: Shape) -> tuple[int, int, int]:
     return math.prod(shape[:-2]), math.prod(shape[-2:-1]), math.prod(shape[-1:])
 
 
-def evaluate(rule: Rule, method: Method, values: Mapping[str, Any], shape: Shape) -> dict[Symbol, Any]:
-    """For a float32 parameter. What depends on a hyperparameter that `values` lacks is left out."""
+def evaluate(
+    rule: Rule, method: Method, values: Mapping[str, Any], shape: Shape, count: int | None = None
+) -> dict[Symbol, Any]:
+    """For a float32 parameter. What depends on a hyperparameter that `values` lacks is left out.
+
+    With a `count`, it is for that step, when all state exists. Without one, no branch on the count is decided.
+    """
     known: dict[Symbol, Any] = {}
     for statement in method.statements:
         if statement.op is op.CONSTANT:
             known[statement.symbol] = statement.detail
-        elif statement.op in (op.IS_TIMED, op.FORESEEN):  # with no count, both sides of a branch on it are computed
-            known[statement.symbol] = False
+        elif statement.op is op.IS_TIMED:
+            known[statement.symbol] = count is not None
+        elif statement.op is op.FORESEEN:
+            known[statement.symbol] = count is not None and known.get(statement.args[0], False)
+        elif statement.op in (op.STEP, op.IS_NEW) and count is not None:
+            known[statement.symbol] = float(count) if statement.op is op.STEP else False
         elif statement.op is op.FACT:
             known[statement.symbol] = _fact(rule, statement.detail, shape)
         elif statement.op is op.QUESTION and statement.detail.hyperparameter in values:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import Diagnostic, diagnose, in_order
+from optdsl.compiler.matrix_lints import branches_that_cannot_skip, elementwise_powers
 from optdsl.compiler.problems import Suspicion
 from optdsl.compiler.proofs.first_step import divisions_by_zero
 from optdsl.compiler.proofs.ranges import prove_ranges
@@ -16,7 +17,8 @@ _IGNORE = re.compile(r"#\s*optdsl:\s*ignore\[([^\]]*)\]")
 
 def lint(rule: Rule) -> list[Diagnostic]:
     """The warnings of a rule as it was parsed, in the order of their places."""
-    found = (*_unused_arguments(rule), *_unused_values(rule), *_negative_roots(rule), *_zero_divisions(rule))
+    found = [*_unused_arguments(rule), *_unused_values(rule), *_negative_roots(rule), *_zero_divisions(rule)]
+    found += [w for method in rule.methods for w in (*branches_that_cannot_skip(method), *elementwise_powers(method))]
     return in_order(warning for warning in found if not _is_silenced(warning))
 
 

@@ -182,6 +182,7 @@ QR = Operation("qr", 1, Kind.MATRIX, eager="frame.qr({0})")
 SVD = Operation("svd", 2, Kind.MATRIX, eager="frame.svd({0}, {1})")  # a matrix, and the rank to keep
 PART = Operation("part", 1, Kind.MATRIX, eager="{0}[{detail}]")  # detail: the result's position
 DECOMPOSITIONS = (EIGH, QR, SVD)
+COSTLY = (MATMUL, SOLVE_TRIANGULAR, *DECOMPOSITIONS)
 
 # A loop whose bound is a hyperparameter. Its body is whatever depends on its index.
 LOOP_INDEX = Operation("loop_index", None, Kind.MATRIX)  # count, then the index of the loop around it, if any

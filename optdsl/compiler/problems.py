@@ -99,6 +99,14 @@ class Suspicion(Entry):
         "this takes the square root of what may be negative",
         "assert the ranges of its hyperparameters, as in `assert 0 <= beta < 1`, or write `maximum(x, 0)`",
     )
+    CANNOT_SKIP = (
+        "this condition is not known before the step, so `{work}` runs whichever way it goes",
+        "a branch skips its work if it tests only `step`, `is_new`, shapes and hyperparameters",
+    )
+    ELEMENTWISE_POWER = (
+        "this takes a root or a power of each element of a Gram matrix, not of the matrix",
+        "for the matrix's own, write `w, q = eigh(s)` and then `q * maximum(w, eps) ** -0.5 @ q.mT`",
+    )
     ZERO_DIVISION = (
         "this divides by zero in the first step if the gradient is zero{settings}",
         "add a small `eps` to the divisor, or test it with `if`",

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sympy import Symbol
+
 from optdsl.compiler import host
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
 from optdsl.compiler.levels import Domain
 from optdsl.compiler.plan import Access, Memory, Plan, Role
-from optdsl.interface import GRADIENT_COLUMN, StateKind
+from optdsl.interface import StateKind
 
 DEFAULT_SHAPE = (1024, 1024)
 _FLOAT, _DOUBLE = 4, 8
+_ORDINARY_STEP = 100_003  # late, and neither it nor the one before is a multiple of any usual period
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Costs:
     states: tuple[StateCost, ...]
     phases: tuple[Phase, ...]
     uses_torch: bool  # for matrix products, whose traffic is not counted
+    skipped: tuple[str, ...]  # the matrix operations that only other steps take
 
     @property
     def state_bytes(self) -> float:
@@ -58,16 +62,24 @@ def amount(size: float) -> str:
 
 
 def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAULT_SHAPE) -> Costs:
-    """A flag that hangs on a hyperparameter with no value counts as off."""
-    rule, known = plan.rule, host.evaluate(plan.rule, plan.method, values, shape)
-    variant = sum(bool(known.get(flag)) << position for position, flag in enumerate(plan.variants.flags))
+    """For an ordinary step. A flag that hangs on a hyperparameter with no value counts as off."""
+    rule, method = plan.rule, plan.method
+    known, untimed = (host.evaluate(rule, method, values, shape, count) for count in (_ORDINARY_STEP, None))
+    variant, any_step = (
+        sum(bool(each.get(flag)) << position for position, flag in enumerate(plan.variants.flags))
+        for each in (known, untimed)
+    )
     lead, rows, cols = host.lead_rows_cols(rule, shape)
     counts = {Domain.LEAD: lead, Domain.ROWS: lead * rows, Domain.COLS: lead * cols, Domain.ELEMENTS: math.prod(shape)}
     shares = {domain: count / math.prod(shape) for domain, count in counts.items()}
-    tensors = {column: name for name, column in plan.columns.items()} | {GRADIENT_COLUMN: rule.gradient}
+    tensors = plan.tensor_names
 
-    def holds(guard: Guard) -> bool:
-        return bool(guard >> variant & 1)
+    def holds(guard: Guard, of: int = variant) -> bool:
+        return bool(guard >> of & 1)
+
+    def matrix_work(live: Mapping[Symbol, Guard], of: int) -> list[str]:
+        found = {method[symbol].op for symbol, guard in live.items() if holds(guard, of)}
+        return ["matrix products" if each is op.MATMUL else each.name for each in op.COSTLY if each in found]
 
     def moved(accesses: Iterable[Access]) -> tuple[str, ...]:
         return tuple(
@@ -87,13 +99,16 @@ def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAUL
         if totals := sum(holds(plan.variants.live[total]) for total in stage.totals):
             phases.append(Phase("over the whole model", reductions=totals))
         if holds(stage.torch.when):
-            has_products = any(plan.method[symbol].op is op.MATMUL for symbol in stage.torch.live)
-            phases.append(Phase(f"{'matrix products' if has_products else 'loops and transposes'}, in torch"))
+            phases.append(Phase(f"{', '.join(matrix_work(stage.torch.live, variant)) or 'loops and transposes'}, in torch"))
             uses_torch = True
 
     states = []
-    for state in (state for state in rule.states if holds(plan.variants.mentioned[state.name])):
+    for state in (state for state in rule.states if holds(plan.variants.mentioned[state.name], any_step)):
         domain = plan.method[plan.method.inputs[state.name]].level.domain
         size = _FLOAT * shares[domain] if domain else _DOUBLE / math.prod(shape)
+        if state.name in method.sizes:
+            size = _FLOAT * shares[Domain.LEAD] * math.prod(known.get(side, 0) for side in method.sizes[state.name])
         states.append(StateCost(state.name, state.kind, size))
-    return Costs(tuple(states), tuple(phases), uses_torch)
+    always = matrix_work(plan.variants.live, variant)
+    skipped = tuple(work for work in matrix_work(plan.variants.live, any_step) if work not in always)
+    return Costs(tuple(states), tuple(phases), uses_torch, skipped)

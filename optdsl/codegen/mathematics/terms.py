@@ -16,6 +16,10 @@ NORM = Operation("norm", 1, Kind.REDUCTION)
 MEAN = Operation("mean", 1, Kind.REDUCTION)
 RMS = Operation("rms", 1, Kind.REDUCTION)
 
+# The names under which matrix operations are shown, as functions of their operands.
+_PARTS = {op.EIGH: ("eigenvalues", "eigenvectors"), op.QR: ("qr_q", "qr_r"), op.SVD: ("svd_u", "svd_s", "svd_vh")}
+_NORMAL_OF = {"rand": "randn", "uniform_noise": "normal_noise"}
+
 
 @dataclass(eq=False)
 class Term:
@@ -107,7 +111,28 @@ class _Reader:
             return self._mean(*args)
         if operation is op.SQRT and args[0].name is None:
             return self._root(args[0])
-        return None
+        return self._matrix_function(statement, args)
+
+    def _matrix_function(self, statement: Statement, args: tuple[Term, ...]) -> Term | None:
+        """Without the operands that only the runtime needs: a draw's key, and sizes that say nothing new."""
+        operation = statement.op
+        if operation is op.EXPAND:
+            return args[0]
+        if operation is op.PART:
+            return self._call(_PARTS[args[0].op][statement.detail], *args[0].args)
+        if operation is op.ARGSORT and (statement.level.rows, statement.level.cols) == (args[0].level.rows, args[0].level.cols):
+            return self._make(operation, args[0], detail=statement.detail)
+        if operation is op.SOLVE_TRIANGULAR:
+            upper, left = statement.detail
+            return self._call(f"solve_{'upper' if upper else 'lower'}{'' if left else '_right'}", *args)
+        if operation in (op.UNIFORM, op.UNIFORM_NUMBER):
+            return self._call("uniform_noise", args[1].args[0])  # of the count
+        if operation is op.UNIFORM_MATRIX:
+            return self._call("rand", *args[3:])
+        return self._call(_NORMAL_OF[args[0].op.name], *args[0].args) if operation is op.NORMAL else None
+
+    def _call(self, name: str, *args: Term) -> Term:
+        return self._make(Operation(name, len(args), Kind.MATRIX), *args)
 
     def _choice(self, condition: Term, a: Term, b: Term) -> Term | None:
         if condition.op is op.CONSTANT or a is b:

@@ -44,7 +44,7 @@ _NEEDLESS = ("data", "detach", "clone", "item", "float", "to", "contiguous")
 _FOREIGN = {
     "floor": "`x // 1` rounds down",
     "ceil": "`-(-x // 1)` rounds up",
-    "linalg": "there are `norm(x)` and `a @ b`, and no decompositions",
+    "linalg": "import `norm`, `eigh`, `qr`, `svd` or `solve_triangular` from optdsl.lang",
 }
 
 _SYNTAX = {
@@ -91,6 +91,11 @@ def check_meaning(callee: Builtin, values: Sequence[Value], keywords: Mapping[st
     elif name in ("max", "min") and origin and dim is not None and (origin == "numpy" or isinstance(dim, float)):
         what, along = f"{origin}'s `{name}` along an axis", "amax(x" if name == "max" else "-amax(-x"
         spelling = f"`{along}, dim=-1)`, or `{name}imum(a, b)` to compare two values"
+    elif name == "svd" and origin:
+        what, spelling = f"{origin}'s `svd`, which gives `v`", "`u, s, vh = svd(x, k)` from optdsl.lang, with `v = vh.mT`"
+    elif name == "argsort" and origin and (origin == "numpy" or len(further) > 1 or "descending" in keywords):
+        what = f"{origin}'s `argsort` with its own arguments"
+        spelling = "`argsort(x, dim, k)` from optdsl.lang, which keeps the first `k`; to descend, pass `-x`"
     elif name == "dot" and origin == "numpy":
         what, spelling = "numpy's `dot`", "`a @ b` for the matrix product, or `sum(a * b)`"
     elif name in ("sum", "mean", "amax", "norm") and origin and dim is not None and keywords.get("keepdim") is not True:
