@@ -20,7 +20,7 @@ the options that all rules share, such as `backend`, `max_grad_norm` and `state_
 
 The equations are printed from the compiled rule, with its flags at their defaults. For another setting, run
 `optdsl explain "AdamW(amsgrad=True)"`; its [manual](commands.md#explain) has the notation. Bytes are per parameter,
-with the default arguments, for a float32 matrix of {rows} by {cols}. A plus sign stands for matrix products, which run
+with the default arguments, for a float32 matrix of {rows} by {cols} in a step that refreshes nothing. A plus sign stands for matrix products, which run
 in torch and are not counted.
 
 | Rule | State, bytes | Sweeps | Moved by a step, bytes | What it is |
@@ -32,12 +32,9 @@ _LIMITS = """
 
 | Rules | What they need |
 |---|---|
-| Shampoo, SOAP, PSGD with Kronecker factors | square state, and `eigh`, QR or a triangular solve |
-| GaLore, APOLLO, Dion | state of a chosen rank, and an SVD, a QR or a random projection |
 | L-BFGS | a history of vectors, and a line search that calls the closure again |
 | AdaHessian | second derivatives: a rule sees only `.grad` |
-| SGLD and other noisy rules | random numbers |
-| SM3 beyond matrices | reductions along any axis, not only the last two |
+| SM3 beyond matrices, and Shampoo with a factor for each axis of a convolution | operations along any axis, not only the last two |
 """
 
 
