@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from optdsl import optim
-from tests.catalogue import record, test_golden, test_packages, test_sparse, test_torch_optim
+from tests.catalogue import record, test_golden, test_matrix_rules, test_packages, test_sparse, test_torch_optim
 from tests.catalogue.problem import gradient, start
 
 RULES = {
@@ -32,6 +32,7 @@ def test_every_rule_is_compared_with_an_outside_reference():
         *test_golden.SIGNATURES,
         *test_torch_optim.OTHER_HYPERPARAMETERS,
         *test_packages.REFERENCES,
+        *test_matrix_rules.RULES,
         *record.SOURCES,
         *test_sparse.SETTINGS,
     }
@@ -60,8 +61,8 @@ def test_the_example_runs(name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_numeric_argument_is_checked(name):
-    # torch.optim accepts any value for the first four, and any power is meaningful for the rest.
-    unchecked = {"dampening", "lambd", "t0", "ns_coefficients", "r", "weight_lr_power", "clip_exp"}
+    # torch.optim accepts any value for the first four, and a negative one is meaningful for the rest.
+    unchecked = {"dampening", "lambd", "t0", "ns_coefficients", "r", "weight_lr_power", "clip_exp", "shampoo_beta"}
     cls = getattr(optim, name)
     for argument in {argument.arg for argument in RULES[name].args.kwonlyargs} - unchecked:
         default = inspect.signature(cls).parameters[argument].default

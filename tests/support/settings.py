@@ -5,6 +5,22 @@ import inspect
 import torch
 
 
+# With these, a few steps on small matrices reach every branch of a rule that has matrix state.
+SOON = {
+    "rank": 3,
+    "update_proj_gap": 3,
+    "precondition_frequency": 2,
+    "preconditioning_compute_steps": 2,
+    "start_preconditioning_step": 2,
+    "preconditioner_update_probability": 0.5,
+}
+_CHANGES = {"weight_decay": 0.1, "momentum": 0.7} | SOON
+
+
+def soon(rule):
+    return {name: value for name, value in SOON.items() if name in rule._rule.hyperparameters}
+
+
 def accepted(rule, shapes, dtype=torch.float64):
     def accepts(shape):
         try:
@@ -20,7 +36,7 @@ def other_settings(rule):
     """Momentum and decay on, and one flag after another turned over, as far as the rule allows."""
     parameters = inspect.signature(rule).parameters
     defaults = {name: parameters[name].default for name in (*rule._rule.hyperparameters, "maximize")}
-    changes = {name: value for name, value in (("weight_decay", 0.1), ("momentum", 0.7)) if name in defaults}
+    changes = {name: value for name, value in _CHANGES.items() if name in defaults}
     settings = {}
     for name, value in (changes | {name: not on for name, on in defaults.items() if isinstance(on, bool)}).items():
         try:
