@@ -80,11 +80,13 @@ class KernelRunner(Runner):
         method, reads = self.work.method, active(code.reads, self.variant)
         own = [key for key in reads if key in self._scratch_of or (key in self._slot_of and key not in method.facts)]
         answers = [self.inputs.answers.columns[key] for key in reads if key in self.inputs.answers.columns]
+        given = {
+            group: [id(each[group]) if isinstance(each[group], torch.Tensor) else each[group] for each in answers]
+            for group in {run.group for run in self.runs}
+        }
 
-        def likeness(position: int) -> list[Any]:
-            member = self.runs[position]
-            given = (column[member.group] for column in answers)
-            return [member.shape, *(id(value) if isinstance(value, torch.Tensor) else value for value in given)]
+        def likeness(position: int) -> tuple[Any, ...]:
+            return self.runs[position].shape, given[self.runs[position].group]
 
         for _, alike in groupby(range(len(self.runs)), key=likeness):
             first, *others = alike

@@ -14,7 +14,7 @@ from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Domain, Method, TorchCode, Values, active
 
 # The most elements that go through the code at once. On a CPU, its temporaries should stay in the cache.
-_CPU_STACK, _DEVICE_STACK = 1 << 19, 1 << 23
+_CPU_STACK, _DEVICE_STACK = 1 << 20, 1 << 23
 
 
 class StackFrame(Frame):
