@@ -59,6 +59,8 @@ def interrupted(action, at, number=signal.SIGINT):
             if events == at:
                 signal.raise_signal(number)
 
+    # Python itself drops an exception that strikes while it finalises an object, such as a generator.
+    hook, sys.unraisablehook = sys.unraisablehook, (dropped := []).append
     try:
         sys.setprofile(count)
         action()
@@ -66,7 +68,8 @@ def interrupted(action, at, number=signal.SIGINT):
         return None
     finally:
         sys.setprofile(None)
-    return events
+        sys.unraisablehook = hook
+    return None if any(each.exc_type is KeyboardInterrupt for each in dropped) else events
 
 
 def assert_whole_or_nothing(stack, steps, act):

@@ -1,6 +1,8 @@
 """Matrix products for generated torch code: `y @ z`, and `a * x + b * (y @ z)` as one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -8,12 +10,39 @@ import torch
 from torch import Tensor
 
 Fused = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+Kernel = Callable[[Tensor | None, Tensor, Tensor, float, float], Tensor | None]  # None leaves a product to torch
+
+_SHORT_ROW = 32  # elements; products with shorter rows waste most of each vector
+
+# These are private to torch, and only save time.
+_functorch: Any = getattr(torch._C, "_functorch", None)
+_CAN_UNWRAP = all(hasattr(_functorch, name) for name in ("maybe_current_level", "_unwrap_batched", "_add_batch_dim"))
+
+_KERNEL: ContextVar[Kernel | None] = ContextVar("kernel", default=None)
+
+
+@contextmanager
+def offered_to(kernel: Kernel) -> Iterator[None]:
+    """Offer bfloat16 products to a back end's kernel. They must be of plain tensors, which autograd does not follow."""
+    token = _KERNEL.set(kernel)
+    try:
+        yield
+    finally:
+        _KERNEL.reset(token)
+
+
+def _kernel_for(y: Tensor, z: Tensor) -> Kernel | None:
+    is_alike = y.dtype is z.dtype is torch.bfloat16 and y.shape[:-2] == z.shape[:-2] and min(y.ndim, z.ndim) >= 2
+    return _KERNEL.get() if is_alike and not torch.compiler.is_compiling() else None
+
+
+def cpu_features() -> dict[str, Any]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
 @cache
 def _cpu_multiplies_bfloat16() -> bool:
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    return any(cpu_features().get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
 def _working_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
@@ -24,10 +53,17 @@ def _working_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
 def matmul(y: Tensor, z: Tensor) -> Tensor:
     dtype = torch.promote_types(y.dtype, z.dtype)
     working = _working_dtype(dtype, y)
+    kernel = _kernel_for(y, z) if working is dtype else None
+    if kernel and (result := _on_stacks(lambda y, z: kernel(None, y, z, 0.0, 1.0), y, z)) is not None:
+        return result
     return (y.to(working) @ z.to(working)).to(dtype)
 
 
 def _add_one_product(x: Tensor, y: Tensor, z: Tensor, a: float, b: float) -> Tensor:
+    if x.stride(-2) == 1 < x.stride(-1) and x.shape[-2] >= _SHORT_ROW:  # keep a transposed `x` as it lies
+        return _add_one_product(x.mT, z.mT, y.mT, a, b).mT
+    if (kernel := _kernel_for(y, z)) and (result := kernel(x, y, z, a, b)) is not None:
+        return result
     if x.ndim == 2:
         return torch.addmm(x, y, z, beta=a, alpha=b)
     return torch.baddbmm(x.flatten(0, -3), y.flatten(0, -3), z.flatten(0, -3), beta=a, alpha=b).view(x.shape)
@@ -41,7 +77,8 @@ def add_product(a: Any, x: Tensor, b: Any, y: Tensor, z: Tensor, fused: Fused = 
     if not (has_numbers and is_alike and x.shape == (*y.shape[:-1], z.shape[-1])):
         product = matmul(y, z)
         return a * x + (product if type(b) is float and b == 1 else b * product)  # type: ignore[no-any-return]
-    working = _working_dtype(x.dtype, x)
+    if (working := _working_dtype(x.dtype, x)) is x.dtype:
+        return fused(x, y, z, a, b)
     return fused(x.to(working), y.to(working), z.to(working), a, b).to(x.dtype)
 
 
@@ -56,11 +93,32 @@ class _AddStackedProduct(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
-        x, y, z = (
-            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(arguments[:3], in_dims, strict=False)
-        )
+        x, y, z = _stacks(arguments[:3], in_dims, info.batch_size)
         return _add_one_product(x, y, z, *arguments[3:]), 0
 
 
-add_stacked_product: Fused = _AddStackedProduct.apply
+def add_stacked_product(x: Tensor, y: Tensor, z: Tensor, a: float, b: float) -> Tensor:
+    """Under `torch.vmap`. Going through an `autograd.Function` there takes longer than a small stack's product."""
+    result = _on_stacks(lambda x, y, z: _add_one_product(x, y, z, a, b), x, y, z)
+    return _AddStackedProduct.apply(x, y, z, a, b) if result is None else result  # type: ignore[no-untyped-call]
+
+
+def _stacks(tensors: Sequence[Tensor], dims: Sequence[int | None], count: int) -> list[Tensor]:
+    """Each tensor with the axis of `torch.vmap` first."""
+    return [
+        tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0) if dim else tensor
+        for tensor, dim in zip(tensors, dims, strict=False)
+    ]
+
+
+def _on_stacks(function: Callable[..., Tensor | None], *tensors: Tensor) -> Tensor | None:
+    """Calls `function` on the tensors that the innermost `torch.vmap` wraps, if any. None if either cannot do that."""
+    if not _CAN_UNWRAP or torch.compiler.is_compiling():
+        return None
+    if (level := _functorch.maybe_current_level()) is None:
+        return function(*tensors)
+    plain, dims = zip(*(_functorch._unwrap_batched(tensor, level) for tensor in tensors), strict=True)
+    if not (counts := [tensor.shape[dim] for tensor, dim in zip(plain, dims, strict=True) if dim is not None]):
+        return function(*tensors)
+    result = function(*_stacks(plain, dims, counts[0]))
+    return None if result is None else _functorch._add_batch_dim(result, 0, level)

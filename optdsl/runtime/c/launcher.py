@@ -10,13 +10,14 @@ import torch
 
 from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
+from optdsl.runtime.backend.products import offered_to
 from optdsl.runtime.backend.runner import UnavailableError, Work
 from optdsl.runtime.backend.tables import Heading, Tiler, Tiling, Widths
-from optdsl.runtime.c import forks, toolchain
+from optdsl.runtime.c import forks, products, toolchain
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import DOMAINS
+from optdsl.runtime.rule.description import DOMAINS, TorchCode
 
 # Blocks do not depend on the number of threads, so neither do the bits of a reduction.
 FLAT_BLOCK = 16384
@@ -96,6 +97,10 @@ class CRunner(KernelRunner):
         for places, tensor in self.numbers.tensors if has_new_numbers else ():
             values[places] = array("d", [tensor.item()]) * len(values[places])
         self._library.od_run(self._arguments(), index)
+
+    def run_torch_code(self, code: TorchCode) -> None:
+        with offered_to(products.add_product):
+            super().run_torch_code(code)
 
 
 @dataclass(frozen=True)

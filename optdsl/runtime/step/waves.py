@@ -10,6 +10,8 @@ from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method
 
 WAVE_ELEMENTS = 1 << 23  # on each rank, unless one parameter has more
+# On a CPU, `malloc` maps larger scratch afresh each time, at the price of a fault for each page.
+CPU_WAVE_ELEMENTS = 1 << 21
 
 
 def assign_waves(method: Method, members: list[Member]) -> None:
@@ -20,6 +22,8 @@ def assign_waves(method: Method, members: list[Member]) -> None:
     multiplied = [m for m in members if codes and not m.is_dormant and any(code.when(m.variant) for code in codes)]
     # Room for the largest on each rank, or sharded ranks would wait for the one that owns it.
     room = max([WAVE_ELEMENTS, *(member.numel for member in multiplied if member.sharding and not member.chunking)])
+    if all(member.device.type == "cpu" and not member.sharding for member in members):  # no collectives to save
+        room = min(room, CPU_WAVE_ELEMENTS)
     wave, used = 0, 0.0
     for member in sorted(multiplied, key=attrgetter("shape")):
         share = member.numel / (member.sharding.shard_count if member.sharding else 1)
