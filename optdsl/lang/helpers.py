@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt, sum
+from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt, sum, triu
 from optdsl.lang.types import Tensor
 
 __all__ = [
@@ -164,17 +164,19 @@ def _normalized(x: Tensor, eps: float) -> Tensor:
 def _turns(x: Tensor, first: int, count: int, coefficients: _Coefficients, schedule: _Schedule) -> Tensor:
     """`x` after `count` turns from one Gram matrix, with two products of the size of `x` in all.
 
-    A turn multiplies `x` by `a * I + polynomial`. The product of those factors is kept as `scale * I + rest`.
+    A turn multiplies `x` by `a * I + polynomial`.
     """
     a, b, c = coefficients if schedule is None else schedule(first)
     gram = x @ x.mT
     polynomial = b * gram + c * (gram @ gram)
-    scale, rest = a, polynomial
+    if count == 1:
+        return a * x + polynomial @ x
+    # Kept apart, the identity's share would grow to 40, and the rest cancel most of it: 5% off in bfloat16.
+    factor = polynomial + triu(triu(0 * gram + a).mT)  # unlike `eye`, this has the type of `x`
     for later in range(1, count):
         half = a * gram + polynomial @ gram
         gram = a * half + half @ polynomial
         a, b, c = coefficients if schedule is None else schedule(first + later)
         polynomial = b * gram + c * (gram @ gram)
-        rest = scale * polynomial + (a * rest + polynomial @ rest)
-        scale = a * scale
-    return scale * x + rest @ x
+        factor = a * factor + polynomial @ factor
+    return factor @ x

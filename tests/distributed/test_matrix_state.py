@@ -121,8 +121,8 @@ def resume(folder, name):
 
 @pytest.mark.parametrize("name", ["SOAP", "Dion"])
 def test_a_checkpoint_moves_to_other_numbers_of_ranks(name, tmp_path):
-    run_on_ranks(2, save, tmp_path, name)
-    run_on_ranks(3, resume, tmp_path, name)
+    run_on_ranks(2, save, folder=tmp_path, name=name)
+    run_on_ranks(3, resume, folder=tmp_path, name=name)
     resume(tmp_path, name)
 
 

@@ -110,6 +110,8 @@ WARNINGS = [
     ("step-assigned", body("»step += 1\np -= lr * step", ", step"), "counts by itself"),
     ("negative-root", body("v = lr * v + (1 - lr) * g * g\np -= »sqrt(v)", ", v"), "assert the ranges"),
     ("zero-division", body("v += g * g\np -= »lr * g / sqrt(v)", ", v"), "add a small `eps`"),
+    ("cannot-skip", body("if »norm(g) > lr:\n    g = g @ g.mT @ g\np -= g"), "`@` runs whichever way"),
+    ("elementwise-power", body("p -= »(g @ g.mT + lr) ** -1 @ g"), "`w, q = eigh(s)`"),
 ]
 
 

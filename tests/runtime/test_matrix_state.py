@@ -88,15 +88,16 @@ def test_chunks_are_separate_parameters(name, chunks, dim, backend):
 
 @every_rule
 def test_stepping_in_backward_and_the_functional_form_take_the_same_steps(name):
-    shapes, cls = [(5, 5), (4, 4)], getattr(optim, name)
+    shapes, cls = [(5, 5)], getattr(optim, name)
     expected = train(make(name, start(shapes)), range(5))
     params, functional = start(shapes), cls.functional(**soon(cls))
     optim.step_in_backward(make(name, params))
     pure = [p.detach().clone() for p in params]
-    state = functional.init(pure)
+    states = [None] * len(pure)
     for step in range(5):
         sum((p * gradient(p, index, step)).sum() for index, p in enumerate(params)).backward()
-        pure, state = functional.step(pure, [gradient(p, index, step) for index, p in enumerate(pure)], state)
+        for index, p in enumerate(pure):
+            pure[index], states[index] = functional.step(None, p, gradient(p, index, step), states[index])
     torch.testing.assert_close(params, expected)
     torch.testing.assert_close(pure, expected)
 

@@ -138,30 +138,30 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     pairs = indicator_is_oblong * (ops.floordiv(ns_steps, 2.0) - triples)
     singles = ns_steps - 2.0 * pairs - 3.0 * triples
     x_5 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), eps))
-    scale = a * a
     x_1 = x_5
     for _ in ops.turns(pairs):
         gram = ops.matmul(x_1, ops.transpose(x_1))
         polynomial = frame.add_product(b, gram, c, gram, gram)
+        factor = polynomial + ops.triu(ops.transpose(ops.triu(0.0 * gram + a)))
         half = frame.add_product(a, gram, 1.0, polynomial, gram)
         gram_1 = frame.add_product(a, half, 1.0, half, polynomial)
         polynomial_1 = frame.add_product(b, gram_1, c, gram_1, gram_1)
-        rest = a * polynomial_1 + frame.add_product(a, polynomial, 1.0, polynomial_1, polynomial)
-        x_1 = frame.add_product(scale, x_1, 1.0, rest, x_1)
-    scale_1 = a * scale
+        factor_1 = frame.add_product(a, factor, 1.0, polynomial_1, factor)
+        x_1 = ops.matmul(factor_1, x_1)
     x_2 = x_1
     for _ in ops.turns(triples):
         gram_2 = ops.matmul(x_2, ops.transpose(x_2))
         polynomial_2 = frame.add_product(b, gram_2, c, gram_2, gram_2)
+        factor_2 = polynomial_2 + ops.triu(ops.transpose(ops.triu(0.0 * gram_2 + a)))
         half_1 = frame.add_product(a, gram_2, 1.0, polynomial_2, gram_2)
         gram_3 = frame.add_product(a, half_1, 1.0, half_1, polynomial_2)
         polynomial_3 = frame.add_product(b, gram_3, c, gram_3, gram_3)
-        rest_1 = a * polynomial_3 + frame.add_product(a, polynomial_2, 1.0, polynomial_3, polynomial_2)
+        factor_3 = frame.add_product(a, factor_2, 1.0, polynomial_3, factor_2)
         half_2 = frame.add_product(a, gram_3, 1.0, polynomial_3, gram_3)
         gram_4 = frame.add_product(a, half_2, 1.0, half_2, polynomial_3)
         polynomial_4 = frame.add_product(b, gram_4, c, gram_4, gram_4)
-        rest_2 = scale * polynomial_4 + frame.add_product(a, rest_1, 1.0, polynomial_4, rest_1)
-        x_2 = frame.add_product(scale_1, x_2, 1.0, rest_2, x_2)
+        factor_4 = frame.add_product(a, factor_3, 1.0, polynomial_4, factor_3)
+        x_2 = ops.matmul(factor_4, x_2)
     x_3 = x_2
     for _ in ops.turns(singles):
         gram_5 = ops.matmul(x_3, ops.transpose(x_3))
