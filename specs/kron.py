@@ -66,7 +66,9 @@ def fit(side: Side, a: Tensor, b: Tensor, rate: Tensor, scale: Tensor) -> Side:
     is_triangular, triangle, diagonal = side
     if is_triangular:
         of_a, of_b = a @ a.mT, b @ b.mT
-        triangle = scale * triangle - scale * rate / (spectral_bound(of_a + of_b) + TINY) * (triu(of_a - of_b) @ triangle)
+        triangle = scale * triangle - scale * rate / (spectral_bound(of_a + of_b) + TINY) * (
+            triu(of_a - of_b) @ triangle
+        )
     else:
         a_squares, b_squares = sum(a * a, dim=-1), sum(b * b, dim=-1)
         diagonal = scale * diagonal * (1 - rate * (a_squares - b_squares) / (amax(a_squares + b_squares) + TINY))
@@ -156,7 +158,9 @@ def Kron(
     if is_new(momentum_buffer):
         scale = sqrt(precond_init_scale)
         left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle, scale)
-        right_triangle, right_diagonal = (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+        right_triangle, right_diagonal = (
+            (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+        )
     left, right = (has_left, left_triangle, left_diagonal), (has_right, right_triangle, right_diagonal.mT)
     momentum_buffer = ema(momentum_buffer, g, b1)
     m = debias(momentum_buffer, b1, step)

@@ -184,7 +184,11 @@ def APOLLO(
         on_right = shortens_rows(p, proj_type)
         x, size = g.mT if on_right else g, minimum(rank, minimum(p.shape[0], p.shape[1]))
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
-            projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+            projection = (
+                leading_vectors(g, rank, on_right)
+                if proj == "svd"
+                else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+            )
         low = projection.mT @ x
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
         gains = gain(direction, low, scale_type == "channel")

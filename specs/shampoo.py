@@ -124,7 +124,9 @@ def SOAP(
         exp_avg, exp_avg_sq = m.mT, v.mT
     if has_right:
         right_factor = ema(right_factor, g.mT @ g, beta)
-        right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency)
+        right_basis, exp_avg, exp_avg_sq = follow(
+            right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        )
 
 
 def inverse_root(factor: Tensor, power: float) -> Tensor:

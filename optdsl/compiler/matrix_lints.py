@@ -38,10 +38,12 @@ def elementwise_powers(method: Method) -> Iterator[Diagnostic]:
     grams = _gram_matrices(method, set())
     grams = _gram_matrices(method, {method.inputs[name] for name, new in method.results.items() if new in grams})
     for statement in method.ancestors(*method.results.values()):
-        if statement.op in (op.POW, op.SQRT) and statement.args[0] in grams:
-            exponent = method[statement.args[-1]]
-            if not (exponent.op is op.CONSTANT and exponent.detail >= 0 and exponent.detail % 1 == 0):
-                yield diagnose(Suspicion.ELEMENTWISE_POWER, statement.span)
+        # Small whole powers have become products, and a negative one a division.
+        is_inverse = statement.op is op.DIV and not method[statement.args[0]].level.is_tensor
+        if (statement.op in (op.POW, op.SQRT) and statement.args[0] in grams) or (
+            is_inverse and statement.args[1] in grams
+        ):
+            yield diagnose(Suspicion.ELEMENTWISE_POWER, statement.span)
 
 
 def _gram_matrices(method: Method, grams: set[Symbol]) -> set[Symbol]:

@@ -99,7 +99,9 @@ def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAUL
         if totals := sum(holds(plan.variants.live[total]) for total in stage.totals):
             phases.append(Phase("over the whole model", reductions=totals))
         if holds(stage.torch.when):
-            phases.append(Phase(f"{', '.join(matrix_work(stage.torch.live, variant)) or 'loops and transposes'}, in torch"))
+            phases.append(
+                Phase(f"{', '.join(matrix_work(stage.torch.live, variant)) or 'loops and transposes'}, in torch")
+            )
             uses_torch = True
 
     states = []

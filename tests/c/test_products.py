@@ -28,7 +28,9 @@ def assert_rounded_once(x, y, z):
 
 
 @pytest.mark.parametrize("lead", [(), (3,), (2, 2)])
-@pytest.mark.parametrize(("rows", "inner", "cols"), [(32, 64, 32), (8, 769, 8), (33, 7, 95), (130, 67, 131), (9, 2, 300)])
+@pytest.mark.parametrize(
+    ("rows", "inner", "cols"), [(32, 64, 32), (8, 769, 8), (33, 7, 95), (130, 67, 131), (9, 2, 300)]
+)
 def test_any_shape_and_strides(lead, rows, inner, cols):
     shapes = [(*lead, rows, cols), (*lead, rows, inner), (*lead, inner, cols)]
     for flips in itertools.product([False, True], repeat=3):

@@ -150,7 +150,9 @@ def test_apollo_with_the_same_projections(scale_type, backend, monkeypatch):
     shapes, kwargs = [*OBLONG, (9,)], LOW_RANK | {"lr": 0.01, "scale_type": scale_type, "projection_type": "std"}
     ours = optim.APOLLO(start(shapes), project_back=True, backend=backend, **kwargs)
     theirs, drawn = package().APOLLO(start(shapes), **kwargs | {"update_proj_gap": 1}), []
-    monkeypatch.setattr(inspect.getmodule(type(theirs)).GaLoreProjector, "get_orthogonal_matrix", lambda *_, **__: drawn.pop(0))
+    monkeypatch.setattr(
+        inspect.getmodule(type(theirs)).GaLoreProjector, "get_orthogonal_matrix", lambda *_, **__: drawn.pop(0)
+    )
 
     def share_projections(step):
         found = [(p, ours.state[p]["projection"]) for p in ours.param_groups[0]["params"] if p.ndim == 2]

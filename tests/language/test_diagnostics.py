@@ -46,7 +46,7 @@ FAULTS = [
     ("torch-habit", body("order = »torch.argsort(g, -1, True)"), "to descend, pass `-x`"),
     ("torch-habit", "import numpy as np\n" + body("order = »np.argsort(g)"), "keeps the first `k`"),
     ("not-square", body("w, q = »eigh(g)"), "has the shape (rows, cols)"),
-    ("size", body("p -= »eye(step) @ g"), "a hyperparameter or a whole constant"),
+    ("size", body("p -= »eye(step) @ g", ", step"), "a hyperparameter or a whole constant"),
     ("size", body("p -= g @ »randn(p.shape[-1], 2.5)"), "the number 2.5"),
     ("shapes", body("p -= »solve_triangular(g.mT @ g, g)"), "(cols, cols) and (rows, cols)"),
     ("shapes", body("L = g @ g.mT + L\np -= »g @ L", ", L: Inferred"), "(rows, cols) and (rows, rows)"),

@@ -91,7 +91,7 @@ def test_stepping_in_backward_and_the_functional_form_take_the_same_steps(name):
     shapes, cls = [(5, 5)], getattr(optim, name)
     expected = train(make(name, start(shapes)), range(5))
     params, functional = start(shapes), cls.functional(**soon(cls))
-    optim.step_in_backward(make(name, params))
+    optim.step_in_backward(optimizer := make(name, params))
     pure = [p.detach().clone() for p in params]
     states = [None] * len(pure)
     for step in range(5):
@@ -100,6 +100,7 @@ def test_stepping_in_backward_and_the_functional_form_take_the_same_steps(name):
             pure[index], states[index] = functional.step(None, p, gradient(p, index, step), states[index])
     torch.testing.assert_close(params, expected)
     torch.testing.assert_close(pure, expected)
+    assert optimizer.state[params[0]].keys() == states[0].keys()
 
 
 FIRST_GRADIENTS = {
@@ -185,9 +186,12 @@ def test_equal_shapes_are_decomposed_together_and_in_full_precision(monkeypatch)
         return real(x)
 
     monkeypatch.setattr(torch.linalg, "eigh", eigh)
-    monkeypatch.setattr(settings, "fp32_precision", "tf32")
-    train(Rotate(start([(3, 4), (5, 4), (3, 4), (3, 4)], torch.float32), backend="c"), range(1))
-    assert sorted(seen) == [((3, 3, 3), "ieee"), ((5, 5), "ieee")] and settings.fp32_precision == "tf32"
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        train(Rotate(start([(3, 4), (5, 4), (3, 4), (3, 4)], torch.float32), backend="c"), range(1))
+    finally:
+        after, settings.fp32_precision = settings.fp32_precision, before
+    assert sorted(seen) == [((3, 3, 3), "ieee"), ((5, 5), "ieee")] and after == "tf32"
 
 
 def test_a_square_on_a_vocabulary_is_refused_with_its_bytes_and_the_argument():

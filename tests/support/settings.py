@@ -4,7 +4,6 @@ import inspect
 
 import torch
 
-
 # With these, a few steps on small matrices reach every branch of a rule that has matrix state.
 SOON = {
     "rank": 3,

@@ -16,8 +16,11 @@ static void od_scalars_0(const od_member member) {
     if (!IF_IS_TIMED) member.slots[5] = od_either(
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
-    // > projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) /
-    // >     sqrt(maximum(size, 1))
+    // > projection = (
+    // >     leading_vectors(g, rank, on_right)
+    // >     if proj == "svd"
+    // >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+    // > )
     const double random_stream = od_mod(
         identity
             + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))

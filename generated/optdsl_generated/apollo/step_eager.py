@@ -35,8 +35,11 @@
 #             on_right = shortens_rows(p, proj_type)
 #             x, size = g.mT if on_right else g, minimum(rank, minimum(p.shape[0], p.shape[1]))
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
-#                 projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) /
-#                     sqrt(maximum(size, 1))
+#                 projection = (
+#                     leading_vectors(g, rank, on_right)
+#                     if proj == "svd"
+#                     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+#                 )
 #             low = projection.mT @ x
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
 #             gains = gain(direction, low, scale_type == "channel")
@@ -188,8 +191,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             and variant.projection_is_new_projection_condition
         )
     ):
-        # > projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) /
-        # >     sqrt(maximum(size, 1))
+        # > projection = (
+        # >     leading_vectors(g, rank, on_right)
+        # >     if proj == "svd"
+        # >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+        # > )
         random_stream = ops.mod(
             identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
             16777213.0
@@ -301,8 +307,11 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ):
         size = ops.minimum(rank, ops.minimum(rows, cols))
     if not variant.is_timed or variant.projection_is_new_projection_condition:
-        # > projection = leading_vectors(g, rank, on_right) if proj == "svd" else randn(x.shape[0], size) /
-        # >     sqrt(maximum(size, 1))
+        # > projection = (
+        # >     leading_vectors(g, rank, on_right)
+        # >     if proj == "svd"
+        # >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+        # > )
         leading_vectors_svd_input = ops.minimum(ops.minimum(cols, rows), rank)
     if (
         (variant.proj_is_svd and not variant.is_timed)

@@ -33,8 +33,9 @@
 #             scale = sqrt(precond_init_scale)
 #             left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle,
 #                 scale)
-#             right_triangle, right_diagonal = (scale * eye(p.shape[1]), right_diagonal) if has_right else
-#                 (right_triangle, scale)
+#             right_triangle, right_diagonal = (
+#                 (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+#             )
 #         left, right = (has_left, left_triangle, left_diagonal), (has_right, right_triangle, right_diagonal.mT)
 #         momentum_buffer = ema(momentum_buffer, g, b1)
 #         m = debias(momentum_buffer, b1, step)
@@ -188,8 +189,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # >     scale)
         left_diagonal_1 = frame.spread(scale, "rows")
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.momentum_buffer_is_new):
-        # > right_triangle, right_diagonal = (scale * eye(p.shape[1]), right_diagonal) if has_right else
-        # >     (right_triangle, scale)
+        # > right_triangle, right_diagonal = (
+        # >     (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+        # > )
         right_diagonal_1 = frame.spread(scale, "cols")
     if not variant.has_left and variant.is_timed:
         # > if is_new(momentum_buffer): ...
@@ -362,8 +364,9 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         # >     scale)
         left_triangle_1 = scale * frame.eye(rows)
     if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.momentum_buffer_is_new):
-        # > right_triangle, right_diagonal = (scale * eye(p.shape[1]), right_diagonal) if has_right else
-        # >     (right_triangle, scale)
+        # > right_triangle, right_diagonal = (
+        # >     (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
+        # > )
         right_triangle_1 = scale * frame.eye(cols)
     if variant.has_left and variant.is_timed:
         # > if is_new(momentum_buffer): ...

@@ -185,8 +185,9 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real p_1 = (p - step_size * update_1) * decay_factor;
                 // > if t > 0: ...
                 const real new_p = IF_IS_TIMED ? p_1 : od_where(t_above_0, p_1, p);
-                // > right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-                // >     precondition_frequency)
+                // > right_basis, exp_avg, exp_avg_sq = follow(
+                // >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+                // > )
                 const real m_1 = (
                     IF_IS_TIMED ? (IF_FOLLOW_CONDITION ? m : exp_avg_1) : od_where(follow_condition, m, exp_avg_1)
                 );

@@ -46,8 +46,9 @@
 #             exp_avg, exp_avg_sq = m.mT, v.mT
 #         if has_right:
 #             right_factor = ema(right_factor, g.mT @ g, beta)
-#             right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-#                 precondition_frequency)
+#             right_basis, exp_avg, exp_avg_sq = follow(
+#                 right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+#             )
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -216,8 +217,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         or (variant.has_right and variant.is_timed and variant.t_above_0 and not variant.t_is_0)
         or (variant.has_right and variant.is_timed and variant.follow_condition and not variant.t_is_0)
     ):
-        # > right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-        # >     precondition_frequency)
+        # > right_basis, exp_avg, exp_avg_sq = follow(
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # > )
         m_1 = m if variant.follow_condition else exp_avg_1
     if variant.has_right and not variant.is_timed:
         m_1 = ops.where(follow_condition, m, exp_avg_1)
@@ -249,8 +251,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.follow_condition and not variant.t_is_0)
     ):
-        # > right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-        # >     precondition_frequency)
+        # > right_basis, exp_avg, exp_avg_sq = follow(
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # > )
         new_exp_avg_sq = (
             (exp_avg_sq_1 if variant.t_is_0 else v_1) if variant.is_timed else ops.where(t_is_0, exp_avg_sq_1, v_1)
         )
@@ -447,8 +450,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > right_factor = ema(right_factor, g.mT @ g, beta)
         right_factor_1 = frame.add_product(beta, right_factor, one_minus_beta, transpose_g, g)
     if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.t_is_0):
-        # > right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-        # >     precondition_frequency)
+        # > right_basis, exp_avg, exp_avg_sq = follow(
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # > )
         eigh_right_factor = frame.eigh(right_factor_1)
         values_2 = eigh_right_factor[0]
         basis_3 = eigh_right_factor[1]

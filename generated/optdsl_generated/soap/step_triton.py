@@ -223,8 +223,9 @@ def sweep_2_elements(
                     # > if t > 0: ...
                     new_p = p_1 if IF_IS_TIMED else ops.where(t_above_0, p_1, p)
                 if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and not IF_T_IS_0):
-                    # > right_basis, exp_avg, exp_avg_sq = follow(right_factor, right_basis, exp_avg, exp_avg_sq, t,
-                    # >     precondition_frequency)
+                    # > right_basis, exp_avg, exp_avg_sq = follow(
+                    # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+                    # > )
                     m_1 = (
                         (m if IF_FOLLOW_CONDITION else exp_avg_1)
                         if IF_IS_TIMED

@@ -120,7 +120,10 @@ class _Reader:
             return args[0]
         if operation is op.PART:
             return self._call(_PARTS[args[0].op][statement.detail], *args[0].args)
-        if operation is op.ARGSORT and (statement.level.rows, statement.level.cols) == (args[0].level.rows, args[0].level.cols):
+        if operation is op.ARGSORT and (statement.level.rows, statement.level.cols) == (
+            args[0].level.rows,
+            args[0].level.cols,
+        ):
             return self._make(operation, args[0], detail=statement.detail)
         if operation is op.SOLVE_TRIANGULAR:
             upper, left = statement.detail

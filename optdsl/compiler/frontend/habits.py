@@ -92,7 +92,10 @@ def check_meaning(callee: Builtin, values: Sequence[Value], keywords: Mapping[st
         what, along = f"{origin}'s `{name}` along an axis", "amax(x" if name == "max" else "-amax(-x"
         spelling = f"`{along}, dim=-1)`, or `{name}imum(a, b)` to compare two values"
     elif name == "svd" and origin:
-        what, spelling = f"{origin}'s `svd`, which gives `v`", "`u, s, vh = svd(x, k)` from optdsl.lang, with `v = vh.mT`"
+        what, spelling = (
+            f"{origin}'s `svd`, which gives `v`",
+            "`u, s, vh = svd(x, k)` from optdsl.lang, with `v = vh.mT`",
+        )
     elif name == "argsort" and origin and (origin == "numpy" or len(further) > 1 or "descending" in keywords):
         what = f"{origin}'s `argsort` with its own arguments"
         spelling = "`argsort(x, dim, k)` from optdsl.lang, which keeps the first `k`; to descend, pass `-x`"
