@@ -30,7 +30,7 @@ def correction(betas: tuple[float, float], step: int, correct_bias: bool) -> Ten
     return sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step) if correct_bias else 1
 
 
-def shortens_rows(p: Matrix, proj_type: str) -> bool:
+def shortens_rows(p: Matrix, proj_type: str) -> Tensor:
     """Whether the projection stands on the right."""
     is_tall = p.shape[0] >= p.shape[1]
     return (proj_type == "std") * is_tall + (proj_type == "reverse_std") * (not is_tall) + (proj_type == "right") > 0

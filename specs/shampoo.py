@@ -1,4 +1,4 @@
-"""Rules that keep a square factor for the rows of each matrix and one for its columns, and decompose them now and then."""
+"""Rules that keep square factors for the rows and the columns of each matrix, and decompose them now and then."""
 
 from optdsl.lang import (
     Inferred,

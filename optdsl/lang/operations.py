@@ -222,7 +222,7 @@ def take_along_dim(x: Tensor, order: Tensor, dim: int) -> Tensor:
 
 
 def rand_like(x: Tensor) -> Tensor:
-    """Uniform random numbers between 0 and 1, in the shape of `x`. They follow from `seed`, and are new in each step."""
+    """Uniform random numbers between 0 and 1, in the shape of `x`. They follow from `seed` and the count."""
     raise _outside_rule("rand_like")
 
 

@@ -20,8 +20,8 @@ the options that all rules share, such as `backend`, `max_grad_norm` and `state_
 
 The equations are printed from the compiled rule, with its flags at their defaults. For another setting, run
 `optdsl explain "AdamW(amsgrad=True)"`; its [manual](commands.md#explain) has the notation. Bytes are per parameter,
-with the default arguments, for a float32 matrix of {rows} by {cols} in a step that refreshes nothing. A plus sign stands for matrix products, which run
-in torch and are not counted.
+with the default arguments, for a float32 matrix of {rows} by {cols} in a step that refreshes nothing.
+A plus sign stands for matrix products, which run in torch and are not counted.
 
 | Rule | State, bytes | Sweeps | Moved by a step, bytes | What it is |
 |---|--:|--:|--:|---|
@@ -34,7 +34,7 @@ _LIMITS = """
 |---|---|
 | L-BFGS | a history of vectors, and a line search that calls the closure again |
 | AdaHessian | second derivatives: a rule sees only `.grad` |
-| SM3 beyond matrices, and Shampoo with a factor for each axis of a convolution | operations along any axis, not only the last two |
+| SM3 beyond matrices, or Shampoo with a factor for each axis | operations along any axis, not only the last two |
 """
 
 

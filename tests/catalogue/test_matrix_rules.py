@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import math
 
 import pytest
@@ -58,7 +59,7 @@ def side_by_side(ours, theirs, before_theirs=lambda step: None):
     ids=case_id,
 )
 def test_soap(shapes, kwargs, backend):
-    """Every first factor has full rank. Any basis of a null space is as good as another, so those cannot be compared."""
+    """Every first factor has full rank, since any basis of a null space is as good as another."""
     side_by_side(optim.SOAP(start(shapes), backend=backend, **kwargs), package().SOAP(start(shapes), **kwargs))
 
 
@@ -95,7 +96,7 @@ def test_shampoo(kwargs, backend):
 
 
 @rule
-def Probe(p, g):
+def Probe(p, g):  # noqa: N802
     p = randn_like(p)
 
 
@@ -196,7 +197,7 @@ def test_apollo_draws_a_projection_in_each_gap(backend):
     for step in range(7):
         (p,) = train(optimizer, [step])
         seen.append(optimizer.state[p]["projection"].clone())
-    assert [torch.equal(*pair) for pair in zip(seen, seen[1:], strict=False)] == [True, True, False] * 2
+    assert [torch.equal(*pair) for pair in itertools.pairwise(seen)] == [True, True, False] * 2
     assert seen[0].shape == (300, 100) and seen[0].var().item() == pytest.approx(1 / 100, rel=0.03)
 
 

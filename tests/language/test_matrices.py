@@ -104,7 +104,7 @@ def test_state_that_a_variant_never_mentions_is_not_made(define):
 @pytest.mark.parametrize("size", [0, 1.5])
 def test_a_size_that_is_none_is_refused(define, size):
     cls = define(spec("s = svd(g, k)[0]\np -= s @ s.mT @ g", ", s: Inferred"))
-    with pytest.raises(ValueError, match="size must be a whole number.*k="):
+    with pytest.raises(ValueError, match=r"size must be a whole number.*k="):
         cls([torch.zeros(3, 3)], k=size)
 
 

@@ -1,5 +1,7 @@
 """Random numbers in rules: their distribution, and what they do and do not depend on."""
 
+# ruff: noqa: N802, N803, N806, F841
+
 import copy
 
 import pytest

@@ -1,5 +1,7 @@
 """Rules with square or low-rank state: their storage, their company, and bad input."""
 
+# ruff: noqa: N802, N803, N806, F841
+
 import copy
 import io
 import warnings
@@ -197,7 +199,7 @@ def test_equal_shapes_are_decomposed_together_and_in_full_precision(monkeypatch)
 def test_a_square_on_a_vocabulary_is_refused_with_its_bytes_and_the_argument():
     table = [("embedding", torch.zeros(50_000, 2))]
     optim.SOAP(table)
-    with pytest.raises(ValueError, match="'embedding'.*10,000,000,000 bytes.*max_precond_dim=60000"):
+    with pytest.raises(ValueError, match=r"'embedding'.*10,000,000,000 bytes.*max_precond_dim=60000"):
         optim.SOAP(table, max_precond_dim=60_000)
 
 
@@ -205,7 +207,7 @@ def test_state_of_another_rank_is_refused_and_nothing_changes():
     optimizer = optim.GaLore(params := start([(6, 8)]), rank=3)
     before = copy.deepcopy((train(optimizer, range(2)), optimizer.state_dict()["state"]))
     optimizer.param_groups[0]["rank"] = 2
-    with pytest.raises(ValueError, match="projection.*shape"):
+    with pytest.raises(ValueError, match=r"projection.*shape"):
         optimizer.step()
     assert_same_bits((params, optimizer.state_dict()["state"]), before)
 

@@ -1,5 +1,7 @@
 """A branch on the count skips its work, and gives what computing both sides would."""
 
+# ruff: noqa: N802, N803, N806
+
 import collections
 import copy
 
@@ -118,6 +120,6 @@ def test_capturing_a_decomposition_is_refused(monkeypatch):
     optimizer = Sometimes(start([(4, 4)]))
     before = copy.deepcopy(train(optimizer, range(1)))
     monkeypatch.setattr(capture, "is_capturing", lambda device=None: True)
-    with pytest.raises(RuntimeError, match="Sometimes cannot be captured.*decomposition"):
+    with pytest.raises(RuntimeError, match=r"Sometimes cannot be captured.*decomposition"):
         optimizer.step()
     assert_same_bits(optimizer.param_groups[0]["params"], before)

@@ -1,4 +1,4 @@
-"""Random numbers. A draw is a hash of the seed, the parameter, its count, the call and the element, so it has no state."""
+"""Random numbers, with no state: a draw is a hash of the seed, the parameter, its count, the call and the element."""
 
 from sympy import Symbol
 

@@ -63,7 +63,7 @@ def _attempt(how: Decomposition, x: Tensor) -> Results:
     """Nothing, if it fails. Some libraries say so only by their results."""
     try:
         results = how.function(x)
-    except torch.linalg.LinAlgError:
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return ()
     return () if any(result.isnan().any() for result in results) else results
 

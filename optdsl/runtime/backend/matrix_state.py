@@ -26,7 +26,7 @@ class Stack:
 
 
 def overlaps(starts: list[int], places: slice) -> Iterator[tuple[int, slice, slice]]:
-    """For each piece that `places` meets: its index, the common part counted in it, and the same counted in `places`."""
+    """For each piece that `places` meets: its index, and the common part as a slice of it and of `places`."""
     for index in range(bisect_right(starts, places.start) - 1, bisect_right(starts, places.stop - 1)):
         low, high = max(starts[index], places.start), min(starts[index + 1], places.stop)
         yield index, slice(low - starts[index], high - starts[index]), slice(low - places.start, high - places.start)

@@ -143,9 +143,8 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         row = [*Heading(member.identity, member.first_element or 0, first_number), *layout.tilings]
         start, count = len(geometry), member.count
-        rises = {
-            Heading._fields.index("first_element"): math.prod(member.real_shape)
-        }  # from one chunk's row to the next
+        # By how much each entry grows from one chunk's row to the next.
+        rises = {Heading._fields.index("first_element"): math.prod(member.real_shape)}
         for place, domain, tiling in layout.swept:
             row[place], rises[place] = len(owners[domain]), tiling.blocks
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
@@ -166,10 +165,8 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
 
 def _identify(method: Method, member: Member, slots: "array[float]") -> None:
     """Fill in the identity for random draws, in the member's rows. They are the last of `slots`."""
-    width, place = (
-        len(RUNTIME_SLOTS) + len(method.slots),
-        len(RUNTIME_SLOTS) + [*method.slots].index(method.identity_slot or ""),
-    )
+    width = len(RUNTIME_SLOTS) + len(method.slots)
+    place = len(RUNTIME_SLOTS) + [*method.slots].index(method.identity_slot or "")
     origins = spaced(member.origin, math.prod(member.real_shape), member.count)
     slots[place - member.count * width :: width] = array("d", (draws.identity(member.index, at) for at in origins))
 

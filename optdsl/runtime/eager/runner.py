@@ -130,8 +130,8 @@ class EagerRunner(Runner):
         frame.parameter = self._load_stored(member.stored[0], tensors, frame)
         for stored in member.stored[1:]:
             frame.state[stored.name] = self._load_stored(stored, tensors, frame)
-        if key := self.work.method.identity_slot:
-            values[key] = float(draws.identity(member.index))
+        if slot := self.work.method.identity_slot:
+            values[slot] = float(draws.identity(member.index))
             frame.indices = draws.element_indices(member, frame.parameter, start)
         if GRADIENT_COLUMN in tensors:
             gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)

@@ -69,7 +69,8 @@ def _frame(method: Method, member: Member, gradient: Tensor, state: State, value
         frame.values[method.identity_slot] = float(draws.identity(member.index))
         frame.indices = draws.element_indices(member, frame.parameter)
     for stored in member.stored[1:]:
-        if (value := state.get(stored.name)) is None and stored.shape:
+        value: Any = state.get(stored.name)
+        if value is None and stored.shape:
             value = torch.zeros(stored.shape, dtype=stored.format.dtype, device=member.device)
         elif value is None:
             value = frame.spread(0.0, stored.domain) if stored.domain else 0.0

@@ -224,7 +224,8 @@ class Method:
     def stored(self, variant: Variant) -> list[str]:
         """The parameter and the state that this variant writes."""
         last = self.stages[-1]
-        stores = (last.scalar_stores, *(each.stores for each in (*last.sweeps, *self.torch_codes)))
+        stores = [last.scalar_stores, *(sweep.stores for sweep in last.sweeps)]
+        stores += [code.stores for code in self.torch_codes]
         return [name for names in stores for name in active(names, variant)]
 
 

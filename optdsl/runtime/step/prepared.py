@@ -120,8 +120,7 @@ class PreparedStep:
     def obeys_skip(self) -> bool:
         """Whether the device can call the step off by itself, so that the host need not wait for GradScaler."""
         is_on_host = any(map(self._is_joint, self._waves)) or self.new_state or self._method.update_shared
-        is_on_host = is_on_host or self._rule.matrix_states
-        return not is_on_host and all(runner.obeys_skip for runner in self._runners)
+        return not (is_on_host or self._rule.matrix_states) and all(runner.obeys_skip for runner in self._runners)
 
     @property
     def has_members_anywhere(self) -> bool:

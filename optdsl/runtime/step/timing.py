@@ -27,7 +27,7 @@ class _Copy(NamedTuple):
     value: float | None
 
 
-_copies = WeakIdKeyDictionary()  # by the count's tensor, since several steppers may share one
+_copies: Any = WeakIdKeyDictionary()  # by the count's tensor, since several steppers may share one
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:
