@@ -7,6 +7,8 @@ PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
 PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
 TEST_EXTRAS := plot,test,references,integrations
+# Without its dependencies: one is bitsandbytes, which it does not need here, and which goes online when imported.
+BARE_REFERENCES := galore-torch==1.0
 
 # `make test-newest` has no pins, and so an environment of its own.
 NEWEST_VENV ?= .venv-newest
@@ -33,6 +35,7 @@ test: $(VENV)/.installed-test
 # Triton comes last and by itself, since a CUDA build of torch asks for an older one than `pip install triton` picks.
 test-newest: | $(NEWEST_VENV)/bin/pip
 	$(NEWEST_PIP) torch --editable ".[$(TEST_EXTRAS)]"
+	$(NEWEST_PIP) --no-deps $(BARE_REFERENCES)
 	$(NEWEST_PIP) --no-warn-conflicts "triton; sys_platform == 'linux'"
 	@$(NEWEST_VENV)/bin/python -m pip list 2>/dev/null | grep -E '^(torch|triton) '
 	$(call pytest,$(NEWEST_VENV))
@@ -54,10 +57,12 @@ $(VENV)/.installed-demo: EXTRAS := plot
 $(VENV)/.installed-test: EXTRAS := $(TEST_EXTRAS)
 $(VENV)/.installed-benchmark: EXTRAS := benchmarks
 $(VENV)/.installed-lint: EXTRAS := plot,lint
+$(VENV)/.installed-test $(VENV)/.installed-benchmark: BARE := $(BARE_REFERENCES)
 $(VENV)/.installed-%: pyproject.toml Makefile | $(BIN)/pip
 	@echo "Installing torch, then optdsl[$(EXTRAS)], in $(VENV)"
 	$(PIP) "torch==2.13.0"
 	$(PIP) $(PINS) --editable ".[$(EXTRAS)]"
+	$(if $(BARE),$(PIP) --no-deps $(BARE))
 	@touch $@
 
 %/bin/pip:

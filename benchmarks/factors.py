@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import report
+from benchmarks.peers import import_alone
 from benchmarks.timing import Contender, race
 from benchmarks.workloads import Model, hidden_matrices
 from optdsl.lang import Inferred, Matrix, ema, qr, rule
@@ -45,7 +46,7 @@ _REFERENCES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         {},
     ),
     "Kron": ("pytorch_optimizer:Kron", {"pre_conditioner_update_probability": 1 / PERIOD}, {}),
-    "GaLore": ("galore_torch:GaLoreAdamW", {"no_deprecation_warning": True}, _LOW_RANK | {"proj_type": "std"}),
+    "GaLore": ("galore_torch.adamw:AdamW", {"no_deprecation_warning": True}, _LOW_RANK | {"proj_type": "std"}),
     "APOLLO": ("pytorch_optimizer:APOLLO", {"scale_type": "channel"}, _LOW_RANK | {"projection_type": "std"}),
 }
 
@@ -81,7 +82,7 @@ def reference(name: str, params: Params) -> tuple[str, Step]:
         return "plain torch", {"Dion": dion_in_torch, "SGLD": sgld_in_torch}[name](params)
     path, arguments, keys = _REFERENCES[name]
     module, _, class_name = path.partition(":")
-    cls = getattr(importlib.import_module(module), class_name)
+    cls = getattr((import_alone if "." in module else importlib.import_module)(module), class_name)
     return module, cls([{"params": params, **keys}], lr=_LR, **arguments).step
 
 

@@ -1,11 +1,14 @@
 """The optimizers that each rule is timed beside, and the settings that they share."""
 
 import importlib
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from io import StringIO
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -46,6 +49,14 @@ class Peer:
             optimizer.train()
         step: Step = optimizer.step
         return torch.compile(step) if self.compiles and module != "heavyball" else step
+
+
+def import_alone(module: str) -> ModuleType:
+    """One module of a package, without the package's `__init__` and what that imports."""
+    package = module.partition(".")[0]
+    if package not in sys.modules and (spec := importlib.util.find_spec(package)):
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(module)
 
 
 def _torch(name: str, *modes: str) -> list[Peer]:

@@ -71,7 +71,7 @@ def read_text() -> Tensor:
 
 
 def train(rule: str, lr: float, steps: int) -> Run:
-    """All runs share their first weights and their batches. The rate stays level, so that any step could be the last."""
+    """All runs share their first weights and batches. The rate stays level, so that any step could be the last."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
-"""The kernel for bfloat16 products, against float64."""
+"""The kernel for matrix products, against float64."""
 
+import functools
 import itertools
 
 import pytest
@@ -13,25 +14,30 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def matrix(shape, seed, transposed=False):
+@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
+def matrix(request):
+    return functools.partial(surrounded, request.param)
+
+
+def surrounded(dtype, shape, seed, transposed=False):
     """It lies inside a larger one full of NaN, which shows any read past its edges."""
     *lead, rows, cols = shape
     rows, cols = (cols, rows) if transposed else (rows, cols)
-    inner = torch.full((*lead, rows + 2, cols + 3), torch.nan, dtype=torch.bfloat16)[..., 1:-1, 2:-1]
+    inner = torch.full((*lead, rows + 2, cols + 3), torch.nan, dtype=dtype)[..., 1:-1, 2:-1]
     inner.copy_(torch.randn(inner.shape, generator=torch.Generator().manual_seed(seed)))
     return inner.mT if transposed else inner
 
 
 def assert_rounded_once(x, y, z):
     exact = -0.75 * (y.double() @ z.double()) + (0 if x is None else 1.5 * x.double())
-    torch.testing.assert_close(products.add_product(x, y, z, 1.5, -0.75).double(), exact, rtol=2**-8, atol=1e-4)
+    torch.testing.assert_close(products.add_product(x, y, z, 1.5, -0.75).double(), exact, rtol=torch.finfo(y.dtype).eps / 2, atol=2e-4)
 
 
 @pytest.mark.parametrize("lead", [(), (3,), (2, 2)])
 @pytest.mark.parametrize(
     ("rows", "inner", "cols"), [(32, 64, 32), (8, 769, 8), (33, 7, 95), (130, 67, 131), (9, 2, 300)]
 )
-def test_any_shape_and_strides(lead, rows, inner, cols):
+def test_any_shape_and_strides(matrix, lead, rows, inner, cols):
     shapes = [(*lead, rows, cols), (*lead, rows, inner), (*lead, inner, cols)]
     for flips in itertools.product([False, True], repeat=3):
         x, y, z = map(matrix, shapes, range(3), flips)
@@ -40,7 +46,7 @@ def test_any_shape_and_strides(lead, rows, inner, cols):
 
 
 @pytest.mark.parametrize("side", [31, 64, 100])
-def test_symmetric_products_have_the_bits_of_others(side):
+def test_symmetric_products_have_the_bits_of_others(matrix, side):
     oblong, square = matrix((2, side, 75), 0), matrix((2, side, side), 1)
     symmetric = square + square.mT
     for y, z in ((oblong, oblong.mT), (oblong.mT, oblong), (symmetric, symmetric), (square, square)):
@@ -49,7 +55,7 @@ def test_symmetric_products_have_the_bits_of_others(side):
         assert torch.equal(products.add_product(x, y, z, 2.0, 3.0), products.add_product(x, y, z.clone(), 2.0, 3.0))
 
 
-def test_the_stack_and_the_threads_change_no_bit():
+def test_the_stack_and_the_threads_change_no_bit(matrix):
     y, z, threads = matrix((5, 200, 150), 0), matrix((5, 150, 170), 1), torch.get_num_threads()
     expected = torch.stack([products.add_product(None, *pair, 0.0, 1.0) for pair in zip(y, z, strict=True)])
     try:

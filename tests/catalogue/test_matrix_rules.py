@@ -1,6 +1,7 @@
 """The rules with matrix state or random numbers, against their references in float64."""
 
 import copy
+import importlib.util
 import inspect
 import itertools
 import math
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.peers import import_alone
 from optdsl import optim
 from optdsl.lang import randn_like, rule
 from tests.catalogue.problem import STEPS, assert_same_path, case_id, float64_scalars, gradient, noise, start, train
@@ -31,8 +33,14 @@ class AllInFloat64(TorchFunctionMode):
         return function(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
 
 
-def package(name="pytorch_optimizer"):
-    return pytest.importorskip(name)
+def package():
+    return pytest.importorskip("pytorch_optimizer")
+
+
+def galore():
+    if importlib.util.find_spec("galore_torch") is None:
+        pytest.skip("needs galore-torch")
+    return import_alone("galore_torch.adamw").AdamW
 
 
 def side_by_side(ours, theirs, before_theirs=lambda step: None):
@@ -140,7 +148,7 @@ LOW_RANK = {"rank": 3, "update_proj_gap": 7, "scale": 0.25}
     ids=case_id,
 )
 def test_galore(kwargs, keys, backend):
-    theirs = package("galore_torch").GaLoreAdamW(
+    theirs = galore()(
         [{"params": start(OBLONG), **keys}], no_deprecation_warning=True, **kwargs
     )
     side_by_side(optim.GaLore([{"params": start(OBLONG), **keys}], backend=backend, **kwargs), theirs)
@@ -230,11 +238,11 @@ def test_sgld_samples_a_unit_gaussian_with_its_known_variance(lr, temperature, b
     assert p.var().item() == pytest.approx(temperature / (1 - lr / 2), rel=0.012)  # 4 standard errors
 
 
-THEIRS = {"SOAP": "SOAP", "Shampoo": "ScalableShampoo", "Kron": "Kron", "APOLLO": "APOLLO", "GaLore": "GaLoreAdamW"}
+THEIRS = {"SOAP": "SOAP", "Shampoo": "ScalableShampoo", "Kron": "Kron", "APOLLO": "APOLLO", "GaLore": None}
 
 
 def their_class(name):
-    return getattr(package("galore_torch") if name == "GaLore" else package(), THEIRS[name])
+    return galore() if name == "GaLore" else getattr(package(), THEIRS[name])
 
 
 @pytest.mark.filterwarnings("ignore:This implementation of AdamW")

@@ -12,6 +12,7 @@ from torch import Tensor
 Fused = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
 Kernel = Callable[[Tensor | None, Tensor, Tensor, float, float], Tensor | None]  # None leaves a product to torch
 
+_KERNEL_DTYPES = (torch.bfloat16, torch.float32)
 _SHORT_ROW = 32  # elements; products with shorter rows waste most of each vector
 
 # These are private to torch, and only save time.
@@ -23,7 +24,7 @@ _KERNEL: ContextVar[Kernel | None] = ContextVar("kernel", default=None)
 
 @contextmanager
 def offered_to(kernel: Kernel) -> Iterator[None]:
-    """Offer bfloat16 products to a back end's kernel. They must be of plain tensors, which autograd does not follow."""
+    """Offer products to a back end's kernel. They must be of plain tensors, which autograd does not follow."""
     token = _KERNEL.set(kernel)
     try:
         yield
@@ -32,8 +33,8 @@ def offered_to(kernel: Kernel) -> Iterator[None]:
 
 
 def _kernel_for(y: Tensor, z: Tensor) -> Kernel | None:
-    is_alike = y.dtype is z.dtype is torch.bfloat16 and y.shape[:-2] == z.shape[:-2] and min(y.ndim, z.ndim) >= 2
-    return _KERNEL.get() if is_alike and not torch.compiler.is_compiling() else None
+    is_alike = y.dtype is z.dtype and y.shape[:-2] == z.shape[:-2] and min(y.ndim, z.ndim) >= 2
+    return _KERNEL.get() if is_alike and y.dtype in _KERNEL_DTYPES and not torch.compiler.is_compiling() else None
 
 
 def cpu_features() -> dict[str, Any]:

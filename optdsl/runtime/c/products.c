@@ -1,4 +1,4 @@
-// `a * x + b * (y @ z)` for stacks of bfloat16 matrices, with AVX-512's bfloat16 instructions.
+// `a * x + b * (y @ z)` for stacks of matrices, with AVX-512. They are bfloat16, or float32 if OD_WIDE is 1.
 //
 // Each element is one float32 sum in the order of the inner axis, rounded once. So its bits depend neither on the
 // stack, the strides and the threads, nor on whether the product was found to be symmetric.
@@ -10,21 +10,28 @@
 // A *line* is a row of y or a column of z. Both are first packed into *panels* of 32 lines, padded with zeros.
 enum { LINES = 32, TILE_ROWS = 8 };
 
-// Two neighbours along each line of a panel, which one instruction multiplies and adds.
+// A word of 32 bits from each line of a panel: a float32, or two neighbours in bfloat16.
 typedef struct {
     __m512i halves[2];
-} pairs;
+} words;
+
+#if OD_WIDE
+typedef float element;
+#else
+typedef uint16_t element;
+#endif
+enum { IN_WORD = 4 / sizeof(element), IN_VECTOR = 16 * IN_WORD };
 
 // One of `line` and `inner` is 1.
 typedef struct {
-    const uint16_t *data;
+    const element *data;
     int64_t matrix, line, inner;
 } operand;
 
 // `_ARGUMENTS` in products.py.
 typedef struct {
     operand x, y, z;  // x may have no data; its lines are rows, and they are contiguous
-    uint16_t *result;
+    element *result;
     char *room;  // for the panels of one matrix of y and of z, for each of `teams`
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
     int64_t count, rows, cols, inner, threads, teams;
@@ -35,7 +42,7 @@ typedef struct {
 typedef struct {
     const product *of;
     int64_t index, depth, row_panels, col_panels, next;
-    pairs *y, *z;
+    words *y, *z;
 } job;
 
 static inline int64_t least(const int64_t a, const int64_t b) { return a < b ? a : b; }
@@ -43,6 +50,60 @@ static inline int64_t least(const int64_t a, const int64_t b) { return a < b ? a
 static inline int64_t take(int64_t *next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
 
 static inline __mmask32 first_lanes(const int64_t count) { return count >= 32 ? ~0u : (1u << count) - 1; }
+
+// For each type: a masked load, one step of the sums, a panel's words from lines that lie side by side, and
+// `a * x + sums` for one row of a block.
+#if OD_WIDE
+
+static inline __m512i load(const __mmask32 mask, const element *from) { return _mm512_maskz_loadu_epi32(mask, from); }
+
+static inline __m512 add_products(const __m512 sum, const __m512i a, const __m512i b) {
+    return _mm512_fmadd_ps((__m512)a, (__m512)b, sum);
+}
+
+static inline words gather(const element *from, const int64_t stride, const int64_t left, const __mmask32 mask) {
+    return (words){{load(mask, from), load(mask >> 16, from + 16)}};
+}
+
+static inline void store_row(element *to, const element *x, const __mmask32 mask, const __m512 a, __m512 sums[2]) {
+    for (int half = 0; half < 2; half++) {
+        const __mmask16 lanes = mask >> 16 * half;
+        if (x) sums[half] = _mm512_fmadd_ps(a, (__m512)load(lanes, x + 16 * half), sums[half]);
+        _mm512_mask_storeu_ps(to + 16 * half, lanes, sums[half]);
+    }
+}
+
+#else
+
+static inline __m512i load(const __mmask32 mask, const element *from) { return _mm512_maskz_loadu_epi16(mask, from); }
+
+static inline __m512 add_products(const __m512 sum, const __m512i a, const __m512i b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+static inline words gather(const element *from, const int64_t stride, const int64_t left, const __mmask32 mask) {
+    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const __m512i both = _mm512_or_si512(lanes, _mm512_slli_epi32(lanes, 16));
+    const __m512i low = _mm512_add_epi32(both, _mm512_set1_epi32(32 << 16));
+    const __m512i high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
+    const __m512i even = load(mask, from), odd = load(left > 1 ? mask : 0, from + stride);
+    return (words){{_mm512_permutex2var_epi16(even, low, odd), _mm512_permutex2var_epi16(even, high, odd)}};
+}
+
+static inline __m512 widen(const __m256i values) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(values), 16));
+}
+
+static inline void store_row(element *to, const element *x, const __mmask32 mask, const __m512 a, __m512 sums[2]) {
+    if (x) {
+        const __m512i both = load(mask, x);
+        sums[0] = _mm512_fmadd_ps(a, widen(_mm512_castsi512_si256(both)), sums[0]);
+        sums[1] = _mm512_fmadd_ps(a, widen(_mm512_extracti64x4_epi64(both, 1)), sums[1]);
+    }
+    _mm512_mask_storeu_epi16(to, mask, (__m512i)_mm512_cvtne2ps_pbh(sums[1], sums[0]));
+}
+
+#endif
 
 // Of 16 by 16 words.
 static inline __attribute__((always_inline)) void transpose(__m512i v[16]) {
@@ -67,34 +128,26 @@ static inline __attribute__((always_inline)) void transpose(__m512i v[16]) {
     }
 }
 
-static void pack_contiguous_lines(pairs *to, const uint16_t *from, int64_t stride, int64_t lines, int64_t inner) {
+static void pack_contiguous_lines(words *to, const element *from, int64_t stride, int64_t lines, int64_t inner) {
     for (int half = 0; half < 2; half++) {
-        for (int64_t k = 0; k < inner; k += 32) {
+        for (int64_t k = 0; k < inner; k += IN_VECTOR) {
             __m512i v[16] = {0};
             if (16 * half < lines) {
                 for (int i = 0; i < 16; i++) {
-                    const __mmask32 mask = 16 * half + i < lines ? first_lanes(inner - k) : 0;
-                    v[i] = _mm512_maskz_loadu_epi16(mask, from + (16 * half + i) * stride + k);
+                    v[i] = load(16 * half + i < lines ? first_lanes(inner - k) : 0, from + (16 * half + i) * stride + k);
                 }
                 transpose(v);
             }
             for (int i = 0; i < 16; i++) {
-                if (k + 2 * i < inner) to[k / 2 + i].halves[half] = v[i];
+                if (k + IN_WORD * i < inner) to[k / IN_WORD + i].halves[half] = v[i];
             }
         }
     }
 }
 
-static void pack_strided_lines(pairs *to, const uint16_t *from, int64_t stride, int64_t lines, int64_t inner) {
-    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
-    const __m512i both = _mm512_or_si512(lanes, _mm512_slli_epi32(lanes, 16));
-    const __m512i low = _mm512_add_epi32(both, _mm512_set1_epi32(32 << 16));
-    const __m512i high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
-    const __mmask32 mask = first_lanes(lines);
-    for (int64_t k = 0; k < inner; k += 2) {
-        const __m512i even = _mm512_maskz_loadu_epi16(mask, from + k * stride);
-        const __m512i odd = _mm512_maskz_loadu_epi16(k + 1 < inner ? mask : 0, from + (k + 1) * stride);
-        to[k / 2] = (pairs){{_mm512_permutex2var_epi16(even, low, odd), _mm512_permutex2var_epi16(even, high, odd)}};
+static void pack_strided_lines(words *to, const element *from, int64_t stride, int64_t lines, int64_t inner) {
+    for (int64_t k = 0; k < inner; k += IN_WORD) {
+        to[k / IN_WORD] = gather(from + k * stride, stride, inner - k, first_lanes(lines));
     }
 }
 
@@ -107,7 +160,7 @@ static void pack(void *argument) {
         const operand o = is_y ? p->y : p->z;
         const int64_t first = LINES * (is_y ? panel : panel - j->row_panels);
         const int64_t lines = (is_y ? p->rows : p->cols) - first;
-        const uint16_t *from = o.data + j->index * o.matrix + first * o.line;
+        const element *from = o.data + j->index * o.matrix + first * o.line;
         if (o.inner == 1) {
             pack_contiguous_lines(j->y + panel * j->depth, from, o.line, lines, p->inner);
         } else {
@@ -117,38 +170,27 @@ static void pack(void *argument) {
 }
 
 // The sums of TILE_ROWS lines of y, from `row` on, with all lines of z.
-static inline void multiply_tile(__m512 sums[][2], const pairs *y, int row, const pairs *z, int64_t depth) {
+static inline void multiply_tile(__m512 sums[][2], const words *y, int row, const words *z, int64_t depth) {
     __m512 s[TILE_ROWS][2] = {0};
     for (int64_t k = 0; k < depth; k++) {
         for (int i = 0; i < TILE_ROWS; i++) {
-            int32_t pair;
-            memcpy(&pair, (const char *)(y + k) + 4 * (row + i), 4);
-            const __m512bh spread = (__m512bh)_mm512_set1_epi32(pair);
-            s[i][0] = _mm512_dpbf16_ps(s[i][0], spread, (__m512bh)z[k].halves[0]);
-            s[i][1] = _mm512_dpbf16_ps(s[i][1], spread, (__m512bh)z[k].halves[1]);
+            int32_t word;
+            memcpy(&word, (const char *)(y + k) + 4 * (row + i), 4);
+            s[i][0] = add_products(s[i][0], _mm512_set1_epi32(word), z[k].halves[0]);
+            s[i][1] = add_products(s[i][1], _mm512_set1_epi32(word), z[k].halves[1]);
         }
     }
     for (int i = 0; i < TILE_ROWS; i++) sums[row + i][0] = s[i][0], sums[row + i][1] = s[i][1];
-}
-
-static inline __m512 widen(const __m256i values) {
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(values), 16));
 }
 
 static void store_block(const job *j, __m512 sums[LINES][2], const int64_t row, const int64_t col) {
     const product p = *j->of;
     const __m512 a = _mm512_set1_ps((float)p.a), b = _mm512_set1_ps((float)p.b);
     const __mmask32 mask = first_lanes(p.cols - col);
-    uint16_t *to = p.result + (j->index * p.rows + row) * p.cols + col;
+    element *to = p.result + (j->index * p.rows + row) * p.cols + col;
     for (int64_t i = 0; i < least(LINES, p.rows - row); i++) {
-        __m512 low = _mm512_mul_ps(b, sums[i][0]), high = _mm512_mul_ps(b, sums[i][1]);
-        if (p.x.data) {
-            const uint16_t *from = p.x.data + j->index * p.x.matrix + (row + i) * p.x.line + col;
-            const __m512i x = _mm512_maskz_loadu_epi16(mask, from);
-            low = _mm512_fmadd_ps(a, widen(_mm512_castsi512_si256(x)), low);
-            high = _mm512_fmadd_ps(a, widen(_mm512_extracti64x4_epi64(x, 1)), high);
-        }
-        _mm512_mask_storeu_epi16(to + i * p.cols, mask, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+        const element *x = p.x.data ? p.x.data + j->index * p.x.matrix + (row + i) * p.x.line + col : NULL;
+        store_row(to + i * p.cols, x, mask, a, (__m512[]){_mm512_mul_ps(b, sums[i][0]), _mm512_mul_ps(b, sums[i][1])});
     }
 }
 
@@ -194,14 +236,15 @@ static void run(const product *p, const int is_shared, void (*work)(void *), job
 }
 
 static void one_matrix(const product *p, const int64_t index, const int64_t team, const int is_shared) {
-    job j = {p, index, (p->inner + 1) / 2, (p->rows + LINES - 1) / LINES, (p->cols + LINES - 1) / LINES, 0, NULL, NULL};
+    const int64_t depth = (p->inner + IN_WORD - 1) / IN_WORD;
+    job j = {p, index, depth, (p->rows + LINES - 1) / LINES, (p->cols + LINES - 1) / LINES, 0, NULL, NULL};
     const int is_one_tensor = p->y.data == p->z.data && p->y.matrix == p->z.matrix && p->rows == p->cols;
     const int is_gram = is_one_tensor && p->y.line == p->z.line && p->y.inner == p->z.inner;  // y @ y.mT
-    j.y = (pairs *)p->room + team * (j.row_panels + j.col_panels) * j.depth;
+    j.y = (words *)p->room + team * (j.row_panels + j.col_panels) * j.depth;
     j.z = is_gram ? j.y : j.y + j.row_panels * j.depth;
     run(p, is_shared, pack, &j);
     // y @ y, of a symmetric y
-    if (is_one_tensor && !is_gram && !memcmp(j.y, j.z, j.row_panels * j.depth * sizeof(pairs))) j.z = j.y;
+    if (is_one_tensor && !is_gram && !memcmp(j.y, j.z, j.row_panels * j.depth * sizeof(words))) j.z = j.y;
     run(p, is_shared, multiply, &j);
 }
 

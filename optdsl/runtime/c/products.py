@@ -1,4 +1,4 @@
-"""Takes bfloat16 products in products.c, which copies no addend and computes half of a symmetric result."""
+"""Takes matrix products in products.c, which copies no addend and computes half of a symmetric result."""
 
 import ctypes
 import struct
@@ -17,7 +17,7 @@ from optdsl.runtime.c.library import compiled
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ("-mavx512f", "-mavx512bw", "-mavx512bf16")
 _ARGUMENTS = struct.Struct("21q2d")  # `product` there
-_LINES, _PAIRS_BYTES, _ALIGNMENT = 32, 128, 64
+_LINES, _WORDS_BYTES, _ALIGNMENT = 32, 128, 64
 
 # Limits are on one matrix, so that it takes the same way alone and in a stack.
 _FEWEST_MULTIPLICATIONS = 1 << 12
@@ -31,28 +31,29 @@ def add_product(x: Tensor | None, y: Tensor, z: Tensor, a: float, b: float) -> T
     rows, inner, cols = *y.shape[-2:], z.shape[-1]
     is_small = rows * inner * cols <= _FEWEST_MULTIPLICATIONS or min(rows, inner, cols) == 1
     is_large = inner > _LONGEST_INNER or inner * min(rows, cols) > _LARGEST_SMALLER_OPERAND
-    if is_small or is_large or inner != z.shape[-2] or (function := load()) is None:
+    if is_small or is_large or inner != z.shape[-2] or (function := load(y.dtype)) is None:
         return None
     return _call(function, x, y, z, a, b)
 
 
 @cache
-def load() -> Any:
+def load(dtype: torch.dtype) -> Any:
     """None without the instructions or a compiler for them, and with AMX, which torch uses and this does not."""
     features = cpu_features()
     if not features.get("avx512_bf16") or features.get("amx_bf16"):
         return None
     try:
-        library = compiled(_SOURCE.read_text(encoding="utf-8"), _FLAGS, toolchain.find_compiler())
+        flags = (*_FLAGS, f"-DOD_WIDE={int(dtype is torch.float32)}")
+        library = compiled(_SOURCE.read_text(encoding="utf-8"), flags, toolchain.find_compiler())
     except (OSError, UnavailableError):
         return None
     function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(("od_add_product", library))
-    return function if _passes_self_check(function) else None
+    return function if _passes_self_check(function, dtype) else None
 
 
-def _passes_self_check(function: Any) -> bool:
+def _passes_self_check(function: Any, dtype: torch.dtype) -> bool:
     """On small whole numbers, whose sums are exact."""
-    x, y, z = (torch.arange(3 * 37 * 37, device="cpu") ** 2 % 101 % 3 - 1).view(3, 37, 37).bfloat16()
+    x, y, z = (torch.arange(3 * 37 * 37, device="cpu") ** 2 % 101 % 3 - 1).view(3, 37, 37).to(dtype)
     return all(
         torch.equal(_call(function, x, y, right, 2.0, -1.0), 2 * x - (y[:, :, None] * right).sum(1))
         for right in (z, y.mT)
@@ -76,7 +77,7 @@ def _call(function: Any, x: Tensor | None, y: Tensor, z: Tensor, a: float, b: fl
     is_even = 4 * (-count % threads) <= count
     teams = min(threads, count) if is_even or rows * inner * cols < threads * _WORTH_THREADS else 1
     panels = -(-rows // _LINES) + -(-cols // _LINES)
-    room = y.new_empty(teams * panels * -(-inner // 2) * _PAIRS_BYTES + _ALIGNMENT, dtype=torch.uint8)
+    room = y.new_empty(teams * panels * -(-inner * y.itemsize // 4) * _WORDS_BYTES + _ALIGNMENT, dtype=torch.uint8)
     result = y.new_empty((*lead, rows, cols))
     addend = (0, 0, 0, 0) if x is None else (x.data_ptr(), *x.stride())
     operands = (*addend, y.data_ptr(), *y.stride(), z.data_ptr(), *z.stride())
