@@ -2,7 +2,7 @@
 
 python -m benchmarks.factors [--rules SOAP Kron] [--widths 256 64]
 
-The matrices are those of four transformer layers, in float32. The last table has the cost of a skipped branch.
+The matrices are the 48 of twelve transformer layers, in float32. The last table has the cost of a skipped branch.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from optdsl.lang import Inferred, Matrix, ema, qr, rule
 Params = list[torch.nn.Parameter]
 Step = Callable[[], object]
 
-PERIOD, _LAYERS, _RANK, _LR = 10, 4, 16, 1e-4
+PERIOD, _LAYERS, _RANK, _LR = 10, 12, 16, 1e-4
 _LOW_RANK = {"rank": _RANK, "update_proj_gap": PERIOD, "scale": 1.0}
 _SHAMPOO = {"start_preconditioning_step": 1, "preconditioning_compute_steps": PERIOD, "graft_type": 3}
 SETTINGS: dict[str, dict[str, Any]] = {

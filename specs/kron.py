@@ -173,5 +173,5 @@ def Kron(
         left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
         left_triangle, left_diagonal, right_triangle = left[1], left[2], right[1]
         right_diagonal = right_diagonal if has_right else right[2].mT
-    update = transposed_times(right, times(right, transposed_times(left, times(left, m)).mT)).mT
+    update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
     p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)

@@ -36,6 +36,15 @@ def shortens_rows(p: Matrix, proj_type: str) -> Tensor:
     return (proj_type == "std") * is_tall + (proj_type == "reverse_std") * (not is_tall) + (proj_type == "right") > 0
 
 
+def projected(g: Matrix, projection: Tensor, on_right: bool) -> Tensor:
+    """It has a row for each direction, whichever side is cut."""
+    return projection.mT @ (g.mT if on_right else g)
+
+
+def projected_back(low: Tensor, projection: Tensor, on_right: bool) -> Tensor:
+    return low.mT @ projection.mT if on_right else projection @ low
+
+
 def leading_vectors(g: Matrix, rank: int, on_right: bool) -> Tensor:
     u, _, vh = svd(g, rank)  # of `g` and never of its transpose: the moments outlive a basis, so its signs matter
     return vh.mT if on_right else u
@@ -100,9 +109,9 @@ def GaLore(
         on_right = shortens_rows(p, proj_type)
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
             projection = leading_vectors(g, rank, on_right)
-        low = projection.mT @ (g.mT if on_right else g)
+        low = projected(g, projection, on_right)
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
-        update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
+        update = scale * projected_back(direction, projection, on_right)
     else:
         exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
     p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
@@ -182,19 +191,18 @@ def APOLLO(
 
     if rank is not None and p.ndim > 1:
         on_right = shortens_rows(p, proj_type)
-        x, size = g.mT if on_right else g, minimum(rank, minimum(p.shape[0], p.shape[1]))
+        side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
             projection = (
                 leading_vectors(g, rank, on_right)
                 if proj == "svd"
-                else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+                else randn(side, size) / sqrt(maximum(size, 1))
             )
-        low = projection.mT @ x
+        low = projected(g, projection, on_right)
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
         gains = gain(direction, low, scale_type == "channel")
         if project_back:
-            length, x = norm(low * gains), scale * (projection @ (low * gains))
-            update = x.mT if on_right else x
+            update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         else:
             update = g * gains.mT if on_right else g * gains
             length = norm(update)

@@ -129,9 +129,13 @@ RULE = runtime.Rule(
                 "decay_factor": None,
             },
             scratch={
-                "update_1": runtime.Scratch(
+                "low_projected_back_case": runtime.Scratch(
                     "elements",
-                    lambda v: v.project_back and v.rank_is_none_projection_condition,
+                    lambda v: v.on_right and v.project_back and v.rank_is_none_projection_condition,
+                ),
+                "projection_projected_back_case": runtime.Scratch(
+                    "elements",
+                    lambda v: not v.on_right and v.project_back and v.rank_is_none_projection_condition,
                 ),
                 "transpose_gains": runtime.Scratch(
                     "rows",
@@ -165,14 +169,14 @@ RULE = runtime.Rule(
                             "eps": lambda v: v.rank_is_none_projection_condition,
                             "betas_0": lambda v: v.rank_is_none_projection_condition,
                             "betas_1": lambda v: v.rank_is_none_projection_condition,
-                            "scale": lambda v: v.project_back and v.rank_is_none_projection_condition,
                             "projection_is_new_projection_condition": lambda v: v.rank_is_none_projection_condition and not v.is_timed,
                             "random_stream": lambda v: (not v.proj_is_svd and v.rank_is_none_projection_condition and not v.is_timed) or (not v.proj_is_svd and v.rank_is_none_projection_condition and v.projection_is_new_projection_condition),
                             "random_count": lambda v: (not v.proj_is_svd and v.rank_is_none_projection_condition and not v.is_timed) or (not v.proj_is_svd and v.rank_is_none_projection_condition and v.projection_is_new_projection_condition),
                         },
                         writes={
+                            "low_projected_back_case": lambda v: v.on_right and v.project_back and v.rank_is_none_projection_condition,
+                            "projection_projected_back_case": lambda v: not v.on_right and v.project_back and v.rank_is_none_projection_condition,
                             "sum_low_times_gains_squared": lambda v: v.project_back and v.rank_is_none_projection_condition,
-                            "update_1": lambda v: v.project_back and v.rank_is_none_projection_condition,
                             "transpose_gains": lambda v: v.on_right and not v.project_back and v.rank_is_none_projection_condition,
                             "g_times_gains": lambda v: not v.on_right and not v.project_back and v.rank_is_none_projection_condition,
                         },

@@ -19,7 +19,7 @@ static void od_scalars_0(const od_member member) {
     // > projection = (
     // >     leading_vectors(g, rank, on_right)
     // >     if proj == "svd"
-    // >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+    // >     else randn(side, size) / sqrt(maximum(size, 1))
     // > )
     const double random_stream = od_mod(
         identity
@@ -40,10 +40,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
+            real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
-                od_out_3[i] = g;
+                od_out_4[i] = g;
             }
         }
     }
@@ -57,13 +57,13 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
-        const real transpose_gains = IF_ON_RIGHT ? od_scratch(member, 1)[row] : 0;
+        const real transpose_gains = IF_ON_RIGHT ? od_scratch(member, 2)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, IF_ON_RIGHT);
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = IF_ON_RIGHT ? od_get(od_gradient_tensor, span, i) * od_gradient_factor : 0;
-                const real g_times_gains = !IF_ON_RIGHT ? od_in_2[i] : 0;
+                const real g_times_gains = !IF_ON_RIGHT ? od_in_3[i] : 0;
                 // > update = g * gains.mT if on_right else g * gains
                 const real update = IF_ON_RIGHT ? g * transpose_gains : g_times_gains;
                 // > length = norm(update)
@@ -95,7 +95,7 @@ static void od_scalars_2(const od_member member) {
     if (!IF_RANK_IS_NONE_PROJECTION_CONDITION) member.slots[11] = REAL(1.0) - betas_0;
     if (!IF_RANK_IS_NONE_PROJECTION_CONDITION) member.slots[12] = REAL(1.0) - betas_1;
     // > if project_back: ...
-    // > length, x = norm(low * gains), scale * (projection @ (low * gains))
+    // > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
     // > length = norm(update)
     const double length = IF_PROJECT_BACK ? od_sqrt(sum_low_times_gains_squared) : od_sqrt(sum_update_squared);
     // > limit = minimum(1.01 * (last_norm + 1e-8) / length, 1) if last_norm > 0 else 1
@@ -131,6 +131,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real eps = member.numbers[7];
     const real betas_0 = member.numbers[11];
     const real betas_1 = member.numbers[13];
+    const real scale = member.numbers[17];
     const real one_minus_betas_0 = member.slots[11];
     const real one_minus_betas_1 = member.slots[12];
     const real limit_times_sqrt_scale = member.slots[13];
@@ -139,7 +140,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real decay_factor = member.slots[15];  // = 1 - lr * weight_decay
     OD_EACH_ROW(row, tile) {
         const real transpose_gains = (
-            IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_scratch(member, 1)[row] : 0
+            IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_scratch(member, 2)[row] : 0
         );
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -149,7 +150,8 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
             od_open(od_exp_avg_tensor, span, !IF_RANK_IS_NONE_PROJECTION_CONDITION);
             od_open(od_exp_avg_sq_tensor, span, !IF_RANK_IS_NONE_PROJECTION_CONDITION);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
+            const real *const od_in_1 = od_scratch(member, 1) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = (
@@ -161,25 +163,39 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real exp_avg_sq = (
                     !IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_get(od_exp_avg_sq_tensor, span, i) : 0
                 );
-                const real update_1 = IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_in_0[i] : 0;
+                // = matmul(transpose(low * gains), transpose(projection_1))
+                const real low_projected_back_case = (
+                    IF_ON_RIGHT && IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_in_0[i] : 0
+                );
+                // = matmul(projection_1, low * gains)
+                const real projection_projected_back_case = (
+                    !IF_ON_RIGHT && IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_in_1[i] : 0
+                );
                 const real g_times_gains = (
-                    !IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_in_2[i] : 0
+                    !IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_IS_NONE_PROJECTION_CONDITION ? od_in_3[i] : 0
                 );
                 // > if project_back: ...
+                // > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
                 // > update = g * gains.mT if on_right else g * gains
-                const real update_2 = IF_PROJECT_BACK ? update_1 : IF_ON_RIGHT ? g * transpose_gains : g_times_gains;
+                const real update_1 = (
+                    IF_PROJECT_BACK
+                    ? scale * (IF_ON_RIGHT ? low_projected_back_case : projection_projected_back_case)
+                    : IF_ON_RIGHT
+                    ? g * transpose_gains
+                    : g_times_gains
+                );
                 // > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
                 const real exp_avg_1 = betas_0 * exp_avg + one_minus_betas_0 * g;
                 const real exp_avg_sq_1 = betas_1 * exp_avg_sq + one_minus_betas_1 * (g * g);
                 // > if rank is not None and p.ndim > 1: ...
                 // > update, last_norm = update * (limit * sqrt(scale)), length * limit
-                const real update_3 = (
+                const real update_2 = (
                     IF_RANK_IS_NONE_PROJECTION_CONDITION
-                    ? update_2 * limit_times_sqrt_scale
+                    ? update_1 * limit_times_sqrt_scale
                     : exp_avg_1 / (od_sqrt(exp_avg_sq_1) + eps)
                 );
                 // > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
-                const real new_p = (p - p_factor * update_3) * decay_factor;
+                const real new_p = (p - p_factor * update_2) * decay_factor;
                 od_put(od_parameter_tensor, span, i, new_p);
                 if (!IF_RANK_IS_NONE_PROJECTION_CONDITION) od_put(od_exp_avg_tensor, span, i, exp_avg_1);
                 if (!IF_RANK_IS_NONE_PROJECTION_CONDITION) od_put(od_exp_avg_sq_tensor, span, i, exp_avg_sq_1);

@@ -33,19 +33,18 @@
 #
 #         if rank is not None and p.ndim > 1:
 #             on_right = shortens_rows(p, proj_type)
-#             x, size = g.mT if on_right else g, minimum(rank, minimum(p.shape[0], p.shape[1]))
+#             side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
 #                 projection = (
 #                     leading_vectors(g, rank, on_right)
 #                     if proj == "svd"
-#                     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+#                     else randn(side, size) / sqrt(maximum(size, 1))
 #                 )
-#             low = projection.mT @ x
+#             low = projected(g, projection, on_right)
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
 #             gains = gain(direction, low, scale_type == "channel")
 #             if project_back:
-#                 length, x = norm(low * gains), scale * (projection @ (low * gains))
-#                 update = x.mT if on_right else x
+#                 update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
 #             else:
 #                 update = g * gains.mT if on_right else g * gains
 #                 length = norm(update)
@@ -115,10 +114,11 @@ def sizes(values: runtime.Values) -> dict[str, tuple[float, float]]:
             + ops.indicator(values["proj_type_is_right"])
         > 0.0
     )
+    side = values["cols"] if on_right else values["rows"]
     leading_vectors_svd_input = ops.minimum(ops.minimum(values["cols"], values["rows"]), values["rank"])
     gain_expand_input = values["rows"] if on_right else values["cols"]
     return {
-        "projection": (values["cols"] if on_right else values["rows"], leading_vectors_svd_input),
+        "projection": (side, leading_vectors_svd_input),
         "low_rank_avg": (leading_vectors_svd_input, gain_expand_input),
         "low_rank_avg_sq": (leading_vectors_svd_input, gain_expand_input),
     }
@@ -194,7 +194,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > projection = (
         # >     leading_vectors(g, rank, on_right)
         # >     if proj == "svd"
-        # >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+        # >     else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         random_stream = ops.mod(
             identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
@@ -208,9 +208,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         exp_avg_1 = betas_0 * exp_avg + (1.0 - betas_0) * g
         exp_avg_sq_1 = betas_1 * exp_avg_sq + (1.0 - betas_1) * (g * g)
     yield
+    if variant.on_right and variant.project_back and variant.rank_is_none_projection_condition:
+        # = matmul(transpose(low * gains), transpose(projection_1))
+        low_projected_back_case = frame.values["low_projected_back_case"]
+    if not variant.on_right and variant.project_back and variant.rank_is_none_projection_condition:
+        # = matmul(projection_1, low * gains)
+        projection_projected_back_case = frame.values["projection_projected_back_case"]
     if variant.project_back and variant.rank_is_none_projection_condition:
         sum_low_times_gains_squared = frame.values["sum_low_times_gains_squared"]
-        update_1 = frame.values["update_1"]
     if variant.on_right and not variant.project_back and variant.rank_is_none_projection_condition:
         transpose_gains = frame.values["transpose_gains"]
     if not variant.on_right and not variant.project_back and variant.rank_is_none_projection_condition:
@@ -220,23 +225,26 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         update = g * transpose_gains if variant.on_right else g_times_gains
         # > length = norm(update)
         frame.values["sum_update_squared"] = ops.sum(update * update, None)
-    if variant.rank_is_none_projection_condition:
+    if variant.project_back and variant.rank_is_none_projection_condition:
+        # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
+        update_1 = scale * (low_projected_back_case if variant.on_right else projection_projected_back_case)
+    if not variant.project_back and variant.rank_is_none_projection_condition:
         # > if project_back: ...
-        update_2 = update_1 if variant.project_back else update
+        update_1 = update
     yield
     if not variant.project_back and variant.rank_is_none_projection_condition:
         sum_update_squared = frame.values["sum_update_squared"]
     if variant.rank_is_none_projection_condition:
-        # > length, x = norm(low * gains), scale * (projection @ (low * gains))
+        # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         # > length = norm(update)
         length = ops.sqrt(sum_low_times_gains_squared) if variant.project_back else ops.sqrt(sum_update_squared)
         # > limit = minimum(1.01 * (last_norm + 1e-8) / length, 1) if last_norm > 0 else 1
         limit = ops.where(last_norm > 0.0, ops.minimum(ops.div(1.01 * (last_norm + 1e-08), length), 1.0), 1.0)
         # > update, last_norm = update * (limit * sqrt(scale)), length * limit
-        update_3 = update_2 * (limit * ops.sqrt(scale))
+        update_2 = update_1 * (limit * ops.sqrt(scale))
     else:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
-        update_3 = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
+        update_2 = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
     if variant.rank_is_none_projection_condition:
         # > if rank is not None and p.ndim > 1: ...
         # > update, last_norm = update * (limit * sqrt(scale)), length * limit
@@ -251,7 +259,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
                     if variant.correct_bias
                     else 1.0
                 )
-                * update_3
+                * update_2
         )
         * (1.0 - lr * weight_decay)
     )
@@ -288,8 +296,6 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     eps = frame.values["eps"]
     betas_0 = frame.values["betas_0"]
     betas_1 = frame.values["betas_1"]
-    if variant.project_back:
-        scale = frame.values["scale"]
     if not variant.is_timed:
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_is_new_projection_condition = frame.values["projection_is_new_projection_condition"] != 0
@@ -299,18 +305,14 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ):
         random_stream = frame.values["random_stream"]
         random_count = frame.values["random_count"]
-    # > x, size = g.mT if on_right else g, minimum(rank, minimum(p.shape[0], p.shape[1]))
-    x = ops.transpose(g) if variant.on_right else g
-    if (
-        (not variant.proj_is_svd and not variant.is_timed)
-        or (not variant.proj_is_svd and variant.projection_is_new_projection_condition)
-    ):
+        # > side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
+        side = cols if variant.on_right else rows
         size = ops.minimum(rank, ops.minimum(rows, cols))
     if not variant.is_timed or variant.projection_is_new_projection_condition:
         # > projection = (
         # >     leading_vectors(g, rank, on_right)
         # >     if proj == "svd"
-        # >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+        # >     else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         leading_vectors_svd_input = ops.minimum(ops.minimum(cols, rows), rank)
     if (
@@ -332,26 +334,22 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         (variant.proj_is_svd and not variant.is_timed)
         or (variant.proj_is_svd and variant.projection_is_new_projection_condition)
     ):
-        projection_1 = ops.transpose(vh) if variant.on_right else u
+        projection_2 = ops.transpose(vh) if variant.on_right else u
     if (
         (not variant.proj_is_svd and not variant.is_timed)
         or (not variant.proj_is_svd and variant.projection_is_new_projection_condition)
     ):
-        projection_1 = ops.div(
-            ops.normal(
-                frame.uniform_matrix(
-                    random_stream, random_count, 0.0, cols if variant.on_right else rows, leading_vectors_svd_input
-                )
-            ),
+        projection_2 = ops.div(
+            ops.normal(frame.uniform_matrix(random_stream, random_count, 0.0, side, leading_vectors_svd_input)),
             ops.sqrt(ops.maximum(size, 1.0))
         )
     if variant.is_timed:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-        projection_2 = projection_1 if variant.projection_is_new_projection_condition else projection
+        projection_1 = projection_2 if variant.projection_is_new_projection_condition else projection
     else:
-        projection_2 = ops.where(projection_is_new_projection_condition, projection_1, projection)
-    # > low = projection.mT @ x
-    low = ops.matmul(ops.transpose(projection_2), x)
+        projection_1 = ops.where(projection_is_new_projection_condition, projection_2, projection)
+    # > low = projected(g, projection, on_right)
+    low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
     # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
     low_rank_avg_1 = betas_0 * low_rank_avg + (1.0 - betas_0) * low
     low_squared = low * low
@@ -368,20 +366,22 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
             rows if variant.on_right else cols
         )
     if variant.project_back:
-        # > length, x = norm(low * gains), scale * (projection @ (low * gains))
+        # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         low_times_gains = low * gains
-        x_1 = scale * ops.matmul(projection_2, low_times_gains)
-        # > update = x.mT if on_right else x
-        update_1 = ops.transpose(x_1) if variant.on_right else frame.spread(x_1, "elements")
-        # > length, x = norm(low * gains), scale * (projection @ (low * gains))
+    if variant.on_right and variant.project_back:
+        frame.values["low_projected_back_case"] = ops.matmul(
+            ops.transpose(low_times_gains), ops.transpose(projection_1)
+        )
+    if not variant.on_right and variant.project_back:
+        frame.values["projection_projected_back_case"] = ops.matmul(projection_1, low_times_gains)
+    if variant.project_back:
         frame.values["sum_low_times_gains_squared"] = ops.sum(low_times_gains * low_times_gains, None)
-        frame.values["update_1"] = update_1
     if variant.on_right and not variant.project_back:
         # > update = g * gains.mT if on_right else g * gains
         frame.values["transpose_gains"] = ops.transpose(gains)
     if not variant.on_right and not variant.project_back:
         frame.values["g_times_gains"] = g * gains
     if not variant.is_timed or variant.projection_is_new_projection_condition:
-        frame.new["projection"] = projection_2
+        frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1
     frame.new["low_rank_avg_sq"] = low_rank_avg_sq_1

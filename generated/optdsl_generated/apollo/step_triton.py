@@ -28,7 +28,7 @@ def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_PROJ_I
         # > projection = (
         # >     leading_vectors(g, rank, on_right)
         # >     if proj == "svd"
-        # >     else randn(x.shape[0], size) / sqrt(maximum(size, 1))
+        # >     else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         random_stream = ops.mod(
             identity
@@ -49,13 +49,13 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    scratch__3 = ops.scratch(block, 3)
+    scratch__4 = ops.scratch(block, 4)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                ops.store_elements(span, scratch__3, g)
+                ops.store_elements(span, scratch__4, g)
 
 
 @ops.kernel
@@ -64,20 +64,20 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, IF_ON
     if IF_ON_RIGHT:
         gradient__at = ops.tensor(block, 2, FORMAT_2)
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-        scratch__1 = ops.scratch(block, 1)
-    else:
         scratch__2 = ops.scratch(block, 2)
+    else:
+        scratch__3 = ops.scratch(block, 3)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if IF_ON_RIGHT:
-                transpose_gains = ops.load_rows(block, row, scratch__1, LAYOUT, aligned)
+                transpose_gains = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 if IF_ON_RIGHT:
                     g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 else:
-                    g_times_gains = ops.load_elements(span, scratch__2)
+                    g_times_gains = ops.load_elements(span, scratch__3)
                 # > update = g * gains.mT if on_right else g * gains
                 update = g * transpose_gains if IF_ON_RIGHT else g_times_gains
                 # > length = norm(update)
@@ -115,7 +115,7 @@ def scalars_2(
         ops.store_slot(block, 12, 1.0 - betas_1)
     else:
         # > if project_back: ...
-        # > length, x = norm(low * gains), scale * (projection @ (low * gains))
+        # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         # > length = norm(update)
         length = ops.sqrt(sum_low_times_gains_squared) if IF_PROJECT_BACK else ops.sqrt(sum_update_squared)
         # > limit = minimum(1.01 * (last_norm + 1e-8) / length, 1) if last_norm > 0 else 1
@@ -167,16 +167,21 @@ def sweep_2_elements(
     if not IF_RANK_IS_NONE_PROJECTION_CONDITION:
         exp_avg__at = ops.tensor(block, 4, FORMAT_4)
         exp_avg_sq__at = ops.tensor(block, 6, FORMAT_6)
-    if IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+    if IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
         scratch__0 = ops.scratch(block, 0)
-    if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+    if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
         scratch__1 = ops.scratch(block, 1)
-    if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+    if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
         scratch__2 = ops.scratch(block, 2)
+    if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+        scratch__3 = ops.scratch(block, 3)
     if not IF_RANK_IS_NONE_PROJECTION_CONDITION:
         eps = ops.number(block, 7)
         betas_0 = ops.number(block, 11)
         betas_1 = ops.number(block, 13)
+    if IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+        scale = ops.number(block, 17)
+    if not IF_RANK_IS_NONE_PROJECTION_CONDITION:
         one_minus_betas_0 = ops.slot(block, 11)
         one_minus_betas_1 = ops.slot(block, 12)
     else:
@@ -186,7 +191,7 @@ def sweep_2_elements(
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
-                transpose_gains = ops.load_rows(block, row, scratch__1, LAYOUT, aligned)
+                transpose_gains = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
@@ -195,27 +200,39 @@ def sweep_2_elements(
                 if not IF_RANK_IS_NONE_PROJECTION_CONDITION:
                     exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
                     exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
-                if IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
-                    update_1 = ops.load_elements(span, scratch__0)
+                if IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+                    # = matmul(transpose(low * gains), transpose(projection_1))
+                    low_projected_back_case = ops.load_elements(span, scratch__0)
+                if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
+                    # = matmul(projection_1, low * gains)
+                    projection_projected_back_case = ops.load_elements(span, scratch__1)
                 if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_IS_NONE_PROJECTION_CONDITION:
-                    g_times_gains = ops.load_elements(span, scratch__2)
+                    g_times_gains = ops.load_elements(span, scratch__3)
                 if IF_RANK_IS_NONE_PROJECTION_CONDITION:
                     # > if project_back: ...
+                    # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low *
+                    # >     gains)
                     # > update = g * gains.mT if on_right else g * gains
-                    update_2 = update_1 if IF_PROJECT_BACK else g * transpose_gains if IF_ON_RIGHT else g_times_gains
+                    update_1 = (
+                        scale * (low_projected_back_case if IF_ON_RIGHT else projection_projected_back_case)
+                        if IF_PROJECT_BACK
+                        else g * transpose_gains
+                        if IF_ON_RIGHT
+                        else g_times_gains
+                    )
                 else:
                     # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
                     exp_avg_1 = betas_0 * exp_avg + one_minus_betas_0 * g
                     exp_avg_sq_1 = betas_1 * exp_avg_sq + one_minus_betas_1 * (g * g)
                 # > if rank is not None and p.ndim > 1: ...
                 # > update, last_norm = update * (limit * sqrt(scale)), length * limit
-                update_3 = (
-                    update_2 * limit_times_sqrt_scale
+                update_2 = (
+                    update_1 * limit_times_sqrt_scale
                     if IF_RANK_IS_NONE_PROJECTION_CONDITION
                     else ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
                 )
                 # > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
-                new_p = (p - p_factor * update_3) * decay_factor
+                new_p = (p - p_factor * update_2) * decay_factor
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_RANK_IS_NONE_PROJECTION_CONDITION:

@@ -103,8 +103,14 @@ RULE = runtime.Rule(
                 "decay_factor": None,
             },
             scratch={
-                "direction_update_case": runtime.Scratch("elements", lambda v: v.on_right and v.update_condition),
-                "projection_update_case": runtime.Scratch("elements", lambda v: not v.on_right and v.update_condition),
+                "direction_projected_back_case": runtime.Scratch(
+                    "elements",
+                    lambda v: v.on_right and v.update_condition,
+                ),
+                "projection_projected_back_case": runtime.Scratch(
+                    "elements",
+                    lambda v: not v.on_right and v.update_condition,
+                ),
                 "g": runtime.Scratch("elements", lambda v: v.update_condition),
             },
             stages=(
@@ -132,8 +138,8 @@ RULE = runtime.Rule(
                             "projection_condition": lambda v: v.update_condition and not v.is_timed,
                         },
                         writes={
-                            "direction_update_case": lambda v: v.on_right and v.update_condition,
-                            "projection_update_case": lambda v: not v.on_right and v.update_condition,
+                            "direction_projected_back_case": lambda v: v.on_right and v.update_condition,
+                            "projection_projected_back_case": lambda v: not v.on_right and v.update_condition,
                         },
                         loads={
                             "projection": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and not v.projection_condition),

@@ -86,17 +86,17 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 const real exp_avg = !IF_UPDATE_CONDITION ? od_get(od_exp_avg_tensor, span, i) : 0;
                 const real exp_avg_sq = !IF_UPDATE_CONDITION ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
                 // = matmul(transpose(direction), transpose(projection_1))
-                const real direction_update_case = IF_ON_RIGHT && IF_UPDATE_CONDITION ? od_in_0[i] : 0;
+                const real direction_projected_back_case = IF_ON_RIGHT && IF_UPDATE_CONDITION ? od_in_0[i] : 0;
                 // = matmul(projection_1, direction)
-                const real projection_update_case = !IF_ON_RIGHT && IF_UPDATE_CONDITION ? od_in_1[i] : 0;
+                const real projection_projected_back_case = !IF_ON_RIGHT && IF_UPDATE_CONDITION ? od_in_1[i] : 0;
                 // > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
                 const real exp_avg_1 = betas_0 * exp_avg + one_minus_betas_0 * g;
                 const real exp_avg_sq_1 = betas_1 * exp_avg_sq + one_minus_betas_1 * (g * g);
                 // > if rank is not None and p.ndim > 1: ...
-                // > update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
+                // > update = scale * projected_back(direction, projection, on_right)
                 const real update = (
                     IF_UPDATE_CONDITION
-                    ? scale * (IF_ON_RIGHT ? direction_update_case : projection_update_case)
+                    ? scale * (IF_ON_RIGHT ? direction_projected_back_case : projection_projected_back_case)
                     : exp_avg_1 / (od_sqrt(exp_avg_sq_1) + eps)
                 );
                 // > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)

@@ -30,9 +30,9 @@
 #             on_right = shortens_rows(p, proj_type)
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
 #                 projection = leading_vectors(g, rank, on_right)
-#             low = projection.mT @ (g.mT if on_right else g)
+#             low = projected(g, projection, on_right)
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
-#             update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
+#             update = scale * projected_back(direction, projection, on_right)
 #         else:
 #             exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
 #         p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
@@ -156,12 +156,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
     if variant.on_right and variant.update_condition:
         # = matmul(transpose(direction), transpose(projection_1))
-        direction_update_case = frame.values["direction_update_case"]
+        direction_projected_back_case = frame.values["direction_projected_back_case"]
     if not variant.on_right and variant.update_condition:
-        projection_update_case = frame.values["projection_update_case"]  # = matmul(projection_1, direction)
+        # = matmul(projection_1, direction)
+        projection_projected_back_case = frame.values["projection_projected_back_case"]
     if variant.update_condition:
-        # > update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
-        update = scale * (direction_update_case if variant.on_right else projection_update_case)
+        # > update = scale * projected_back(direction, projection, on_right)
+        update = scale * (direction_projected_back_case if variant.on_right else projection_projected_back_case)
     else:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         update = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
@@ -217,17 +218,19 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         projection_1 = projection_2 if variant.projection_condition else projection
     else:
         projection_1 = ops.where(projection_condition, projection_2, projection)
-    # > low = projection.mT @ (g.mT if on_right else g)
+    # > low = projected(g, projection, on_right)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
     # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
     low_rank_avg_1 = betas_0 * low_rank_avg + (1.0 - betas_0) * low
     low_rank_avg_sq_1 = betas_1 * low_rank_avg_sq + (1.0 - betas_1) * (low * low)
     direction = ops.div(low_rank_avg_1, ops.sqrt(low_rank_avg_sq_1) + eps)
     if variant.on_right:
-        # > update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
-        frame.values["direction_update_case"] = ops.matmul(ops.transpose(direction), ops.transpose(projection_1))
+        # > update = scale * projected_back(direction, projection, on_right)
+        frame.values["direction_projected_back_case"] = ops.matmul(
+            ops.transpose(direction), ops.transpose(projection_1)
+        )
     else:
-        frame.values["projection_update_case"] = ops.matmul(projection_1, direction)
+        frame.values["projection_projected_back_case"] = ops.matmul(projection_1, direction)
     if not variant.is_timed or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1

@@ -108,17 +108,18 @@ def sweep_1_elements(
                     exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 if IF_ON_RIGHT and IF_UPDATE_CONDITION:
                     # = matmul(transpose(direction), transpose(projection_1))
-                    direction_update_case = ops.load_elements(span, scratch__0)
+                    direction_projected_back_case = ops.load_elements(span, scratch__0)
                 if not IF_ON_RIGHT and IF_UPDATE_CONDITION:
-                    projection_update_case = ops.load_elements(span, scratch__1)  # = matmul(projection_1, direction)
+                    # = matmul(projection_1, direction)
+                    projection_projected_back_case = ops.load_elements(span, scratch__1)
                 if not IF_UPDATE_CONDITION:
                     # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
                     exp_avg_1 = betas_0 * exp_avg + one_minus_betas_0 * g
                     exp_avg_sq_1 = betas_1 * exp_avg_sq + one_minus_betas_1 * (g * g)
                 # > if rank is not None and p.ndim > 1: ...
-                # > update = scale * (direction.mT @ projection.mT if on_right else projection @ direction)
+                # > update = scale * projected_back(direction, projection, on_right)
                 update = (
-                    scale * (direction_update_case if IF_ON_RIGHT else projection_update_case)
+                    scale * (direction_projected_back_case if IF_ON_RIGHT else projection_projected_back_case)
                     if IF_UPDATE_CONDITION
                     else ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
                 )

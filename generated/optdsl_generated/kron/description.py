@@ -135,11 +135,9 @@ RULE = runtime.Rule(
                     "cols",
                     lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and v.right_diagonal_condition),
                 ),
-                "new_left_diagonal": runtime.Scratch(
-                    "rows",
-                    lambda v: (not v.has_left and not v.is_timed) or (not v.has_left and v.momentum_buffer_is_new) or (not v.has_left and v.right_diagonal_condition),
-                ),
-                "update": runtime.Scratch("elements", runtime.always),
+                "new_left_diagonal": runtime.Scratch("rows", lambda v: not v.has_left),
+                "has_left_update_times": runtime.Scratch("elements", lambda v: not v.has_left),
+                "transposed_times_case": runtime.Scratch("elements", lambda v: v.has_left),
                 "left_diagonal_2": runtime.Scratch("rows", lambda v: not v.has_left),
                 "right_diagonal_2": runtime.Scratch("cols", lambda v: not v.has_right),
                 "m": runtime.Scratch("elements", runtime.always),
@@ -228,8 +226,9 @@ RULE = runtime.Rule(
                         },
                         writes={
                             "transpose_diagonal": lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and v.right_diagonal_condition),
-                            "new_left_diagonal": lambda v: (not v.has_left and not v.is_timed) or (not v.has_left and v.momentum_buffer_is_new) or (not v.has_left and v.right_diagonal_condition),
-                            "update": runtime.always,
+                            "new_left_diagonal": lambda v: not v.has_left,
+                            "has_left_update_times": lambda v: not v.has_left,
+                            "transposed_times_case": lambda v: v.has_left,
                         },
                         loads={
                             "left_triangle": lambda v: (v.has_left and not v.is_timed) or (v.has_left and not v.momentum_buffer_is_new),

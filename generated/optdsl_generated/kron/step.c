@@ -50,7 +50,7 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_left_diagonal_tensor, span, !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW);
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
+            real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real left_diagonal = (
                     !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW ? od_get(od_left_diagonal_tensor, span, i) : 0
@@ -61,7 +61,7 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
                     ? (IF_MOMENTUM_BUFFER_IS_NEW ? scale : left_diagonal)
                     : od_where(momentum_buffer_is_new, scale, left_diagonal)
                 );
-                od_out_3[i] = left_diagonal_2;
+                od_out_4[i] = left_diagonal_2;
                 // > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
                 if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_terms_0[i] = od_abs(
                     left_diagonal_2
@@ -92,7 +92,7 @@ static void od_sweep_0_cols(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_right_diagonal_tensor, span, !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW);
-            real *const od_out_4 = od_scratch(member, 4) + span.at;
+            real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real right_diagonal = (
                     !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW ? od_get(od_right_diagonal_tensor, span, i) : 0
@@ -103,7 +103,7 @@ static void od_sweep_0_cols(const od_member member, const od_tile tile) {
                     ? (IF_MOMENTUM_BUFFER_IS_NEW ? scale : right_diagonal)
                     : od_where(momentum_buffer_is_new, scale, right_diagonal)
                 );
-                od_out_4[i] = right_diagonal_2;
+                od_out_5[i] = right_diagonal_2;
             }
         }
     }
@@ -125,17 +125,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_EACH_ROW(row, tile) {
         const real left_diagonal_2 = (
             (!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)
-            ? od_scratch(member, 3)[row]
+            ? od_scratch(member, 4)[row]
             : 0
         );
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
             od_open(od_momentum_buffer_tensor, span, 1);
-            real *const od_out_5 = od_scratch(member, 5) + span.at;
             real *const od_out_6 = od_scratch(member, 6) + span.at;
             real *const od_out_7 = od_scratch(member, 7) + span.at;
             real *const od_out_8 = od_scratch(member, 8) + span.at;
             real *const od_out_9 = od_scratch(member, 9) + span.at;
+            real *const od_out_10 = od_scratch(member, 10) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
@@ -143,20 +143,20 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real new_momentum_buffer = b1 * momentum_buffer + one_minus_b1 * g;
                 // > m = debias(momentum_buffer, b1, step)
                 const real m = new_momentum_buffer * inverse_one_minus_b1_to_step;
-                od_out_5[i] = m;
+                od_out_6[i] = m;
                 // > x = m if momentum_into_precond_update else g
                 const real x = IF_MOMENTUM_INTO_PRECOND_UPDATE ? m : g;
-                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_6[i] = x;
+                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_7[i] = x;
                 // > a = times(right, times(left, x).mT)
-                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_7[i] = (
+                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_8[i] = (
                     left_diagonal_2 * x
                 );
                 // > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
                 const real randn_like_p = od_normal(
                     od_uniform(member, span.at + i, random_stream, random_count, REAL(0.0))
                 );
-                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_8[i] = randn_like_p;
-                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_9[i] = (
+                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_9[i] = randn_like_p;
+                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_10[i] = (
                     randn_like_p / left_diagonal_2
                 );
                 // > rate = precond_lr * (amax(abs(x)) > 0)
@@ -191,10 +191,17 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_SUM);
     OD_EACH_ROW(row, tile) {
+        const real new_left_diagonal = !IF_HAS_LEFT ? od_scratch(member, 1)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real update = od_in_2[i];
+                // = where(has_left, matmul(new_left_triangle, ...), new_left_diagonal * ...)
+                const real has_left_update_times = !IF_HAS_LEFT ? od_in_2[i] : 0;
+                // = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
+                const real transposed_times_case = IF_HAS_LEFT ? od_in_3[i] : 0;
+                // > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+                const real update = IF_HAS_LEFT ? transposed_times_case : new_left_diagonal * has_left_update_times;
                 // > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
                 od_terms_0[i] = update * update;
             }
@@ -300,18 +307,25 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
     const real update_p_factor = member.slots[18];  // = minimum(1.1 / (sqrt(sum(...) / numel) + 1e-06), 1)
     const real weight_decay_p_factor = member.slots[19];  // = weight_decay * indicator(ndim > 1)
     OD_EACH_ROW(row, tile) {
+        const real new_left_diagonal = !IF_HAS_LEFT ? od_scratch(member, 1)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
             od_open(od_gradient_tensor, span, 1);
             od_open(od_momentum_buffer_tensor, span, 1);
             const real *const od_in_2 = od_scratch(member, 2) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
-                const real update = od_in_2[i];
+                // = where(has_left, matmul(new_left_triangle, ...), new_left_diagonal * ...)
+                const real has_left_update_times = !IF_HAS_LEFT ? od_in_2[i] : 0;
+                // = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
+                const real transposed_times_case = IF_HAS_LEFT ? od_in_3[i] : 0;
                 // > momentum_buffer = ema(momentum_buffer, g, b1)
                 const real new_momentum_buffer = b1 * momentum_buffer + one_minus_b1 * g;
+                // > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+                const real update = IF_HAS_LEFT ? transposed_times_case : new_left_diagonal * has_left_update_times;
                 // > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
                 const real new_p = p - lr * (update * update_p_factor + weight_decay_p_factor * p);
                 od_put(od_parameter_tensor, span, i, new_p);

@@ -49,7 +49,7 @@
 #             left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
 #             left_triangle, left_diagonal, right_triangle = left[1], left[2], right[1]
 #             right_diagonal = right_diagonal if has_right else right[2].mT
-#         update = transposed_times(right, times(right, transposed_times(left, times(left, m)).mT)).mT
+#         update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
 #         p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
 
 from collections.abc import Iterator
@@ -262,13 +262,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
         transpose_diagonal = frame.values["transpose_diagonal"]
-    if (
-        (not variant.has_left and not variant.is_timed)
-        or (not variant.has_left and variant.momentum_buffer_is_new)
-        or (not variant.has_left and variant.right_diagonal_condition)
-    ):
+    if not variant.has_left:
         new_left_diagonal = frame.values["new_left_diagonal"]
-    update = frame.values["update"]
+        # = where(has_left, matmul(new_left_triangle, ...), new_left_diagonal * ...)
+        has_left_update_times = frame.values["has_left_update_times"]
+    else:
+        # = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
+        transposed_times_case = frame.values["transposed_times_case"]
     if (
         (not variant.has_right and variant.is_timed and variant.momentum_buffer_is_new)
         or (not variant.has_right and variant.is_timed and variant.right_diagonal_condition)
@@ -277,6 +277,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         new_right_diagonal = transpose_diagonal if variant.right_diagonal_condition else right_diagonal_2
     if not variant.has_right and not variant.is_timed:
         new_right_diagonal = ops.where(right_diagonal_condition, transpose_diagonal, right_diagonal_2)
+    # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+    update = transposed_times_case if variant.has_left else new_left_diagonal * has_left_update_times
     # > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
     frame.values["sum_update_squared"] = ops.sum(update * update, None)
     yield
@@ -379,10 +381,10 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         right_triangle_2 = ops.where(momentum_buffer_is_new, right_triangle_1, right_triangle)
     if not variant.has_right:
         # > a = times(right, times(left, x).mT)
-        diagonal = ops.transpose(right_diagonal_2)
+        diagonal_1 = ops.transpose(right_diagonal_2)
     if not variant.is_timed or variant.right_diagonal_condition:
         a_factor = ops.transpose(ops.matmul(left_triangle_2, x) if variant.has_left else left_diagonal_times_x)
-        a = ops.matmul(right_triangle_2, a_factor) if variant.has_right else diagonal * a_factor
+        a = ops.matmul(right_triangle_2, a_factor) if variant.has_right else diagonal_1 * a_factor
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         b_solve_triangular_input = ops.transpose(
             ops.solve_triangular(ops.transpose(left_triangle_2), randn_like_p, upper=False, left=True)
@@ -392,7 +394,7 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_diagonal_condition):
         b = ops.solve_triangular(ops.transpose(right_triangle_2), b_solve_triangular_input, upper=False, left=True)
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
-        b = ops.div(b_solve_triangular_input, diagonal)
+        b = ops.div(b_solve_triangular_input, diagonal_1)
     if (
         (variant.ndim_above_one and not variant.is_timed)
         or (variant.ndim_above_one and variant.right_diagonal_condition)
@@ -400,7 +402,7 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
         balance = ops.sqrt(
             ops.div(
-                ops.amax(ops.abs(right_triangle_2), None) if variant.has_right else ops.amax(ops.abs(diagonal), None),
+                ops.amax(ops.abs(right_triangle_2), None) if variant.has_right else ops.amax(ops.abs(diagonal_1), None),
                 ops.amax(ops.abs(left_triangle_2), None) if variant.has_left else amax_abs_left_diagonal
             )
         )
@@ -436,7 +438,7 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
         a_squares = ops.sum(transpose_a * transpose_a, -1)
         b_squares = ops.sum(transpose_b * transpose_b, -1)
-        diagonal_1 = (
+        diagonal_2 = (
             balance
             * left_diagonal_2
             * (
@@ -471,9 +473,9 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
         a_squares_1 = ops.sum(a * a, -1)
         b_squares_1 = ops.sum(b * b, -1)
-        diagonal_2 = (
+        diagonal_3 = (
             inverse_balance
-            * diagonal
+            * diagonal_1
             * (
                 1.0
                 - ops.div(
@@ -488,43 +490,41 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     if variant.has_left and not variant.is_timed:
         new_left_triangle = ops.where(right_diagonal_condition, triangle, left_triangle_2)
     if not variant.has_left and variant.is_timed:
-        new_left_diagonal = diagonal_1 if variant.right_diagonal_condition else left_diagonal_2
+        new_left_diagonal = diagonal_2 if variant.right_diagonal_condition else left_diagonal_2
     if not variant.has_left and not variant.is_timed:
-        new_left_diagonal = ops.where(right_diagonal_condition, diagonal_1, left_diagonal_2)
+        new_left_diagonal = ops.where(right_diagonal_condition, diagonal_2, left_diagonal_2)
     if variant.has_right and variant.is_timed:
         new_right_triangle = triangle_1 if variant.right_diagonal_condition else right_triangle_2
     if variant.has_right and not variant.is_timed:
         new_right_triangle = ops.where(right_diagonal_condition, triangle_1, right_triangle_2)
     if not variant.has_right and variant.is_timed:
-        # > update = transposed_times(right, times(right, transposed_times(left, times(left, m)).mT)).mT
-        diagonal_3 = diagonal_2 if variant.right_diagonal_condition else diagonal
+        # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+        diagonal = diagonal_3 if variant.right_diagonal_condition else diagonal_1
     if not variant.has_right and not variant.is_timed:
-        diagonal_3 = ops.where(right_diagonal_condition, diagonal_2, diagonal)
-    has_left_update_times = ops.matmul(new_left_triangle, m) if variant.has_left else new_left_diagonal * m
-    update_factor = ops.transpose(
-        ops.matmul(ops.transpose(new_left_triangle), has_left_update_times)
-        if variant.has_left
-        else new_left_diagonal * has_left_update_times
-    )
+        diagonal = ops.where(right_diagonal_condition, diagonal_3, diagonal_1)
+    transpose_m = ops.transpose(m)
     if variant.has_right:
-        has_right_update_times = ops.matmul(new_right_triangle, update_factor)
+        has_right_update_times = ops.matmul(new_right_triangle, transpose_m)
     else:
-        has_right_update_times = diagonal_3 * update_factor
-    update = ops.transpose(
+        has_right_update_times = diagonal * transpose_m
+    update_factor = ops.transpose(
         ops.matmul(ops.transpose(new_right_triangle), has_right_update_times)
         if variant.has_right
-        else diagonal_3 * has_right_update_times
+        else diagonal * has_right_update_times
     )
+    if variant.has_left:
+        has_left_update_times = ops.matmul(new_left_triangle, update_factor)
+    else:
+        has_left_update_times = new_left_diagonal * update_factor
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
         # > right_diagonal = right_diagonal if has_right else right[2].mT
-        frame.values["transpose_diagonal"] = ops.transpose(diagonal_2)
-    if (
-        (not variant.has_left and not variant.is_timed)
-        or (not variant.has_left and variant.momentum_buffer_is_new)
-        or (not variant.has_left and variant.right_diagonal_condition)
-    ):
+        frame.values["transpose_diagonal"] = ops.transpose(diagonal_3)
+    if not variant.has_left:
         frame.values["new_left_diagonal"] = new_left_diagonal
-    frame.values["update"] = update
+        frame.values["has_left_update_times"] = has_left_update_times
+    else:
+        # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+        frame.values["transposed_times_case"] = ops.matmul(ops.transpose(new_left_triangle), has_left_update_times)
     if (
         (variant.has_left and not variant.is_timed)
         or (variant.has_left and variant.momentum_buffer_is_new)

@@ -94,7 +94,7 @@ def sweep_0_rows(
     block = ops.tile(tables, LAYOUT)
     if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
         left_diagonal__at = ops.tensor(block, 10, FORMAT_10)
-    scratch__3 = ops.scratch(block, 3)
+    scratch__4 = ops.scratch(block, 4)
     if not IF_IS_TIMED:
         momentum_buffer_is_new = ops.slot(block, 5) != 0
     if not IF_IS_TIMED or IF_MOMENTUM_BUFFER_IS_NEW:
@@ -112,7 +112,7 @@ def sweep_0_rows(
                 if IF_IS_TIMED
                 else ops.where(momentum_buffer_is_new, scale, left_diagonal)
             )
-            ops.store_elements(span, scratch__3, left_diagonal_2)
+            ops.store_elements(span, scratch__4, left_diagonal_2)
             if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
                 # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
                 lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(left_diagonal_2))
@@ -131,7 +131,7 @@ def sweep_0_cols(
     block = ops.tile(tables, LAYOUT)
     if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
         right_diagonal__at = ops.tensor(block, 12, FORMAT_12)
-    scratch__4 = ops.scratch(block, 4)
+    scratch__5 = ops.scratch(block, 5)
     if not IF_IS_TIMED:
         momentum_buffer_is_new = ops.slot(block, 5) != 0
     if not IF_IS_TIMED or IF_MOMENTUM_BUFFER_IS_NEW:
@@ -147,7 +147,7 @@ def sweep_0_cols(
                 if IF_IS_TIMED
                 else ops.where(momentum_buffer_is_new, scale, right_diagonal)
             )
-            ops.store_elements(span, scratch__4, right_diagonal_2)
+            ops.store_elements(span, scratch__5, right_diagonal_2)
 
 
 @ops.kernel
@@ -166,16 +166,16 @@ def sweep_0_elements(
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
     if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-        scratch__3 = ops.scratch(block, 3)
-    scratch__5 = ops.scratch(block, 5)
+        scratch__4 = ops.scratch(block, 4)
+    scratch__6 = ops.scratch(block, 6)
     if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-        scratch__6 = ops.scratch(block, 6)
-    if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__7 = ops.scratch(block, 7)
-    if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-        scratch__8 = ops.scratch(block, 8)
     if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+        scratch__8 = ops.scratch(block, 8)
+    if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__9 = ops.scratch(block, 9)
+    if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+        scratch__10 = ops.scratch(block, 10)
     b1 = ops.number(block, 3)
     one_minus_b1 = ops.slot(block, 10)
     inverse_one_minus_b1_to_step = ops.slot(block, 11)
@@ -186,7 +186,7 @@ def sweep_0_elements(
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-                left_diagonal_2 = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+                left_diagonal_2 = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
@@ -195,24 +195,24 @@ def sweep_0_elements(
                 new_momentum_buffer = b1 * momentum_buffer + one_minus_b1 * g
                 # > m = debias(momentum_buffer, b1, step)
                 m = new_momentum_buffer * inverse_one_minus_b1_to_step
-                ops.store_elements(span, scratch__5, m)
+                ops.store_elements(span, scratch__6, m)
                 if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
                     # > x = m if momentum_into_precond_update else g
                     x = m if IF_MOMENTUM_INTO_PRECOND_UPDATE else g
                 if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-                    ops.store_elements(span, scratch__6, x)
+                    ops.store_elements(span, scratch__7, x)
                 if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     # > a = times(right, times(left, x).mT)
-                    ops.store_elements(span, scratch__7, left_diagonal_2 * x)
+                    ops.store_elements(span, scratch__8, left_diagonal_2 * x)
                 if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
                     # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
                     randn_like_p = ops.normal(
                         ops.uniform(block, span, random_stream, random_count, ops.real(block, 0.0))
                     )
                 if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-                    ops.store_elements(span, scratch__8, randn_like_p)
+                    ops.store_elements(span, scratch__9, randn_like_p)
                 if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
-                    ops.store_elements(span, scratch__9, ops.div(randn_like_p, left_diagonal_2))
+                    ops.store_elements(span, scratch__10, ops.div(randn_like_p, left_diagonal_2))
                 if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
                     # > rate = precond_lr * (amax(abs(x)) > 0)
                     lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(x))
@@ -234,15 +234,28 @@ def scalars_1(tables, LAYOUT: tl.constexpr):
 
 
 @ops.kernel
-def sweep_2_elements(tables, LAYOUT: tl.constexpr):
+def sweep_2_elements(tables, LAYOUT: tl.constexpr, IF_HAS_LEFT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
-    scratch__2 = ops.scratch(block, 2)
+    if not IF_HAS_LEFT:
+        scratch__1 = ops.scratch(block, 1)
+        scratch__2 = ops.scratch(block, 2)
+    else:
+        scratch__3 = ops.scratch(block, 3)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if not IF_HAS_LEFT:
+                new_left_diagonal = ops.load_rows(block, row, scratch__1, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
-                update = ops.load_elements(span, scratch__2)
+                if not IF_HAS_LEFT:
+                    # = where(has_left, matmul(new_left_triangle, ...), new_left_diagonal * ...)
+                    has_left_update_times = ops.load_elements(span, scratch__2)
+                else:
+                    # = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
+                    transposed_times_case = ops.load_elements(span, scratch__3)
+                # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+                update = transposed_times_case if IF_HAS_LEFT else new_left_diagonal * has_left_update_times
                 # > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1)
                 # >     * p)
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, update * update)
@@ -369,13 +382,18 @@ def sweep_3_elements(
     FORMAT_0: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    IF_HAS_LEFT: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__2 = ops.scratch(block, 2)
+    if not IF_HAS_LEFT:
+        scratch__1 = ops.scratch(block, 1)
+        scratch__2 = ops.scratch(block, 2)
+    else:
+        scratch__3 = ops.scratch(block, 3)
     lr = ops.number(block, 2)
     b1 = ops.number(block, 3)
     one_minus_b1 = ops.slot(block, 10)
@@ -383,14 +401,23 @@ def sweep_3_elements(
     weight_decay_p_factor = ops.slot(block, 19)  # = weight_decay * indicator(ndim > 1)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            if not IF_HAS_LEFT:
+                new_left_diagonal = ops.load_rows(block, row, scratch__1, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
-                update = ops.load_elements(span, scratch__2)
+                if not IF_HAS_LEFT:
+                    # = where(has_left, matmul(new_left_triangle, ...), new_left_diagonal * ...)
+                    has_left_update_times = ops.load_elements(span, scratch__2)
+                else:
+                    # = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
+                    transposed_times_case = ops.load_elements(span, scratch__3)
                 # > momentum_buffer = ema(momentum_buffer, g, b1)
                 new_momentum_buffer = b1 * momentum_buffer + one_minus_b1 * g
+                # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
+                update = transposed_times_case if IF_HAS_LEFT else new_left_diagonal * has_left_update_times
                 # > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1)
                 # >     * p)
                 new_p = p - lr * (update * update_p_factor + weight_decay_p_factor * p)

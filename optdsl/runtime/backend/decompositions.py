@@ -1,5 +1,6 @@
 """Decompositions that never raise. What cannot be decomposed, even in float64, has NaN for its results."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,8 +48,8 @@ def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if x.is_meta or type(x) is not Tensor:  # it may have no values to look at
         return how.function(x)
-    is_finite = x.isfinite().all(dim=(-2, -1), keepdim=True)
-    if not is_finite.all():  # LAPACK would raise, for the whole stack
+    # LAPACK would raise, for the whole stack. The sum rules that out in one pass.
+    if not math.isfinite(x.detach().sum()) and not (is_finite := x.isfinite().all(dim=(-2, -1), keepdim=True)).all():
         return tuple(r.where(is_finite, torch.nan) for r in decompose(x.where(is_finite, 0.0), how, on_failure))
     if results := _attempt(how, x):
         return results
@@ -65,7 +66,7 @@ def _attempt(how: Decomposition, x: Tensor) -> Results:
         results = how.function(x)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return ()
-    return () if any(result.isnan().any() for result in results) else results
+    return () if any(math.isnan(r.detach().sum()) and r.isnan().any() for r in results) else results
 
 
 class _DecomposeStack(torch.autograd.Function):

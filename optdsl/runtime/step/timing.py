@@ -49,6 +49,8 @@ def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | 
         return NOT_STARTED
     try:
         step = entries.get("step", 0.0)
+        if type(step) is torch.Tensor and _is_on_host(step):  # the usual case,
+            return step.item()
         if not isinstance(step, torch.Tensor) or _is_on_host(step):
             return float(dtensor.local(step))
         if (copy := _copies.get(step)) is None or copy.version not in (None, step._version):
@@ -61,10 +63,8 @@ def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | 
 def count_along(counts: Counts, members: Iterable[Member], states: States) -> None:
     """Call it when a step has added one to the counts of these members."""
     is_captured = capture.is_capturing()
-    for member in members:
+    for member in (member for member in members if not _is_on_host(member.param)):
         step, count = states[member.param]["step"], counts.get(id(member.param))
-        if _is_on_host(step):
-            continue
         if is_captured:
             _copies[step] = _Copy(None, None)
         elif count is not None:
