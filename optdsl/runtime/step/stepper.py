@@ -78,9 +78,7 @@ class Stepper:
         with self._aligned(groups):
             # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
             answers, shared = self._reader.read(groups), self._shared_state(groups)
-            may_skip = policy.skip is not None and not self._rule.matrix_states
-            counts = read_counts(groups, states, device_may_skip=may_skip) if self._method.timed else {}
-            prepared = self._start(groups, states, answers, shared, counts)
+            prepared, counts = self._start(groups, states, answers, shared, policy)
             if policy.max_norm is not None:
                 self.guard.check_clipping(groups)
             factor, norm = _clipped(prepared, policy)
@@ -104,7 +102,7 @@ class Stepper:
     def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
         """The norm of all gradients, on all ranks. It changes nothing."""
         with self._aligned(groups):
-            prepared = self._start(groups, states, self._reader.read(groups), self._shared_state(groups), {})
+            prepared, _ = self._start(groups, states, self._reader.read(groups), self._shared_state(groups), None)
             norm = prepared.gradient_norm()
             self._finish(prepared)
             return norm
@@ -134,13 +132,19 @@ class Stepper:
         may_have_shards = self._method.takes_gradient and (self._prepared is None or self._prepared.sharded)
         return self._aligner.aligned(groups) if may_have_shards else nullcontext()
 
-    def _start(self, groups: Groups, states: States, answers: Answers, shared: Values, counts: Counts) -> PreparedStep:
-        """Without `counts`, a step that was prepared for any will do."""
+    def _start(
+        self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy | None
+    ) -> tuple[PreparedStep, Counts]:
+        """Also returns the counts, if it had to read them one by one. Without a `policy`, no stage is going to run."""
         last, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
         prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
+        counts: Counts = {}
+        if policy and self._method.timed and not (last and tensors and last.timing.surely_holds(states, answers)):
+            may_skip = policy.skip is not None and not self._rule.matrix_states
+            counts = read_counts(groups, states, device_may_skip=may_skip)
         if last is None or tensors is None:
             self._for_other_counts = []
-            counts = {} if counts and self._may_be_captured(groups) else counts
+            counts = dict.fromkeys(counts) if counts and self._may_be_captured(groups) else counts
         elif counts and not last.timing.holds(counts, answers):
             prepared, tensors = self._switch(last, groups, states, answers, counts)
         if prepared is None or tensors is None:
@@ -158,7 +162,7 @@ class Stepper:
         if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
             raise capture.needs_warm_up(self._rule.name)
         prepared.start(tensors, answers, shared)
-        return prepared
+        return prepared, counts
 
     def _switch(
         self, last: PreparedStep, groups: Groups, states: States, answers: Answers, counts: Counts

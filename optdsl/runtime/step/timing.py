@@ -4,7 +4,7 @@ A count on the CPU is simply read. Reading one on a device would wait, so the ho
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -49,8 +49,6 @@ def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | 
         return NOT_STARTED
     try:
         step = entries.get("step", 0.0)
-        if type(step) is torch.Tensor and _is_on_host(step):  # the usual case,
-            return step.item()
         if not isinstance(step, torch.Tensor) or _is_on_host(step):
             return float(dtensor.local(step))
         if (copy := _copies.get(step)) is None or copy.version not in (None, step._version):
@@ -92,7 +90,22 @@ class Timing:
         self._samples = [samples.setdefault((m.group, id(m.views), m.timed), m) for m in members]
         self._ids = [id(member.param) for member in members]
         self.is_blind = not any(member.timed for member in members)  # it computes both sides of every branch
+        is_plain = all(_is_on_host(member.param) and not member.sharding for member in members)
+        self._params = [member.param for member in members] if is_plain else []
+        self._steps: list[torch.Tensor] = []
 
     def holds(self, counts: Counts, answers: Answers) -> bool:
-        cases = set(zip(self._samples, map(counts.get, self._ids), strict=True))
+        return self._holds(map(counts.get, self._ids), answers)
+
+    def surely_holds(self, states: States, answers: Answers) -> bool:
+        """Reads all counts in one call, where they are on the CPU. The caller has seen that no tensor has moved."""
+        if not self._steps:
+            steps = [states.get(param, {}).get("step") for param in self._params]
+            if not steps or not all(type(step) is torch.Tensor and step.shape == () for step in steps):
+                return False
+            self._steps = cast(list[torch.Tensor], steps)
+        return self._holds(torch.stack(self._steps).tolist(), answers)
+
+    def _holds(self, counts: Iterable[float | None], answers: Answers) -> bool:
+        cases = set(zip(self._samples, counts, strict=True))
         return all(variants_at(self._method, m, answers, count, frozenset()) == m.timed for m, count in cases)
