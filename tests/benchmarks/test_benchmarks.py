@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import formats, groups, losses, matrices, speed, wrappers
+from benchmarks import factors, formats, groups, losses, matrices, speed, training, wrappers
 from benchmarks.limit import BareLoop
 from benchmarks.workloads import WORKLOADS, Model
 from optdsl.runtime.c.launcher import CRunner
@@ -82,6 +82,22 @@ def test_matrices_does_not_time_a_side_that_takes_other_steps(run, monkeypatch):
     monkeypatch.setitem(matrices.SETTINGS, "Muon", matrices.SETTINGS["Muon"] | {"ns_steps": 1})
     with pytest.raises(SystemExit, match="no point timing"):
         run(matrices, "--rules", "Muon", "--workloads", "matrices", "--seconds", 0)
+
+
+def test_factors_times_each_rule_beside_its_reference(run, monkeypatch):
+    pytest.importorskip("pytorch_optimizer", reason="needs the `references` extra")
+    monkeypatch.setattr(factors, "_LAYERS", 1)
+    text = run(factors, "--rules", "SOAP", "Dion", "--widths", 16, "--seconds", 0)
+    assert all(title in text for title in ("SOAP, pytorch_optimizer", "Dion, plain torch", "a skipped branch"))
+
+
+def test_training_takes_for_each_rule_the_rate_that_is_there_first():
+    def run(rule, lr, *losses):
+        return training.Run(rule, lr, 8.0, [(10 * i, 2.0 * i, loss) for i, loss in enumerate(losses)])
+
+    runs = [run("AdamW", 2e-3, 5, 4, 3), run("AdamW", 4e-3, 5, 3, 2), run("SOAP", 4e-3, 5, 3, 0), run("SOAP", 8e-3, 5, 1, 1)]
+    rows = [line.split() for line in training.table(*training.best_runs(runs)).splitlines()[3:]]
+    assert [row[:4] for row in rows] == [["AdamW", "0.004", "20", "4"], ["SOAP", "0.008", "8", "2"]]
 
 
 def test_speed_asks_a_rule_whether_it_takes_a_workload():
