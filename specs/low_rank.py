@@ -194,9 +194,7 @@ def APOLLO(
         side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
             projection = (
-                leading_vectors(g, rank, on_right)
-                if proj == "svd"
-                else randn(side, size) / sqrt(maximum(size, 1))
+                leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
             )
         low = projected(g, projection, on_right)
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)

@@ -95,7 +95,12 @@ def test_training_takes_for_each_rule_the_rate_that_is_there_first():
     def run(rule, lr, *losses):
         return training.Run(rule, lr, 8.0, [(10 * i, 2.0 * i, loss) for i, loss in enumerate(losses)])
 
-    runs = [run("AdamW", 2e-3, 5, 4, 3), run("AdamW", 4e-3, 5, 3, 2), run("SOAP", 4e-3, 5, 3, 0), run("SOAP", 8e-3, 5, 1, 1)]
+    runs = [
+        run("AdamW", 2e-3, 5, 4, 3),
+        run("AdamW", 4e-3, 5, 3, 2),
+        run("SOAP", 4e-3, 5, 3, 0),
+        run("SOAP", 8e-3, 5, 1, 1),
+    ]
     rows = [line.split() for line in training.table(*training.best_runs(runs)).splitlines()[3:]]
     assert [row[:4] for row in rows] == [["AdamW", "0.004", "20", "4"], ["SOAP", "0.008", "8", "2"]]
 

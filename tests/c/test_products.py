@@ -30,7 +30,9 @@ def surrounded(dtype, shape, seed, transposed=False):
 
 def assert_rounded_once(x, y, z):
     exact = -0.75 * (y.double() @ z.double()) + (0 if x is None else 1.5 * x.double())
-    torch.testing.assert_close(products.add_product(x, y, z, 1.5, -0.75).double(), exact, rtol=torch.finfo(y.dtype).eps / 2, atol=2e-4)
+    torch.testing.assert_close(
+        products.add_product(x, y, z, 1.5, -0.75).double(), exact, rtol=torch.finfo(y.dtype).eps / 2, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize("lead", [(), (3,), (2, 2)])

@@ -148,9 +148,7 @@ LOW_RANK = {"rank": 3, "update_proj_gap": 7, "scale": 0.25}
     ids=case_id,
 )
 def test_galore(kwargs, keys, backend):
-    theirs = galore()(
-        [{"params": start(OBLONG), **keys}], no_deprecation_warning=True, **kwargs
-    )
+    theirs = galore()([{"params": start(OBLONG), **keys}], no_deprecation_warning=True, **kwargs)
     side_by_side(optim.GaLore([{"params": start(OBLONG), **keys}], backend=backend, **kwargs), theirs)
 
 
