@@ -253,6 +253,7 @@ name names group_name id layer_id step steps used rank scale weight_decay_scale 
 @pytest.mark.parametrize("name", RULES)
 def test_other_keys_stay_the_users_own(name):
     cls = getattr(optim, name)
-    keys = dict.fromkeys({*OWN_KEYS.split(), 3} - inspect.signature(cls).parameters.keys(), 0.5)
+    followed = {"momentum"} if name == "Kron" else set()  # pytorch-optimizer's name for its b1
+    keys = dict.fromkeys({*OWN_KEYS.split(), 3} - inspect.signature(cls).parameters.keys() - followed, 0.5)
     with warnings.catch_warnings(action="error"):
         assert keys.items() <= cls([{"params": start(MATRICES), **keys}]).param_groups[0].items()

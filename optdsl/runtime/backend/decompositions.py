@@ -46,6 +46,9 @@ def svd(rows: int, cols: int, rank: int) -> Decomposition:
 
 def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if x.requires_grad:
+        x = x.clone()  # the hook must not reach its other uses
+        x.register_hook(_finite_or_zero)  # type: ignore[no-untyped-call]
     if x.is_meta or type(x) is not Tensor:  # it may have no values to look at
         return how.function(x)
     # LAPACK would raise, for the whole stack. The sum rules that out in one pass.
@@ -58,6 +61,11 @@ def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
         on_failure(torch.tensor([not results for results in found], device="cpu").view(x.shape[:-2]))
     parts = zip(*(results or [x.new_full(shape, torch.nan) for shape in how.shapes] for results in found), strict=True)
     return tuple(torch.stack([r.to(x.dtype) for r in each]).view(*x.shape[:-2], *each[0].shape) for each in parts)
+
+
+def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:
+    """A matrix with equal eigenvalues, or without full rank, has vectors with no derivative."""
+    return None if gradient is None else gradient.where(gradient.isfinite().all(dim=(-2, -1), keepdim=True), 0.0)
 
 
 def _attempt(how: Decomposition, x: Tensor) -> Results:

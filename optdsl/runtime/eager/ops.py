@@ -138,7 +138,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool) -> Tensor
 def take_along_dim(x: Tensor, order: Tensor, dim: int) -> Tensor:
     """An index that is out of range takes the nearest end, since raising here would harm other parameters."""
     indices = order.detach().nan_to_num().clamp(0, builtins.max(x.shape[dim] - 1, 0)).long()
-    shape = list(torch.broadcast_shapes(x.narrow(dim, 0, 0).shape, indices.narrow(dim, 0, 0).shape))
+    shape = list(torch.broadcast_shapes(x.narrow(dim, 0, 0).shape, indices.narrow(dim, 0, 0).shape))  # type: ignore[no-untyped-call]
     shape[dim] = -1
     return x.expand(shape).gather(dim, indices.expand(shape))  # torch's own makes a pass over the expanded indices
 
