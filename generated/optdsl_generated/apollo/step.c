@@ -17,9 +17,7 @@ static void od_scalars_0(const od_member member) {
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
     // > projection = (
-    // >     leading_vectors(g, rank, on_right)
-    // >     if proj == "svd"
-    // >     else randn(side, size) / sqrt(maximum(size, 1))
+    // >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
     // > )
     const double random_stream = od_mod(
         identity

@@ -36,9 +36,8 @@
 #             side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
 #                 projection = (
-#                     leading_vectors(g, rank, on_right)
-#                     if proj == "svd"
-#                     else randn(side, size) / sqrt(maximum(size, 1))
+#                     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size,
+#                         1))
 #                 )
 #             low = projected(g, projection, on_right)
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
@@ -192,9 +191,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         )
     ):
         # > projection = (
-        # >     leading_vectors(g, rank, on_right)
-        # >     if proj == "svd"
-        # >     else randn(side, size) / sqrt(maximum(size, 1))
+        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         random_stream = ops.mod(
             identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
@@ -310,9 +307,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         size = ops.minimum(rank, ops.minimum(rows, cols))
     if not variant.is_timed or variant.projection_is_new_projection_condition:
         # > projection = (
-        # >     leading_vectors(g, rank, on_right)
-        # >     if proj == "svd"
-        # >     else randn(side, size) / sqrt(maximum(size, 1))
+        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         leading_vectors_svd_input = ops.minimum(ops.minimum(cols, rows), rank)
     if (

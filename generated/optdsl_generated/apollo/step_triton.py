@@ -26,9 +26,7 @@ def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_PROJ_I
         ops.store_slot(block, 5, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
     if not IF_PROJ_IS_SVD:
         # > projection = (
-        # >     leading_vectors(g, rank, on_right)
-        # >     if proj == "svd"
-        # >     else randn(side, size) / sqrt(maximum(size, 1))
+        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
         # > )
         random_stream = ops.mod(
             identity
