@@ -58,7 +58,8 @@ def spectral_bound(s: Tensor) -> Tensor:
     size = amax(abs(s))
     s = s * (1 / maximum(size, TINY))
     x = s @ take_along_dim(s, argsort(-sum(s * s, dim=-2), k=1), -1)
-    return size * norm(s @ x) / maximum(norm(x), TINY)
+    stretched = s @ x
+    return size * norm(stretched) / maximum(norm(x), TINY)
 
 
 def fit(side: Side, a: Tensor, b: Tensor, rate: Tensor, scale: Tensor) -> Side:

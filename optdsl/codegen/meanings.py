@@ -54,6 +54,8 @@ class Meanings:
         self._leads: dict[Symbol, str] = {}  # the first name in each value's expression
         for statement in method.statements:
             own = None if statement.op is op.CONSTANT else _leaf(statement)
+            if statement.op is op.QUESTION and statement.is_condition:  # `rank_is_none` would mislead after a `not`
+                own = statement.detail.hyperparameter
             self._leads[statement.symbol] = own or next(filter(None, map(self._leads.get, statement.args)), "")
         self._passed_to = {s.call.subject: s.call.function for s in method.statements if s.call and s.call.is_helper}
         uses = Counter(arg for statement in method.statements for arg in statement.args)

@@ -7,7 +7,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from optdsl.testing._subject import Run, Shape, Subject
-from optdsl.testing._verdicts import SkippedError, require, require_close, require_same, snapshot, tensors_in
+from optdsl.testing._verdicts import (
+    FailedError,
+    SkippedError,
+    require,
+    require_close,
+    require_same,
+    snapshot,
+    tensors_in,
+)
 
 _FILLER = 7.0  # around and between a view's elements
 
@@ -125,8 +133,23 @@ def _mix_dtypes(subject: Subject, reals: Sequence[torch.dtype]) -> None:
     expected, disturbed = (subject.run(subject.params([wide] * len(reals))) for _ in range(2))
     for _ in range(steps):
         _disturb_state(disturbed.step(), like=run)
-    require_close(run.params, expected.step(steps).params, run.start, f"it differs from {wide}", disturbed.params)
     require(run.has_moved, "no weight moved")
+    _skip_if_rounding_decides(expected.step(steps), subject.run(subject.params([wide] * len(reals))))
+    require_close(run.params, expected.params, run.start, f"it differs from {wide}", disturbed.params)
+
+
+def _skip_if_rounding_decides(run: Run, twin: Run) -> None:
+    """As it does for a rule that steps along the eigenvectors of a matrix without full rank."""
+    while twin.steps < run.steps:
+        twin.feed()
+        for param in twin.params:
+            if param.grad is not None and param.dtype.itemsize >= 4:
+                param.grad = param.grad.nextafter(torch.full_like(param.grad, torch.inf))
+        twin.apply()
+    try:
+        require_close(twin.params, run.params, run.start, "")
+    except FailedError:
+        raise SkippedError("the last bit of the gradients decides the result") from None
 
 
 def _disturb_state(run: Run, like: Run) -> None:
@@ -214,7 +237,10 @@ def _prune(subject: Subject) -> None:
     subject.need((shape[0] - 1, *shape[1:]))
     run = subject.run().step(2)
     param, state = run.params[0], run.state_of(run.params[0])
-    old = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.shape[:1] == shape[:1]}
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    if any(value.ndim > 1 and min(value.shape) > 1 and value.shape != shape for value in tensors.values()):
+        raise SkippedError("the state has matrices of other shapes, which cannot be cut by rows")
+    old = {key: value for key, value in tensors.items() if value.shape[:1] == shape[:1]}
     # Views keep the address, so only the shape tells that the last row is no longer the optimizer's.
     state.update({key: value[:-1] for key, value in old.items()})
     whole, param.grad = param.data, None

@@ -8,6 +8,8 @@ from functools import reduce
 
 import torch
 
+from tests.support.settings import fixed_noise
+
 
 def _number(x):
     return torch.as_tensor(x, dtype=torch.float64)
@@ -26,12 +28,31 @@ def _rms(x, **axis):
 
 
 def _choose(condition, a, b):
-    if isinstance(condition, bool):  # the sides may differ in shape
-        return a if condition else b
-    return torch.where(condition, _number(a), _number(b))
+    if _number(condition).ndim == 0:  # the sides may differ in shape
+        return a() if condition else b()
+    return torch.where(condition, _number(a()), _number(b()))
 
 
+def _svd(x, rank):
+    u, values, vh = torch.linalg.svd(x, full_matrices=False)
+    return u[:, : int(rank)], values[None, : int(rank)], vh[: int(rank)]
+
+
+MATRIX_FUNCTIONS = {
+    "eye": lambda size: torch.eye(size, dtype=torch.float64),
+    "triu": torch.triu,
+    "eigenvalues": lambda x: torch.linalg.eigh(x).eigenvalues[None],
+    "eigenvectors": lambda x: torch.linalg.eigh(x).eigenvectors,
+    "qr_q": lambda x: torch.linalg.qr(x).Q,
+    "svd_u": lambda x, rank: _svd(x, rank)[0],
+    "svd_vh": lambda x, rank: _svd(x, rank)[2],
+    "solve_lower": lambda a, b: torch.linalg.solve_triangular(a, b, upper=False),
+    "argsort": lambda x, k=None, *, dim: x.argsort(dim=dim, stable=True).narrow(dim, 0, k or x.shape[dim]),
+    "take_along_dim": torch.take_along_dim,
+    "randn": lambda rows, cols: fixed_noise(torch.empty(int(rows), int(cols), dtype=torch.float64)),
+}
 FUNCTIONS = {
+    **MATRIX_FUNCTIONS,
     **{name: _lifted(getattr(torch, name)) for name in ("sqrt", "abs", "sign", "exp", "log", "atan2")},
     **{name: _reduction(getattr(torch, name)) for name in ("sum", "mean", "amax")},
     "norm": _reduction(torch.linalg.vector_norm),
@@ -85,7 +106,7 @@ def _as_python(text):
             statements.append(f"{indent}for {loop[1]} in range({loop[2]}):")
             continue
         left, value, condition = re.fullmatch(r"(?:(\S+) = )?(.+?)(?: {4,}(?:if (.+)|otherwise))?", line).groups()
-        value = f"choose({condition}, {value}, REST)" if condition else value
+        value = f"choose({condition}, lambda: {value}, lambda: REST)" if condition else value
         if left:
             turns |= {left.partition("[")[0]} if "[" in left else set()
             statements.append(f"{indent}{left} = {value}")
@@ -94,8 +115,8 @@ def _as_python(text):
     return "\n".join([*(f"{name} = {{}}" for name in turns), *statements])
 
 
-def follow(text, values, weights, gradients):
-    """The weights after a step with each gradient."""
+def follow(text, values, weights, gradients, shapes):
+    """The weights after a step with each gradient. `shapes` has those of the states that are matrices."""
     step, *notes = text.split("\n\n")
     names = {**FUNCTIONS, **{f"call_{name}": function for name, function in FUNCTIONS.items()}, **values}
     for name, value in values.items():
@@ -106,7 +127,8 @@ def follow(text, values, weights, gradients):
     source = _as_python(step)
     program = compile(ast.fix_missing_locations(_Elementwise().visit(ast.parse(source))), "<equations>", "exec")
     states = set(re.findall(r"(\w+)_before", source))
-    names |= {f"{state}_before": _number(0) for state in states} | {"p_before": weights}
+    names |= {f"{state}_before": weights.new_zeros(shapes.get(state, ())) for state in states}
+    names |= {"p_before": weights, "call_normal_noise": lambda count: fixed_noise(weights)}
     names |= dict.fromkeys(("p", *re.findall(r"finfo_eps\((\w+)\)", source)), weights)  # for their shape and dtype
     for count, gradient in enumerate(gradients, 1):
         names |= {"t": _number(count), "g_now": gradient}

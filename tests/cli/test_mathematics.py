@@ -13,8 +13,10 @@ from optdsl.build.project import compile_specs
 from optdsl.codegen.mathematics.pages import as_algorithm, as_display, as_text
 from optdsl.compiler.host import defaults
 from optdsl.report.specs import specs_folder
+from optdsl.runtime.params import draws
 from tests.cli.equations import follow
 from tests.cli.running import spec, succeed
+from tests.support.settings import SOON, fixed_noise
 
 ODD_NAMES = spec(
     "ρ_ = β1 * m_1_ + (1 - β1) * g\nπ2 = ρ_**2 if größe is None else -ρ_\nm_1_ = π2\n"  # noqa: RUF001
@@ -33,14 +35,18 @@ def variants(rule):
     """The defaults, each flag turned, and decay and momentum where the default is none."""
     values = defaults(rule)
     yield values
+    if sooner := {name: value for name, value in SOON.items() if name in values}:
+        yield (values := values | sooner)
     yield from (values | {name: not value} for name, value in values.items() if isinstance(value, bool))
     yield values | {name: 0.25 for name in ("weight_decay", "momentum") if values.get(name) == 0}
 
 
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
-def test_following_the_equations_gives_the_optimizers_weights(name):
+def test_following_the_equations_gives_the_optimizers_weights(name, monkeypatch):
+    monkeypatch.setattr(draws, "normal", fixed_noise)
     rule, generator = catalogue()[name], torch.Generator().manual_seed(0)
-    start, drift, *noise = torch.randn(10, 6, 4, dtype=torch.float64, generator=generator)
+    shape = (5, 5) if name in ("SOAP", "Shampoo") else (6, 4)  # their first factors must have full rank
+    start, drift, *noise = torch.randn(10, *shape, dtype=torch.float64, generator=generator)
     gradients, compared = [drift + each for each in noise], 0
     for values in variants(rule):
         param = torch.nn.Parameter(start.clone())
@@ -51,7 +57,9 @@ def test_following_the_equations_gives_the_optimizers_weights(name):
         for param.grad in gradients:
             optimizer.step()
         text = as_text(rule, values)
-        error = (follow(text, values, start, gradients) - param.detach()).norm() / (param.detach() - start).norm()
+        shapes = {key: value.shape for key, value in optimizer.state[param].items() if value.ndim == 2}
+        followed = follow(text, values, start, gradients, shapes)
+        error = (followed - param.detach()).norm() / (param.detach() - start).norm()
         assert error < (0.05 if "bfloat16" in text else 1e-7), f"{values}\n{text}"
         compared += 1
     assert compared

@@ -42,7 +42,9 @@ def test_no_variable_in_the_catalogue_is_named_after_an_operation_or_told_apart_
             names = set(_ASSIGNED.findall(source)) if file.endswith((".c", "_triton.py", "_eager.py")) else set()
             for name in names - authors:
                 stem = re.sub(r"_\d+$", "", name)
-                is_numbered = stem != name and stem in names
+                # A helper that is called twice repeats its author's names, and those that are made from them.
+                repeats = any(stem.startswith(f"{own}_") and f"{own}_1" in names for own in authors)
+                is_numbered = stem != name and stem in names and not repeats
                 assert stem in authors or not (stem in vague or is_numbered), f"{compiled.rule.name}, {file}: {name}"
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from optdsl import lang
+from tests.language.test_matrices import OPERATIONS
 from tests.support.spec_text import stepped, tensor
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 7.0, 800.0, math.inf, -math.inf, math.nan]
@@ -137,8 +138,9 @@ def test_operations_on_numbers_mean_the_same_as_on_tensors(define, constant):
 
 
 def test_no_operation_or_helper_is_left_out():
-    used = set(re.findall(r"\w+", " ".join([*ELEMENTWISE, *WHOLE, *HELPERS])))
-    assert {*lang.operations.__all__, *lang.helpers.__all__} - used == {"is_new"}
+    draws = {"rand_like", "randn", "randn_like"}  # runtime/test_draws.py has these
+    used = set(re.findall(r"\w+", " ".join([*ELEMENTWISE, *WHOLE, *HELPERS, *OPERATIONS])))
+    assert {*lang.operations.__all__, *lang.helpers.__all__} - used == {"is_new", *draws}
 
 
 def test_an_operation_outside_a_rule_says_so():

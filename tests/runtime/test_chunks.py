@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from optdsl import optim
+from optdsl.runtime.params import draws
 from tests.compatibility import problem
 from tests.compatibility.releases import import_frozen
 from tests.runtime.test_stacks import Iterated
 from tests.support.same_bits import assert_same_bits
+from tests.support.settings import fixed_noise, soon
 from tests.triton.problem import INTERPRETER, random
 
 # The parameter's shape, its group's keys, and whether a kernel can take it.
@@ -52,9 +54,16 @@ def both_ways(cls, shape, keys, backend, dtype=torch.float64, steps=3, **options
 
 @pytest.mark.parametrize("backend", ["eager", "c"])
 @pytest.mark.parametrize("name", NOT_ELEMENTWISE)
-def test_chunks_equal_separate_parameters(name, backend):
-    for shape, keys, has_kernel in CUTS.values():
-        found, expected, optimizer = both_ways(getattr(optim, name), shape, keys, backend, max_grad_norm=3.0)
+def test_chunks_equal_separate_parameters(name, backend, monkeypatch):
+    monkeypatch.setattr(draws, "normal", fixed_noise)  # each chunk and each parameter has a stream of its own
+    cls = getattr(optim, name)
+    options = soon(cls) | {"max_grad_norm": 3.0}
+    if name == "Kron" and backend == "c":
+        options["preconditioner_update_probability"] = 0.01  # its kernel draws by itself
+    for cut, (shape, keys, has_kernel) in CUTS.items():
+        if name == "SOAP":  # rounding would turn the null space of a larger factor
+            options["max_precond_dim"] = 3 if cut == "tall and wide" else 6
+        found, expected, optimizer = both_ways(cls, shape, keys, backend, **options)
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12, msg=lambda text, k=keys: f"{k}: {text}")
         assert has_kernel is None or optimizer.backends_used == ({backend} if has_kernel else {backend, "eager"})
 

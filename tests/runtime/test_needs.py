@@ -8,6 +8,7 @@ from optdsl import optim
 from optdsl.runtime.distributed.needs import RuleNeeds
 from optdsl.runtime.rule.hyperparameters import Reader
 from tests.support import spec_text
+from tests.support.settings import soon
 
 
 def needs_of(cls, **settings):
@@ -48,7 +49,8 @@ def test_only_the_variant_that_looks_beyond_an_element_needs_whole_parameters(up
 
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 def test_a_rule_is_allowed_on_a_buffer_exactly_if_that_changes_nothing(name):
-    cls, settings = getattr(optim, name), {"delta": 10.0} if name == "AdamP" else {}  # so that it projects
+    cls = getattr(optim, name)
+    settings = {"delta": 10.0} if name == "AdamP" else soon(cls)  # so that it projects
     start, *gradients = torch.randn(9, 24, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def run(shapes):

@@ -48,6 +48,14 @@ def everything(optimizer):
     return copy.deepcopy([[group["params"] for group in optimizer.param_groups], optimizer.state_dict()])
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts a background job with the signal ignored."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, former)
+
+
 def interrupted(action, at, number=signal.SIGINT):
     """Run `action`, with a signal at its `at`-th call of a function or return from one. Returns how many it had."""
     events = 0
@@ -200,7 +208,7 @@ def test_a_failure_in_the_second_buckets_products_changes_nothing(steps, monkeyp
         return two_groups(optim.Muon, params)
 
     make(stack, 1)  # so that the kernels have had their self-check
-    optimizer, run_on_whole = make(stack, steps), torch_code.run_on_whole
+    optimizer, run_on_whole = make(stack, steps), torch_code._run_on_whole
     before = everything(optimizer)
 
     def fail_in_float64(method, code, member, *others):
@@ -209,7 +217,7 @@ def test_a_failure_in_the_second_buckets_products_changes_nothing(steps, monkeyp
         return run_on_whole(method, code, member, *others)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(torch_code, "run_on_whole", fail_in_float64)
+        patch.setattr(torch_code, "_run_on_whole", fail_in_float64)
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
     optimizer.step()

@@ -13,11 +13,19 @@ SOON = {
     "start_preconditioning_step": 2,
     "preconditioner_update_probability": 0.5,
 }
+# These step along all vectors of a matrix. If it lacks full rank, the last bit of a gradient decides some of them.
+TURNED_BY_ROUNDING = ("Dion", "SOAP")
 _CHANGES = {"weight_decay": 0.1, "momentum": 0.7} | SOON
 
 
 def soon(rule):
     return {name: value for name, value in SOON.items() if name in rule._rule.hyperparameters}
+
+
+def fixed_noise(like):
+    """In place of normal draws: the same for all matrices of one shape."""
+    rows, cols = (torch.arange(size, dtype=torch.float64) for size in like.shape[-2:])
+    return (1.5 * torch.sin((rows[:, None] + 2) ** 2 * (cols + 1.7))).to(like.dtype).expand_as(like)
 
 
 def accepted(rule, shapes, dtype=torch.float64):

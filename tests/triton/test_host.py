@@ -32,7 +32,7 @@ def launches(monkeypatch):
 class Traffic(TorchDispatchMode):
     """Counts torch operations, and refuses a copy to the device that makes the host wait."""
 
-    operations = 0
+    operations = launches = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -41,6 +41,7 @@ class Traffic(TorchDispatchMode):
         if function is aten._to_copy.default and args[0].is_cpu:
             assert kwargs.get("device", args[0].device).type == "cpu", "a blocking copy"
         self.operations += 1
+        self.launches += not function.is_view and function is not aten.promote_types.default
         return function(*args, **kwargs)
 
 
@@ -65,7 +66,8 @@ def test_a_step_never_waits_and_its_launches_do_not_grow_with_the_tensors(name, 
             optimizer.step()
             for method in rules.further_methods(cls):
                 getattr(optimizer, method)()
-        counts.append((len(launches), traffic.operations))
+        # The host slices each parameter's matrix state out of a stack.
+        counts.append((len(launches), traffic.launches if cls._rule.matrix_states else traffic.operations))
     assert counts[0] == counts[1]
     assert launches
 

@@ -68,7 +68,7 @@ class Variant(NamedTuple):
     proj_is_svd: bool
     scale_type_is_channel: bool
     project_back: bool
-    rank_is_none_projection_condition: bool
+    rank_projection_condition: bool
     correct_bias: bool
     is_timed: bool
     projection_is_new_projection_condition: bool
@@ -87,7 +87,7 @@ def variant_of(values: runtime.Values) -> Variant:
         proj_is_svd=bool(values["proj_is_svd"]),
         scale_type_is_channel=bool(values["scale_type_is_channel"]),
         project_back=bool(values["project_back"]),
-        rank_is_none_projection_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
+        rank_projection_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
         correct_bias=bool(values["correct_bias"]),
         is_timed=False,
         projection_is_new_projection_condition=False,
@@ -159,7 +159,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     step = frame.step
-    if not variant.rank_is_none_projection_condition:
+    if not variant.rank_projection_condition:
         exp_avg = frame.state["exp_avg"]
         exp_avg_sq = frame.state["exp_avg_sq"]
     else:
@@ -171,22 +171,22 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     betas_1 = frame.values["betas_1"]
     update_proj_gap = frame.values["update_proj_gap"]
     scale = frame.values["scale"]
-    if variant.rank_is_none_projection_condition and not variant.is_timed:
+    if variant.rank_projection_condition and not variant.is_timed:
         projection_is_new = frame.values["projection_is_new"]
     seed = frame.values["seed"]
     identity = frame.values["identity"]
-    if variant.rank_is_none_projection_condition:
+    if variant.rank_projection_condition:
         frame.values["g"] = g
-    if variant.rank_is_none_projection_condition and not variant.is_timed:
+    if variant.rank_projection_condition and not variant.is_timed:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         frame.values["projection_is_new_projection_condition"] = ops.either(
             projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0
         )
     if (
-        (not variant.proj_is_svd and variant.rank_is_none_projection_condition and not variant.is_timed)
+        (not variant.proj_is_svd and variant.rank_projection_condition and not variant.is_timed)
         or (
             not variant.proj_is_svd
-            and variant.rank_is_none_projection_condition
+            and variant.rank_projection_condition
             and variant.projection_is_new_projection_condition
         )
     ):
@@ -200,38 +200,38 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         frame.values["random_stream"] = random_stream
         random_count = ops.mod(step, 16777213.0)
         frame.values["random_count"] = random_count
-    if not variant.rank_is_none_projection_condition:
+    if not variant.rank_projection_condition:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         exp_avg_1 = betas_0 * exp_avg + (1.0 - betas_0) * g
         exp_avg_sq_1 = betas_1 * exp_avg_sq + (1.0 - betas_1) * (g * g)
     yield
-    if variant.on_right and variant.project_back and variant.rank_is_none_projection_condition:
+    if variant.on_right and variant.project_back and variant.rank_projection_condition:
         # = matmul(transpose(low * gains), transpose(projection_1))
         low_projected_back_case = frame.values["low_projected_back_case"]
-    if not variant.on_right and variant.project_back and variant.rank_is_none_projection_condition:
+    if not variant.on_right and variant.project_back and variant.rank_projection_condition:
         # = matmul(projection_1, low * gains)
         projection_projected_back_case = frame.values["projection_projected_back_case"]
-    if variant.project_back and variant.rank_is_none_projection_condition:
+    if variant.project_back and variant.rank_projection_condition:
         sum_low_times_gains_squared = frame.values["sum_low_times_gains_squared"]
-    if variant.on_right and not variant.project_back and variant.rank_is_none_projection_condition:
+    if variant.on_right and not variant.project_back and variant.rank_projection_condition:
         transpose_gains = frame.values["transpose_gains"]
-    if not variant.on_right and not variant.project_back and variant.rank_is_none_projection_condition:
+    if not variant.on_right and not variant.project_back and variant.rank_projection_condition:
         g_times_gains = frame.values["g_times_gains"]
-    if not variant.project_back and variant.rank_is_none_projection_condition:
+    if not variant.project_back and variant.rank_projection_condition:
         # > update = g * gains.mT if on_right else g * gains
         update = g * transpose_gains if variant.on_right else g_times_gains
         # > length = norm(update)
         frame.values["sum_update_squared"] = ops.sum(update * update, None)
-    if variant.project_back and variant.rank_is_none_projection_condition:
+    if variant.project_back and variant.rank_projection_condition:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         update_1 = scale * (low_projected_back_case if variant.on_right else projection_projected_back_case)
-    if not variant.project_back and variant.rank_is_none_projection_condition:
+    if not variant.project_back and variant.rank_projection_condition:
         # > if project_back: ...
         update_1 = update
     yield
-    if not variant.project_back and variant.rank_is_none_projection_condition:
+    if not variant.project_back and variant.rank_projection_condition:
         sum_update_squared = frame.values["sum_update_squared"]
-    if variant.rank_is_none_projection_condition:
+    if variant.rank_projection_condition:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         # > length = norm(update)
         length = ops.sqrt(sum_low_times_gains_squared) if variant.project_back else ops.sqrt(sum_update_squared)
@@ -242,7 +242,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     else:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         update_2 = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
-    if variant.rank_is_none_projection_condition:
+    if variant.rank_projection_condition:
         # > if rank is not None and p.ndim > 1: ...
         # > update, last_norm = update * (limit * sqrt(scale)), length * limit
         new_last_norm = length * limit
@@ -261,7 +261,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         * (1.0 - lr * weight_decay)
     )
     frame.new_parameter = new_p
-    if not variant.rank_is_none_projection_condition:
+    if not variant.rank_projection_condition:
         frame.new["exp_avg"] = exp_avg_1
         frame.new["exp_avg_sq"] = exp_avg_sq_1
     else:

@@ -422,13 +422,13 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         size = ops.amax(ops.abs(of_a_plus_of_b), None)
         s = of_a_plus_of_b * ops.div(1.0, ops.maximum(size, 1.1754943508222875e-38))
         x_1 = ops.matmul(s, ops.take_along_dim(s, frame.argsort(ops.neg(ops.sum(s * s, -2)), -1, 1.0), -1))
-        spectral_bound_factor = ops.matmul(s, x_1)
+        stretched = ops.matmul(s, x_1)
         triangle = (
             balance * left_triangle_2
             - ops.div(
                 balance * rate,
                 ops.div(
-                    size * ops.sqrt(ops.sum(spectral_bound_factor * spectral_bound_factor, None)),
+                    size * ops.sqrt(ops.sum(stretched * stretched, None)),
                     ops.maximum(ops.sqrt(ops.sum(x_1 * x_1, None)), 1.1754943508222875e-38)
                 )
                     + 1.1754943508222875e-38
@@ -457,13 +457,13 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         size_1 = ops.amax(ops.abs(of_a_plus_of_b_1), None)
         s_1 = of_a_plus_of_b_1 * ops.div(1.0, ops.maximum(size_1, 1.1754943508222875e-38))
         x_2 = ops.matmul(s_1, ops.take_along_dim(s_1, frame.argsort(ops.neg(ops.sum(s_1 * s_1, -2)), -1, 1.0), -1))
-        spectral_bound_factor_1 = ops.matmul(s_1, x_2)
+        stretched_1 = ops.matmul(s_1, x_2)
         triangle_1 = (
             inverse_balance * right_triangle_2
             - ops.div(
                 inverse_balance * triangle_factor,
                 ops.div(
-                    size_1 * ops.sqrt(ops.sum(spectral_bound_factor_1 * spectral_bound_factor_1, None)),
+                    size_1 * ops.sqrt(ops.sum(stretched_1 * stretched_1, None)),
                     ops.maximum(ops.sqrt(ops.sum(x_2 * x_2, None)), 1.1754943508222875e-38)
                 )
                     + 1.1754943508222875e-38

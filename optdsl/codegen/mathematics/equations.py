@@ -112,6 +112,7 @@ class _Layout:
                     here |= {(term.args[0], position == 1)}
                 facts[arg] = facts.get(arg, here) & here
         folded: dict[Term, Term] = {}
+        picked_if: dict[Term, Facts] = {}  # where a folded value is that of its line
         depths: Counter[Term] = Counter()
         names = Counter(term.name for term in self._terms.ordered)
         for choice in reversed(self._terms.ordered):
@@ -119,8 +120,9 @@ class _Layout:
                 is_free = side.args and side.op not in _LOOP_PARTS and side not in self._labels and side not in folded
                 is_passing = self._uses[side] == 1 and names[side.name] > 1  # its name would only gain a prime
                 is_same = (side.name in (None, choice.name) or is_passing) and side.loops == choice.loops
-                if is_free and is_same and (choice.args[0], holds) in facts[side] and depths[choice] < _MOST_FACTS:
-                    folded[side], depths[side] = choice, depths[choice] + 1
+                path = picked_if.get(choice, frozenset()) | {(choice.args[0], holds)}
+                if is_free and is_same and path <= facts[side] and depths[choice] < _MOST_FACTS:
+                    folded[side], picked_if[side], depths[side] = choice, path, depths[choice] + 1
         return folded
 
     def _choose_lines(self, folded: Mapping[Term, Term]) -> set[Term]:

@@ -133,7 +133,7 @@ class Builder:
         pairs = (own.rows, level.rows), (own.cols, level.cols)
         return own.is_tensor and not any(mine is Axis.ONE and wanted is not Axis.ONE for mine, wanted in pairs)
 
-    def adopt(self, level: Level, source: "Builder") -> Level:
+    def carry_over(self, level: Level, source: "Builder") -> Level:
         """A level from another reading of the rule. What its axes hang on is computed here too."""
 
         @cache

@@ -44,7 +44,7 @@ def _learn(function: Function, signature: Signature, shapes: Shapes) -> list[Dia
     context, stores = read_body(function, signature, shapes)
     for store in stores:
         if store.name in shapes.by_name and isinstance(store.value, Symbol):
-            found = shapes.builder.adopt(context.builder.level(store.value), context.builder)
+            found = shapes.builder.carry_over(context.builder.level(store.value), context.builder)
             shapes.by_name[store.name] = _narrowed(shapes.by_name[store.name], found)
     return context.faults
 

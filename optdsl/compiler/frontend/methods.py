@@ -109,7 +109,7 @@ def _bind_arguments(
         elif name == "step":
             value, role = builder.emit(op.STEP, (), levels.PER_PARAMETER), "the count"
         elif name in states:
-            level = _STATE_LEVELS.get(states[name].kind) or builder.adopt(shapes.by_name[name], shapes.builder)
+            level = _STATE_LEVELS.get(states[name].kind) or builder.carry_over(shapes.by_name[name], shapes.builder)
             value, role = builder.emit(op.STATE, (), level, states[name]), "the state"
             stored[name] = name
         else:

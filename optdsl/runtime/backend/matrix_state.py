@@ -56,15 +56,22 @@ class MatrixState:
     def hold(self, position: int, name: str, value: Tensor) -> None:
         """Take a member's new value, or the next of its chunks'."""
         # It may be a view of other state, as in `previous = basis`, which could be overwritten first.
-        address = value.untyped_storage().data_ptr()
-        is_view = any(tensors[position].untyped_storage().data_ptr() == address for tensors in self.columns.values())
+        memory = value.untyped_storage()
+        is_view = any(tensors[position].untyped_storage() is memory for tensors in self.columns.values())
         self._new.setdefault((position, name), []).append(value.clone() if is_view else value)
 
     def store(self) -> None:
         """Call it after the last stage, which has counted the step."""
+        places, values = [], []
         for (position, name), parts in self._new.items():
             member, stored, (data, extra) = self._members[position], self._stored[name], self._tensors(position, name)
             value = parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
-            noise = draws.rounding_noise(member, stored, data, self._counts[position])
-            formats.store(stored.format, value.reshape(data.shape), data, extra, noise)
+            if value.dtype is data.dtype and data.itemsize >= 4:  # nothing is rounded, so one launch serves all
+                places.append(data)
+                values.append(value.reshape(data.shape))
+            else:
+                noise = draws.rounding_noise(member, stored, data, self._counts[position])
+                formats.store(stored.format, value.reshape(data.shape), data, extra, noise)
+        if places:
+            torch._foreach_copy_(places, values)
         self._new = {}

@@ -48,7 +48,8 @@ class _WithoutTorchCode(OneProcess):
                     shape = shapes.domain_shape(view, domain) if (domain := domain_of(method, key)) else ()
                     terms = (x.tanh() if x.shape == shape else x.tanh().mean() for x in inputs)
                     result = sum(terms, torch.full(shape, number + len(inputs), dtype=torch.float64, device="cpu"))
-                    runner.write([(position, key, (result.float() / (1 + len(inputs))).to(member.device))])
+                    result = (result / (1 + len(inputs))).to(storage.arithmetic_dtype(member.dtype))
+                    runner.write([(position, key, result.to(member.device))])
 
 
 @forks.one_thread_if_forked()
