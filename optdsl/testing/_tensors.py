@@ -8,13 +8,13 @@ from torch.nn import Parameter
 
 from optdsl.testing._subject import Run, Shape, Subject
 from optdsl.testing._verdicts import (
-    FailedError,
     SkippedError,
     require,
     require_close,
     require_same,
     snapshot,
     tensors_in,
+    went_elsewhere,
 )
 
 _FILLER = 7.0  # around and between a view's elements
@@ -146,10 +146,8 @@ def _skip_if_rounding_decides(run: Run, twin: Run) -> None:
             if param.grad is not None and param.dtype.itemsize >= 4:
                 param.grad = param.grad.nextafter(torch.full_like(param.grad, torch.inf))
         twin.apply()
-    try:
-        require_close(twin.params, run.params, run.start, "")
-    except FailedError:
-        raise SkippedError("the last bit of the gradients decides the result") from None
+    if any(map(went_elsewhere, twin.params, run.params, run.start)):
+        raise SkippedError("the last bit of the gradients decides the result")
 
 
 def _disturb_state(run: Run, like: Run) -> None:

@@ -80,6 +80,12 @@ def require_same(found: Any, expected: Any, otherwise: str) -> None:
         raise FailedError(f"{otherwise}, at {path}" if path else otherwise)
 
 
+def went_elsewhere(found: Tensor, expected: Tensor, start: Tensor) -> bool:
+    """Further than `require_close` allows for any rule."""
+    ours, theirs, first = map(_wide, (found, expected, start))
+    return bool((ours - theirs).norm() > _MOST_OF_DISTANCE * (theirs - first).norm())
+
+
 def require_close(
     found: Sequence[Tensor],
     expected: Sequence[Tensor],

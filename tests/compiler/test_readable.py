@@ -34,6 +34,7 @@ def quoted_above(source, code):
 
 def test_no_variable_in_the_catalogue_is_named_after_an_operation_or_told_apart_by_a_counter():
     vague = _NOUNS | {value.name for value in vars(op).values() if isinstance(value, op.Operation)}
+    vague -= {op.IDENTITY.name, op.STEP.name}  # a parameter has just one of each
     for compiled in compile_specs([ROOT / "specs"]):
         statements = [statement for method in compiled.rule.methods for statement in method.statements]
         authors = {identifier(name) for s in statements for name in (s.name, s.hint) if name}
