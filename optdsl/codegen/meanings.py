@@ -101,7 +101,8 @@ class Meanings:
             owner, part = statement.helper or variable, self._part(statement)
         role = f"{owner}_{part}" if owner else part
         others = dict.fromkeys((self._leads[symbol], variable))
-        return [role, *(f"{name}_{role}" for name in others if name and name != owner)]
+        longer = [f"{name}_{role}" for name in others if name and name != owner]
+        return [role, *longer] if owner or not longer else longer
 
     def _part(self, statement: Statement) -> str:
         if statement.op.kind is Kind.REDUCTION:

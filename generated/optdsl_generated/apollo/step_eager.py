@@ -127,7 +127,7 @@ def checks(values: runtime.Values) -> list[bool]:
     rank_at_least_one = values["rank"] >= 1.0
     rank_leading_vectors_condition = ops.mod(values["rank"], 1.0) == 0.0 and rank_at_least_one
     ndim_leading_vectors_condition = not (values["ndim"] > 1.0) or values["rank_is_none"]
-    condition = ndim_leading_vectors_condition or values["proj_is_svd"]
+    ndim_condition = ndim_leading_vectors_condition or values["proj_is_svd"]
     return [
         values["lr"] >= 0.0,
         values["eps"] >= 0.0,
@@ -149,8 +149,8 @@ def checks(values: runtime.Values) -> list[bool]:
         values["proj_is_random"] or values["proj_is_svd"],
         values["scale_type_is_channel"] or values["scale_type_is_tensor"],
         ndim_leading_vectors_condition or not values["proj_is_svd"] or rank_leading_vectors_condition,
-        condition or rank_leading_vectors_condition,
-        condition or (ops.mod(values["seed"], 1.0) == 0.0 and 0.0 <= values["seed"] < 9007199254740992.0),
+        ndim_condition or rank_leading_vectors_condition,
+        ndim_condition or (ops.mod(values["seed"], 1.0) == 0.0 and 0.0 <= values["seed"] < 9007199254740992.0),
     ]
 
 

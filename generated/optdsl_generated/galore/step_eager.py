@@ -91,11 +91,11 @@ def sizes(values: runtime.Values) -> dict[str, tuple[float, float]]:
         > 0.0
     )
     leading_vectors_svd_input = ops.minimum(ops.minimum(values["cols"], values["rows"]), values["rank"])
-    size = values["rows"] if on_right else values["cols"]
+    on_right_size = values["rows"] if on_right else values["cols"]
     return {
         "projection": (values["cols"] if on_right else values["rows"], leading_vectors_svd_input),
-        "low_rank_avg": (leading_vectors_svd_input, size),
-        "low_rank_avg_sq": (leading_vectors_svd_input, size),
+        "low_rank_avg": (leading_vectors_svd_input, on_right_size),
+        "low_rank_avg_sq": (leading_vectors_svd_input, on_right_size),
     }
 
 
