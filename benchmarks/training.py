@@ -37,13 +37,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Shampoo": _BETAS | _SHAMPOO | {"start_preconditioning_step": 10, "preconditioning_compute_steps": 10},
     "Kron": {},
 }
-RATES = {
-    "AdamW": (1e-3, 2e-3, 4e-3, 8e-3),
-    "Muon": (2e-3, 4e-3, 8e-3, 16e-3),
-    "SOAP": (2e-3, 4e-3, 8e-3, 16e-3),
-    "Shampoo": (2e-3, 4e-3, 8e-3, 16e-3),
-    "Kron": (5e-4, 1e-3, 2e-3, 4e-3),
-}
+FIRST_RATES = {"AdamW": 1e-3, "Muon": 4e-3, "SOAP": 2e-3, "Shampoo": 2e-3, "Kron": 1e-3}
+_MOST_RATES = 7
 
 
 @dataclass
@@ -94,7 +89,6 @@ def train(rule: str, lr: float, steps: int) -> Run:
         seconds += time.perf_counter() - start
     state = (value for entries in optimizer.state_dict()["state"].values() for value in entries.values())
     size = sum(value.nbytes for value in state if torch.is_tensor(value)) / model.num_parameters()
-    print(f"{rule}, lr {lr:g}: {curve[-1][2]:.4f} in {seconds:.0f} s", flush=True)
     return Run(rule, lr, size, curve)
 
 
@@ -109,6 +103,26 @@ def best_runs(runs: list[Run]) -> tuple[float, list[Run]]:
     return goal, [min((run for run in runs if run.rule == rule), key=rank) for rule in rules]
 
 
+def untried_neighbours(runs: list[Run]) -> list[tuple[str, float]]:
+    """Half and twice each rule's best rate, so that no rule is judged at an end of the rates tried."""
+    tried = {(run.rule, run.lr) for run in runs}
+    wanted = [(best.rule, best.lr * factor) for best in best_runs(runs)[1] for factor in (0.5, 2)]
+    return [case for case in wanted if case not in tried]
+
+
+def search(pool: ProcessPoolExecutor, rules: list[str], steps: int) -> list[Run]:
+    runs: list[Run] = []
+    cases = [(rule, FIRST_RATES[rule]) for rule in rules]
+    while cases and len(runs) < _MOST_RATES * len(rules):
+        for job in [pool.submit(train, rule, lr, steps) for rule, lr in cases]:
+            runs.append(run := job.result())
+            print(f"{run.rule}, lr {run.lr:g}: {run.curve[-1][2]:.4f} in {run.curve[-1][1]:.0f} s", flush=True)
+        cases = untried_neighbours(runs)
+    for rule, lr in cases:
+        print(f"{rule} may not be at its best: lr {lr:g} was not tried")
+    return runs
+
+
 def table(goal: float, best: list[Run]) -> str:
     lines = [
         f"\nTo a held-out loss of {goal:.3f}:",
@@ -116,10 +130,7 @@ def table(goal: float, best: list[Run]) -> str:
     ]
     for run in best:
         steps, seconds = (f"{value:.0f}" for value in reached) if (reached := run.reach(goal)) else ("-", "-")
-        edge = "  (an end of the rates tried)" * (run.lr in (RATES[run.rule][0], RATES[run.rule][-1]))
-        lines.append(
-            f"  {run.rule:10}{run.lr:8g}{steps:>8}{seconds:>9}{run.curve[-1][2]:11.3f}{run.state_bytes:13.1f}{edge}"
-        )
+        lines.append(f"  {run.rule:10}{run.lr:8g}{steps:>8}{seconds:>9}{run.curve[-1][2]:11.3f}{run.state_bytes:13.1f}")
     return "\n".join(lines)
 
 
@@ -152,8 +163,7 @@ def main() -> None:
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for warming in [pool.submit(train, rule, 1e-3, 2 * _EVERY + 1) for rule in arguments.rules]:
             warming.result()  # so that no timed run compiles a kernel
-        jobs = [pool.submit(train, rule, lr, arguments.steps) for rule in arguments.rules for lr in RATES[rule]]
-        runs = [job.result() for job in jobs]
+        runs = search(pool, arguments.rules, arguments.steps)
     goal, best = best_runs(runs)
     print(table(goal, best))
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
