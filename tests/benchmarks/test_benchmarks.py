@@ -103,6 +103,7 @@ def test_training_takes_for_each_rule_the_rate_that_is_there_first():
     ]
     rows = [line.split() for line in training.table(*training.best_runs(runs)).splitlines()[3:]]
     assert [row[:4] for row in rows] == [["AdamW", "0.004", "20", "4"], ["SOAP", "0.008", "8", "2"]]
+    assert training.untried_neighbours(runs) == [("AdamW", 8e-3), ("SOAP", 16e-3)]
 
 
 def test_speed_asks_a_rule_whether_it_takes_a_workload():

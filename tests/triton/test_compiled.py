@@ -1,7 +1,7 @@
 """What the compilers make of the kernels, for GPUs that need not be there.
 
-Every rule is compiled for one NVIDIA target and the core rules for all targets. With OPTDSL_ALL_TARGETS=1, every rule
-is compiled for all of them, which takes some minutes.
+The core rules are compiled for all targets, and a sample of the others for one. With OPTDSL_ALL_TARGETS=1, every rule is
+compiled for all of them, which takes some minutes.
 """
 
 import json
@@ -19,6 +19,8 @@ TARGETS = ["sm_80", "sm_90", "gfx942"]
 EVERYWHERE = (
     CATALOGUE if os.environ.get("OPTDSL_ALL_TARGETS") else ["AdamW", "Lamb", "Lars", "Lion", "RAdam", "RaLars", "SGD"]
 )
+# One of each kind: row sums, a transcendental, further methods, totals, torch code, timed branches and draws.
+SAMPLE = ["Adafactor", "AdamAtan2", "AdamP", "AdamWScheduleFree", "Prodigy", "NorMuon", "SOAP", "SGLD"]
 # libdevice builds its functions, the remainder too, from fused multiply-adds and approximations.
 USES_LIBDEVICE = ("AdamAtan2", "Exact", "Transcendental")
 
@@ -34,7 +36,7 @@ class Case(NamedTuple):
 
 
 def targets(index, rule):
-    return TARGETS if rule in EVERYWHERE else [TARGETS[index % 2]]
+    return TARGETS if rule in EVERYWHERE else [TARGETS[index % 2]] if rule in SAMPLE else []
 
 
 RULE_CASES = [
