@@ -1,4 +1,4 @@
-"""Times Muon and its relatives beside torch's and pytorch-optimizer's, with every side's products in bfloat16.
+"""Times Muon and its relatives beside torch's and pytorch-optimizer's, with every side's products in one dtype.
 
 python -m benchmarks.matrices
 python -m benchmarks.matrices --rules GramMuon --workloads experts --device cuda
@@ -9,6 +9,7 @@ python -m benchmarks.matrices --rules GramMuon --workloads experts --device cuda
 import argparse
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -38,10 +39,9 @@ _PEER_SETTINGS = SETTINGS | {"AdaMuon": _SHARED | {"betas": (0.95, 0.95), "eps":
 _LARGEST_ERROR = 0.3  # Beyond it a side takes other steps. AdaMuon's first is made of signs, of which a few flip.
 
 
-def has_bfloat16_instructions(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type != "cpu" or products._cpu_multiplies_bfloat16()
+def product_dtype(device: torch.device) -> torch.dtype:
+    """A CPU without instructions for bfloat16 would emulate it, many times more slowly."""
+    return torch.bfloat16 if device.type != "cpu" or products._cpu_multiplies_bfloat16() else torch.float32
 
 
 def make_ours(rule: str, params: list[torch.nn.Parameter]) -> Step:
@@ -51,22 +51,29 @@ def make_ours(rule: str, params: list[torch.nn.Parameter]) -> Step:
 
 
 def make_peer(rule: str, peer: Peer, params: list[torch.nn.Parameter], **more: Any) -> Step:
-    return Peer(peer.path, peer.arguments | _PEER_SETTINGS[rule] | more, peer.group).make(rule, params)
+    """Its products are in the dtype of ours, for which the classes have no argument."""
+    step = Peer(peer.path, peer.arguments | _PEER_SETTINGS[rule] | more, peer.group).make(rule, params)
+    dtype = product_dtype(params[0].device)
+    if not peer.path.startswith("pytorch_optimizer"):
+        return step if dtype is torch.bfloat16 else mock.patch.object(torch.Tensor, "bfloat16", _float_copy)(step)
+    name = "zero_power_via_gram_newton_schulz" if "ns_method" in more else "zero_power_via_newton_schulz_5"
+    cls = getattr(importlib.import_module("pytorch_optimizer"), peer.path.partition(":")[2])
+    for module in {inspect.getmodule(base) for base in cls.__mro__}:
+        if iteration := getattr(module, name, None):
+            step = mock.patch.object(module, name, functools.partial(iteration, dtype=dtype))(step)
+    return step
 
 
-def make_gram_peer(peer: Peer, params: list[torch.nn.Parameter]) -> Step:
-    """pytorch-optimizer's Gram iteration is in float16, and its classes have no argument for that."""
-    step = make_peer("GramMuon", peer, params, ns_method="gram_newton_schulz")
-    base = importlib.import_module(importlib.import_module("pytorch_optimizer").Muon.__base__.__module__)
-    iteration = functools.partial(base.zero_power_via_gram_newton_schulz, dtype=torch.bfloat16)
-    return mock.patch.object(base, "zero_power_via_gram_newton_schulz", iteration)(step)
+def _float_copy(x: Tensor) -> Tensor:
+    return x.to(torch.float32, copy=True)
 
 
 def peers(rule: str) -> Iterator[tuple[str, Make]]:
     for peer in PEERS[rule]:
         yield peer.name, functools.partial(make_peer, rule, peer)
         if rule == "GramMuon" and peer.path.startswith("pytorch_optimizer"):
-            yield peer.name.replace("optimizer", "optimizer gram"), functools.partial(make_gram_peer, peer)
+            gram = functools.partial(make_peer, rule, peer, ns_method="gram_newton_schulz")
+            yield peer.name.replace("optimizer", "optimizer gram"), gram
 
 
 def exact_first_step(rule: str, gradient: Tensor) -> Tensor:
@@ -135,8 +142,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(report.machine(arguments.device))
-    if not has_bfloat16_instructions(arguments.device):
-        print("This comparison is not fair: without instructions for bfloat16, the peers emulate their products.")
+    print(f"All sides take their products in {product_dtype(arguments.device)}.")
     for workload in arguments.workloads:
         model = Model(WORKLOADS[workload], torch.float32, arguments.device)
         for rule in arguments.rules:

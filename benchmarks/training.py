@@ -137,7 +137,7 @@ def table(goal: float, best: list[Run]) -> str:
 def save_plot(goal: float, best: list[Run], output: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
     for column, (axis, label) in enumerate(zip(axes, ("steps", "seconds, on one thread"), strict=True)):
         for run in best:
@@ -146,7 +146,7 @@ def save_plot(goal: float, best: list[Run], output: Path) -> None:
         axis.axhline(goal, color="0.6", linestyle="--", zorder=0)
         axis.set_xlabel(label)
     axes[0].set(ylabel="held-out loss", ylim=(0.97 * min(run.curve[-1][2] for run in best), 1.5 * goal))
-    axes[1].legend(frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(output, dpi=110)
 
 

@@ -70,9 +70,11 @@ def test_formats_groups_and_wrappers_report_each_case(run, tmp_path):
 def test_matrices_gives_all_sides_the_same_work(run, monkeypatch):
     pytest.importorskip("pytorch_optimizer", reason="needs the `references` extra")
     monkeypatch.setitem(WORKLOADS, "matrices", [(32, 128), (32, 128), (96, 32), (32, 32)])
-    monkeypatch.setattr(matrices, "has_bfloat16_instructions", lambda _: False)
+    monkeypatch.setattr(matrices, "product_dtype", lambda _: torch.float32)
     text = run(matrices, "--workloads", "matrices", "--seconds", 0)
-    assert "not fair" in text and "left out" not in text
+    assert "torch.float32" in text and "left out" not in text
+    peers = [line for line in text.splitlines() if line.startswith(("  torch.optim", "  pytorch_optimizer"))]
+    assert peers and all(line.endswith(" 0.0%") for line in peers)  # in bfloat16 each would be 1% off
     assert all(f"{rule} on matrices" in text for rule in matrices.SETTINGS)
     assert text.count("torch.optim") == 2 and text.count("pytorch_optimizer gram") == 2
 
