@@ -1,7 +1,7 @@
 """What the compilers make of the kernels, for GPUs that need not be there.
 
-The core rules are compiled for all targets, and a sample of the others for one. With OPTDSL_ALL_TARGETS=1, every rule is
-compiled for all of them, which takes some minutes.
+The core rules are compiled for all targets, and a sample of the others for one. With OPTDSL_ALL_TARGETS=1, every rule
+is compiled for all of them, which takes some minutes.
 """
 
 import json
