@@ -156,9 +156,10 @@ def Kron(
     assert memory_save_mode in (None, "one_diag", "smart_one_diag", "all_diag")
 
     has_left, has_right = triangular_sides(p, max_size_triangular, min_ndim_triangular, memory_save_mode)
-    if is_new(momentum_buffer):
-        scale = sqrt(precond_init_scale)
+    scale = sqrt(precond_init_scale)
+    if is_new(left_triangle) if has_left else is_new(left_diagonal):
         left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle, scale)
+    if is_new(right_triangle) if has_right else is_new(right_diagonal):
         right_triangle, right_diagonal = (
             (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
         )
@@ -169,7 +170,7 @@ def Kron(
         x = m if momentum_into_precond_update else g
         a = times(right, times(left, x).mT)
         b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
-        rate = precond_lr * (amax(abs(x)) > 0)
+        rate = precond_lr * (amax(abs(g)) > 0)  # the factors would grow without end on a momentum that only decays
         balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1  # keeps both in range, and changes no step
         left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
         left_triangle, left_diagonal, right_triangle = left[1], left[2], right[1]

@@ -262,5 +262,7 @@ def Dion(
     P, _ = qr(momentum @ Q)
     R = momentum.mT @ P
     momentum = momentum - (1 - mu) * (P @ R.mT)
-    Q = R / (sqrt(sum(R * R, dim=-2)) + epsilon)
-    p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+    lengths = sqrt(sum(R * R, dim=-2))
+    directions = R / (lengths + epsilon)
+    Q = directions if lengths > 0 else Q  # power iteration would not find its way back from a column of zeros
+    p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)

@@ -29,12 +29,12 @@ def sandwich(left: Tensor, x: Tensor, right: Tensor, has_left: bool, has_right: 
     return x @ right if has_right else x
 
 
-def follow(factor: Tensor, basis: Tensor, m: Tensor, v: Tensor, t: int, frequency: int) -> tuple[Tensor, ...]:
+def follow(factor: Tensor, basis: Tensor, m: Tensor, v: Tensor, is_first: bool, is_due: bool) -> tuple[Tensor, ...]:
     """The eigenvectors of `factor`, or a step towards them. The columns of the moments go along with the basis."""
-    if t == 0:
+    if is_first:
         values, basis = eigh(factor)
         basis = take_along_dim(basis, argsort(-values), -1)
-    elif t % frequency == 0:
+    elif is_due:
         power = factor @ basis
         order = argsort(-sum(basis * power, dim=-2))
         turned, _ = qr(take_along_dim(power, order, -1))
@@ -118,14 +118,15 @@ def SOAP(
             update = update * (1 / (rms(update) + 1e-30))
         step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
         p = decay(p - step_size * update, lr, weight_decay)
+    is_due = t % precondition_frequency == 0
     if has_left:
         left_factor = ema(left_factor, g @ g.mT, beta)
-        left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
+        left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, is_new(left_basis), is_due)
         exp_avg, exp_avg_sq = m.mT, v.mT
     if has_right:
         right_factor = ema(right_factor, g.mT @ g, beta)
         right_basis, exp_avg, exp_avg_sq = follow(
-            right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+            right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         )
 
 
@@ -182,7 +183,8 @@ def Shampoo(
 
     Args:
         lr: Learning rate.
-        betas: Decay rates of the momentum and of the factors. With `betas[1] = 1` the factors are sums.
+        betas: Decay rates of the momentum and of the factors. With `betas[1] = 1` the factors are sums, which
+            does not go with RMSprop's graft.
         moving_average_for_momentum: Weigh each update by `1 - betas[0]`.
         weight_decay: Weight decay, which is added to the update before the momentum.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay` instead.
@@ -215,6 +217,7 @@ def Shampoo(
     assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
     assert start_preconditioning_step >= 1 and preconditioning_compute_steps >= 1 and statistics_compute_steps >= 1
     assert no_preconditioning_for_layers_with_dim_gt >= 0
+    assert graft_type != 3 or betas[1] < 1
 
     beta1, beta2 = betas
     simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)

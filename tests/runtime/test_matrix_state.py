@@ -196,6 +196,85 @@ def test_equal_shapes_are_decomposed_together_and_in_full_precision(monkeypatch)
     assert sorted(seen) == [((3, 3, 3), "ieee"), ((5, 5), "ieee")] and after == "tf32"
 
 
+def test_a_precision_that_is_inherited_stays_so():
+    before, torch.backends.fp32_precision = torch.backends.fp32_precision, "tf32"
+    try:
+        train(Rotate(start([(3, 4)], torch.float32)), range(1))
+        assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = before
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def step_with(optimizer, grad):
+    """Returns the length of the one parameter's step."""
+    (p,) = optimizer.param_groups[0]["params"]
+    before, p.grad = p.detach().clone(), grad.to(p.dtype)
+    optimizer.step()
+    return (p - before).norm().item()
+
+
+def test_kron_goes_on_after_a_long_rest():
+    optimizer = optim.Kron(start([(8, 6)], torch.float32), b1=0.5, precond_lr=0.5)
+    (p,) = train(optimizer, range(10))
+    usual = step_with(optimizer, gradient(p, 0, 10))
+    for _ in range(200):
+        step_with(optimizer, torch.zeros_like(p))
+    assert 0.1 * usual < step_with(optimizer, gradient(p, 0, 11)) < 10 * usual
+
+
+def test_dion_finds_its_directions_after_a_gradient_of_zeros():
+    optimizer, grad = optim.Dion(start([(8, 6)]), rank=2, weight_decay=0.0), torch.zeros(8, 6)
+    assert step_with(optimizer, grad) == 0
+    grad[4:] = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
+    assert step_with(optimizer, grad) == pytest.approx(0.01 * (2 * 8 / 6) ** 0.5, rel=1e-3)
+
+
+def test_shampoo_refuses_a_graft_whose_average_would_stay_zero():
+    with pytest.raises(ValueError, match="graft_type"):
+        optim.Shampoo(start([(3, 3)]), betas=(0.9, 1.0), graft_type=3)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("name", "key", "first", "then"),
+    [
+        ("Kron", "memory_save_mode", None, "all_diag"),
+        ("Kron", "memory_save_mode", "all_diag", None),
+        ("SOAP", "max_precond_dim", 6, 8),
+        ("GaLore", "rank", 2, None),
+    ],
+)
+def test_a_group_may_change_which_factors_it_has(name, key, first, then, backend):
+    def new(params):
+        return getattr(optim, name)(params, weight_decay=0.0, backend=backend, **{key: first})
+
+    optimizer = new(start([(8, 6)]))
+    (p,) = train(optimizer, range(3))
+    optimizer.param_groups[0][key] = then
+    train(optimizer, range(3, 4))
+    assert 1e-6 < step_with(optimizer, gradient(p, 0, 4)) < 1
+    resumed = new([copy.deepcopy(p)])
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same_bits(resumed.state_dict(), optimizer.state_dict())
+    assert_same_bits(train(resumed, range(5, 7)), train(optimizer, range(5, 7)))
+
+
+@every_rule
+def test_the_functional_form_runs_under_vmap(name):
+    cls = getattr(optim, name)
+    functional = cls.functional(**soon(cls))
+
+    def run(grads):
+        weights, state = grads[0], None
+        for grad in grads:
+            weights, state = functional.step(0.01, weights, grad, state)
+        return weights
+
+    grads = torch.randn(2, 3, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch.func.vmap(run)(grads), torch.stack([run(each) for each in grads]))
+
+
 def test_a_square_on_a_vocabulary_is_refused_with_its_bytes_and_the_argument():
     table = [("embedding", torch.zeros(50_000, 2))]
     optim.SOAP(table)

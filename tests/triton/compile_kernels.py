@@ -92,7 +92,8 @@ class Compiler:
         optimizer = cls(params, backend="triton", **options, **settings)
         for param in params:
             param.grad = torch.zeros_like(param)
-        optimizer.step()
+        for _ in range(2 if cls._rule.matrix_states else 1):  # the first step may only make the state
+            optimizer.step()
         for name in rules.further_methods(cls):
             getattr(optimizer, name)()
         return self.launched

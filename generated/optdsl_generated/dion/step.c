@@ -54,7 +54,7 @@ static void od_scalars_1(const od_member member) {
     const double rows = member.slots[3];
     // > momentum = momentum - (1 - mu) * (P @ R.mT)
     member.slots[8] = REAL(1.0) - mu;
-    // > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+    // > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
     member.slots[9] = REAL(1.0) - lr * weight_decay;
     member.slots[10] = lr * od_sqrt(rows / cols);
     od_count_step(member);
@@ -82,12 +82,12 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum = od_get(od_momentum_tensor, span, i);
                 const real momentum_factor = od_in_0[i];  // = matmul(p_1, transpose(r))
-                const real p_factor = od_in_1[i];  // = matmul(p_1, transpose(new_q))
+                const real p_factor = od_in_1[i];  // = matmul(p_1, transpose(directions))
                 // > momentum = momentum + g
                 const real momentum_1 = momentum + g;
                 // > momentum = momentum - (1 - mu) * (P @ R.mT)
                 const real new_momentum = momentum_1 - one_minus_mu * momentum_factor;
-                // > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+                // > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
                 const real new_p = p * decay_factor - lr_times_sqrt_rows_over_cols * p_factor;
                 od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_momentum_tensor, span, i, new_momentum);

@@ -23,8 +23,10 @@
 #         P, _ = qr(momentum @ Q)
 #         R = momentum.mT @ P
 #         momentum = momentum - (1 - mu) * (P @ R.mT)
-#         Q = R / (sqrt(sum(R * R, dim=-2)) + epsilon)
-#         p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+#         lengths = sqrt(sum(R * R, dim=-2))
+#         directions = R / (lengths + epsilon)
+#         Q = directions if lengths > 0 else Q  # power iteration would not find its way back from a column of zeros
+#         p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -103,10 +105,10 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     frame.values["momentum_1"] = momentum_1
     yield
     momentum_factor = frame.values["momentum_factor"]  # = matmul(p_1, transpose(r))
-    p_factor = frame.values["p_factor"]  # = matmul(p_1, transpose(new_q))
+    p_factor = frame.values["p_factor"]  # = matmul(p_1, transpose(directions))
     # > momentum = momentum - (1 - mu) * (P @ R.mT)
     new_momentum = momentum_1 - (1.0 - mu) * momentum_factor
-    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
     new_p = p * (1.0 - lr * weight_decay) - lr * ops.sqrt(ops.div(rows, cols)) * p_factor
     frame.new_parameter = new_p
     frame.new["momentum"] = new_momentum
@@ -139,10 +141,14 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     p_1 = frame.qr(ops.matmul(momentum_1, q_2))[0]
     # > R = momentum.mT @ P
     r = ops.matmul(ops.transpose(momentum_1), p_1)
-    # > Q = R / (sqrt(sum(R * R, dim=-2)) + epsilon)
-    new_q = ops.div(r, ops.sqrt(ops.sum(r * r, -2)) + epsilon)
+    # > lengths = sqrt(sum(R * R, dim=-2))
+    lengths = ops.sqrt(ops.sum(r * r, -2))
+    # > directions = R / (lengths + epsilon)
+    directions = ops.div(r, lengths + epsilon)
+    # > Q = directions if lengths > 0 else Q
+    new_q = ops.where(lengths > 0.0, directions, q_2)
     # > momentum = momentum - (1 - mu) * (P @ R.mT)
     frame.values["momentum_factor"] = ops.matmul(p_1, ops.transpose(r))
-    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
-    frame.values["p_factor"] = ops.matmul(p_1, ops.transpose(new_q))
+    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
+    frame.values["p_factor"] = ops.matmul(p_1, ops.transpose(directions))
     frame.new["Q"] = new_q

@@ -60,7 +60,7 @@ def scalars_1(tables, LAYOUT: tl.constexpr):
     rows = ops.slot(block, 3)
     # > momentum = momentum - (1 - mu) * (P @ R.mT)
     ops.store_slot(block, 8, 1.0 - mu)
-    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+    # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
     ops.store_slot(block, 9, 1.0 - lr * weight_decay)
     ops.store_slot(block, 10, lr * ops.sqrt(ops.div(rows, cols)))
     ops.count_step(block)
@@ -92,12 +92,12 @@ def sweep_1_elements(
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum = ops.load(block, span, momentum__at, FORMAT_4, aligned)
                 momentum_factor = ops.load_elements(span, scratch__0)  # = matmul(p_1, transpose(r))
-                p_factor = ops.load_elements(span, scratch__1)  # = matmul(p_1, transpose(new_q))
+                p_factor = ops.load_elements(span, scratch__1)  # = matmul(p_1, transpose(directions))
                 # > momentum = momentum + g
                 momentum_1 = momentum + g
                 # > momentum = momentum - (1 - mu) * (P @ R.mT)
                 new_momentum = momentum_1 - one_minus_mu * momentum_factor
-                # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ Q.mT)
+                # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
                 new_p = p * decay_factor - lr_times_sqrt_rows_over_cols * p_factor
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)

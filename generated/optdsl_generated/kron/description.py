@@ -114,7 +114,8 @@ RULE = runtime.Rule(
                 "cols": runtime.Fact("cols"),
                 "ndim": runtime.Fact("ndim"),
                 "numel": runtime.Fact("numel"),
-                "momentum_buffer_is_new": runtime.IsNew("momentum_buffer"),
+                "left_triangle_is_new": runtime.IsNew("left_triangle"),
+                "right_triangle_is_new": runtime.IsNew("right_triangle"),
                 "right_diagonal_condition": None,
                 "rate": None,
                 "amax_abs_left_diagonal": None,
@@ -123,8 +124,10 @@ RULE = runtime.Rule(
                 "inverse_one_minus_b1_to_step": None,
                 "random_stream": None,
                 "random_count": None,
-                "amax_abs_x": None,
+                "amax_abs_g": None,
                 "scale": None,
+                "right_diagonal_is_new": runtime.IsNew("right_diagonal"),
+                "left_diagonal_is_new": runtime.IsNew("left_diagonal"),
                 "identity": runtime.Identity(),
                 "sum_update_squared": None,
                 "update_p_factor": None,
@@ -165,9 +168,7 @@ RULE = runtime.Rule(
                         runtime.Sweep(
                             domain="rows",
                             when=lambda v: not v.has_left,
-                            loads={
-                                "left_diagonal": lambda v: (not v.has_left and not v.is_timed) or (not v.has_left and not v.momentum_buffer_is_new),
-                            },
+                            loads={"left_diagonal": lambda v: not v.has_left},
                             stores={},
                             reductions=(
                                 runtime.Reduction(
@@ -181,9 +182,7 @@ RULE = runtime.Rule(
                         runtime.Sweep(
                             domain="cols",
                             when=lambda v: not v.has_right,
-                            loads={
-                                "right_diagonal": lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and not v.momentum_buffer_is_new),
-                            },
+                            loads={"right_diagonal": lambda v: not v.has_right},
                             stores={},
                         ),
                         runtime.Sweep(
@@ -193,7 +192,7 @@ RULE = runtime.Rule(
                             stores={},
                             reductions=(
                                 runtime.Reduction(
-                                    "amax_abs_x",
+                                    "amax_abs_g",
                                     "amax",
                                     None,
                                     lambda v: not v.is_timed or v.right_diagonal_condition,
@@ -208,11 +207,12 @@ RULE = runtime.Rule(
                         function=step_eager.after_stage_1,
                         when=runtime.always,
                         reads={
-                            "precond_init_scale": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.momentum_buffer_is_new) or (v.has_right and not v.is_timed) or (v.has_right and v.momentum_buffer_is_new),
-                            "rows": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.momentum_buffer_is_new),
-                            "cols": lambda v: (v.has_right and not v.is_timed) or (v.has_right and v.momentum_buffer_is_new),
-                            "momentum_buffer_is_new": lambda v: (v.has_left and not v.is_timed) or (v.has_right and not v.is_timed),
+                            "precond_init_scale": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.left_triangle_is_new) or (v.has_right and not v.is_timed) or (v.has_right and v.right_triangle_is_new),
+                            "rows": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.left_triangle_is_new),
+                            "cols": lambda v: (v.has_right and not v.is_timed) or (v.has_right and v.right_triangle_is_new),
+                            "left_triangle_is_new": lambda v: v.has_left and not v.is_timed,
                             "left_diagonal_2": lambda v: not v.has_left,
+                            "right_triangle_is_new": lambda v: v.has_right and not v.is_timed,
                             "right_diagonal_2": lambda v: not v.has_right,
                             "m": runtime.always,
                             "right_diagonal_condition": lambda v: not v.is_timed,
@@ -231,12 +231,12 @@ RULE = runtime.Rule(
                             "transposed_times_case": lambda v: v.has_left,
                         },
                         loads={
-                            "left_triangle": lambda v: (v.has_left and not v.is_timed) or (v.has_left and not v.momentum_buffer_is_new),
-                            "right_triangle": lambda v: (v.has_right and not v.is_timed) or (v.has_right and not v.momentum_buffer_is_new),
+                            "left_triangle": lambda v: (v.has_left and not v.is_timed) or (v.has_left and not v.left_triangle_is_new),
+                            "right_triangle": lambda v: (v.has_right and not v.is_timed) or (v.has_right and not v.right_triangle_is_new),
                         },
                         stores={
-                            "left_triangle": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.momentum_buffer_is_new) or (v.has_left and v.right_diagonal_condition),
-                            "right_triangle": lambda v: (v.has_right and not v.is_timed) or (v.has_right and v.momentum_buffer_is_new) or (v.has_right and v.right_diagonal_condition),
+                            "left_triangle": lambda v: (v.has_left and not v.is_timed) or (v.has_left and v.left_triangle_is_new) or (v.has_left and v.right_diagonal_condition),
+                            "right_triangle": lambda v: (v.has_right and not v.is_timed) or (v.has_right and v.right_triangle_is_new) or (v.has_right and v.right_diagonal_condition),
                         },
                     ),
                 ),
@@ -256,19 +256,17 @@ RULE = runtime.Rule(
                     sweeps=(
                         runtime.Sweep(
                             domain="rows",
-                            when=lambda v: (not v.has_left and not v.is_timed) or (not v.has_left and v.momentum_buffer_is_new) or (not v.has_left and v.right_diagonal_condition),
+                            when=lambda v: not v.has_left,
                             loads={},
-                            stores={
-                                "left_diagonal": lambda v: (not v.has_left and not v.is_timed) or (not v.has_left and v.momentum_buffer_is_new) or (not v.has_left and v.right_diagonal_condition),
-                            },
+                            stores={"left_diagonal": lambda v: not v.has_left},
                         ),
                         runtime.Sweep(
                             domain="cols",
-                            when=lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and v.momentum_buffer_is_new) or (not v.has_right and v.right_diagonal_condition),
-                            loads={"right_diagonal": lambda v: not v.has_right and not v.is_timed},
-                            stores={
-                                "right_diagonal": lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and v.momentum_buffer_is_new) or (not v.has_right and v.right_diagonal_condition),
+                            when=lambda v: not v.has_right,
+                            loads={
+                                "right_diagonal": lambda v: (not v.has_right and not v.is_timed) or (not v.has_right and not v.right_diagonal_condition),
                             },
+                            stores={"right_diagonal": lambda v: not v.has_right},
                         ),
                         runtime.Sweep(
                             domain="elements",

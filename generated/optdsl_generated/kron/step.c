@@ -12,21 +12,21 @@ static void od_scalars_0(const od_member member) {
     const double precond_init_scale = member.numbers[6];
     const double preconditioner_update_probability = member.numbers[9];
     const double seed = member.numbers[17];
-    const double identity = member.slots[16];
+    const double identity = member.slots[19];
     // > scale = sqrt(precond_init_scale)
     const double scale = od_sqrt(precond_init_scale);
-    if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_MOMENTUM_BUFFER_IS_NEW) || (!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && IF_MOMENTUM_BUFFER_IS_NEW)) member.slots[15] = scale;
+    if (!IF_HAS_LEFT || !IF_HAS_RIGHT) member.slots[16] = scale;
     // > momentum_buffer = ema(momentum_buffer, g, b1)
-    member.slots[10] = REAL(1.0) - b1;
+    member.slots[11] = REAL(1.0) - b1;
     // > m = debias(momentum_buffer, b1, step)
-    member.slots[11] = REAL(1.0) / (REAL(1.0) - od_pow(b1, step));
+    member.slots[12] = REAL(1.0) / (REAL(1.0) - od_pow(b1, step));
     // > if step % period(preconditioner_update_probability, step) == 0: ...
     const double share = (
         IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON
         ? od_minimum(od_maximum(od_exp(REAL(0.001) * (REAL(501.0) - step)), REAL(0.03)), REAL(1.0))
         : preconditioner_update_probability
     );
-    if (!IF_IS_TIMED) member.slots[6] = od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0);
+    if (!IF_IS_TIMED) member.slots[7] = od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0);
     // > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
     const double random_stream = od_mod(
         identity
@@ -34,33 +34,27 @@ static void od_scalars_0(const od_member member) {
                 * REAL(7368787.0),
         REAL(16777213.0)
     );
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[12] = random_stream;
+    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[13] = random_stream;
     const double random_count = od_mod(step, REAL(16777213.0));
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[13] = random_count;
+    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[14] = random_count;
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_left_diagonal_tensor, 10, FORMAT_10);
-    const int momentum_buffer_is_new = member.slots[5] != 0;
-    const real scale = member.slots[15];
+    const real scale = member.slots[16];
+    const int left_diagonal_is_new = member.slots[18] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_AMAX);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            od_open(od_left_diagonal_tensor, span, !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW);
+            od_open(od_left_diagonal_tensor, span, 1);
             real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real left_diagonal = (
-                    !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW ? od_get(od_left_diagonal_tensor, span, i) : 0
-                );
-                // > if is_new(momentum_buffer): ...
-                const real left_diagonal_2 = (
-                    IF_IS_TIMED
-                    ? (IF_MOMENTUM_BUFFER_IS_NEW ? scale : left_diagonal)
-                    : od_where(momentum_buffer_is_new, scale, left_diagonal)
-                );
+                const real left_diagonal = od_get(od_left_diagonal_tensor, span, i);
+                // > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
+                const real left_diagonal_2 = od_where(left_diagonal_is_new, scale, left_diagonal);
                 od_out_4[i] = left_diagonal_2;
                 // > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
                 if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_terms_0[i] = od_abs(
@@ -79,7 +73,7 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_0_rows_combine(const od_member member, const int od_domain) {
-    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) member.slots[8] = od_combine(
+    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) member.slots[9] = od_combine(
         OD_AMAX, member, od_domain, 0
     );
 }
@@ -87,22 +81,16 @@ static void od_sweep_0_rows_combine(const od_member member, const int od_domain)
 #define REAL(x) ((real)(x))
 static void od_sweep_0_cols(const od_member member, const od_tile tile) {
     OD_TENSOR(od_right_diagonal_tensor, 12, FORMAT_12);
-    const int momentum_buffer_is_new = member.slots[5] != 0;
-    const real scale = member.slots[15];
+    const real scale = member.slots[16];
+    const int right_diagonal_is_new = member.slots[17] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            od_open(od_right_diagonal_tensor, span, !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW);
+            od_open(od_right_diagonal_tensor, span, 1);
             real *const od_out_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real right_diagonal = (
-                    !IF_IS_TIMED || !IF_MOMENTUM_BUFFER_IS_NEW ? od_get(od_right_diagonal_tensor, span, i) : 0
-                );
-                // > if is_new(momentum_buffer): ...
-                const real right_diagonal_2 = (
-                    IF_IS_TIMED
-                    ? (IF_MOMENTUM_BUFFER_IS_NEW ? scale : right_diagonal)
-                    : od_where(momentum_buffer_is_new, scale, right_diagonal)
-                );
+                const real right_diagonal = od_get(od_right_diagonal_tensor, span, i);
+                // > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+                const real right_diagonal_2 = od_where(right_diagonal_is_new, scale, right_diagonal);
                 od_out_5[i] = right_diagonal_2;
             }
         }
@@ -116,10 +104,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real b1 = member.numbers[3];
-    const real one_minus_b1 = member.slots[10];
-    const real inverse_one_minus_b1_to_step = member.slots[11];
-    const real random_stream = member.slots[12];
-    const real random_count = member.slots[13];
+    const real one_minus_b1 = member.slots[11];
+    const real inverse_one_minus_b1_to_step = member.slots[12];
+    const real random_stream = member.slots[13];
+    const real random_count = member.slots[14];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_lanes od_lanes_0 = od_start(OD_AMAX);
     OD_EACH_ROW(row, tile) {
@@ -159,8 +147,8 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_10[i] = (
                     randn_like_p / left_diagonal_2
                 );
-                // > rate = precond_lr * (amax(abs(x)) > 0)
-                if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_terms_0[i] = od_abs(x);
+                // > rate = precond_lr * (amax(abs(g)) > 0)
+                if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_terms_0[i] = od_abs(g);
             }
             if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_add_to_lanes(OD_AMAX, &od_lanes_0, od_terms_0, span);
         }
@@ -170,19 +158,19 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[14] = od_combine(OD_AMAX, member, od_domain, 0);
+    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[15] = od_combine(OD_AMAX, member, od_domain, 0);
 }
 
 #define REAL(x) ((double)(x))
 static void od_scalars_1(const od_member member) {
     const double precond_lr = member.numbers[5];
     const double ndim = member.slots[3];
-    const double amax_abs_x = member.slots[14];
-    // > rate = precond_lr * (amax(abs(x)) > 0)
-    const double rate = precond_lr * REAL(amax_abs_x > REAL(0.0));
-    member.slots[7] = rate;
+    const double amax_abs_g = member.slots[15];
+    // > rate = precond_lr * (amax(abs(g)) > 0)
+    const double rate = precond_lr * REAL(amax_abs_g > REAL(0.0));
+    member.slots[8] = rate;
     // > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
-    member.slots[9] = rate * REAL(ndim > REAL(1.0));
+    member.slots[10] = rate * REAL(ndim > REAL(1.0));
 }
 #undef REAL
 
@@ -213,7 +201,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_2_elements_combine(const od_member member, const int od_domain) {
-    member.slots[17] = od_combine(OD_SUM, member, od_domain, 0);
+    member.slots[20] = od_combine(OD_SUM, member, od_domain, 0);
 }
 
 #define REAL(x) ((double)(x))
@@ -224,25 +212,25 @@ static void od_scalars_3(const od_member member) {
     const double precond_init_scale = member.numbers[6];
     const double preconditioner_update_probability = member.numbers[9];
     const double ndim = member.slots[3];
-    const double sum_update_squared = member.slots[17];
+    const double sum_update_squared = member.slots[20];
     const double numel = member.slots[4];
     // > scale = sqrt(precond_init_scale)
     const double scale = od_sqrt(precond_init_scale);
-    if ((!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && IF_MOMENTUM_BUFFER_IS_NEW && !IF_RIGHT_DIAGONAL_CONDITION)) member.slots[15] = scale;
+    if ((!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && !IF_RIGHT_DIAGONAL_CONDITION)) member.slots[16] = scale;
     // > momentum_buffer = ema(momentum_buffer, g, b1)
-    member.slots[10] = REAL(1.0) - b1;
+    member.slots[11] = REAL(1.0) - b1;
     // > if step % period(preconditioner_update_probability, step) == 0: ...
     const double share = (
         IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON
         ? od_minimum(od_maximum(od_exp(REAL(0.001) * (REAL(501.0) - step)), REAL(0.03)), REAL(1.0))
         : preconditioner_update_probability
     );
-    if (!IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[6] = (
+    if (!IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[7] = (
         od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0)
     );
     // > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
-    member.slots[18] = od_minimum(REAL(1.1) / (od_sqrt(sum_update_squared / numel) + REAL(1e-06)), REAL(1.0));
-    member.slots[19] = weight_decay * REAL(ndim > REAL(1.0));
+    member.slots[21] = od_minimum(REAL(1.1) / (od_sqrt(sum_update_squared / numel) + REAL(1e-06)), REAL(1.0));
+    member.slots[22] = weight_decay * REAL(ndim > REAL(1.0));
     od_count_step(member);
 }
 #undef REAL
@@ -267,20 +255,20 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
 #define REAL(x) ((real)(x))
 static void od_sweep_3_cols(const od_member member, const od_tile tile) {
     OD_TENSOR(od_right_diagonal_tensor, 12, FORMAT_12);
-    const int momentum_buffer_is_new = member.slots[5] != 0;
-    const real scale = member.slots[15];
-    const int right_diagonal_condition = member.slots[6] != 0;  // = mod(step, neg(floordiv(-1 / share, 1))) == 0
+    const real scale = member.slots[16];
+    const int right_diagonal_is_new = member.slots[17] != 0;
+    const int right_diagonal_condition = member.slots[7] != 0;  // = mod(step, neg(floordiv(-1 / share, 1))) == 0
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            od_open(od_right_diagonal_tensor, span, !IF_IS_TIMED);
+            od_open(od_right_diagonal_tensor, span, !IF_IS_TIMED || !IF_RIGHT_DIAGONAL_CONDITION);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real right_diagonal = !IF_IS_TIMED ? od_get(od_right_diagonal_tensor, span, i) : 0;
-                const real transpose_diagonal = !IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION ? od_in_0[i] : 0;
-                // > if is_new(momentum_buffer): ...
-                const real right_diagonal_2 = (
-                    IF_IS_TIMED ? scale : od_where(momentum_buffer_is_new, scale, right_diagonal)
+                const real right_diagonal = (
+                    !IF_IS_TIMED || !IF_RIGHT_DIAGONAL_CONDITION ? od_get(od_right_diagonal_tensor, span, i) : 0
                 );
+                const real transpose_diagonal = !IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION ? od_in_0[i] : 0;
+                // > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+                const real right_diagonal_2 = od_where(right_diagonal_is_new, scale, right_diagonal);
                 // > if step % period(preconditioner_update_probability, step) == 0: ...
                 const real new_right_diagonal = (
                     IF_IS_TIMED
@@ -303,9 +291,9 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real lr = member.numbers[2];
     const real b1 = member.numbers[3];
-    const real one_minus_b1 = member.slots[10];
-    const real update_p_factor = member.slots[18];  // = minimum(1.1 / (sqrt(sum(...) / numel) + 1e-06), 1)
-    const real weight_decay_p_factor = member.slots[19];  // = weight_decay * indicator(ndim > 1)
+    const real one_minus_b1 = member.slots[11];
+    const real update_p_factor = member.slots[21];  // = minimum(1.1 / (sqrt(sum(...) / numel) + 1e-06), 1)
+    const real weight_decay_p_factor = member.slots[22];  // = weight_decay * indicator(ndim > 1)
     OD_EACH_ROW(row, tile) {
         const real new_left_diagonal = !IF_HAS_LEFT ? od_scratch(member, 1)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
@@ -353,12 +341,8 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
-        if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_MOMENTUM_BUFFER_IS_NEW) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_run_sweep(
-            launch, OD_ROWS, od_sweep_3_rows, NULL
-        );
-        if ((!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && IF_MOMENTUM_BUFFER_IS_NEW) || (!IF_HAS_RIGHT && IF_RIGHT_DIAGONAL_CONDITION)) od_run_sweep(
-            launch, OD_COLS, od_sweep_3_cols, NULL
-        );
+        if (!IF_HAS_LEFT) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
+        if (!IF_HAS_RIGHT) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);
     }
 }

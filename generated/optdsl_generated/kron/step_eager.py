@@ -29,10 +29,11 @@
 #         assert memory_save_mode in (None, "one_diag", "smart_one_diag", "all_diag")
 #
 #         has_left, has_right = triangular_sides(p, max_size_triangular, min_ndim_triangular, memory_save_mode)
-#         if is_new(momentum_buffer):
-#             scale = sqrt(precond_init_scale)
+#         scale = sqrt(precond_init_scale)
+#         if is_new(left_triangle) if has_left else is_new(left_diagonal):
 #             left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle,
 #                 scale)
+#         if is_new(right_triangle) if has_right else is_new(right_diagonal):
 #             right_triangle, right_diagonal = (
 #                 (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
 #             )
@@ -43,7 +44,8 @@
 #             x = m if momentum_into_precond_update else g
 #             a = times(right, times(left, x).mT)
 #             b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
-#             rate = precond_lr * (amax(abs(x)) > 0)
+#             rate = precond_lr * (amax(abs(g)) > 0)  # the factors would grow without end on a momentum that only
+#                 decays
 #             balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1  # keeps both in range, and changes
 #                 no step
 #             left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
@@ -68,7 +70,8 @@ class Variant(NamedTuple):
     momentum_into_precond_update: bool
     ndim_above_one: bool
     is_timed: bool
-    momentum_buffer_is_new: bool
+    left_triangle_is_new: bool
+    right_triangle_is_new: bool
     right_diagonal_condition: bool
 
 
@@ -103,7 +106,8 @@ def variant_of(values: runtime.Values) -> Variant:
         momentum_into_precond_update=bool(values["momentum_into_precond_update"]),
         ndim_above_one=bool(ndim_above_one),
         is_timed=False,
-        momentum_buffer_is_new=False,
+        left_triangle_is_new=False,
+        right_triangle_is_new=False,
         right_diagonal_condition=False,
     )
 
@@ -117,7 +121,8 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
     )
     return variant._replace(
         is_timed=True,
-        momentum_buffer_is_new=bool(values["momentum_buffer_is_new"]),
+        left_triangle_is_new=bool(values["left_triangle_is_new"]),
+        right_triangle_is_new=bool(values["right_triangle_is_new"]),
         right_diagonal_condition=bool(
             ops.mod(values["step count"], ops.neg(ops.floordiv(ops.div(-1.0, share), 1.0))) == 0.0
         ),
@@ -157,12 +162,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     g = frame.gradient
     step = frame.step
     momentum_buffer = frame.state["momentum_buffer"]
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and not variant.momentum_buffer_is_new):
+    if not variant.has_left:
         left_diagonal = frame.state["left_diagonal"]
-    if (
-        (not variant.has_right and not variant.is_timed)
-        or (not variant.has_right and not variant.momentum_buffer_is_new)
-    ):
+    if not variant.has_right:
         right_diagonal = frame.state["right_diagonal"]
     lr = frame.values["lr"]
     b1 = frame.values["b1"]
@@ -171,37 +173,29 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     precond_init_scale = frame.values["precond_init_scale"]
     preconditioner_update_probability = frame.values["preconditioner_update_probability"]
     ndim = frame.values["ndim"]
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_right and not variant.is_timed):
-        momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
+    if not variant.has_left:
+        left_diagonal_is_new = frame.values["left_diagonal_is_new"]
+    if not variant.has_right:
+        right_diagonal_is_new = frame.values["right_diagonal_is_new"]
     seed = frame.values["seed"]
     identity = frame.values["identity"]
     numel = frame.values["numel"]
-    if (
-        (not variant.has_left and not variant.is_timed)
-        or (not variant.has_left and variant.momentum_buffer_is_new)
-        or (not variant.has_right and not variant.is_timed)
-        or (not variant.has_right and variant.momentum_buffer_is_new)
-    ):
+    if not variant.has_left or not variant.has_right:
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.momentum_buffer_is_new):
+    if not variant.has_left:
         # > left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle,
         # >     scale)
         left_diagonal_1 = frame.spread(scale, "rows")
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.momentum_buffer_is_new):
+        # > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
+        left_diagonal_2 = ops.where(left_diagonal_is_new, left_diagonal_1, left_diagonal)
+    if not variant.has_right:
         # > right_triangle, right_diagonal = (
         # >     (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
         # > )
         right_diagonal_1 = frame.spread(scale, "cols")
-    if not variant.has_left and variant.is_timed:
-        # > if is_new(momentum_buffer): ...
-        left_diagonal_2 = left_diagonal_1 if variant.momentum_buffer_is_new else left_diagonal
-    if not variant.has_left and not variant.is_timed:
-        left_diagonal_2 = ops.where(momentum_buffer_is_new, left_diagonal_1, left_diagonal)
-    if not variant.has_right and variant.is_timed:
-        right_diagonal_2 = right_diagonal_1 if variant.momentum_buffer_is_new else right_diagonal
-    if not variant.has_right and not variant.is_timed:
-        right_diagonal_2 = ops.where(momentum_buffer_is_new, right_diagonal_1, right_diagonal)
+        # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+        right_diagonal_2 = ops.where(right_diagonal_is_new, right_diagonal_1, right_diagonal)
     # > momentum_buffer = ema(momentum_buffer, g, b1)
     new_momentum_buffer = b1 * momentum_buffer + (1.0 - b1) * g
     # > m = debias(momentum_buffer, b1, step)
@@ -223,8 +217,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         )
         random_count = ops.mod(step, 16777213.0)
         randn_like_p = ops.normal(frame.uniform(random_stream, random_count, 0.0))
-        # > rate = precond_lr * (amax(abs(x)) > 0)
-        frame.values["amax_abs_x"] = ops.amax(ops.abs(x), None)
+        # > rate = precond_lr * (amax(abs(g)) > 0)
+        frame.values["amax_abs_g"] = ops.amax(ops.abs(g), None)
     if (
         (not variant.has_left and variant.ndim_above_one and not variant.is_timed)
         or (not variant.has_left and variant.ndim_above_one and variant.right_diagonal_condition)
@@ -235,7 +229,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     indicator_ndim_above_one = ops.indicator(ndim > 1.0)
     yield
     if not variant.is_timed or variant.right_diagonal_condition:
-        amax_abs_x = frame.values["amax_abs_x"]
+        amax_abs_g = frame.values["amax_abs_g"]
     if not variant.has_left:
         frame.values["left_diagonal_2"] = left_diagonal_2
     if not variant.has_right:
@@ -254,8 +248,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         frame.values["transposed_solve_case"] = ops.div(randn_like_p, left_diagonal_2)
     if not variant.is_timed or variant.right_diagonal_condition:
-        # > rate = precond_lr * (amax(abs(x)) > 0)
-        rate = precond_lr * ops.indicator(amax_abs_x > 0.0)
+        # > rate = precond_lr * (amax(abs(g)) > 0)
+        rate = precond_lr * ops.indicator(amax_abs_g > 0.0)
         frame.values["rate"] = rate
         # > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
         frame.values["triangle_factor"] = rate * indicator_ndim_above_one
@@ -269,10 +263,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     else:
         # = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
         transposed_times_case = frame.values["transposed_times_case"]
-    if (
-        (not variant.has_right and variant.is_timed and variant.momentum_buffer_is_new)
-        or (not variant.has_right and variant.is_timed and variant.right_diagonal_condition)
-    ):
+    if not variant.has_right and variant.is_timed:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         new_right_diagonal = transpose_diagonal if variant.right_diagonal_condition else right_diagonal_2
     if not variant.has_right and not variant.is_timed:
@@ -293,42 +284,36 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     frame.new_parameter = new_p
     frame.new["momentum_buffer"] = new_momentum_buffer
-    if (
-        (not variant.has_left and not variant.is_timed)
-        or (not variant.has_left and variant.momentum_buffer_is_new)
-        or (not variant.has_left and variant.right_diagonal_condition)
-    ):
+    if not variant.has_left:
         frame.new["left_diagonal"] = new_left_diagonal
-    if (
-        (not variant.has_right and not variant.is_timed)
-        or (not variant.has_right and variant.momentum_buffer_is_new)
-        or (not variant.has_right and variant.right_diagonal_condition)
-    ):
+    if not variant.has_right:
         frame.new["right_diagonal"] = new_right_diagonal
     yield
 
 
 def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and not variant.momentum_buffer_is_new):
+    if (variant.has_left and not variant.is_timed) or (variant.has_left and not variant.left_triangle_is_new):
         left_triangle = frame.state["left_triangle"]
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and not variant.momentum_buffer_is_new):
+    if (variant.has_right and not variant.is_timed) or (variant.has_right and not variant.right_triangle_is_new):
         right_triangle = frame.state["right_triangle"]
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.momentum_buffer_is_new)
+        or (variant.has_left and variant.left_triangle_is_new)
         or (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.momentum_buffer_is_new)
+        or (variant.has_right and variant.right_triangle_is_new)
     ):
         precond_init_scale = frame.values["precond_init_scale"]
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.momentum_buffer_is_new):
+    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_triangle_is_new):
         rows = frame.values["rows"]
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.momentum_buffer_is_new):
+    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_triangle_is_new):
         cols = frame.values["cols"]
-    if (variant.has_left and not variant.is_timed) or (variant.has_right and not variant.is_timed):
-        momentum_buffer_is_new = frame.values["momentum_buffer_is_new"] != 0
+    if variant.has_left and not variant.is_timed:
+        left_triangle_is_new = frame.values["left_triangle_is_new"] != 0
     if not variant.has_left:
         left_diagonal_2 = frame.values["left_diagonal_2"]
+    if variant.has_right and not variant.is_timed:
+        right_triangle_is_new = frame.values["right_triangle_is_new"] != 0
     if not variant.has_right:
         right_diagonal_2 = frame.values["right_diagonal_2"]
     m = frame.values["m"]
@@ -355,31 +340,36 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         triangle_factor = frame.values["triangle_factor"]  # = rate * indicator(ndim > 1)
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.momentum_buffer_is_new)
+        or (variant.has_left and variant.left_triangle_is_new)
         or (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.momentum_buffer_is_new)
+        or (variant.has_right and variant.right_triangle_is_new)
     ):
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.momentum_buffer_is_new):
+    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_triangle_is_new):
         # > left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle,
         # >     scale)
         left_triangle_1 = scale * frame.eye(rows)
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.momentum_buffer_is_new):
+    if variant.has_left:
+        # > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
+        left_triangle_2 = (
+            (left_triangle_1 if variant.left_triangle_is_new else left_triangle)
+            if variant.is_timed
+            else ops.where(left_triangle_is_new, left_triangle_1, left_triangle)
+        )
+    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_triangle_is_new):
         # > right_triangle, right_diagonal = (
         # >     (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
         # > )
         right_triangle_1 = scale * frame.eye(cols)
-    if variant.has_left and variant.is_timed:
-        # > if is_new(momentum_buffer): ...
-        left_triangle_2 = left_triangle_1 if variant.momentum_buffer_is_new else left_triangle
-    if variant.has_left and not variant.is_timed:
-        left_triangle_2 = ops.where(momentum_buffer_is_new, left_triangle_1, left_triangle)
-    if variant.has_right and variant.is_timed:
-        right_triangle_2 = right_triangle_1 if variant.momentum_buffer_is_new else right_triangle
-    if variant.has_right and not variant.is_timed:
-        right_triangle_2 = ops.where(momentum_buffer_is_new, right_triangle_1, right_triangle)
-    if not variant.has_right:
+    if variant.has_right:
+        # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+        right_triangle_2 = (
+            (right_triangle_1 if variant.right_triangle_is_new else right_triangle)
+            if variant.is_timed
+            else ops.where(right_triangle_is_new, right_triangle_1, right_triangle)
+        )
+    else:
         # > a = times(right, times(left, x).mT)
         diagonal_1 = ops.transpose(right_diagonal_2)
     if not variant.is_timed or variant.right_diagonal_condition:
@@ -527,13 +517,13 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         frame.values["transposed_times_case"] = ops.matmul(ops.transpose(new_left_triangle), has_left_update_times)
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.momentum_buffer_is_new)
+        or (variant.has_left and variant.left_triangle_is_new)
         or (variant.has_left and variant.right_diagonal_condition)
     ):
         frame.new["left_triangle"] = new_left_triangle
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.momentum_buffer_is_new)
+        or (variant.has_right and variant.right_triangle_is_new)
         or (variant.has_right and variant.right_diagonal_condition)
     ):
         frame.new["right_triangle"] = new_right_triangle

@@ -18,38 +18,27 @@ def scalars_0(
     IF_HAS_LEFT: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
     IF_IS_TIMED: tl.constexpr,
-    IF_MOMENTUM_BUFFER_IS_NEW: tl.constexpr,
     IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
     b1 = ops.number(block, 3)
-    if (
-        (not IF_HAS_LEFT and not IF_IS_TIMED)
-        or (not IF_HAS_LEFT and IF_MOMENTUM_BUFFER_IS_NEW)
-        or (not IF_HAS_RIGHT and not IF_IS_TIMED)
-        or (not IF_HAS_RIGHT and IF_MOMENTUM_BUFFER_IS_NEW)
-    ):
+    if not IF_HAS_LEFT or not IF_HAS_RIGHT:
         precond_init_scale = ops.number(block, 6)
     if not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_IS_TIMED:
         preconditioner_update_probability = ops.number(block, 9)
     if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
         seed = ops.number(block, 17)
-        identity = ops.slot(block, 16)
-    if (
-        (not IF_HAS_LEFT and not IF_IS_TIMED)
-        or (not IF_HAS_LEFT and IF_MOMENTUM_BUFFER_IS_NEW)
-        or (not IF_HAS_RIGHT and not IF_IS_TIMED)
-        or (not IF_HAS_RIGHT and IF_MOMENTUM_BUFFER_IS_NEW)
-    ):
+        identity = ops.slot(block, 19)
+    if not IF_HAS_LEFT or not IF_HAS_RIGHT:
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
-        ops.store_slot(block, 15, scale)
+        ops.store_slot(block, 16, scale)
     # > momentum_buffer = ema(momentum_buffer, g, b1)
-    ops.store_slot(block, 10, 1.0 - b1)
+    ops.store_slot(block, 11, 1.0 - b1)
     # > m = debias(momentum_buffer, b1, step)
-    ops.store_slot(block, 11, ops.div(ops.real(block, 1.0), 1.0 - ops.pow(b1, step)))
+    ops.store_slot(block, 12, ops.div(ops.real(block, 1.0), 1.0 - ops.pow(b1, step)))
     if not IF_IS_TIMED:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         share = (
@@ -62,7 +51,7 @@ def scalars_0(
         )
         ops.store_slot(
             block,
-            6,
+            7,
             ops.mod(step, ops.neg(ops.floordiv(ops.div(ops.real(block, -1.0), share), ops.real(block, 1.0)))) == 0.0
         )
     if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
@@ -76,9 +65,9 @@ def scalars_0(
                     * 7368787.0,
             ops.real(block, 16777213.0)
         )
-        ops.store_slot(block, 12, random_stream)
+        ops.store_slot(block, 13, random_stream)
         random_count = ops.mod(step, ops.real(block, 16777213.0))
-        ops.store_slot(block, 13, random_count)
+        ops.store_slot(block, 14, random_count)
 
 
 @ops.kernel
@@ -87,31 +76,22 @@ def sweep_0_rows(
     LAYOUT: tl.constexpr,
     FORMAT_10: tl.constexpr,
     IF_IS_TIMED: tl.constexpr,
-    IF_MOMENTUM_BUFFER_IS_NEW: tl.constexpr,
     IF_NDIM_ABOVE_ONE: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
-    if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
-        left_diagonal__at = ops.tensor(block, 10, FORMAT_10)
+    left_diagonal__at = ops.tensor(block, 10, FORMAT_10)
     scratch__4 = ops.scratch(block, 4)
-    if not IF_IS_TIMED:
-        momentum_buffer_is_new = ops.slot(block, 5) != 0
-    if not IF_IS_TIMED or IF_MOMENTUM_BUFFER_IS_NEW:
-        scale = ops.slot(block, 15)
+    scale = ops.slot(block, 16)
+    left_diagonal_is_new = ops.slot(block, 18) != 0
     if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
         lanes__0 = ops.start_lanes(ops.AMAX, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
-                left_diagonal = ops.load(block, span, left_diagonal__at, FORMAT_10, False)
-            # > if is_new(momentum_buffer): ...
-            left_diagonal_2 = (
-                (scale if IF_MOMENTUM_BUFFER_IS_NEW else left_diagonal)
-                if IF_IS_TIMED
-                else ops.where(momentum_buffer_is_new, scale, left_diagonal)
-            )
+            left_diagonal = ops.load(block, span, left_diagonal__at, FORMAT_10, False)
+            # > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
+            left_diagonal_2 = ops.where(left_diagonal_is_new, scale, left_diagonal)
             ops.store_elements(span, scratch__4, left_diagonal_2)
             if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
                 # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
@@ -121,32 +101,18 @@ def sweep_0_rows(
 
 
 @ops.kernel
-def sweep_0_cols(
-    tables,
-    LAYOUT: tl.constexpr,
-    FORMAT_12: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
-    IF_MOMENTUM_BUFFER_IS_NEW: tl.constexpr,
-):
+def sweep_0_cols(tables, LAYOUT: tl.constexpr, FORMAT_12: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
-    if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
-        right_diagonal__at = ops.tensor(block, 12, FORMAT_12)
+    right_diagonal__at = ops.tensor(block, 12, FORMAT_12)
     scratch__5 = ops.scratch(block, 5)
-    if not IF_IS_TIMED:
-        momentum_buffer_is_new = ops.slot(block, 5) != 0
-    if not IF_IS_TIMED or IF_MOMENTUM_BUFFER_IS_NEW:
-        scale = ops.slot(block, 15)
+    scale = ops.slot(block, 16)
+    right_diagonal_is_new = ops.slot(block, 17) != 0
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            if not IF_IS_TIMED or not IF_MOMENTUM_BUFFER_IS_NEW:
-                right_diagonal = ops.load(block, span, right_diagonal__at, FORMAT_12, False)
-            # > if is_new(momentum_buffer): ...
-            right_diagonal_2 = (
-                (scale if IF_MOMENTUM_BUFFER_IS_NEW else right_diagonal)
-                if IF_IS_TIMED
-                else ops.where(momentum_buffer_is_new, scale, right_diagonal)
-            )
+            right_diagonal = ops.load(block, span, right_diagonal__at, FORMAT_12, False)
+            # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+            right_diagonal_2 = ops.where(right_diagonal_is_new, scale, right_diagonal)
             ops.store_elements(span, scratch__5, right_diagonal_2)
 
 
@@ -177,11 +143,11 @@ def sweep_0_elements(
     if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__10 = ops.scratch(block, 10)
     b1 = ops.number(block, 3)
-    one_minus_b1 = ops.slot(block, 10)
-    inverse_one_minus_b1_to_step = ops.slot(block, 11)
+    one_minus_b1 = ops.slot(block, 11)
+    inverse_one_minus_b1_to_step = ops.slot(block, 12)
     if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
-        random_stream = ops.slot(block, 12)
-        random_count = ops.slot(block, 13)
+        random_stream = ops.slot(block, 13)
+        random_count = ops.slot(block, 14)
         lanes__0 = ops.start_lanes(ops.AMAX, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
@@ -214,8 +180,8 @@ def sweep_0_elements(
                 if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     ops.store_elements(span, scratch__10, ops.div(randn_like_p, left_diagonal_2))
                 if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
-                    # > rate = precond_lr * (amax(abs(x)) > 0)
-                    lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(x))
+                    # > rate = precond_lr * (amax(abs(g)) > 0)
+                    lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(g))
     if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
         ops.finish_tile(ops.AMAX, block, 0, lanes__0)
 
@@ -225,12 +191,12 @@ def scalars_1(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     precond_lr = ops.number(block, 5)
     ndim = ops.slot(block, 3)
-    amax_abs_x = ops.slot(block, 14)
-    # > rate = precond_lr * (amax(abs(x)) > 0)
-    rate = precond_lr * ops.indicator(block, amax_abs_x > 0.0)
-    ops.store_slot(block, 7, rate)
+    amax_abs_g = ops.slot(block, 15)
+    # > rate = precond_lr * (amax(abs(g)) > 0)
+    rate = precond_lr * ops.indicator(block, amax_abs_g > 0.0)
+    ops.store_slot(block, 8, rate)
     # > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
-    ops.store_slot(block, 9, rate * ops.indicator(block, ndim > 1.0))
+    ops.store_slot(block, 10, rate * ops.indicator(block, ndim > 1.0))
 
 
 @ops.kernel
@@ -268,7 +234,6 @@ def scalars_3(
     LAYOUT: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
     IF_IS_TIMED: tl.constexpr,
-    IF_MOMENTUM_BUFFER_IS_NEW: tl.constexpr,
     IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
@@ -277,25 +242,19 @@ def scalars_3(
         step = ops.scalar(block, 3) + 1
     b1 = ops.number(block, 3)
     weight_decay = ops.number(block, 4)
-    if (
-        (not IF_HAS_RIGHT and not IF_IS_TIMED)
-        or (not IF_HAS_RIGHT and IF_MOMENTUM_BUFFER_IS_NEW and not IF_RIGHT_DIAGONAL_CONDITION)
-    ):
+    if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
         precond_init_scale = ops.number(block, 6)
     if not IF_HAS_RIGHT and not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_IS_TIMED:
         preconditioner_update_probability = ops.number(block, 9)
     ndim = ops.slot(block, 3)
-    sum_update_squared = ops.slot(block, 17)
+    sum_update_squared = ops.slot(block, 20)
     numel = ops.slot(block, 4)
-    if (
-        (not IF_HAS_RIGHT and not IF_IS_TIMED)
-        or (not IF_HAS_RIGHT and IF_MOMENTUM_BUFFER_IS_NEW and not IF_RIGHT_DIAGONAL_CONDITION)
-    ):
+    if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
-        ops.store_slot(block, 15, scale)
+        ops.store_slot(block, 16, scale)
     # > momentum_buffer = ema(momentum_buffer, g, b1)
-    ops.store_slot(block, 10, 1.0 - b1)
+    ops.store_slot(block, 11, 1.0 - b1)
     if not IF_HAS_RIGHT and not IF_IS_TIMED:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         share = (
@@ -308,19 +267,19 @@ def scalars_3(
         )
         ops.store_slot(
             block,
-            6,
+            7,
             ops.mod(step, ops.neg(ops.floordiv(ops.div(ops.real(block, -1.0), share), ops.real(block, 1.0)))) == 0.0
         )
     # > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
     ops.store_slot(
         block,
-        18,
+        21,
         ops.minimum(
             ops.div(ops.real(block, 1.1), ops.sqrt(ops.div(sum_update_squared, numel)) + ops.real(block, 1e-06)),
             ops.real(block, 1.0)
         )
     )
-    ops.store_slot(block, 19, weight_decay * ops.indicator(block, ndim > 1.0))
+    ops.store_slot(block, 22, weight_decay * ops.indicator(block, ndim > 1.0))
     ops.count_step(block)
 
 
@@ -349,22 +308,21 @@ def sweep_3_cols(
     right_diagonal__at = ops.tensor(block, 12, FORMAT_12)
     if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
         scratch__0 = ops.scratch(block, 0)
-    if not IF_IS_TIMED:
-        momentum_buffer_is_new = ops.slot(block, 5) != 0
     if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
-        scale = ops.slot(block, 15)
+        scale = ops.slot(block, 16)
+        right_diagonal_is_new = ops.slot(block, 17) != 0
     if not IF_IS_TIMED:
-        right_diagonal_condition = ops.slot(block, 6) != 0  # = mod(step, neg(floordiv(-1 / share, 1))) == 0
+        right_diagonal_condition = ops.slot(block, 7) != 0  # = mod(step, neg(floordiv(-1 / share, 1))) == 0
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            if not IF_IS_TIMED:
+            if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
                 right_diagonal = ops.load(block, span, right_diagonal__at, FORMAT_12, False)
             if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
                 transpose_diagonal = ops.load_elements(span, scratch__0)
             if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
-                # > if is_new(momentum_buffer): ...
-                right_diagonal_2 = scale if IF_IS_TIMED else ops.where(momentum_buffer_is_new, scale, right_diagonal)
+                # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
+                right_diagonal_2 = ops.where(right_diagonal_is_new, scale, right_diagonal)
             # > if step % period(preconditioner_update_probability, step) == 0: ...
             new_right_diagonal = (
                 (transpose_diagonal if IF_RIGHT_DIAGONAL_CONDITION else right_diagonal_2)
@@ -396,9 +354,9 @@ def sweep_3_elements(
         scratch__3 = ops.scratch(block, 3)
     lr = ops.number(block, 2)
     b1 = ops.number(block, 3)
-    one_minus_b1 = ops.slot(block, 10)
-    update_p_factor = ops.slot(block, 18)  # = minimum(1.1 / (sqrt(sum(...) / numel) + 1e-06), 1)
-    weight_decay_p_factor = ops.slot(block, 19)  # = weight_decay * indicator(ndim > 1)
+    one_minus_b1 = ops.slot(block, 11)
+    update_p_factor = ops.slot(block, 21)  # = minimum(1.1 / (sqrt(sum(...) / numel) + 1e-06), 1)
+    weight_decay_p_factor = ops.slot(block, 22)  # = weight_decay * indicator(ndim > 1)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if not IF_HAS_LEFT:

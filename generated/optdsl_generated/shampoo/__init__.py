@@ -22,7 +22,8 @@ class Shampoo(runtime.RuleOptimizer):
 
     Args:
         lr: Learning rate.
-        betas: Decay rates of the momentum and of the factors. With `betas[1] = 1` the factors are sums.
+        betas: Decay rates of the momentum and of the factors. With `betas[1] = 1` the factors are sums, which
+            does not go with RMSprop's graft.
         moving_average_for_momentum: Weigh each update by `1 - betas[0]`.
         weight_decay: Weight decay, which is added to the update before the momentum.
         decoupled_weight_decay: Shrink the weights by `lr * weight_decay` instead.

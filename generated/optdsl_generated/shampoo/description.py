@@ -85,6 +85,7 @@ RULE = runtime.Rule(
                     ("no_preconditioning_for_layers_with_dim_gt",),
                     is_assertion=True,
                 ),
+                runtime.Check("graft_type != 3 or betas[1] < 1 must hold", ("betas", "graft_type"), is_assertion=True),
                 runtime.Check("betas must have 2 items", ("betas",)),
             ),
             mentions={

@@ -35,6 +35,7 @@
 #         assert start_preconditioning_step >= 1 and preconditioning_compute_steps >= 1 and statistics_compute_steps
 #             >= 1
 #         assert no_preconditioning_for_layers_with_dim_gt >= 0
+#         assert graft_type != 3 or betas[1] < 1
 #
 #         beta1, beta2 = betas
 #         simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
@@ -130,6 +131,7 @@ def sizes(values: runtime.Values) -> dict[str, tuple[float, float]]:
 
 
 def checks(values: runtime.Values) -> list[bool]:
+    graft_type_is_3 = values["graft_type"] == 3.0
     return [
         values["lr"] >= 0.0,
         values["weight_decay"] >= 0.0,
@@ -145,12 +147,13 @@ def checks(values: runtime.Values) -> list[bool]:
         values["graft_type"] == 0.0
         or values["graft_type"] == 1.0
         or values["graft_type"] == 2.0
-        or values["graft_type"] == 3.0
+        or graft_type_is_3
         or values["graft_type"] == 4.0,
         values["start_preconditioning_step"] >= 1.0,
         values["preconditioning_compute_steps"] >= 1.0,
         values["statistics_compute_steps"] >= 1.0,
         values["no_preconditioning_for_layers_with_dim_g"] >= 0.0,
+        not graft_type_is_3 or values["beta2"] < 1.0,
         values["betas_length"] == 2.0,
     ]
 

@@ -13,9 +13,9 @@ static void od_scalars_0(const od_member member) {
     const double t = step - REAL(1.0);
     // > if t > 0: ...
     member.slots[5] = t > REAL(0.0);
-    // > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
-    if (IF_HAS_LEFT || IF_HAS_RIGHT) member.slots[6] = t == REAL(0.0);
-    if (IF_HAS_LEFT || IF_HAS_RIGHT) member.slots[7] = od_mod(t, precondition_frequency) == REAL(0.0);
+    // > is_due = t % precondition_frequency == 0
+    const int is_due = od_mod(t, precondition_frequency) == REAL(0.0);
+    if (IF_HAS_LEFT || IF_HAS_RIGHT) member.slots[6] = is_due;
 }
 #undef REAL
 
@@ -33,12 +33,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
             od_open(
                 od_exp_avg_tensor,
                 span,
-                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
             );
             od_open(
                 od_exp_avg_sq_tensor,
                 span,
-                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
             );
             real *const od_out_6 = od_scratch(member, 6) + span.at;
             real *const od_out_7 = od_scratch(member, 7) + span.at;
@@ -48,18 +48,18 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real exp_avg = (
-                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_get(od_exp_avg_tensor, span, i)
                     : 0
                 );
                 const real exp_avg_sq = (
-                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_get(od_exp_avg_sq_tensor, span, i)
                     : 0
                 );
                 od_out_6[i] = g;
-                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_FOLLOW_CONDITION && !IF_T_IS_0)) od_out_7[i] = exp_avg;
-                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_FOLLOW_CONDITION && !IF_T_IS_0)) od_out_8[i] = exp_avg_sq;
+                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_7[i] = exp_avg;
+                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_8[i] = exp_avg_sq;
                 // > exp_avg = ema(exp_avg, rotated, beta1)
                 if (!IF_IS_TIMED || IF_T_ABOVE_0) od_out_9[i] = beta1 * exp_avg;
                 // > exp_avg_sq = ema(exp_avg_sq, rotated * rotated, beta2)
@@ -95,7 +95,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_1_elements_combine(const od_member member, const int od_domain) {
-    member.slots[8] = od_combine(OD_SUM, member, od_domain, 0);
+    member.slots[9] = od_combine(OD_SUM, member, od_domain, 0);
 }
 
 #define REAL(x) ((double)(x))
@@ -106,26 +106,26 @@ static void od_scalars_2(const od_member member) {
     const double precondition_frequency = member.numbers[5];
     const double beta1 = member.numbers[9];
     const double beta2 = member.numbers[11];
-    const double sum_update_squared = member.slots[8];
+    const double sum_update_squared = member.slots[9];
     const double numel = member.slots[4];
     // > (beta1, beta2), t = betas, step - 1
     const double t = step - REAL(1.0);
     // > if t > 0: ...
     if (!IF_IS_TIMED) member.slots[5] = t > REAL(0.0);
     // > update = update * (1 / (rms(update) + 1e-30))
-    if ((IF_NORMALIZE_GRADS && !IF_IS_TIMED) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) member.slots[9] = (
+    if ((IF_NORMALIZE_GRADS && !IF_IS_TIMED) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) member.slots[10] = (
         REAL(1.0) / (od_sqrt(sum_update_squared / numel) + REAL(1e-30))
     );
     // > step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
     const double step_size = (
         IF_CORRECT_BIAS ? lr * od_sqrt(REAL(1.0) - od_pow(beta2, t)) / (REAL(1.0) - od_pow(beta1, t)) : lr
     );
-    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[10] = step_size;
+    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[11] = step_size;
     // > p = decay(p - step_size * update, lr, weight_decay)
-    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[11] = REAL(1.0) - lr * weight_decay;
-    // > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
-    if (IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[6] = t == REAL(0.0);
-    if (IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[7] = od_mod(t, precondition_frequency) == REAL(0.0);
+    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[12] = REAL(1.0) - lr * weight_decay;
+    // > is_due = t % precondition_frequency == 0
+    const int is_due = od_mod(t, precondition_frequency) == REAL(0.0);
+    if (IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[6] = is_due;
     od_count_step(member);
 }
 #undef REAL
@@ -136,11 +136,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     OD_TENSOR(od_exp_avg_sq_tensor, 6, FORMAT_6);
     const int t_above_0 = member.slots[5] != 0;
-    const real update_factor = member.slots[9];  // = 1 / (sqrt(sum(update**2) / numel) + 1e-30)
-    const real step_size = member.slots[10];
-    const real decay_factor = member.slots[11];  // = 1 - lr * weight_decay
-    const int t_is_0 = member.slots[6] != 0;
-    const int follow_condition = member.slots[7] != 0;  // = mod(t, precondition_frequency) == 0
+    const real update_factor = member.slots[10];  // = 1 / (sqrt(sum(update**2) / numel) + 1e-30)
+    const real step_size = member.slots[11];
+    const real decay_factor = member.slots[12];  // = 1 - lr * weight_decay
+    const int is_due = member.slots[6] != 0;
+    const int right_basis_is_new = member.slots[8] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, !IF_IS_TIMED || IF_T_ABOVE_0);
@@ -160,18 +160,18 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                     (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_T_ABOVE_0) ? od_in_1[i] : 0
                 );
                 const real exp_avg_1 = (
-                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_FOLLOW_CONDITION || IF_T_IS_0 ? od_in_2[i] : 0
+                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_2[i] : 0
                 );
                 const real exp_avg_sq_1 = (
-                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_FOLLOW_CONDITION || IF_T_IS_0 ? od_in_3[i] : 0
+                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_3[i] : 0
                 );
                 const real m = (
-                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_in_4[i]
                     : 0
                 );
                 const real v = (
-                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_FOLLOW_CONDITION && !IF_T_IS_0)
+                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_in_5[i]
                     : 0
                 );
@@ -186,23 +186,27 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > if t > 0: ...
                 const real new_p = IF_IS_TIMED ? p_1 : od_where(t_above_0, p_1, p);
                 // > right_basis, exp_avg, exp_avg_sq = follow(
-                // >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+                // >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
                 // > )
-                const real m_1 = (
-                    IF_IS_TIMED ? (IF_FOLLOW_CONDITION ? m : exp_avg_1) : od_where(follow_condition, m, exp_avg_1)
-                );
-                const real v_1 = (
-                    IF_IS_TIMED ? (IF_FOLLOW_CONDITION ? v : exp_avg_sq_1) : od_where(follow_condition, v, exp_avg_sq_1)
-                );
+                const real m_1 = IF_IS_TIMED ? (IF_IS_DUE ? m : exp_avg_1) : od_where(is_due, m, exp_avg_1);
+                const real v_1 = IF_IS_TIMED ? (IF_IS_DUE ? v : exp_avg_sq_1) : od_where(is_due, v, exp_avg_sq_1);
                 // > if has_right: ...
                 const real new_exp_avg = (
                     IF_HAS_RIGHT
-                    ? (IF_IS_TIMED ? (IF_T_IS_0 ? exp_avg_1 : m_1) : od_where(t_is_0, exp_avg_1, m_1))
+                    ? (
+                        IF_IS_TIMED
+                        ? (IF_RIGHT_BASIS_IS_NEW ? exp_avg_1 : m_1)
+                        : od_where(right_basis_is_new, exp_avg_1, m_1)
+                    )
                     : exp_avg_1
                 );
                 const real new_exp_avg_sq = (
                     IF_HAS_RIGHT
-                    ? (IF_IS_TIMED ? (IF_T_IS_0 ? exp_avg_sq_1 : v_1) : od_where(t_is_0, exp_avg_sq_1, v_1))
+                    ? (
+                        IF_IS_TIMED
+                        ? (IF_RIGHT_BASIS_IS_NEW ? exp_avg_sq_1 : v_1)
+                        : od_where(right_basis_is_new, exp_avg_sq_1, v_1)
+                    )
                     : exp_avg_sq_1
                 );
                 if (!IF_IS_TIMED || IF_T_ABOVE_0) od_put(od_parameter_tensor, span, i, new_p);
@@ -231,7 +235,7 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 2) {
         od_run_scalars(launch, od_scalars_2);
-        if (IF_HAS_LEFT || (IF_HAS_RIGHT && IF_FOLLOW_CONDITION && !IF_T_IS_0) || !IF_IS_TIMED || IF_T_ABOVE_0) od_run_sweep(
+        if (IF_HAS_LEFT || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW) || !IF_IS_TIMED || IF_T_ABOVE_0) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_2_elements, NULL
         );
     }

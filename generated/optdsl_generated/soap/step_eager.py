@@ -40,14 +40,16 @@
 #                 update = update * (1 / (rms(update) + 1e-30))
 #             step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
 #             p = decay(p - step_size * update, lr, weight_decay)
+#         is_due = t % precondition_frequency == 0
 #         if has_left:
 #             left_factor = ema(left_factor, g @ g.mT, beta)
-#             left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
+#             left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, is_new(left_basis),
+#                 is_due)
 #             exp_avg, exp_avg_sq = m.mT, v.mT
 #         if has_right:
 #             right_factor = ema(right_factor, g.mT @ g, beta)
 #             right_basis, exp_avg, exp_avg_sq = follow(
-#                 right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+#                 right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
 #             )
 
 from collections.abc import Iterator
@@ -69,8 +71,9 @@ class Variant(NamedTuple):
     shampoo_beta_is_none: bool
     is_timed: bool
     t_above_0: bool
-    follow_condition: bool
-    t_is_0: bool
+    is_due: bool
+    left_basis_is_new: bool
+    right_basis_is_new: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
@@ -88,19 +91,22 @@ def variant_of(values: runtime.Values) -> Variant:
         shampoo_beta_is_none=bool(values["shampoo_beta_is_none"]),
         is_timed=False,
         t_above_0=False,
-        follow_condition=False,
-        t_is_0=False,
+        is_due=False,
+        left_basis_is_new=False,
+        right_basis_is_new=False,
     )
 
 
 def timed(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     t = values["step count"] - 1.0
+    is_due = ops.mod(t, values["precondition_frequency"]) == 0.0
     return variant._replace(
         is_timed=True,
         t_above_0=bool(t > 0.0),
-        follow_condition=bool(ops.mod(t, values["precondition_frequency"]) == 0.0),
-        t_is_0=bool(t == 0.0),
+        is_due=bool(is_due),
+        left_basis_is_new=bool(values["left_basis_is_new"]),
+        right_basis_is_new=bool(values["right_basis_is_new"]),
     )
 
 
@@ -140,7 +146,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     step = frame.step
     if (
         variant.has_left
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
         or not variant.is_timed
         or variant.t_above_0
     ):
@@ -152,11 +158,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     numel = frame.values["numel"]
+    if variant.has_right and not variant.is_timed:
+        right_basis_is_new = frame.values["right_basis_is_new"]
     if variant.has_left or variant.has_right or not variant.is_timed or variant.t_above_0:
         frame.values["g"] = g
     if (
         (variant.has_left and not variant.t_above_0)
-        or (variant.has_right and not variant.t_above_0 and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and not variant.t_above_0 and variant.is_due and not variant.right_basis_is_new)
         or not variant.is_timed
     ):
         frame.values["exp_avg"] = exp_avg
@@ -179,11 +187,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if (not variant.correct_bias and not variant.is_timed) or (not variant.correct_bias and variant.t_above_0):
         step_size = lr
     if (variant.has_left and not variant.is_timed) or (variant.has_right and not variant.is_timed):
-        # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
-        t_is_0 = t == 0.0
-        frame.values["t_is_0"] = t_is_0
-        follow_condition = ops.mod(t, precondition_frequency) == 0.0
-        frame.values["follow_condition"] = follow_condition
+        # > is_due = t % precondition_frequency == 0
+        is_due = ops.mod(t, precondition_frequency) == 0.0
+        frame.values["is_due"] = is_due
     yield
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.t_above_0):
         x = frame.values["x"]
@@ -191,18 +197,18 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         sandwich_case = frame.values["sandwich_case"]  # = matmul(x, transpose(right_basis))
     if (
         (variant.has_left and not variant.has_right)
-        or (variant.has_left and not variant.follow_condition)
-        or (variant.has_left and variant.t_is_0)
+        or (variant.has_left and not variant.is_due)
+        or (variant.has_left and variant.right_basis_is_new)
         or (not variant.has_right and variant.t_above_0)
         or not variant.is_timed
-        or (variant.t_above_0 and not variant.follow_condition)
-        or (variant.t_above_0 and variant.t_is_0)
+        or (variant.t_above_0 and not variant.is_due)
+        or (variant.t_above_0 and variant.right_basis_is_new)
     ):
         exp_avg_1 = frame.values["exp_avg_1"]
         exp_avg_sq_1 = frame.values["exp_avg_sq_1"]
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         m = frame.values["m"]
         v = frame.values["v"]
@@ -213,31 +219,27 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > update = update * (1 / (rms(update) + 1e-30))
         frame.values["sum_update_squared"] = ops.sum(update * update, None)
     if (
-        (variant.has_left and variant.has_right and variant.is_timed and not variant.t_is_0)
-        or (variant.has_right and variant.is_timed and variant.t_above_0 and not variant.t_is_0)
-        or (variant.has_right and variant.is_timed and variant.follow_condition and not variant.t_is_0)
+        (variant.has_left and variant.has_right and not variant.right_basis_is_new)
+        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and variant.t_above_0 and not variant.right_basis_is_new)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         # > right_basis, exp_avg, exp_avg_sq = follow(
-        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         # > )
-        m_1 = m if variant.follow_condition else exp_avg_1
-    if variant.has_right and not variant.is_timed:
-        m_1 = ops.where(follow_condition, m, exp_avg_1)
-    if (
-        (variant.has_left and variant.has_right and variant.is_timed and not variant.t_is_0)
-        or (variant.has_right and variant.is_timed and variant.t_above_0 and not variant.t_is_0)
-        or (variant.has_right and variant.is_timed and variant.follow_condition and not variant.t_is_0)
-    ):
-        v_1 = v if variant.follow_condition else exp_avg_sq_1
-    if variant.has_right and not variant.is_timed:
-        v_1 = ops.where(follow_condition, v, exp_avg_sq_1)
+        m_1 = (m if variant.is_due else exp_avg_1) if variant.is_timed else ops.where(is_due, m, exp_avg_1)
+        v_1 = (v if variant.is_due else exp_avg_sq_1) if variant.is_timed else ops.where(is_due, v, exp_avg_sq_1)
     if (
         (variant.has_left and variant.has_right)
         or (variant.has_right and not variant.is_timed)
         or (variant.has_right and variant.t_above_0)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
-        new_exp_avg = (exp_avg_1 if variant.t_is_0 else m_1) if variant.is_timed else ops.where(t_is_0, exp_avg_1, m_1)
+        new_exp_avg = (
+            (exp_avg_1 if variant.right_basis_is_new else m_1)
+            if variant.is_timed
+            else ops.where(right_basis_is_new, exp_avg_1, m_1)
+        )
     if (
         (variant.has_left and not variant.has_right)
         or (not variant.has_right and not variant.is_timed)
@@ -249,13 +251,15 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         (variant.has_left and variant.has_right)
         or (variant.has_right and not variant.is_timed)
         or (variant.has_right and variant.t_above_0)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         # > right_basis, exp_avg, exp_avg_sq = follow(
-        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         # > )
         new_exp_avg_sq = (
-            (exp_avg_sq_1 if variant.t_is_0 else v_1) if variant.is_timed else ops.where(t_is_0, exp_avg_sq_1, v_1)
+            (exp_avg_sq_1 if variant.right_basis_is_new else v_1)
+            if variant.is_timed
+            else ops.where(right_basis_is_new, exp_avg_sq_1, v_1)
         )
     if (
         (variant.has_left and not variant.has_right)
@@ -280,7 +284,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         frame.new_parameter = new_p
     if (
         variant.has_left
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
         or not variant.is_timed
         or variant.t_above_0
     ):
@@ -295,7 +299,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.has_left and not variant.t_above_0)
         or not variant.is_timed
-        or (not variant.t_above_0 and variant.follow_condition and not variant.t_is_0)
+        or (not variant.t_above_0 and variant.is_due and not variant.right_basis_is_new)
     ):
         exp_avg = frame.values["exp_avg"]
         exp_avg_sq = frame.values["exp_avg_sq"]
@@ -306,13 +310,13 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.has_left and not variant.is_timed)
         or (variant.has_left and variant.t_above_0)
-        or (variant.has_left and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         left_basis = frame.state["left_basis"]
     if (
         (variant.has_right and not variant.is_timed)
         or (variant.has_right and variant.t_above_0)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         right_basis = frame.state["right_basis"]
     if not variant.is_timed or variant.t_above_0:
@@ -326,14 +330,14 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         shampoo_beta = frame.values["shampoo_beta"]
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.follow_condition)
-        or (variant.has_left and variant.t_is_0)
+        or (variant.has_left and variant.is_due)
+        or (variant.has_left and variant.left_basis_is_new)
     ):
         rows = frame.values["rows"]
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition)
-        or (variant.has_right and variant.t_is_0)
+        or (variant.has_right and variant.is_due)
+        or (variant.has_right and variant.right_basis_is_new)
     ):
         cols = frame.values["cols"]
     if not variant.is_timed:
@@ -342,12 +346,15 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         beta1_times_exp_avg = frame.values["beta1_times_exp_avg"]
         beta2_times_exp_avg_sq = frame.values["beta2_times_exp_avg_sq"]
     if (variant.has_left and not variant.is_timed) or (variant.has_right and not variant.is_timed):
-        t_is_0 = frame.values["t_is_0"] != 0
-        follow_condition = frame.values["follow_condition"] != 0  # = mod(t, precondition_frequency) == 0
+        is_due = frame.values["is_due"] != 0
+    if variant.has_left and not variant.is_timed:
+        left_basis_is_new = frame.values["left_basis_is_new"] != 0
+    if variant.has_right and not variant.is_timed:
+        right_basis_is_new = frame.values["right_basis_is_new"] != 0
     if (
         (variant.has_left and not variant.is_timed)
         or (variant.has_left and variant.t_above_0)
-        or (variant.has_left and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         # > rotated = sandwich(left_basis.mT, g, right_basis, has_left, has_right)
         transpose_left_basis = ops.transpose(left_basis)
@@ -363,7 +370,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.has_right and not variant.is_timed)
         or (variant.has_right and variant.t_above_0)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         transpose_right_basis = ops.transpose(right_basis)
     if not variant.is_timed or variant.t_above_0:
@@ -371,7 +378,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.has_left and variant.is_timed)
         or (variant.is_timed and variant.t_above_0)
-        or (variant.is_timed and variant.follow_condition and not variant.t_is_0)
+        or (variant.is_timed and variant.is_due and not variant.right_basis_is_new)
     ):
         # > if t > 0: ...
         exp_avg_3 = exp_avg_2 if variant.t_above_0 else exp_avg
@@ -380,7 +387,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.has_left and variant.is_timed)
         or (variant.is_timed and variant.t_above_0)
-        or (variant.is_timed and variant.follow_condition and not variant.t_is_0)
+        or (variant.is_timed and variant.is_due and not variant.right_basis_is_new)
     ):
         exp_avg_sq_3 = exp_avg_sq_2 if variant.t_above_0 else exp_avg_sq
     if not variant.is_timed:
@@ -394,53 +401,56 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         one_minus_beta = 1.0 - beta
     if variant.has_left:
         left_factor_1 = frame.add_product(beta, left_factor, one_minus_beta, g, transpose_g)
-        # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
+        # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, is_new(left_basis),
+        # >     is_due)
         transpose_exp_avg = ops.transpose(exp_avg_3)
         transpose_exp_avg_sq = ops.transpose(exp_avg_sq_3)
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.t_is_0):
+    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_basis_is_new):
         eigh_left_factor = frame.eigh(left_factor_1)
         values_1 = eigh_left_factor[0]
         basis = eigh_left_factor[1]
         basis_1 = ops.take_along_dim(basis, frame.argsort(ops.neg(values_1), -1, rows), -1)
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         power = ops.matmul(left_factor_1, left_basis)
         order = frame.argsort(ops.neg(ops.sum(left_basis * power, -2)), -1, rows)
         turned = frame.qr(ops.take_along_dim(power, order, -1))[0]
         m_2 = ops.matmul(ops.matmul(transpose_exp_avg, transpose_left_basis), turned)
         v_2 = ops.take_along_dim(transpose_exp_avg_sq, order, -1)
-        basis_2 = turned if variant.is_timed else ops.where(follow_condition, turned, left_basis)
-    if variant.has_left and variant.is_timed and not variant.t_is_0:
-        m_3 = m_2 if variant.follow_condition else transpose_exp_avg
+        basis_2 = turned if variant.is_timed else ops.where(is_due, turned, left_basis)
+    if variant.has_left and variant.is_timed and not variant.left_basis_is_new:
+        m_3 = m_2 if variant.is_due else transpose_exp_avg
     if variant.has_left and not variant.is_timed:
-        m_3 = ops.where(follow_condition, m_2, transpose_exp_avg)
-    if variant.has_left and variant.is_timed and not variant.t_is_0:
-        v_3 = v_2 if variant.follow_condition else transpose_exp_avg_sq
+        m_3 = ops.where(is_due, m_2, transpose_exp_avg)
+    if variant.has_left and variant.is_timed and not variant.left_basis_is_new:
+        v_3 = v_2 if variant.is_due else transpose_exp_avg_sq
     if variant.has_left and not variant.is_timed:
-        v_3 = ops.where(follow_condition, v_2, transpose_exp_avg_sq)
+        v_3 = ops.where(is_due, v_2, transpose_exp_avg_sq)
     if variant.has_left and variant.is_timed:
-        m_4 = transpose_exp_avg if variant.t_is_0 else m_3
+        m_4 = transpose_exp_avg if variant.left_basis_is_new else m_3
     if variant.has_left and not variant.is_timed:
-        m_4 = ops.where(t_is_0, transpose_exp_avg, m_3)
+        m_4 = ops.where(left_basis_is_new, transpose_exp_avg, m_3)
     if variant.has_left and variant.is_timed:
-        v_4 = transpose_exp_avg_sq if variant.t_is_0 else v_3
+        v_4 = transpose_exp_avg_sq if variant.left_basis_is_new else v_3
     if variant.has_left and not variant.is_timed:
-        v_4 = ops.where(t_is_0, transpose_exp_avg_sq, v_3)
+        v_4 = ops.where(left_basis_is_new, transpose_exp_avg_sq, v_3)
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.follow_condition)
-        or (variant.has_left and variant.t_is_0)
+        or (variant.has_left and variant.is_due)
+        or (variant.has_left and variant.left_basis_is_new)
     ):
         new_left_basis = (
-            (basis_1 if variant.t_is_0 else basis_2) if variant.is_timed else ops.where(t_is_0, basis_1, basis_2)
+            (basis_1 if variant.left_basis_is_new else basis_2)
+            if variant.is_timed
+            else ops.where(left_basis_is_new, basis_1, basis_2)
         )
     if (
         variant.has_left
         or not variant.is_timed
         or variant.t_above_0
-        or (variant.follow_condition and not variant.t_is_0)
+        or (variant.is_due and not variant.right_basis_is_new)
     ):
         # > if has_left: ...
         # > exp_avg, exp_avg_sq = m.mT, v.mT
@@ -449,9 +459,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if variant.has_right:
         # > right_factor = ema(right_factor, g.mT @ g, beta)
         right_factor_1 = frame.add_product(beta, right_factor, one_minus_beta, transpose_g, g)
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.t_is_0):
+    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_basis_is_new):
         # > right_basis, exp_avg, exp_avg_sq = follow(
-        # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+        # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         # > )
         eigh_right_factor = frame.eigh(right_factor_1)
         values_2 = eigh_right_factor[0]
@@ -459,21 +469,23 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         basis_4 = ops.take_along_dim(basis_3, frame.argsort(ops.neg(values_2), -1, cols), -1)
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         power_1 = ops.matmul(right_factor_1, right_basis)
         order_1 = frame.argsort(ops.neg(ops.sum(right_basis * power_1, -2)), -1, cols)
         turned_1 = frame.qr(ops.take_along_dim(power_1, order_1, -1))[0]
         m = ops.matmul(ops.matmul(exp_avg_1, transpose_right_basis), turned_1)
         v = ops.take_along_dim(exp_avg_sq_1, order_1, -1)
-        basis_5 = turned_1 if variant.is_timed else ops.where(follow_condition, turned_1, right_basis)
+        basis_5 = turned_1 if variant.is_timed else ops.where(is_due, turned_1, right_basis)
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition)
-        or (variant.has_right and variant.t_is_0)
+        or (variant.has_right and variant.is_due)
+        or (variant.has_right and variant.right_basis_is_new)
     ):
         new_right_basis = (
-            (basis_4 if variant.t_is_0 else basis_5) if variant.is_timed else ops.where(t_is_0, basis_4, basis_5)
+            (basis_4 if variant.right_basis_is_new else basis_5)
+            if variant.is_timed
+            else ops.where(right_basis_is_new, basis_4, basis_5)
         )
     if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.t_above_0):
         frame.values["x"] = x
@@ -481,18 +493,18 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left, has_right)
         frame.values["sandwich_case"] = ops.matmul(x, transpose_right_basis)
     if (
-        (variant.has_left and not variant.follow_condition)
-        or (variant.has_left and variant.t_is_0)
+        (variant.has_left and not variant.is_due)
+        or (variant.has_left and variant.right_basis_is_new)
         or not variant.has_right
         or not variant.is_timed
-        or (variant.t_above_0 and not variant.follow_condition)
-        or (variant.t_above_0 and variant.t_is_0)
+        or (variant.t_above_0 and not variant.is_due)
+        or (variant.t_above_0 and variant.right_basis_is_new)
     ):
         frame.values["exp_avg_1"] = exp_avg_1
         frame.values["exp_avg_sq_1"] = exp_avg_sq_1
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition and not variant.t_is_0)
+        or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         frame.values["m"] = m
         frame.values["v"] = v
@@ -502,13 +514,13 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.new["right_factor"] = right_factor_1
     if (
         (variant.has_left and not variant.is_timed)
-        or (variant.has_left and variant.follow_condition)
-        or (variant.has_left and variant.t_is_0)
+        or (variant.has_left and variant.is_due)
+        or (variant.has_left and variant.left_basis_is_new)
     ):
         frame.new["left_basis"] = new_left_basis
     if (
         (variant.has_right and not variant.is_timed)
-        or (variant.has_right and variant.follow_condition)
-        or (variant.has_right and variant.t_is_0)
+        or (variant.has_right and variant.is_due)
+        or (variant.has_right and variant.right_basis_is_new)
     ):
         frame.new["right_basis"] = new_right_basis

@@ -22,9 +22,9 @@ def scalars_0(tables, LAYOUT: tl.constexpr, IF_HAS_LEFT: tl.constexpr, IF_HAS_RI
     # > if t > 0: ...
     ops.store_slot(block, 5, t > 0.0)
     if IF_HAS_LEFT or IF_HAS_RIGHT:
-        # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
-        ops.store_slot(block, 6, t == 0.0)
-        ops.store_slot(block, 7, ops.mod(t, precondition_frequency) == 0.0)
+        # > is_due = t % precondition_frequency == 0
+        is_due = ops.mod(t, precondition_frequency) == 0.0
+        ops.store_slot(block, 6, is_due)
 
 
 @ops.kernel
@@ -34,23 +34,23 @@ def sweep_0_elements(
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
-    IF_FOLLOW_CONDITION: tl.constexpr,
     IF_HAS_LEFT: tl.constexpr,
+    IF_IS_DUE: tl.constexpr,
     IF_IS_TIMED: tl.constexpr,
+    IF_RIGHT_BASIS_IS_NEW: tl.constexpr,
     IF_T_ABOVE_0: tl.constexpr,
-    IF_T_IS_0: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_FOLLOW_CONDITION and not IF_T_IS_0):
+    if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
         exp_avg__at = ops.tensor(block, 4, FORMAT_4)
         exp_avg_sq__at = ops.tensor(block, 6, FORMAT_6)
     scratch__6 = ops.scratch(block, 6)
     if (
         (IF_HAS_LEFT and not IF_T_ABOVE_0)
         or not IF_IS_TIMED
-        or (not IF_T_ABOVE_0 and IF_FOLLOW_CONDITION and not IF_T_IS_0)
+        or (not IF_T_ABOVE_0 and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW)
     ):
         scratch__7 = ops.scratch(block, 7)
         scratch__8 = ops.scratch(block, 8)
@@ -64,14 +64,14 @@ def sweep_0_elements(
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_FOLLOW_CONDITION and not IF_T_IS_0):
+                if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
                     exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
                     exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 ops.store_elements(span, scratch__6, g)
                 if (
                     (IF_HAS_LEFT and not IF_T_ABOVE_0)
                     or not IF_IS_TIMED
-                    or (not IF_T_ABOVE_0 and IF_FOLLOW_CONDITION and not IF_T_IS_0)
+                    or (not IF_T_ABOVE_0 and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW)
                 ):
                     ops.store_elements(span, scratch__7, exp_avg)
                     ops.store_elements(span, scratch__8, exp_avg_sq)
@@ -128,7 +128,7 @@ def scalars_2(
         beta1 = ops.number(block, 9)
         beta2 = ops.number(block, 11)
     if (IF_NORMALIZE_GRADS and not IF_IS_TIMED) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
-        sum_update_squared = ops.slot(block, 8)
+        sum_update_squared = ops.slot(block, 9)
         numel = ops.slot(block, 4)
     if (IF_CORRECT_BIAS and IF_T_ABOVE_0) or not IF_IS_TIMED:
         # > (beta1, beta2), t = betas, step - 1
@@ -140,19 +140,19 @@ def scalars_2(
         # > update = update * (1 / (rms(update) + 1e-30))
         ops.store_slot(
             block,
-            9,
+            10,
             ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(sum_update_squared, numel)) + ops.real(block, 1e-30))
         )
     if not IF_IS_TIMED or IF_T_ABOVE_0:
         # > step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
         step_size = ops.div(lr * ops.sqrt(1.0 - ops.pow(beta2, t)), 1.0 - ops.pow(beta1, t)) if IF_CORRECT_BIAS else lr
-        ops.store_slot(block, 10, step_size)
+        ops.store_slot(block, 11, step_size)
         # > p = decay(p - step_size * update, lr, weight_decay)
-        ops.store_slot(block, 11, 1.0 - lr * weight_decay)
+        ops.store_slot(block, 12, 1.0 - lr * weight_decay)
     if IF_HAS_RIGHT and not IF_IS_TIMED:
-        # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, t, precondition_frequency)
-        ops.store_slot(block, 6, t == 0.0)
-        ops.store_slot(block, 7, ops.mod(t, precondition_frequency) == 0.0)
+        # > is_due = t % precondition_frequency == 0
+        is_due = ops.mod(t, precondition_frequency) == 0.0
+        ops.store_slot(block, 6, is_due)
     ops.count_step(block)
 
 
@@ -163,12 +163,12 @@ def sweep_2_elements(
     FORMAT_0: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
-    IF_FOLLOW_CONDITION: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
+    IF_IS_DUE: tl.constexpr,
     IF_IS_TIMED: tl.constexpr,
     IF_NORMALIZE_GRADS: tl.constexpr,
+    IF_RIGHT_BASIS_IS_NEW: tl.constexpr,
     IF_T_ABOVE_0: tl.constexpr,
-    IF_T_IS_0: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     if not IF_IS_TIMED or IF_T_ABOVE_0:
@@ -177,10 +177,10 @@ def sweep_2_elements(
         scratch__0 = ops.scratch(block, 0)
     if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
         scratch__1 = ops.scratch(block, 1)
-    if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_FOLLOW_CONDITION or IF_T_IS_0:
+    if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
         scratch__2 = ops.scratch(block, 2)
         scratch__3 = ops.scratch(block, 3)
-    if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_FOLLOW_CONDITION and not IF_T_IS_0):
+    if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
         scratch__4 = ops.scratch(block, 4)
         scratch__5 = ops.scratch(block, 5)
     exp_avg__at = ops.tensor(block, 4, FORMAT_4)
@@ -188,13 +188,13 @@ def sweep_2_elements(
     if not IF_IS_TIMED:
         t_above_0 = ops.slot(block, 5) != 0
     if (IF_NORMALIZE_GRADS and not IF_IS_TIMED) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
-        update_factor = ops.slot(block, 9)  # = 1 / (sqrt(sum(update**2) / numel) + 1e-30)
+        update_factor = ops.slot(block, 10)  # = 1 / (sqrt(sum(update**2) / numel) + 1e-30)
     if not IF_IS_TIMED or IF_T_ABOVE_0:
-        step_size = ops.slot(block, 10)
-        decay_factor = ops.slot(block, 11)  # = 1 - lr * weight_decay
+        step_size = ops.slot(block, 11)
+        decay_factor = ops.slot(block, 12)  # = 1 - lr * weight_decay
     if IF_HAS_RIGHT and not IF_IS_TIMED:
-        t_is_0 = ops.slot(block, 6) != 0
-        follow_condition = ops.slot(block, 7) != 0  # = mod(t, precondition_frequency) == 0
+        is_due = ops.slot(block, 6) != 0
+        right_basis_is_new = ops.slot(block, 8) != 0
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -205,10 +205,10 @@ def sweep_2_elements(
                     x = ops.load_elements(span, scratch__0)
                 if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
                     sandwich_case = ops.load_elements(span, scratch__1)  # = matmul(x, transpose(right_basis))
-                if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_FOLLOW_CONDITION or IF_T_IS_0:
+                if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
                     exp_avg_1 = ops.load_elements(span, scratch__2)
                     exp_avg_sq_1 = ops.load_elements(span, scratch__3)
-                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_FOLLOW_CONDITION and not IF_T_IS_0):
+                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
                     m = ops.load_elements(span, scratch__4)
                     v = ops.load_elements(span, scratch__5)
                 if not IF_IS_TIMED or IF_T_ABOVE_0:
@@ -222,28 +222,28 @@ def sweep_2_elements(
                     p_1 = (p - step_size * update_1) * decay_factor
                     # > if t > 0: ...
                     new_p = p_1 if IF_IS_TIMED else ops.where(t_above_0, p_1, p)
-                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and not IF_T_IS_0):
+                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and not IF_RIGHT_BASIS_IS_NEW):
                     # > right_basis, exp_avg, exp_avg_sq = follow(
-                    # >     right_factor, right_basis, exp_avg, exp_avg_sq, t, precondition_frequency
+                    # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
                     # > )
-                    m_1 = (
-                        (m if IF_FOLLOW_CONDITION else exp_avg_1)
-                        if IF_IS_TIMED
-                        else ops.where(follow_condition, m, exp_avg_1)
-                    )
-                    v_1 = (
-                        (v if IF_FOLLOW_CONDITION else exp_avg_sq_1)
-                        if IF_IS_TIMED
-                        else ops.where(follow_condition, v, exp_avg_sq_1)
-                    )
+                    m_1 = (m if IF_IS_DUE else exp_avg_1) if IF_IS_TIMED else ops.where(is_due, m, exp_avg_1)
+                    v_1 = (v if IF_IS_DUE else exp_avg_sq_1) if IF_IS_TIMED else ops.where(is_due, v, exp_avg_sq_1)
                 # > if has_right: ...
                 new_exp_avg = (
-                    ((exp_avg_1 if IF_T_IS_0 else m_1) if IF_IS_TIMED else ops.where(t_is_0, exp_avg_1, m_1))
+                    (
+                        (exp_avg_1 if IF_RIGHT_BASIS_IS_NEW else m_1)
+                        if IF_IS_TIMED
+                        else ops.where(right_basis_is_new, exp_avg_1, m_1)
+                    )
                     if IF_HAS_RIGHT
                     else exp_avg_1
                 )
                 new_exp_avg_sq = (
-                    ((exp_avg_sq_1 if IF_T_IS_0 else v_1) if IF_IS_TIMED else ops.where(t_is_0, exp_avg_sq_1, v_1))
+                    (
+                        (exp_avg_sq_1 if IF_RIGHT_BASIS_IS_NEW else v_1)
+                        if IF_IS_TIMED
+                        else ops.where(right_basis_is_new, exp_avg_sq_1, v_1)
+                    )
                     if IF_HAS_RIGHT
                     else exp_avg_sq_1
                 )

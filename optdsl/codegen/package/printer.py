@@ -19,7 +19,10 @@ from optdsl.compiler.rule import Rule, State
 from optdsl.followed import Followed
 from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
 
-_SEED_NOTE = "Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds."
+_SEED_NOTE = (
+    "Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, "
+    "and several optimizers in one run too."
+)
 
 
 def print_package(rules: Sequence[Compiled]) -> dict[str, str]:

@@ -51,6 +51,9 @@ def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
         x.register_hook(_finite_or_zero)  # type: ignore[no-untyped-call]
     if x.is_meta or type(x) is not Tensor:  # it may have no values to look at
         return how.function(x)
+    if torch.func.debug_unwrap(x) is not x:  # nor may it under the caller's `vmap`
+        is_finite = x.isfinite().all(dim=(-2, -1), keepdim=True)
+        return tuple(r.where(is_finite, torch.nan) for r in how.function(x.where(is_finite, 0.0)))
     # LAPACK would raise, for the whole stack. The sum rules that out in one pass.
     if not math.isfinite(x.detach().sum()) and not (is_finite := x.isfinite().all(dim=(-2, -1), keepdim=True)).all():
         return tuple(r.where(is_finite, torch.nan) for r in decompose(x.where(is_finite, 0.0), how, on_failure))
@@ -108,4 +111,6 @@ def full_precision(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        settings.fp32_precision = allowed
+        settings.fp32_precision = "none"  # it may only have inherited its value, and must then go on doing so
+        if settings.fp32_precision != allowed:
+            settings.fp32_precision = allowed

@@ -3,6 +3,7 @@
 import copy
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -151,8 +152,11 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
     optional = set(rule.step.new_slots.values())
     optional |= set() if rule.step.reads_step(member.variant) else {"step"}
     needed = {"step", *(stored.name for stored in member.stored[1:])} - (set() if is_ours else optional)
+    used = {stored.name for stored in member.stored}
     pairs = []
     for wanted in (member.stored[0], state.STEP, *map(member.stored_state, rule.own_states)) if entries else ():
+        if wanted.domain == "matrix" and wanted.name not in used and torch.is_tensor(kept := entries.get(wanted.key)):
+            wanted = replace(wanted, shape=tuple(kept.shape))  # left by earlier settings, which gave it its shape
         if found := state.find(wanted, entries):
             state.check(member, found, entries)
         elif wanted.name in needed and (wanted.name not in entries or wanted is state.STEP):
