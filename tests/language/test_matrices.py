@@ -33,6 +33,7 @@ def solved(g, side, **how):
 
 OPERATIONS = {
     "p = triu(g)": torch.triu,
+    "p = where((g > 0).mT, g.mT, 0).mT": torch.relu,
     "p = (eye(p.shape[-2]) + 1) @ g": lambda g: g + g.sum(-2, keepdim=True),
     "w, q = eigh(g.mT @ g)\np = g @ (q * w)": eigh_of_gram,
     "q, r = qr(g)\np = q @ abs(r)": lambda g: torch.linalg.qr(g).Q @ torch.linalg.qr(g).R.abs(),

@@ -175,7 +175,7 @@ class Expressions:
                 case "dtype":
                     return tensors.limits(owner)
                 case "mT" | "T":
-                    return self.context.matrices.transpose(owner)
+                    return self.context.matrices.transpose(self._semantics.number(owner))
                 case "numel":
                     return Builtin(name, (owner,))
         if isinstance(owner, Limits):
