@@ -92,7 +92,9 @@ class Compiler:
         optimizer = cls(params, backend="triton", **options, **settings)
         for param in params:
             param.grad = torch.zeros_like(param)
-        for _ in range(2 if cls._rule.matrix_states else 1):  # the first step may only make the state
+        optimizer.step()
+        if cls._rule.matrix_states:  # its first step may only make the state
+            optimizer.state[params[0]]["step"].fill_(1)  # no kernel has run to count it
             optimizer.step()
         for name in rules.further_methods(cls):
             getattr(optimizer, name)()
