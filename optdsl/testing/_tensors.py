@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from optdsl.testing._subject import Run, Shape, Subject
 from optdsl.testing._verdicts import (
+    FailedError,
     SkippedError,
     require,
     require_close,
@@ -134,8 +135,11 @@ def _mix_dtypes(subject: Subject, reals: Sequence[torch.dtype]) -> None:
     for _ in range(steps):
         _disturb_state(disturbed.step(), like=run)
     require(run.has_moved, "no weight moved")
-    _skip_if_rounding_decides(expected.step(steps), subject.run(subject.params([wide] * len(reals))))
-    require_close(run.params, expected.params, run.start, f"it differs from {wide}", disturbed.params)
+    try:
+        require_close(run.params, expected.step(steps).params, run.start, f"it differs from {wide}", disturbed.params)
+    except FailedError:
+        _skip_if_rounding_decides(expected, subject.run(subject.params([wide] * len(reals))))
+        raise
 
 
 def _skip_if_rounding_decides(run: Run, twin: Run) -> None:
