@@ -52,11 +52,10 @@ def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
     if x.is_meta or type(x) is not Tensor:  # it may have no values to look at
         return how.function(x)
     if torch.func.debug_unwrap(x) is not x:  # nor may it under the caller's `vmap`
-        is_finite = x.isfinite().all(dim=(-2, -1), keepdim=True)
-        return tuple(r.where(is_finite, torch.nan) for r in how.function(x.where(is_finite, 0.0)))
+        return _where_finite(how.function, x)
     # LAPACK would raise, for the whole stack. The sum rules that out in one pass.
-    if not math.isfinite(x.detach().sum()) and not (is_finite := x.isfinite().all(dim=(-2, -1), keepdim=True)).all():
-        return tuple(r.where(is_finite, torch.nan) for r in decompose(x.where(is_finite, 0.0), how, on_failure))
+    if not math.isfinite(x.detach().sum()) and not x.isfinite().all():
+        return _where_finite(lambda finite: decompose(finite, how, on_failure), x)
     if results := _attempt(how, x):
         return results
     found = [_attempt(how, one) or _attempt(how, one.double()) for one in x.reshape(-1, *x.shape[-2:])]
@@ -66,9 +65,19 @@ def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
     return tuple(torch.stack([r.to(x.dtype) for r in each]).view(*x.shape[:-2], *each[0].shape) for each in parts)
 
 
+def _is_finite(x: Tensor) -> Tensor:
+    return x.isfinite().all(dim=(-2, -1), keepdim=True)
+
+
+def _where_finite(function: Callable[[Tensor], Results], x: Tensor) -> Results:
+    """The other matrices of the stack have NaN for their results."""
+    is_finite = _is_finite(x)
+    return tuple(result.where(is_finite, torch.nan) for result in function(x.where(is_finite, 0.0)))
+
+
 def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:
     """A matrix with equal eigenvalues, or without full rank, has vectors with no derivative."""
-    return None if gradient is None else gradient.where(gradient.isfinite().all(dim=(-2, -1), keepdim=True), 0.0)
+    return None if gradient is None else gradient.where(_is_finite(gradient), 0.0)
 
 
 def _attempt(how: Decomposition, x: Tensor) -> Results:
