@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ExponentialLR
 
+from optdsl.testing._closeness import require_close
 from optdsl.testing._subject import Run, Subject, innermost
 from optdsl.testing._tensors import reversed_strides
 from optdsl.testing._verdicts import (
     SkippedError,
     require,
-    require_close,
     require_error,
     require_same,
     snapshot,
@@ -157,7 +157,7 @@ def portability(subject: Subject) -> None:
         here.continued_in(other, snapshot(saved))
         require_same(_through_a_file(other.optimizer.state_dict(), "cpu"), _through_a_file(saved, "cpu"), "it changed")
         back = other.step().continued_in(subject.run(), _through_a_file(other.optimizer.state_dict())).step()
-        require_close(back.params, expected.params, back.start, f"a step on {sorted(other.backends_used)} differs")
+        require_close(back, expected, f"a step on {sorted(other.backends_used)} differs")
 
 
 def copies(subject: Subject) -> None:

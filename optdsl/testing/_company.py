@@ -15,8 +15,9 @@ from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import SWALR
 
 from optdsl.runtime.params.hazards import HEADING
+from optdsl.testing._closeness import require_close
 from optdsl.testing._subject import Run, Subject, innermost
-from optdsl.testing._verdicts import FailedError, require, require_close, require_same, tensors_in
+from optdsl.testing._verdicts import FailedError, require, require_same, tensors_in
 
 _WINDOW = 12  # steps
 _QUICK_WINDOWS, _THOROUGH_WINDOWS = 40, 3
@@ -100,7 +101,7 @@ def grad_scaler(subject: Subject) -> None:
         else:
             run.steps += 1
             run.note_backends()
-    require_close(run.params, expected.step(3).params, run.start, "it differs from steps without a scaler")
+    require_close(run, expected.step(3), "it differs from steps without a scaler")
     found, wanted = ([each.state_of(param).get("step") for param in each.params] for each in (run, expected))
     require_same(found, wanted, "a skipped step was counted")
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from optdsl.testing._closeness import require_close
 from optdsl.testing._subject import Run, Subject, gradient_for
 from optdsl.testing._verdicts import (
     FailedError,
     SkippedError,
     require,
-    require_close,
     require_error,
     require_same,
     snapshot,
@@ -67,7 +67,8 @@ def _add_group(subject: Subject) -> None:
     grown = subject.run(early).step(2)
     grown.optimizer.add_param_group({"params": [late]})
     grown.params.append(late)
-    require_close(grown.step(2).params, known.step(2).params, known.start, "it differs from a group given at first")
+    grown.start.append(snapshot(late))
+    require_close(grown.step(2), known.step(2), "it differs from a group given at first")
 
 
 def closure(subject: Subject) -> None:
@@ -129,13 +130,13 @@ def _learning_rates(subject: Subject, lr: float) -> None:
     require_same(run.params, expected.params, "what the groups hold is not what is used")
     # A new optimizer cannot remember the old rate.
     expected = run.continued_in(subject.run(), snapshot(run.optimizer.state_dict())).set(lr=lr / 8).step(2)
-    require_close(run.set(lr=lr / 8).step(2).params, expected.params, run.start, "a change between steps is missed")
+    require_close(run.set(lr=lr / 8).step(2), expected, "a change between steps is missed")
     for label, kind in kinds.items():
         with subject.case(f"lr as {label}"):
             run = subject.run(group={"lr": kind(lr)}).step(steps)
             for group in run.optimizer.param_groups:
                 group["lr"] = group["lr"].fill_(lr / 8) if isinstance(group["lr"], Tensor) else kind(lr / 8)
-            require_close(run.step(2).params, expected.params, run.start, "it differs from a float")
+            require_close(run.step(2), expected, "it differs from a float")
 
 
 def version_counter(subject: Subject) -> None:
@@ -158,7 +159,7 @@ def refusals(subject: Subject) -> None:
         try:
             _require_clean_refusal(run, "parse")
         except _AcceptedError:
-            require_close(run.params, subject.run().step(2).params, run.start, "it differs from a dense one")
+            require_close(run, subject.run().step(2), "it differs from a dense one")
     with subject.case("state of the wrong shape"):
         run = subject.run().step(2)
         state = run.state_of(run.params[-1])

@@ -154,6 +154,7 @@ class Run:
     def __init__(
         self, subject: Subject, params: Sequence[Tensor], optimizer: Optimizer, backend: str | None = None
     ) -> None:
+        self.subject = subject
         self.params = list(params)
         self.optimizer = optimizer
         self.start: list[Tensor] = snapshot(self.params)

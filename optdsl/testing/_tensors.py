@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from optdsl.testing._closeness import require_close
 from optdsl.testing._subject import Run, Shape, Subject
 from optdsl.testing._verdicts import (
-    FailedError,
     SkippedError,
     require,
-    require_close,
     require_same,
     snapshot,
     tensors_in,
-    went_elsewhere,
 )
 
 _FILLER = 7.0  # around and between a view's elements
@@ -70,12 +68,12 @@ def layouts(subject: Subject) -> None:
             for param in run.params:
                 param.grad = None if param.grad is None else lay_out(param.grad)
             run.apply()
-        require_close(run.params, expected.params, run.start, "it differs from a contiguous one")
+        require_close(run, expected, "it differs from a contiguous one")
     with subject.case("state with other strides"):
         run = subject.run().step()
         run.is_ordinary = False
         _replace_state(run, reversed_strides)
-        require_close(run.step(steps - 1).params, expected.params, run.start, "it differs from contiguous state")
+        require_close(run.step(steps - 1), expected, "it differs from contiguous state")
 
 
 def _compare_layout(subject: Subject, shape: Shape, lay_out: Callable[[Tensor], Tensor], is_ordinary: bool) -> None:
@@ -85,7 +83,7 @@ def _compare_layout(subject: Subject, shape: Shape, lay_out: Callable[[Tensor], 
     buffer = view if view._base is None else view._base
     before, steps = buffer.clone(), subject.enough(3)
     expected = subject.run([subject.param(shape), subject.param(neighbour, 1)]).step(steps)
-    require_close(run.step(steps).params, expected.params, run.start, "it differs from a contiguous one")
+    require_close(run.step(steps), expected, "it differs from a contiguous one")
     require(run.params[0].data_ptr() == view.data_ptr(), "the parameter no longer lies in its buffer")
     view.copy_(run.start[0])
     require_same(buffer, before, "memory beside the parameter was written")
@@ -108,21 +106,21 @@ def dtypes(subject: Subject) -> None:
                 run.feed()
                 wide.grad = None if wide.grad is None else wide.grad.float()
                 run.apply()
-            require_close(run.params, expected.step(steps).params, run.start, "it differs from the same in bfloat16")
+            require_close(run, expected.step(steps), "it differs from the same in bfloat16")
     for dtype in (dtype for dtype in subject.dtypes if dtype.is_complex):
         with subject.case(str(dtype)):
             shape = subject.shapes[0]
             subject.need((*shape, 2), dtype.to_real())
             run = subject.run([subject.param(shape, 0, dtype)]).step(steps)
             expected = subject.run([subject.param((*shape, 2), 0, dtype.to_real())]).step(steps)
-            require_close(run.params, expected.params, run.start, "it differs from pairs of reals")
+            require_close(run, expected, "it differs from pairs of reals")
     if subject.device.type != "cpu":
         with subject.case("several devices in one group"):
             params = subject.params()
             params[0].data = params[0].data.cpu()
             params[1].data = params[1].data.to(f"{subject.device.type}:{torch.accelerator.device_count() - 1}")
             run = (subject.run(params, backend="auto") if subject.has_backends else subject.run(params)).step(steps)
-            require_close(run.params, subject.run().step(steps).params, run.start, "it differs from one device")
+            require_close(run, subject.run().step(steps), "it differs from one device")
 
 
 def _mix_dtypes(subject: Subject, reals: Sequence[torch.dtype]) -> None:
@@ -135,23 +133,7 @@ def _mix_dtypes(subject: Subject, reals: Sequence[torch.dtype]) -> None:
     for _ in range(steps):
         _disturb_state(disturbed.step(), like=run)
     require(run.has_moved, "no weight moved")
-    try:
-        require_close(run.params, expected.step(steps).params, run.start, f"it differs from {wide}", disturbed.params)
-    except FailedError:
-        _skip_if_rounding_decides(expected, subject.run(subject.params([wide] * len(reals))))
-        raise
-
-
-def _skip_if_rounding_decides(run: Run, twin: Run) -> None:
-    """As it does for a rule that steps along the eigenvectors of a matrix without full rank."""
-    while twin.steps < run.steps:
-        twin.feed()
-        for param in twin.params:
-            if param.grad is not None and param.dtype.itemsize >= 4:
-                param.grad = param.grad.nextafter(torch.full_like(param.grad, torch.inf))
-        twin.apply()
-    if any(map(went_elsewhere, twin.params, run.params, run.start)):
-        raise SkippedError("the last bit of the gradients decides the result")
+    require_close(run, expected.step(steps), f"it differs from {wide}", disturbed)
 
 
 def _disturb_state(run: Run, like: Run) -> None:
@@ -223,13 +205,13 @@ def moved_tensors(subject: Subject) -> None:
         with subject.case("model.double()"):
             run = subject.run().step(2)
             torch.nn.ParameterList(run.params).double()
-            require_close(run.step(steps - 2).params, expected.params, run.start, "it differs from float32")
+            require_close(run.step(steps - 2), expected, "it differs from float32")
     with subject.case("pruning rows with their state"):
         _prune(subject)
     with subject.case("a tensor subclass"):
         run = subject.run([param.detach().as_subclass(_Unknown).requires_grad_() for param in subject.params()])
         run.is_ordinary = False
-        require_close(run.step(steps).params, expected.params, run.start, "it differs from a plain tensor")
+        require_close(run.step(steps), expected, "it differs from a plain tensor")
         require(run.backends_used <= {"eager"}, "it reached a kernel")
 
 

@@ -1,6 +1,6 @@
 """How a check fails or is skipped, and the comparisons that decide it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -81,41 +81,36 @@ def require_same(found: Any, expected: Any, otherwise: str) -> None:
 
 
 def went_elsewhere(found: Tensor, expected: Tensor, start: Tensor) -> bool:
-    """Further than `require_close` allows for any rule."""
+    """Further than `is_close` allows for any rule."""
     ours, theirs, first = map(_wide, (found, expected, start))
     return bool((ours - theirs).norm() > _MOST_OF_DISTANCE * (theirs - first).norm())
 
 
-def require_close(
-    found: Sequence[Tensor],
-    expected: Sequence[Tensor],
-    start: Sequence[Tensor],
-    otherwise: str,
-    disturbed: Sequence[Tensor] = (),
-) -> None:
-    """Weights that went from `start` to `found` and to `expected` differ by no more than rounding explains.
+def is_close(found: Tensor, expected: Tensor, start: Tensor, disturbed: Tensor | None = None) -> bool:
+    """Whether weights that went from `start` to `found` and to `expected` differ by no more than rounding explains.
 
     `disturbed` is where the expected run ends if its state is moved by the roundings that `found` suffers. A sign or
     a division by a small number turns such a rounding into a whole update of a few elements.
     """
-    for index, tensors in enumerate(zip(found, expected, start, strict=True)):
-        if not tensors[0].numel():
-            continue
-        info = max((torch.finfo(tensor.dtype) for tensor in tensors[:2]), key=lambda info: info.eps)
-        ours, theirs, first = (_wide(tensor) for tensor in tensors)
-        update = (theirs - first).abs().max()
-        allowed = _SHARE_OF_UPDATE * update + 4 * info.eps * (theirs.abs() + first.abs() + info.tiny)
-        error = (ours - theirs).abs()
-        is_close = bool((error <= allowed).all())
-        if disturbed and not is_close:
-            drift = _TIMES_THE_DRIFT * (_wide(disturbed[index]) - theirs).abs()
-            excess = (error - allowed).clamp(min=0)
-            most = torch.minimum(drift.norm(), _MOST_OF_DISTANCE * (theirs - first).norm())
-            is_close = bool(excess.max() <= drift.max() and excess.norm() <= most)
-        require(
-            is_close,
-            f"{otherwise}: parameter {index} ({tensors[0].dtype}) is {error.max():.2g} off, and moved {update:.2g}",
-        )
+    if not found.numel():
+        return True
+    info = max(torch.finfo(found.dtype), torch.finfo(expected.dtype), key=lambda info: info.eps)
+    ours, theirs, first = map(_wide, (found, expected, start))
+    allowed = _SHARE_OF_UPDATE * (theirs - first).abs().max() + 4 * info.eps * (theirs.abs() + first.abs() + info.tiny)
+    error = (ours - theirs).abs()
+    if (error <= allowed).all():
+        return True
+    if disturbed is None:
+        return False
+    drift = _TIMES_THE_DRIFT * (_wide(disturbed) - theirs).abs()
+    excess = (error - allowed).clamp(min=0)
+    most = torch.minimum(drift.norm(), _MOST_OF_DISTANCE * (theirs - first).norm())
+    return bool(excess.max() <= drift.max() and excess.norm() <= most)
+
+
+def describe_gap(found: Tensor, expected: Tensor, start: Tensor) -> str:
+    ours, theirs, first = map(_wide, (found, expected, start))
+    return f"is {(ours - theirs).abs().max():.2g} off, and moved {(theirs - first).abs().max():.2g}"
 
 
 def _wide(tensor: Tensor) -> Tensor:

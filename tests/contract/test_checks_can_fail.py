@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from optdsl.lang import is_new, rule, sqrt
-from optdsl.optim import AdamW
+from optdsl.optim import SOAP, AdamW
 from optdsl.testing import check_optimizer
 from tests.cli.correct_rules import AdaMuon
 
@@ -273,6 +273,39 @@ def test_a_rule_that_magnifies_rounding_still_fails_for_a_wrong_step_in_bfloat16
                 param.detach().copy_(weights.lerp(param.detach(), factor))
 
     assert "mixed in one group: it differs" in check_optimizer(Wrong, checks=["dtypes"], signed=False)["dtypes"].reason
+
+
+def wrong_when_transposed(cls, shape):
+    class Wrong(cls):
+        def step(self):
+            super().step()
+            for param in self.param_groups[0]["params"]:
+                if param.shape == shape and not param.is_contiguous():
+                    param.detach().add_(0.01)
+
+    return Wrong
+
+
+def test_weights_that_rounding_decides_are_left_out_and_named():
+    result = check_optimizer(wrong_when_transposed(SOAP, (17, 259)), checks=["layouts"], backend="eager")["layouts"]
+    assert result.status == "passed" and "left out, weights of shape (17, 259)" in result.reason
+
+
+def test_the_same_weights_are_compared_once_their_factors_have_full_rank():
+    wrong = wrong_when_transposed(SOAP, (17, 259))
+    report = check_optimizer(wrong, checks=["layouts"], backend="eager", max_precond_dim=17)
+    assert "transposed: it differs" in report["layouts"].reason and not report.ok
+
+
+def test_steps_that_never_repeat_are_not_blamed_on_rounding():
+    generator = torch.Generator().manual_seed(0)
+
+    class Erratic(Base):
+        def after(self):
+            for param in self.live():
+                param.add_(torch.randn(param.shape, generator=generator))
+
+    assert "transposed: it differs" in check_optimizer(Erratic, checks=["layouts"], backend="eager")["layouts"].reason
 
 
 def test_a_check_that_does_not_apply_is_skipped_with_its_reason():

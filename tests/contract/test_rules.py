@@ -19,3 +19,8 @@ def test_in_c(name):
 @pytest.mark.parametrize("name", RULES)
 def test_eager_in_every_dtype(name):
     assert_passes(getattr(optim, name), "eager", checks=None if IS_EXHAUSTIVE else OF_A_BACK_END)
+
+
+def test_soap_with_factors_of_full_rank_has_its_largest_matrix_compared():
+    report = assert_passes(optim.SOAP, "c", dtypes=[torch.float32], max_precond_dim=17)
+    assert "weights of shape (17, 259)" not in "".join(result.reason for result in report.results)

@@ -27,6 +27,8 @@ from tests.triton.problem import (
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 # Several tiles of whole vectors, and a ragged tensor with a leading axis.
 SHAPES = [(20, 264), (2, 3, 5)]
+# The factor of a longer side lacks full rank, and the back ends' rounding would pick different vectors for it.
+FULL_RANK = {"SOAP": {"max_precond_dim": 20}}
 
 
 def assert_close(actual, expected, tolerance):
@@ -48,6 +50,7 @@ def movement(optimizer):
 def test_every_rule_and_method(name, device):
     cls = find(name)
     shapes, settings = accepted(cls, SHAPES), other_settings(cls)
+    settings |= FULL_RANK.get(name, {})
     ours, theirs = train(cls, shapes, device, **settings), train(cls, shapes, **settings)
     assert all(distance.any() for distance in movement(theirs).values())
     method = cls._rule.step
