@@ -28,7 +28,7 @@ on_each_device = pytest.mark.parametrize("device", DEVICES)
 # Several tiles of whole vectors, and a ragged tensor with a leading axis.
 SHAPES = [(20, 264), (2, 3, 5)]
 # The factor of a longer side lacks full rank, and the back ends' rounding would pick different vectors for it.
-FULL_RANK = {"SOAP": {"max_precond_dim": 20}}
+FULL_RANK = {"SOAP": ([(20, 264), (22, 3, 5)], {"max_precond_dim": 20})}
 
 
 def assert_close(actual, expected, tolerance):
@@ -49,8 +49,8 @@ def movement(optimizer):
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_every_rule_and_method(name, device):
     cls = find(name)
-    shapes, settings = accepted(cls, SHAPES), other_settings(cls)
-    settings |= FULL_RANK.get(name, {})
+    shapes, limits = FULL_RANK.get(name, (SHAPES, {}))
+    shapes, settings = accepted(cls, shapes), other_settings(cls) | limits
     ours, theirs = train(cls, shapes, device, **settings), train(cls, shapes, **settings)
     assert all(distance.any() for distance in movement(theirs).values())
     method = cls._rule.step
