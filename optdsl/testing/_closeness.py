@@ -13,7 +13,7 @@ def require_close(run: Run, expected: Run, otherwise: str, disturbed: Run | None
         if is_close(*tensors, disturbed.params[index] if disturbed else None):
             continue
         require(
-            _rounding_decides(run.subject, expected, index),
+            run.params[index].isfinite().all() and _rounding_decides(run.subject, expected, index),
             f"{otherwise}: parameter {index} ({run.params[index].dtype}) {describe_gap(*tensors)}",
         )
         omission = f"left out, weights of shape {tuple(run.params[index].shape)}: the gradients' last bit decides them"

@@ -275,13 +275,13 @@ def test_a_rule_that_magnifies_rounding_still_fails_for_a_wrong_step_in_bfloat16
     assert "mixed in one group: it differs" in check_optimizer(Wrong, checks=["dtypes"], signed=False)["dtypes"].reason
 
 
-def wrong_when_transposed(cls, shape):
+def wrong_when_transposed(cls, shape, error=0.01):
     class Wrong(cls):
         def step(self):
             super().step()
             for param in self.param_groups[0]["params"]:
                 if param.shape == shape and not param.is_contiguous():
-                    param.detach().add_(0.01)
+                    param.detach().add_(error)
 
     return Wrong
 
@@ -289,6 +289,11 @@ def wrong_when_transposed(cls, shape):
 def test_weights_that_rounding_decides_are_left_out_and_named():
     result = check_optimizer(wrong_when_transposed(SOAP, (17, 259)), checks=["layouts"], backend="eager")["layouts"]
     assert result.status == "passed" and "left out, weights of shape (17, 259)" in result.reason
+
+
+def test_rounding_is_no_excuse_for_nan():
+    report = check_optimizer(wrong_when_transposed(SOAP, (17, 259), torch.nan), checks=["layouts"], backend="eager")
+    assert "transposed: it differs" in report["layouts"].reason and not report.ok
 
 
 def test_the_same_weights_are_compared_once_their_factors_have_full_rank():
