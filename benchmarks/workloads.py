@@ -37,12 +37,22 @@ def resnet50() -> Iterator[Shape]:
     yield from [(1000, 2048), (1000,)]
 
 
+def vit(layers: int = 12, width: int = 768, patch: int = 16, tokens: int = 197) -> Iterator[Shape]:
+    yield from [(1, 1, width), (1, tokens, width), (width, 3, patch, patch), (width,)]
+    for _ in range(layers):
+        yield from [(width,)] * 4
+        for inputs, outputs in [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]:
+            yield from [(outputs, inputs), (outputs,)]
+    yield from [(width,), (width,), (1000, width), (1000,)]
+
+
 WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": list(gpt2()),
     "gpt2-block": hidden_matrices(1, 768),
     "narrow-blocks": hidden_matrices(12, 256),
     "experts": [(128, 512)] * 128,
     "resnet50": list(resnet50()),
+    "vit": list(vit()),
     "lora": lora(),
     "lora-200": lora(tensors=200),
     "lora-10x-tensors": lora(tensors=2880),

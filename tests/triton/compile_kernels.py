@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from optdsl.runtime.step import backend_choice
-from optdsl.runtime.triton import launcher, runner
+from optdsl.runtime.triton import launcher, registers, runner
 from tests.support.settings import accepted, other_settings
 from tests.triton import problem, rules
 
@@ -53,6 +53,12 @@ def accesses(verb, kernel, layout):
     return len(re.findall(rf"tt\.{verb} .*: tensor<{layout.rows}x{layout.cols}x!tt\.ptr", loop)) if layout else 0
 
 
+def barriers_in_loop(kernel):
+    """LLVM marks the blocks that are in a loop. A program meets its other barriers only once."""
+    blocks = re.split(r"^(?=\$L__BB|// %bb)", kernel.asm.get("ptx", ""), flags=re.MULTILINE)
+    return sum(block.count("bar.sync") for block in blocks if "Loop" in block)
+
+
 def describe(kernel, log, layout):
     if "ptx" in kernel.asm:
         spills = re.findall(r"(\d+) bytes spill", log)
@@ -62,6 +68,8 @@ def describe(kernel, log, layout):
     return {
         "name": kernel.name,
         "spills": sum(map(int, spills)),
+        "registers": int(re.findall(r"Used (\d+) registers", log)[0]) if "ptx" in kernel.asm else None,
+        "barriers_in_loop": barriers_in_loop(kernel),
         "tensors_loaded": accesses("load", kernel, layout),
         "tensors_stored": accesses("store", kernel, layout),
         "instructions": instructions(kernel),
@@ -73,21 +81,30 @@ class Compiler:
         self.known = {}
         self.launched = []
 
-    def __call__(self, function, grid, tables, arguments):
+    def compile(self, function, tables, arguments):
         with contextlib.redirect_stdout(io.StringIO()) as log:
-            kernel = function.run(tables, grid=grid, warmup=True, **arguments)
+            kernel = function.run(tables, grid=(1,), warmup=True, **arguments)
         if kernel.hash not in self.known:
             self.known[kernel.hash] = describe(kernel, log.getvalue(), arguments.get("LAYOUT"))
-        self.launched.append(self.known[kernel.hash])
+        return self.known[kernel.hash] | {"maxnreg": arguments.get("maxnreg")}
 
-    def case(self, rule, target, storage, varied):
+    def usage(self, function, tables, arguments):
+        """What the driver would report."""
+        kernel = self.compile(function, tables, arguments)
+        return kernel["spills"], kernel["registers"]
+
+    def __call__(self, function, grid, tables, arguments):
+        registers.decide(function, tables, arguments)
+        self.launched.append(self.compile(function, tables, arguments))
+
+    def case(self, rule, target, storage, varied, shape=None):
         triton.runtime.driver.set_active(AbsentDriver(target))
         torch.version.hip = "6.0" if TARGETS[target].backend == "hip" else None
         launcher._load.cache_clear()
         self.launched = []
         dtype, options = rules.STORAGE[storage]
         cls = problem.find(rule)
-        params = [torch.zeros((64, 64) if varied else accepted(cls, [(8,), (64, 64)])[0], dtype=dtype)]
+        params = [torch.zeros(shape or ((64, 64) if varied else accepted(cls, [(8,), (64, 64)])[0]), dtype=dtype)]
         settings = other_settings(cls) | {"max_grad_norm": 1.0} if varied and storage == "fp32" else {}
         optimizer = cls(params, backend="triton", **options, **settings)
         for param in params:
@@ -106,6 +123,7 @@ def main():
     triton.knobs.nvidia.dump_ptxas_log = True  # the output of `ptxas -v`
     triton.knobs.compilation.disable_line_info = True
     runner.launch = compiler = Compiler()
+    registers.usage = compiler.usage
     launcher._obstacle = lambda device: None
     backend_choice.check_kernel = lambda *arguments: None
     for case in json.load(sys.stdin):

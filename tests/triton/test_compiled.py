@@ -30,9 +30,10 @@ class Case(NamedTuple):
     target: str
     storage: str = "fp32"
     varied: bool = False  # a matrix and other hyperparameters, where the default is a vector if the rule takes one
+    shape: tuple[int, ...] = ()  # in place of either
 
     def __str__(self):
-        return f"{self.rule}-{self.target}-{self.storage}"
+        return "-".join([self.rule, self.target, self.storage, *map(str, self.shape)])
 
 
 def targets(index, rule):
@@ -44,6 +45,7 @@ RULE_CASES = [
     for index, rule in enumerate(CATALOGUE)
     for target in targets(index, rule)
 ]
+WIDE_ADAFACTOR = Case("Adafactor", "sm_90", shape=(64, 512))
 OTHER_CASES = [
     Case("Exact", "sm_90"),
     Case("Exact", "gfx942"),
@@ -56,6 +58,8 @@ OTHER_CASES = [
     Case("AdamW", "sm_80", "fp16 stochastic"),
     Case("AdamW", "sm_80", "bf16 8-bit", varied=True),
     Case("AdamW", "gfx942", "bf16 8-bit", varied=True),
+    Case("Reductions", "sm_90", shape=(64, 3, 3)),
+    WIDE_ADAFACTOR,
 ]
 CASES = RULE_CASES + OTHER_CASES
 NVIDIA = [case for case in CASES if case.target != "gfx942"]
@@ -126,6 +130,16 @@ def test_the_instructions_that_are_ruled_out_would_be_seen(compiled):
     assert all(count(sweeps(kernels)[0], part) for part in ("f64", "fma", "ftz", "approx"))
 
 
+def test_a_kernel_that_does_not_spill_gets_no_limit_on_its_registers(compiled):
+    for storage in "fp32", "bf16":
+        assert [kernel["maxnreg"] for kernel in compiled[Case("AdamW", "sm_90", storage)]] == [None, None]
+
+
 def test_threads_of_a_plain_sweep_never_wait_for_each_other(compiled):
     for case in Case("AdamW", "sm_90"), Case("AdamW", "sm_90", "bf16"):
         assert not count(sweeps(compiled[case])[0], "bar.sync", "shared")
+
+
+def test_nor_do_those_of_a_sweep_along_rows_and_columns_until_its_tile_ends(compiled):
+    assert [kernel["barriers_in_loop"] for kernel in sweeps(compiled[WIDE_ADAFACTOR])] == [0, 0, 0]
+    assert sweeps(compiled[Case("AdamW", "sm_80", "fp16 kahan")])[0]["barriers_in_loop"], "where widths are mixed"

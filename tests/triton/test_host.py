@@ -8,7 +8,6 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
-from optdsl.runtime.backend import tables
 from optdsl.runtime.step import backend_choice
 from optdsl.runtime.triton import launcher, runner, v1
 from tests.support.settings import accepted
@@ -106,11 +105,11 @@ def test_shared_state_stays_where_a_graph_has_it(launches):
 def test_offsets_past_two_to_the_31(monkeypatch):
     """Only the last tile runs, so the rest of the memory is never touched."""
     train(SGD, [(4,)], "cpu", torch.bfloat16, steps=1)  # the self-check needs whole launches
-    launch, first_block = runner.launch, tables.SCRATCH_START - 2
+    launch = runner.launch
 
     def last_tile(kernel, grid, given, arguments):
         if kernel.__name__.startswith("sweep"):
-            given.members[first_block] = 1 - grid[0]
+            given.owners[:2] = given.owners[-2:]
         launch(kernel, (1,), given, arguments)
 
     monkeypatch.setattr(runner, "launch", last_tile)

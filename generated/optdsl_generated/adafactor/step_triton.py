@@ -26,6 +26,7 @@ def sweep_0_elements(
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
         scratch__0 = ops.scratch(block, 0)
         scratch__6 = ops.scratch(block, 6)
+        lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
@@ -40,11 +41,13 @@ def sweep_0_elements(
                     g_squared = g * g
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                     # > col_var = lerp(col_var, mean(g * g, dim=-2), share)
-                    ops.add_to_cols(ops.SUM, block, row, span, scratch__6, g_squared)
+                    lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, g_squared)
                 # > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
                 lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, p * p)
             if IF_NDIM_AT_LEAST_2:
                 ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
+    if IF_NDIM_AT_LEAST_2:
+        ops.finish_cols(ops.SUM, block, scratch__6, lanes__1, LAYOUT)
     ops.finish_tile(ops.SUM, block, 2, lanes__2)
 
 

@@ -39,6 +39,9 @@ def sweep_0_elements(
         eps1 = ops.number(block, 6)
         beta2 = ops.number(block, 14)
         one_minus_beta2 = ops.slot(block, 5)
+    else:
+        lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
+    if not IF_NDIM_AT_LEAST_2:
         lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
@@ -54,7 +57,7 @@ def sweep_0_elements(
                 if IF_NDIM_AT_LEAST_2:
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                     # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
-                    ops.add_to_cols(ops.SUM, block, row, span, scratch__12, g_squared)
+                    lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, g_squared)
                 else:
                     # > exp_avg_sq = ema(exp_avg_sq, g * g + eps1, beta2)
                     exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1)
@@ -65,7 +68,9 @@ def sweep_0_elements(
                     )
             if IF_NDIM_AT_LEAST_2:
                 ops.finish_rows(ops.SUM, block, row, scratch__0, lanes__0, LAYOUT)
-    if not IF_NDIM_AT_LEAST_2:
+    if IF_NDIM_AT_LEAST_2:
+        ops.finish_cols(ops.SUM, block, scratch__12, lanes__1, LAYOUT)
+    else:
         ops.finish_tile(ops.SUM, block, 2, lanes__2)
 
 
@@ -300,6 +305,7 @@ def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
     beta1 = ops.number(block, 12)
     update_clip_rms_factor = ops.slot(block, 8)  # = 1 / maximum(sqrt(sum(...) / numel) / clip_threshold, 1)
     one_minus_beta1 = ops.slot(block, 9)
+    lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             # = 1 / sqrt(exp_avg_sq_row_1 / maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0))
@@ -320,8 +326,9 @@ def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
                 residual_squared = residual * residual
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, residual_squared)
                 # > exp_avg_res_col = ema(exp_avg_res_col, mean(residual * residual, dim=-2) + eps2, beta3)
-                ops.add_to_cols(ops.SUM, block, row, span, scratch__13, residual_squared)
+                lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, residual_squared)
             ops.finish_rows(ops.SUM, block, row, scratch__6, lanes__0, LAYOUT)
+    ops.finish_cols(ops.SUM, block, scratch__13, lanes__1, LAYOUT)
 
 
 @ops.kernel

@@ -34,6 +34,8 @@ def sweep_0_elements(
         scratch__6 = ops.scratch(block, 6)
     if not IF_MOMENTUM_IS_ONE:
         momentum = ops.number(block, 3)
+    if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
+        lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
@@ -54,9 +56,11 @@ def sweep_0_elements(
                 if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                 if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                    ops.add_to_cols(ops.SUM, block, row, span, scratch__6, g_squared)
+                    lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, g_squared)
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                 ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__0, LAYOUT)
+    if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
+        ops.finish_cols(ops.SUM, block, scratch__6, lanes__1, LAYOUT)
 
 
 @ops.kernel

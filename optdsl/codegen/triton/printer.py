@@ -167,18 +167,15 @@ class _Sweep(_Printer):
         """Sets the reduction up and finishes it. Returns the call that adds a term."""
         plan, statement = self._plan, self._plan.method[reduction.symbol]
         how, lanes = f"ops.{statement.op.name.upper()}", f"lanes__{position}"
-        steps = {}
+        start = f"{lanes} = ops.start_lanes({how}, block, LAYOUT)"
         if reduction.role is Role.COL:
             by_tile = self._scratch(len(plan.scratch) + plan.column_reductions.index(reduction), reduction.when)
-            call = f"ops.add_to_cols({how}, block, row, span, {by_tile}"
+            steps = {"tile": start, "tile_end": f"ops.finish_cols({how}, block, {by_tile}, {lanes}, LAYOUT)"}
+        elif reduction.role is Role.ROW:
+            entry = self._scratch(reduction.index, reduction.when)
+            steps = {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
         else:
-            start = f"{lanes} = ops.start_lanes({how}, block, LAYOUT)"
-            call = f"{lanes} = ops.add_to_lanes({how}, span, {lanes}"
-            if reduction.role is Role.ROW:
-                entry = self._scratch(reduction.index, reduction.when)
-                steps = {"row": start, "row_end": f"ops.finish_rows({how}, block, row, {entry}, {lanes}, LAYOUT)"}
-            else:
-                steps = {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
+            steps = {"tile": start, "tile_end": f"ops.finish_tile({how}, block, {position}, {lanes})"}
         for place, line in steps.items():
             self._lines[place].append((reduction.when, line))
-        return call
+        return f"{lanes} = ops.add_to_lanes({how}, span, {lanes}"

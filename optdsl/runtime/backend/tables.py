@@ -6,10 +6,9 @@ them only through those, so a column can be added without breaking a built packa
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -19,22 +18,55 @@ from optdsl.runtime.params import draws, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import DOMAINS, Domain, IsNew, Method
 
+BY_TILE = " by tile"  # ends the key of the scratch for the parts of a reduction over rows
 _SCRATCH_ALIGNMENT = 16  # elements
+
+Matrices = tuple[int, int, int]  # how many, their rows and their columns
+
+
+class Tile(NamedTuple):
+    """The shape of a block. One with several matrices has all their rows."""
+
+    lead: int
+    rows: int
+    cols: int
+    span_cols: int = 0  # for a back end whose spans have several shapes
 
 
 class Tiling(NamedTuple):
-    """A domain of one member as `lead` matrices. A block is `tile_rows` whole rows of one of them.
+    """A domain of one member as `lead` matrices, cut into blocks. These are counted along a row first.
 
-    A vector with 8-bit state is cut into rows. A short last one is not among `rows`, and has a block to itself.
+    A single row with 8-bit state is cut into rows. A short last one is not among `rows`, and has a block to itself.
     """
 
     numel: int  # a flat parameter's last row ends here
     lead: int
     rows: int
     cols: int
+    tile_lead: int
     tile_rows: int
+    tile_cols: int
+    span_cols: int
     first_block: int
     blocks: int
+
+    @classmethod
+    def of(cls, matrices: Matrices, tile: Tile) -> "Tiling":
+        uncounted = cls(math.prod(matrices), *matrices, *tile, 0, 0)
+        return uncounted._replace(blocks=-(-matrices[0] // tile.lead) * uncounted.down * uncounted.across)
+
+    @property
+    def down(self) -> int:
+        """The blocks that share a column."""
+        return -(-self.rows // self.tile_rows)
+
+    @property
+    def across(self) -> int:
+        """The blocks that share a row."""
+        return max(-(-self.cols // self.tile_cols), 1)
+
+
+_NOT_SWEPT = Tiling.of((0, 0, 0), Tile(1, 1, 1))
 
 
 class Heading(NamedTuple):
@@ -102,12 +134,12 @@ class NumberTable:
             self.values[index::width] = array("d", cells) * (len(self._groups) // len(cells))
 
 
-@dataclass(frozen=True)
-class Tiler:
+class Tiler(Protocol):
     """A back end's choice of blocks."""
 
     flat_block: int
-    tile_rows: Callable[[int, bool], int]  # from the length of a row, and whether columns are reduced
+
+    def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile: ...
 
 
 @dataclass(frozen=True)
@@ -123,6 +155,10 @@ class Tables:
 
     def scratch_offset(self, position: int, index: int) -> int:
         return self.geometry[position * self.widths.geometry_width + SCRATCH_START + index]
+
+    def tiling(self, position: int, domain: Domain) -> Tiling:
+        start = position * self.widths.geometry_width + tiling_start(domain)
+        return Tiling(*self.geometry[start : start + len(Tiling._fields)])
 
 
 def spaced(start: int, rise: int, count: int) -> "array[int]":
@@ -150,10 +186,9 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
                 owners[domain] += array("i", (position,)) * tiling.blocks
             elements[domain] += count * tiling.numel
-        sizes = [-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in layout.scratch]
-        row += list(accumulate(sizes, initial=scratch_size))[:-1]
-        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), sum(sizes))
-        scratch_size += count * sum(sizes)
+        row += [scratch_size + offset for offset in layout.offsets]
+        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), layout.scratch_size)
+        scratch_size += count * layout.scratch_size
         geometry += array("q", row) * count
         slots += array("d", layout.slots) * count
         if work.method.identity_slot:
@@ -176,47 +211,72 @@ class _Layout(NamedTuple):
 
     tilings: list[int]
     swept: list[tuple[int, Domain, Tiling]]  # with the place of `first_block` in a row of the geometry
-    scratch: list[int]  # sizes
+    offsets: list[int]  # in scratch
+    scratch_size: int
     slots: list[float]
 
 
 def _lay_out(work: Work, member: Member, tiler: Tiler) -> _Layout:
-    method, view = work.method, storage.swept_shape(work.rule, member.local_shape)
+    tilings = tilings_of(work, member.local_shape, tiler, member.dtype.is_complex)
+    fields = [field for domain in DOMAINS for field in tilings.get(domain, _NOT_SWEPT)]
+    swept = [(tiling_start(domain) + Tiling._fields.index("first_block"), domain, t) for domain, t in tilings.items()]
+    slots = [
+        float(source.state in member.new) if isinstance(source, IsNew) else member.facts.get(key, 0.0)
+        for key, source in work.method.slots.items()
+    ]
+    scratch = _lay_out_scratch(work, member.local_shape, tilings)
+    return _Layout(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
+
+
+def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tiling]) -> tuple[list[int], int]:
+    """Blocks that share a row leave their parts of its sum one vector after another, starting at the result itself.
+
+    The parts of columns' sums have an entry of their own, which is the result if there is only one part.
+    """
+    method, view, elements = work.method, storage.swept_shape(work.rule, shape), tilings["elements"]
+    parts = {
+        reduction.key: tilings[sweep.domain].across
+        for sweep in method.sweeps
+        for reduction in sweep.reductions
+        if reduction.when(work.variant) and reduction.key + BY_TILE not in method.scratch
+    }
+    offsets: dict[str, int] = {}
+    end = 0
+    for key, entry in method.scratch.items():
+        offsets[key], size = end, 0
+        if entry.when(work.variant) and entry.domain != "tiles":
+            size = math.prod(shapes.domain_shape(view, entry.domain)) * parts.get(key, 1)
+        elif entry.when(work.variant) and elements.down == 1:
+            offsets[key] = offsets[key.removesuffix(BY_TILE)]
+        elif entry.when(work.variant):
+            size = elements.down * elements.lead * elements.cols
+        end += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    return list(offsets.values()), end
+
+
+def tilings_of(work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False) -> dict[Domain, Tiling]:
+    """For each domain that is swept, of a parameter or a shard of this shape."""
+    method = work.method
+    lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
+    if not work.in_rows:
+        numel, block = lead * rows * cols * (1 + is_complex), tiler.flat_block
+        return {"elements": Tiling.of((1, -(-numel // block), block), Tile(1, 1, block))._replace(numel=numel)}
+    is_long_row = lead * rows == 1 and cols >= storage.BLOCK  # a chunk may be shorter, and kernels divide by `rows`
+    if is_long_row and not method.needs_axes(work.variant):
+        # Only its codes need rows, and as one row it would be the work of few threads.
+        cut = 1, cols // storage.BLOCK, storage.BLOCK
+        tiling = Tiling.of(cut, tiler.tile("elements", cut, False))
+        return {"elements": tiling._replace(numel=cols, blocks=tiling.blocks + bool(cols % storage.BLOCK))}
     swept = {"elements", *(sweep.domain for sweep in method.sweeps if sweep.when(work.variant))}
-    scratch = [entry.domain if entry.when(work.variant) else None for entry in method.scratch.values()]
-    layout = _Layout([], [], [], [0.0] * len(RUNTIME_SLOTS))
-    for domain in DOMAINS:
-        tiling = Tiling(0, 0, 0, 0, 1, 0, 0)
-        if domain in swept:
-            tiling = _tiling(work, member, view, domain, tiler, "tiles" in scratch)
-            layout.swept.append((tiling_start(domain) + Tiling._fields.index("first_block"), domain, tiling))
-        layout.tilings.extend(tiling)
-    for entry in scratch:  # by now `tiling` is that of the elements
-        size = math.prod(shapes.domain_shape(view, entry)) if entry and entry != "tiles" else 0
-        layout.scratch.append(tiling.blocks * tiling.cols if entry == "tiles" else size)
-    for key, source in method.slots.items():
-        layout.slots.append(
-            float(source.state in member.new) if isinstance(source, IsNew) else member.facts.get(key, 0.0)
-        )
-    return layout
-
-
-def _tiling(work: Work, member: Member, view: shapes.Shape, domain: Domain, tiler: Tiler, reduces_cols: bool) -> Tiling:
-    lead, rows, cols = shapes.lead_rows_cols(view)
-    if domain == "elements" and not work.in_rows:
-        numel = lead * rows * cols * (1 + member.dtype.is_complex)
-        blocks = -(-numel // tiler.flat_block)
-        return Tiling(numel, 1, blocks, tiler.flat_block, 1, 0, blocks)
-    is_long_vector = len(view) == 1 and cols >= storage.BLOCK  # a chunk may be shorter, and kernels divide by `rows`
-    if domain == "elements" and is_long_vector and not work.method.needs_axes(work.variant):
-        # Only its codes need rows, and as one row it would be the work of one thread.
-        (rows, rest), tile_rows = divmod(cols, storage.BLOCK), tiler.tile_rows(storage.BLOCK, False)
-        return Tiling(cols, 1, rows, storage.BLOCK, tile_rows, 0, -(-rows // tile_rows) + bool(rest))
-    lead, rows, cols = {
-        "elements": (lead, rows, cols),
+    reduces_cols = any(entry.domain == "tiles" and entry.when(work.variant) for entry in method.scratch.values())
+    by_domain: dict[Domain, Matrices] = {
+        "lead": (1, 1, lead),
         "rows": (1, lead, rows),
         "cols": (1, lead, cols),
-        "lead": (1, 1, lead),
-    }[domain]
-    tile_rows = tiler.tile_rows(cols, reduces_cols and domain == "elements")
-    return Tiling(lead * rows * cols, lead, rows, cols, tile_rows, 0, lead * -(-rows // tile_rows))
+        "elements": (lead, rows, cols),
+    }
+    return {
+        domain: Tiling.of(matrices, tiler.tile(domain, matrices, reduces_cols and domain == "elements"))
+        for domain, matrices in by_domain.items()
+        if domain in swept
+    }

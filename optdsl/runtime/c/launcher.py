@@ -12,19 +12,16 @@ from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.products import offered_to
 from optdsl.runtime.backend.runner import UnavailableError, Work
-from optdsl.runtime.backend.tables import Heading, Tiler, Tiling, Widths
+from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths
 from optdsl.runtime.c import forks, products, toolchain
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import draws, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import DOMAINS, TorchCode
+from optdsl.runtime.rule.description import DOMAINS, Domain, TorchCode
 
 # Blocks do not depend on the number of threads, so neither do the bits of a reduction.
 FLAT_BLOCK = 16384
 _FEWEST_ROWS_FOR_COLUMNS = 64  # keeps the partial column sums small beside the parameter
-_TILER = Tiler(
-    FLAT_BLOCK, lambda cols, by_cols: max(FLAT_BLOCK // max(cols, 1), _FEWEST_ROWS_FOR_COLUMNS if by_cols else 1)
-)
 
 _SIZES = ("count", "threads", *Widths._fields)
 # The headers declare their structures and constants from these.
@@ -59,13 +56,23 @@ class _Launch(ctypes.Structure):
     )
 
 
+class _Tiler:
+    """Blocks of whole rows."""
+
+    flat_block = FLAT_BLOCK
+
+    def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
+        cols = max(matrices[2], 1)
+        return Tile(1, max(FLAT_BLOCK // cols, _FEWEST_ROWS_FOR_COLUMNS if reduces_cols else 1), cols)
+
+
 class CRunner(KernelRunner):
     """Runs a bucket's stages, each as one call into its compiled library."""
 
     backend = "c"
 
     def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member]) -> None:
-        super().__init__(work, members, _TILER)
+        super().__init__(work, members, _Tiler())
         tables = self.tables
         self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(self.row_count, -1)
         self._library = library
@@ -115,6 +122,9 @@ class _Kernel:
 
     def __call__(self, work: Work, members: list[Member]) -> CRunner:
         return CRunner(self.library, work, members)
+
+    def parts_for(self, shape: tuple[int, ...]) -> frozenset[ctypes.CDLL]:
+        return frozenset((self.library,))
 
 
 def load(work: Work) -> _Kernel:

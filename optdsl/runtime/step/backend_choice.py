@@ -3,7 +3,7 @@
 import importlib
 import warnings
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,9 +13,10 @@ from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.options import Options
 from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import FLOAT_DTYPES
 from optdsl.runtime.rule.description import Method, Values
-from optdsl.runtime.step.self_check import check_kernel
+from optdsl.runtime.step.self_check import Kernel, check_kernel, trial_shapes
 
 _TITLES = {"c": "C", "triton": "Triton", "eager": "eager"}
 
@@ -58,19 +59,21 @@ class BackendChooser:
         self._chosen: dict[Work, tuple[RunnerMaker, str]] = {}
         self._warned: set[str] = set()
 
-    def choose(self, work: Work, sample: Member, values: Values) -> tuple[RunnerMaker, str]:
+    def choose(self, work: Work, members: list[Member], values: Values) -> tuple[RunnerMaker, str]:
         """How to make the runner, and the reason for that choice."""
-        if work not in self._chosen:
-            self._chosen[work] = self._choose(work, sample, values)
+        sample, shapes = members[0].runs()[0], [*dict.fromkeys(run.local_shape for m in members for run in m.runs())]
+        maker, _ = self._chosen.get(work, (None, ""))
+        if maker is None or (maker is not EagerRunner and self._unproved(cast(Kernel, maker), work, shapes)):
+            self._chosen[work] = self._choose(work, sample, shapes, values)
         return self._chosen[work]
 
-    def _choose(self, work: Work, sample: Member, values: Values) -> tuple[RunnerMaker, str]:
+    def _choose(self, work: Work, sample: Member, shapes: list[Shape], values: Values) -> tuple[RunnerMaker, str]:
         demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
         if demand == "eager":
             return EagerRunner, "backend='eager'"
         if demand != "auto":
             try:
-                return self._load(demand, work, sample, values), f"backend={demand!r}"
+                return self._load(demand, work, sample, shapes, values), f"backend={demand!r}"
             except UnavailableError as error:
                 raise RuntimeError(f"{work.rule.name}: backend={demand!r} cannot run {sample}: {error}") from error
         applies = {"triton": device == "cuda" if use_triton is None else use_triton, "c": device == "cpu"}
@@ -80,19 +83,25 @@ class BackendChooser:
         reason = "use_triton=True" if use_triton else f"the default on {device}"
         for backend, fallback in pairwise([*candidates, "eager"]):
             try:
-                return self._load(backend, work, sample, values), reason
+                return self._load(backend, work, sample, shapes, values), reason
             except UnavailableError as error:
                 reason = f"{_TITLES[backend]} cannot run: {error}"
                 self._warn(work, backend, f"{reason}. Using {_TITLES[fallback]}.")
         return EagerRunner, reason
 
-    def _load(self, backend: str, work: Work, sample: Member, values: Values) -> RunnerMaker:
-        """A launcher's `load` returns a maker of runners that has a `flat_block`, or raises UnavailableError."""
-        kernel = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
-        if (kernel, work) not in self._proved:
-            check_kernel(work, sample, values, kernel, kernel.flat_block)
-            self._proved.add((kernel, work))
-        return kernel  # type: ignore[no-any-return]
+    def _load(self, backend: str, work: Work, sample: Member, shapes: list[Shape], values: Values) -> RunnerMaker:
+        """A launcher's `load` raises UnavailableError if it cannot."""
+        kernel: Kernel = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
+        if needed := self._unproved(kernel, work, shapes):
+            trials = trial_shapes(work, sample, kernel, needed)
+            check_kernel(work, sample, values, kernel, trials)
+            self._proved.update((part, work) for shape in trials for part in kernel.parts_for(shape))
+        return kernel
+
+    def _unproved(self, kernel: Kernel, work: Work, shapes: list[Shape]) -> list[tuple[Any, Shape]]:
+        return [
+            (part, shape) for shape in shapes for part in kernel.parts_for(shape) if (part, work) not in self._proved
+        ]
 
     def _warn(self, work: Work, backend: str, message: str) -> None:
         if backend not in self._warned:

@@ -88,11 +88,11 @@ def sort_into_buckets(
             formats = [(stored.column, stored.format) for stored in swept]
             formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
             work = Work(member.rule, method, member.variant, member.device, tuple(formats), in_rows)
-            values = answers.of_group(member.group)
-            buckets[key] = Bucket(
-                work, *((EagerRunner, obstacle) if obstacle else chooser.choose(work, member.runs()[0], values))
-            )
+            buckets[key] = Bucket(work, EagerRunner, obstacle or "")
         buckets[key].members.append(member)
+    for bucket in (bucket for bucket in buckets.values() if not bucket.reason):
+        values = answers.of_group(bucket.members[0].group)
+        bucket.make_runner, bucket.reason = chooser.choose(bucket.work, bucket.members, values)
     for bucket in buckets.values() if method.has_torch_code else ():
         bucket.members.sort(key=attrgetter("shape"))  # neighbours of one shape share their matrix products
     return Bucketing(members, list(buckets.values()), missing)

@@ -2,8 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 
@@ -24,12 +25,23 @@ from optdsl.runtime.c import forks
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import formats, shapes, state, storage
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Method, TorchCode, Values, active
 from optdsl.runtime.rule.hyperparameters import Answers
 
 # A comparison that rounding tips the other way changes an element outright, so a few may disagree.
 _MOST_DISAGREEING = 0.02
+_FEW_ELEMENTS = 8192
+
+
+class Kernel(RunnerMaker, Protocol):
+    """What a launcher's `load` returns."""
+
+    flat_block: int
+
+    def parts_for(self, shape: Shape) -> frozenset[Any]:
+        """The pieces of compiled code that a parameter of this shape runs. Each is checked before its first use."""
 
 
 class _WithoutTorchCode(OneProcess):
@@ -52,17 +64,37 @@ class _WithoutTorchCode(OneProcess):
                     runner.write([(position, key, result.to(member.device))])
 
 
+def trial_shapes(work: Work, sample: Member, kernel: Kernel, needed: Iterable[tuple[Any, Shape]]) -> list[Shape]:
+    """Small shapes that reach the `needed` parts of a kernel, each of which comes with a shape that does."""
+    # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
+    sizes = [(5, 67), (kernel.flat_block // 304 + 2, 304)]
+    has_lead = work.rule.sweeps_last_axes and len(sample.shape) > 2
+    trials: list[Shape] = [
+        (2, *size) if has_lead else size if len(sample.shape) > 1 else (math.prod(size),) for size in sizes
+    ]
+    for part, shape in needed:
+        if not any(part in kernel.parts_for(trial) for trial in trials):
+            trials.append(_shrunk(shape, kernel, part))
+    return trials
+
+
+def _shrunk(shape: Shape, kernel: Kernel, part: Any) -> Shape:
+    for axis in sorted(range(len(shape)), key=shape.__getitem__, reverse=True):
+        half = (*shape[:axis], (shape[axis] + 1) // 2, *shape[axis + 1 :])
+        if _FEW_ELEMENTS < math.prod(shape) > math.prod(half) and part in kernel.parts_for(half):
+            return _shrunk(half, kernel, part)
+    return shape
+
+
 @forks.one_thread_if_forked()
-def check_kernel(work: Work, sample: Member, values: Values, make_runner: RunnerMaker, block: int) -> None:
-    """`sample` is one of the parameters that the kernel is for, and `block` the elements in a flat block."""
+def check_kernel(work: Work, sample: Member, values: Values, make_runner: RunnerMaker, trials: list[Shape]) -> None:
+    """`sample` is one of the parameters that the kernel is for."""
     generator = torch.Generator().manual_seed(0)
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
     sample = replace(sample, stored=tuple(stored for stored in sample.stored if stored.is_swept), origin=0)
-    # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
-    sizes = [(5, 67), (block // 304 + 2, 304)]
-    members = [_member(work, sample, index, size) for index, size in enumerate(sizes)]
+    members = [_member(work, sample, index, shape) for index, shape in enumerate(trials)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):
         for tensor in columns[STEP_COLUMN]:
@@ -84,9 +116,7 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
             member.new = frozenset()
 
 
-def _member(work: Work, sample: Member, index: int, size: tuple[int, int]) -> Member:
-    has_lead = work.rule.sweeps_last_axes and len(sample.shape) > 2
-    shape = (2, *size) if has_lead else size if len(sample.shape) > 1 else (math.prod(size),)
+def _member(work: Work, sample: Member, index: int, shape: Shape) -> Member:
     param = torch.empty(shape, dtype=sample.dtype.to_real(), device=work.device)
     known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
     kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}

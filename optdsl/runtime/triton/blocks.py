@@ -14,9 +14,9 @@ SCRATCH_START = tl.constexpr(tables.SCRATCH_START)
 IDENTITY, FIRST_ELEMENT, FIRST_NUMBER = (
     tl.constexpr(tables.Heading._fields.index(name)) for name in ("identity", "first_element", "first_number")
 )
-NUMEL, LEAD, ROWS, COLS, TILE_ROWS, FIRST_BLOCK, BLOCKS = (
+NUMEL, LEAD, ROWS, COLS, TILE_LEAD, TILE_ROWS, TILE_COLS, FIRST_BLOCK, BLOCKS = (
     tl.constexpr(tables.Tiling._fields.index(name))
-    for name in ("numel", "lead", "rows", "cols", "tile_rows", "first_block", "blocks")
+    for name in ("numel", "lead", "rows", "cols", "tile_lead", "tile_rows", "tile_cols", "first_block", "blocks")
 )
 
 
@@ -31,7 +31,7 @@ class Tables(NamedTuple):
     slots: Any
     scratch: Any
     partials: Any
-    owners: Any  # the member of each tile; for a scalar program that of each lane, or -1
+    owners: Any  # each program's member and its tile there; for a scalar program each lane's member, or -1
 
 
 class Layout(NamedTuple):
@@ -43,6 +43,7 @@ class Layout(NamedTuple):
     partials_width: int
     tiling: int  # where that of the sweep's domain starts in a member's row
     is_flat: bool
+    is_stack: bool  # a span is the same row of several small matrices
     obeys_skip: bool
     rows: int  # of a span
     cols: int  # of a span, or the members of a scalar program
@@ -73,12 +74,16 @@ class Tile(NamedTuple):
     gradient: Any
     scratch: Any
     partials: Any
-    index: Any
-    lead: Any
-    first_row: Any  # counted through all of the member's matrices
+    lead: Any  # its matrix. In a stack, that of each row of a span
+    has_lead: Any  # in a stack, whether a row of a span has one
+    rows: Any  # of a matrix
+    first_row: Any  # counted through all of the member's matrices. In a stack, these two only count the loop's turns
     stop_row: Any
     cols: Any
-    width: Any  # less than `cols` where a flat parameter or a vector ends
+    first_col: Any
+    width: Any
+    rows_part: Any  # where its parts of the rows' sums start in their entry of scratch
+    cols_part: Any  # and those of the columns'
     is_aligned: Any
 
 
@@ -115,26 +120,40 @@ def members(tables, LAYOUT: tl.constexpr):
 
 @helper
 def tile(tables, LAYOUT: tl.constexpr):
-    block = tl.program_id(0).to(tl.int64)
-    position = tl.load(tables.owners + block).to(tl.int64)
+    owner = tables.owners + 2 * tl.program_id(0).to(tl.int64)
+    position, index = tl.load(owner).to(tl.int64), tl.load(owner + 1)
     geometry = tables.members + position * LAYOUT.member_width
     tiling, addresses = geometry + LAYOUT.tiling, geometry + LAYOUT.addresses
-    index, cols = block - tl.load(tiling + FIRST_BLOCK), tl.load(tiling + COLS)
+    cols = tl.load(tiling + COLS)
     if LAYOUT.is_flat:
-        lead, first_row, stop = index * 0, index, index + 1
-        width = tl.minimum(cols, tl.load(tiling + NUMEL) - index * cols)
+        first_row, first_col = index.to(tl.int64), cols * 0
+        stop, width = first_row + 1, tl.minimum(cols, tl.load(tiling + NUMEL) - first_row * cols)
+        lead, has_lead, rows, rows_part, cols_part = first_col, first_col, first_col, first_col, first_col
     else:
-        rows, tile_rows = tl.load(tiling + ROWS), tl.load(tiling + TILE_ROWS)
-        per_matrix = (rows + tile_rows - 1) // tile_rows
-        lead = index // per_matrix
-        first_row = lead * rows + (index - lead * per_matrix) * tile_rows
-        # The tile of a vector's short last row comes out as the first of one more matrix.
-        width = tl.minimum(cols, tl.load(tiling + NUMEL) - first_row * cols)
-        stop = tl.where(width < cols, first_row + 1, tl.minimum(first_row + tile_rows, (lead + 1) * rows))
+        count, rows = tl.load(tiling + LEAD), tl.load(tiling + ROWS)
+        tile_rows, tile_cols = tl.load(tiling + TILE_ROWS), tl.load(tiling + TILE_COLS)
+        across, down = tl.maximum((cols + tile_cols - 1) // tile_cols, 1), (rows + tile_rows - 1) // tile_rows
+        band = index // across.to(tl.int32)
+        lead = (band // down.to(tl.int32)).to(tl.int64)
+        left, above = index - band * across, band - lead * down
+        first_col = left * tile_cols
+        width = tl.minimum(tile_cols, cols - first_col)
+        if LAYOUT.is_stack:
+            tile_lead, lane = tl.load(tiling + TILE_LEAD), tl.arange(0, LAYOUT.rows)[:, None]
+            first_lead = lead * tile_lead
+            has_lead = lane < tl.minimum(tile_lead, count - first_lead).to(tl.int32)
+            lead = first_lead + tl.where(has_lead, lane, 0)
+            first_row, stop = rows * 0, rows * LAYOUT.rows
+        else:
+            first_row, has_lead = lead * rows + above * tile_rows, lead < count
+            # The tile of a cut row's short end comes out as the first of one more matrix.
+            stop = tl.where(has_lead, tl.minimum(first_row + tile_rows, (lead + 1) * rows), first_row + 1)
+            width = tl.where(has_lead, width, tl.load(tiling + NUMEL) - first_row * cols)
+        rows_part, cols_part = left * count * rows, (above * count + lead) * cols
     if LAYOUT.obeys_skip:
         stop = tl.where(_is_skipped(tables), first_row, stop)
     gradient = tl.load(tables.gradients + position)
-    is_aligned = (gradient | tl.load(addresses + GRADIENT_COLUMN)) & 15 | width % LAYOUT.vector == 0
+    is_aligned = (gradient | tl.load(addresses + GRADIENT_COLUMN)) & 15 | (width | cols) & LAYOUT.vector - 1 == 0
     return Tile(
         tl.full((), 0, tables.scratch.dtype.element_ty),
         tables.numbers + tl.load(geometry + FIRST_NUMBER),
@@ -143,13 +162,17 @@ def tile(tables, LAYOUT: tl.constexpr):
         geometry,
         gradient,
         tables.scratch,
-        tables.partials + block * LAYOUT.partials_width,
-        index,
+        tables.partials + (tl.load(tiling + FIRST_BLOCK) + index) * LAYOUT.partials_width,
         lead,
+        has_lead,
+        rows,
         first_row,
         stop,
         cols,
+        first_col,
         width,
+        rows_part,
+        cols_part,
         is_aligned,
     )
 
@@ -161,20 +184,37 @@ def stop_row(block, aligned: tl.constexpr):
 
 
 @helper
-def rows_from(row, LAYOUT: tl.constexpr, aligned: tl.constexpr):
-    return tl.arange(0, LAYOUT.rows if aligned else LAYOUT.slow_rows).to(tl.int64)[:, None] + row
+def rows_from(block, row, LAYOUT: tl.constexpr, aligned: tl.constexpr):
+    """The rows of a span, and which of them are in the tile."""
+    if LAYOUT.is_stack:
+        rows, has_row = block.lead * block.rows + row // LAYOUT.rows, block.has_lead
+    else:
+        rows = tl.arange(0, LAYOUT.rows if aligned else LAYOUT.slow_rows).to(tl.int64)[:, None] + row
+        has_row = rows < block.stop_row
+    return rows, has_row
 
 
 @helper
 def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
-    stride, stop = block.cols, block.width
+    stride, first, stop = block.cols, block.first_col, block.width
     if aligned:  # changes no value, and lets the compiler see that vectors are whole
         stride, stop = stride // LAYOUT.vector * LAYOUT.vector, stop // LAYOUT.vector * LAYOUT.vector
-    rows = rows_from(row, LAYOUT, aligned)
+        first = first // LAYOUT.vector * LAYOUT.vector
+    rows, has_row = rows_from(block, row, LAYOUT, aligned)
     lanes = tl.arange(0, LAYOUT.cols if aligned else LAYOUT.slow_cols)[None, :]
-    has_row, has_col = rows < block.stop_row, lanes < tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
+    has_col = lanes < tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
-    return Span(col, stride, rows, rows * stride + col, lanes, has_row, has_col, mask)
+    return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask)
+
+
+@helper
+def store_by_row(places, values, has_row, THREADS: tl.constexpr):
+    """Stores one value for each row of a span, from the first of the `THREADS` that share the row.
+
+    For a plain store, Triton would hand the values to other threads, between two barriers.
+    """
+    thread = tl.arange(0, THREADS)[None, :]
+    tl.store(places + thread, values, has_row & (thread == 0))
 
 
 @helper

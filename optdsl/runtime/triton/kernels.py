@@ -1,69 +1,88 @@
-"""A method's kernels with their constants, for one variant and one set of formats, and the shapes of their work."""
+"""A method's kernels with their constants, for one variant and one set of formats."""
 
 import importlib
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
 from optdsl.interface import RUNTIME_SLOTS
 from optdsl.runtime.backend.runner import Work
-from optdsl.runtime.backend.tables import Tiler, Widths, tiling_start
-from optdsl.runtime.params import storage
+from optdsl.runtime.backend.tables import BY_TILE, Tiling, Widths, tiling_start, tilings_of
+from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.rule.description import Domain, Sweep
-from optdsl.runtime.triton import reductions
+from optdsl.runtime.triton import reductions, registers
 from optdsl.runtime.triton.blocks import Layout
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.tensors import format_constant
+from optdsl.runtime.triton.tiles import DEVICE_SHAPES, FLAT_BLOCK, INTERPRETER_SHAPES, Shapes, SpanShape, Tiler
 
-FLAT_BLOCK = 4096
-_ROWS_FOR_COLUMNS = 32  # keeps the partial column sums small beside the parameter
-_MOST_REGISTERS = 168  # of a thread, so that three programs fit on a multiprocessor
-
-
-class Shapes(NamedTuple):
-    """What a program has in flight at once."""
-
-    members: int  # of a scalar program
-    threads: int  # of a sweep over elements, each with a vector of them
-    small_span: int  # of a sweep over values per row, column or matrix, one for each thread
-    tile_combine: tuple[int, int]  # members, tiles
-    col_combine: tuple[int, int]  # tiles, columns
-
-
-# They are fixed, because tuning would step live weights.
-DEVICE_SHAPES = Shapes(32, 128, 512, (1, 512), (16, 32))
-# The interpreter pays by the operation, and hardly by the element.
-INTERPRETER_SHAPES = Shapes(256, 8192, 512, (64, 16), (4, 1024))
 SHAPES = INTERPRETER_SHAPES if INTERPRETED else DEVICE_SHAPES
-
-
-def _tile_rows(cols: int, reduces_cols: bool) -> int:
-    spans = max(-(-cols // storage.BLOCK), 1)
-    return _ROWS_FOR_COLUMNS if reduces_cols else 16 if spans == 1 else 8
-
-
-TILER = Tiler(FLAT_BLOCK, _tile_rows)
+Arguments = dict[str, Any]  # by keyword: constants, and options for the compiler
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """One Triton function, with the constants that it is compiled for."""
+class ScalarKernel:
+    """A scalar program, with a lane for each member."""
 
     function: Any
-    arguments: dict[str, Any]  # by keyword: constants, and options for the compiler
-    over: Domain | Literal["members", "tiles", "columns"]  # what its programs are dealt out by
-    pairs: tuple[int, ...] = field(default=())  # for `combine_tiles`
+    arguments: Arguments
 
 
-def _options(threads: int, is_heavy: bool = False) -> dict[str, Any]:
+@dataclass(frozen=True, eq=False)
+class SweepKernel:
+    """A sweep, with a program for each tile. It is compiled for each shape of span."""
+
+    function: Any
+    arguments_for: Callable[[SpanShape], Arguments]
+    domain: Domain
+
+
+@dataclass(frozen=True, eq=False)
+class TileCombine:
+    """Finishes a sweep's reductions over whole members."""
+
+    arguments: Arguments
+    pairs: tuple[int, ...]  # for each: its place among a tile's partial results, and its slot
+    function = reductions.combine_tiles
+
+
+class AxisReduction(NamedTuple):
+    """The entries of scratch for a reduction of each row, or of each column. A row's parts start at its result."""
+
+    parts: int
+    result: int
+
+    def sizes(self, tiling: Tiling) -> tuple[int, int]:
+        """How many parts there are of each result, and how many results."""
+        if self.parts == self.result:
+            return tiling.across, tiling.lead * tiling.rows
+        return tiling.down, tiling.lead * tiling.cols
+
+
+@dataclass(frozen=True, eq=False)
+class PartCombine:
+    """Finishes a sweep's reductions of those rows and columns that several tiles share."""
+
+    arguments: Arguments
+    domain: Domain
+    along_axes: tuple[AxisReduction, ...]
+    function = reductions.combine_parts
+
+
+Kernel = ScalarKernel | SweepKernel | TileCombine | PartCombine
+
+
+def _options(threads: int) -> Arguments:
     """IEEE arithmetic with subnormals, and integers that wrap, as the generator for stochastic rounding needs."""
     warps = max(threads // (64 if torch.version.hip else 32), 1)
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
-    if torch.version.hip:
+    if torch.version.hip or INTERPRETED:
         return options
-    # Without a limit, ptxas spills a few registers of a heavy kernel to reach a round number.
-    return options | {"enable_reflect_ftz": False, "maxnreg": _MOST_REGISTERS if is_heavy else None}
+    return options | {"enable_reflect_ftz": False, "maxnreg": registers.UNDECIDED}
 
 
 class Kernels:
@@ -72,9 +91,11 @@ class Kernels:
     def __init__(self, work: Work, shapes: Shapes) -> None:
         method, variant = work.method, work.variant
         self.shapes = shapes
+        self.tiler = Tiler(work, shapes)
+        self.parts_for = cache(self._parts_for)
         self._work = work
-        self._addresses, _, self._slot_count, self._partials_width = Widths.of(method)
-        self._member_width = self._addresses + work.rule.column_count
+        addresses, _, slot_count, partials_width = Widths.of(method)
+        self._sizes = addresses + work.rule.column_count, addresses, slot_count, partials_width  # a Layout's first
         self._constants = {f"IF_{name.upper()}": bool(value) for name, value in variant._asdict().items()}
         self._constants |= {f"FORMAT_{column}": format_constant(form) for column, form in work.formats}  # type: ignore[misc]
 
@@ -82,73 +103,95 @@ class Kernels:
         self.stages: list[list[Kernel]] = []
         for index, stage in enumerate(method.stages):
             is_last = index == len(method.stages) - 1  # the only one that stores
-            kernels = []
+            kernels: list[Kernel] = []
             if stage.scalars(variant):
-                kernels.append(self._kernel(getattr(module, f"scalars_{index}"), None, is_last))
+                kernels.append(self._scalars(getattr(module, f"scalars_{index}"), is_last))
             for sweep in (sweep for sweep in stage.sweeps if sweep.when(variant)):
                 function = getattr(module, f"sweep_{index}_{sweep.domain}")
                 reduces = any(reduction.when(variant) for reduction in sweep.reductions)
-                kernels += [self._kernel(function, sweep.domain, is_last, reduces), *self._combines(sweep)]
+                kernels += [self._sweep(function, sweep.domain, is_last, reduces), *self._combines(sweep)]
             self.stages.append(kernels)
         self.measure: list[Kernel] = []
         if method.takes_gradient:
-            squares = self._kernel(reductions.gradient_squares, "elements", obeys_skip=False, reduces=True)
+            squares = self._sweep(reductions.gradient_squares, "elements", obeys_skip=False, reduces=True)
             self.measure = [squares, self._combine_tiles("elements", "sum", (0, 0))]
 
-    def _layout(self, domain: Domain | None, obeys_skip: bool, reduces: bool) -> Layout:
-        sizes = self._member_width, self._addresses, self._slot_count, self._partials_width
-        if domain != "elements":
-            tiling, cols = (tiling_start(domain), self.shapes.small_span) if domain else (0, self.shapes.members)
-            return Layout(*sizes, tiling, False, obeys_skip, 1, cols, 1, cols, 1, False)
-        threads, is_flat = self.shapes.threads, not self._work.in_rows
-        widths = {form.dtype.itemsize for _, form in self._work.formats}
-        vector = 16 // max(min(widths), 2)  # sixteen 8-bit codes to a thread would not fit in its registers
-        cols = min(threads * vector, FLAT_BLOCK if is_flat else storage.BLOCK)
-        rows = 1 if is_flat else min(threads * vector // cols, _ROWS_FOR_COLUMNS)
-        if reduces:  # a sum must not depend on where the tensors lie
-            slow = rows, cols
-        else:  # narrow, since this rare loop would set the number of registers for the common one too
-            narrow = cols if 1 in widths else min(threads, cols)  # a block of codes is seen whole
-            slow = max(min(threads // narrow, rows), 1), narrow
-        span = rows, cols, *slow
-        return Layout(*sizes, tiling_start(domain), is_flat, obeys_skip, *span, vector, len(widths) > 1)
+    def _parts_for(self, shape: Shape) -> frozenset[Any]:
+        """The compiled kernels that a parameter of this shape needs, where that depends on the shape."""
+        tilings, parts = tilings_of(self._work, shape, self.tiler), set[Any]((self,))
+        for kernel in chain(*self.stages):
+            if isinstance(kernel, SweepKernel) and tilings[kernel.domain].blocks:
+                parts.add((kernel, SpanShape.of(tilings[kernel.domain])))
+            elif isinstance(kernel, PartCombine):
+                sizes = (each.sizes(tilings[kernel.domain]) for each in kernel.along_axes)
+                parts.update(kernel for count, results in sizes if count != 1 and results)
+        return frozenset(parts)
 
-    def _kernel(self, function: Any, domain: Domain | None, obeys_skip: bool, reduces: bool = False) -> Kernel:
+    def _arguments(self, function: Any, layout: Layout) -> Arguments:
         """A kernel gets only the constants that it names, so no other makes it compile again."""
-        layout = self._layout(domain, obeys_skip, reduces)
         constants = self._constants | {"LAYOUT": layout}
-        arguments = {name: constants.get(name) for name in function.arg_names[1:]}
-        if domain == "elements":
-            options = _options(self.shapes.threads, layout.mixes_widths or layout.vector != 4 or not layout.is_flat)
-        else:
-            options = _options(layout.cols)
-        return Kernel(function, arguments | options, domain or "members")
+        return {name: constants.get(name) for name in function.arg_names[1:]}
+
+    def _scalars(self, function: Any, obeys_skip: bool) -> ScalarKernel:
+        lanes = self.shapes.members
+        layout = Layout(*self._sizes, 0, False, False, obeys_skip, 1, lanes, 1, lanes, 1, False)
+        return ScalarKernel(function, self._arguments(function, layout) | _options(lanes))
+
+    def _sweep(self, function: Any, domain: Domain, obeys_skip: bool, reduces: bool) -> SweepKernel:
+        def arguments_for(span: SpanShape) -> Arguments:
+            layout = self._layout(domain, span, obeys_skip, reduces)
+            return self._arguments(function, layout) | _options(self._threads(layout.rows * layout.cols, layout.vector))
+
+        return SweepKernel(function, cache(arguments_for), domain)
+
+    def _threads(self, span_size: int, vector: int) -> int:
+        """Elements that are no neighbours each take registers for an address, so a thread gets only four."""
+        return max(span_size // max(vector, 4), self.shapes.threads)
+
+    def _layout(self, domain: Domain, span: SpanShape, obeys_skip: bool, reduces: bool) -> Layout:
+        size, is_flat = self.tiler.span_size(domain, span.is_stack), not self._work.in_rows
+        rows, cols = (1, min(size, FLAT_BLOCK)) if is_flat else (size // span.cols, span.cols)
+        start = *self._sizes, tiling_start(domain), is_flat, span.is_stack, obeys_skip, rows, cols
+        if domain != "elements":
+            return Layout(*start, rows, cols, 1, False)
+        vector = min(self.tiler.vector, cols)
+        # A sum must not depend on where the tensors lie, and a stack loads the values of its matrices for both loops.
+        if reduces or span.is_stack:
+            slow = rows, cols
+        else:  # small, since this rare loop would set the number of registers for the common one too
+            threads = self._threads(rows * cols, vector)
+            narrow = cols if self.tiler.code_block else min(threads, cols)
+            slow = max(min(threads // narrow, rows), 1), narrow
+        widths = {form.dtype.itemsize for _, form in self._work.formats}
+        return Layout(*start, *slow, vector, len(widths) > 1)
 
     def _combines(self, sweep: Sweep) -> list[Kernel]:
-        method, kernels = self._work.method, []
+        method = self._work.method
         slots, scratch = [*RUNTIME_SLOTS, *method.slots], list(method.scratch)
         pairs: dict[str, list[int]] = {}
+        along_axes: dict[str, list[AxisReduction]] = {}
         for position, reduction in enumerate(sweep.reductions):
-            if reduction.when(self._work.variant) and reduction.key in method.slots:
-                pairs.setdefault(reduction.operation, []).extend((position, slots.index(reduction.key)))
-            elif reduction.when(self._work.variant) and (by_tile := f"{reduction.key} by tile") in scratch:
-                kernels.append(
-                    self._combine_cols(reduction.operation, scratch.index(by_tile), scratch.index(reduction.key))
-                )
-        return kernels + [self._combine_tiles(sweep.domain, how, tuple(each)) for how, each in pairs.items()]
+            key, how = reduction.key, reduction.operation
+            if reduction.when(self._work.variant) and key in method.slots:
+                pairs.setdefault(how, []).extend((position, slots.index(key)))
+            elif reduction.when(self._work.variant):
+                parts = key + BY_TILE if key + BY_TILE in scratch else key
+                along_axes.setdefault(how, []).append(AxisReduction(scratch.index(parts), scratch.index(key)))
+        return [
+            *(self._combine_parts(sweep.domain, how, tuple(each)) for how, each in along_axes.items()),
+            *(self._combine_tiles(sweep.domain, how, tuple(each)) for how, each in pairs.items()),
+        ]
 
-    def _combine(self, domain: Domain, operation: str) -> dict[str, Any]:
+    def _combine(self, operation: str) -> Arguments:
         how = reductions.SUM if operation == "sum" else reductions.AMAX
-        arguments = {"member_width": self._member_width, "tiling": tiling_start(domain), "HOW": how.value}
-        return arguments | _options(self.shapes.threads, is_heavy=True)
+        return {"HOW": how.value} | _options(self.shapes.threads)
 
-    def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> Kernel:
-        members, tiles = self.shapes.tile_combine
-        own = {"slot_count": self._slot_count, "partials_width": self._partials_width}
-        own |= {"MEMBERS": members, "TILES": tiles}
-        return Kernel(reductions.combine_tiles, self._combine(domain, operation) | own, "tiles", pairs)
+    def _combine_tiles(self, domain: Domain, operation: str, pairs: tuple[int, ...]) -> TileCombine:
+        (members, tiles), (member_width, _, slot_count, partials_width) = self.shapes.tile_combine, self._sizes
+        own = {"member_width": member_width, "tiling": tiling_start(domain), "slot_count": slot_count}
+        own |= {"partials_width": partials_width, "MEMBERS": members, "TILES": tiles}
+        return TileCombine(self._combine(operation) | own, pairs)
 
-    def _combine_cols(self, operation: str, by_tile: int, result: int) -> Kernel:
-        tiles, cols = self.shapes.col_combine
-        own = {"by_tile": by_tile, "result": result, "TILES": tiles, "COLS": cols}
-        return Kernel(reductions.combine_cols, self._combine("elements", operation) | own, "columns")
+    def _combine_parts(self, domain: Domain, operation: str, along_axes: tuple[AxisReduction, ...]) -> PartCombine:
+        parts, results = self.shapes.part_combine
+        return PartCombine(self._combine(operation) | {"PARTS": parts, "RESULTS": results}, domain, along_axes)

@@ -53,21 +53,38 @@ def finish_tile(HOW: tl.constexpr, block, position, lanes):
 
 @helper
 def finish_rows(HOW: tl.constexpr, block, row, entry, lanes, LAYOUT: tl.constexpr):
-    rows = blocks.rows_from(row, LAYOUT, True)
-    tl.store(entry + rows, _along(HOW, lanes, 1), rows < block.stop_row)
+    rows, has_row = blocks.rows_from(block, row, LAYOUT, True)
+    blocks.store_by_row(entry + block.rows_part + rows, _along(HOW, lanes, 1), has_row, LAYOUT.cols // LAYOUT.vector)
+
+
+@helper
+def finish_cols(HOW: tl.constexpr, block, by_tile, lanes, LAYOUT: tl.constexpr):
+    """The tile is one span wide. In a stack, each row of `lanes` already holds the results of one matrix."""
+    cols = tl.arange(0, LAYOUT.cols)[None, :]
+    places, has_col = by_tile + block.cols_part + block.first_col + cols, cols < block.width
+    if LAYOUT.is_stack:
+        tl.store(places, lanes, block.has_lead & has_col)
+    else:
+        tl.store(places, _along(HOW, lanes, 0), has_col)
 
 
 @helper
 def add_to_cols(HOW: tl.constexpr, block, row, span, by_tile, terms):
+    """For packages that were built before `finish_cols`: it keeps the running results in memory."""
     neutral = tl.full((), 0.0 if HOW == SUM else float("-inf"), block.zero.dtype)
-    places = by_tile + block.index * span.stride + span.col + span.lanes
+    places, terms, mask = (
+        by_tile + block.cols_part + span.col + span.lanes,
+        tl.where(span.mask, terms, neutral),
+        span.mask,
+    )
+    if len(block.lead.shape) == 0:  # not a stack
+        terms, mask = _along(HOW, terms, 0), span.has_col
     # Spread before comparing: the interpreter spreads a scalar condition in its operands' type, which is no mask.
     is_later = tl.full((1, 1), 0, tl.int64) + block.first_row < row
-    above = tl.load(places, span.has_col & is_later, neutral)
-    result = _join(HOW, above, _along(HOW, tl.where(span.mask, terms, neutral), 0))
+    result = _join(HOW, tl.load(places, mask & is_later, neutral), terms)
     # The thread that writes a column's result need not be the only one that reads it.
     tl.debug_barrier()
-    tl.store(places, result, span.has_col)
+    tl.store(places, result, mask)
     tl.debug_barrier()
 
 
@@ -85,7 +102,7 @@ def gradient_squares(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     finish_tile(SUM, block, 0, lanes)
 
 
-# The two combines serve every rule, so what differs between rules is an argument that is not specialised on.
+# It serves every rule, so what differs between rules is an argument that is not specialised on.
 @triton.jit(do_not_specialize=["count", "member_width", "tiling", "slot_count", "partials_width"])
 def combine_tiles(
     tables,
@@ -113,22 +130,16 @@ def combine_tiles(
     tl.store(tables.slots + position * slot_count + tl.load(pair + 1), _along(HOW, lanes, 1), position < count)
 
 
-@triton.jit(do_not_specialize=["member_width", "tiling", "by_tile", "result"])
-def combine_cols(
-    tables, member_width, tiling, by_tile, result, HOW: tl.constexpr, TILES: tl.constexpr, COLS: tl.constexpr
-):
-    """A member's programs take turns at the columns of all its matrices."""
-    geometry = tables.members + tl.program_id(0).to(tl.int64) * member_width
-    lead, cols = tl.load(geometry + tiling + blocks.LEAD), tl.load(geometry + tiling + blocks.COLS)
-    tiles = tl.load(geometry + tiling + blocks.BLOCKS) // tl.maximum(lead, 1)
-    source = tables.scratch + tl.load(geometry + blocks.SCRATCH_START + by_tile)
-    target = tables.scratch + tl.load(geometry + blocks.SCRATCH_START + result)
-    for first in range(tl.program_id(1) * COLS, lead * cols, tl.num_programs(1) * COLS):
-        at = tl.arange(0, COLS).to(tl.int64)[None, :] + first
-        lanes = _neutral(HOW, TILES, COLS, tl.float64)
-        for start in range(0, tiles, TILES):
-            index = tl.arange(0, TILES)[:, None] + start
-            mask = (index < tiles) & (at < lead * cols)
-            terms = tl.load(source + (at // cols * tiles + index) * cols + at % cols, mask)
-            lanes = _add(HOW, lanes, terms.to(tl.float64), mask)
-        tl.store(target + at, _along(HOW, lanes, 0).to(target.dtype.element_ty), at < lead * cols)
+@kernel
+def combine_parts(tables, HOW: tl.constexpr, PARTS: tl.constexpr, RESULTS: tl.constexpr):
+    """Joins the results of the tiles that share a row or a column. `tables.owners` has each program's job."""
+    job = tables.owners + 5 * tl.program_id(0).to(tl.int64)
+    source, target = tables.scratch + tl.load(job), tables.scratch + tl.load(job + 1)
+    remaining, parts, stride = tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
+    at = tl.arange(0, RESULTS)[None, :]
+    lanes = _neutral(HOW, PARTS, RESULTS, tl.float64)
+    for start in range(0, parts, PARTS):
+        part = tl.arange(0, PARTS)[:, None] + start
+        mask = (part < parts) & (at < remaining)
+        lanes = _add(HOW, lanes, tl.load(source + part * stride + at, mask).to(tl.float64), mask)
+    tl.store(target + at, _along(HOW, lanes, 0).to(target.dtype.element_ty), at < remaining)

@@ -1,4 +1,4 @@
-"""Runs a bucket's kernels: one launch for each phase, however many tensors there are."""
+"""Runs a bucket's kernels: a few launches for each phase, however many tensors there are."""
 
 from array import array
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,25 +16,19 @@ from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import Inputs, UnavailableError, Work
 from optdsl.runtime.commit import outside_inference_mode
-from optdsl.runtime.params import shapes, storage
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
+from optdsl.runtime.triton import registers
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
-from optdsl.runtime.triton.kernels import FLAT_BLOCK, TILER, Kernel, Kernels
+from optdsl.runtime.triton.kernels import Kernel, Kernels
+from optdsl.runtime.triton.programs import Dealer, Launch
+from optdsl.runtime.triton.tiles import FLAT_BLOCK
 from optdsl.runtime.triton.uploads import ChangingTable, Uploader
-
-_MOST_PROGRAMS_FOR_COLUMNS = 128  # of one member
-
-
-class _Launch(NamedTuple):
-    """What one kernel is launched with, for one bucket."""
-
-    grid: tuple[int, ...]
-    owners: torch.Tensor
-    arguments: dict[str, Any]
 
 
 def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict[str, Any]) -> None:
+    registers.decide(function, tables, arguments)
     function[grid](tables, **arguments)
 
 
@@ -45,7 +39,7 @@ class TritonRunner(KernelRunner):
     obeys_skip = True
 
     def __init__(self, kernels: Kernels, work: Work, members: list[Member]) -> None:
-        super().__init__(work, members, TILER)
+        super().__init__(work, members, kernels.tiler)
         self._kernels = kernels
         self._uploader = Uploader(work.device)
         self._gradient_table, self._number_table = ChangingTable(self._uploader), ChangingTable(self._uploader)
@@ -67,14 +61,9 @@ class TritonRunner(KernelRunner):
             self.slots = send(tables.slots).view(self.row_count, -1)
         most_tiles = max(map(len, tables.owners.values()))
         self._partials = self._uploader.empty(most_tiles * tables.widths.partials_width, self.dtype)
-        self._launches: dict[Kernel, _Launch] = {}
-        sent: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
-        for kernel in chain(self._kernels.measure, *self._kernels.stages):
-            grid, owners = self._deal_out(kernel)
-            if (key := (kernel.over, kernel.pairs)) not in sent:
-                sent[key] = send(owners)
-            count = {"count": self.row_count} if kernel.over == "tiles" else {}
-            self._launches[kernel] = _Launch(grid, sent[key], kernel.arguments | count)
+        dealer = Dealer(tables, self.row_count, self._kernels.shapes, send)
+        kernels = chain(self._kernels.measure, *self._kernels.stages)
+        self._launches: dict[Kernel, list[Launch]] = {kernel: dealer.launches(kernel) for kernel in kernels}
 
     def _member_rows(self) -> "array[int]":
         count, width = self.row_count, self.tables.widths.geometry_width
@@ -86,20 +75,6 @@ class TritonRunner(KernelRunner):
             addresses[GRADIENT_COLUMN] = reduce(or_, (addresses[column] for column in columns))
             rows += self.tables.geometry[position * width : (position + 1) * width] + addresses
         return rows
-
-    def _deal_out(self, kernel: Kernel) -> tuple[tuple[int, ...], "array[int]"]:
-        """The grid, and the table in which a program finds its work."""
-        count, sizes = self.row_count, self._kernels.shapes
-        if kernel.over == "members":
-            return (-(-count // sizes.members),), array("i", [*range(count), *[-1] * (-count % sizes.members)])
-        if kernel.over == "tiles":
-            return (-(-count // sizes.tile_combine[0]), len(kernel.pairs) // 2), array("i", kernel.pairs)
-        if kernel.over == "columns":
-            views = (shapes.lead_rows_cols(storage.swept_shape(self.work.rule, m.local_shape)) for m in self.runs)
-            turns = -(-max(lead * cols for lead, _, cols in views) // sizes.col_combine[1])
-            return (count, min(turns, _MOST_PROGRAMS_FOR_COLUMNS)), array("i")
-        owners = self.tables.owners[kernel.over]
-        return (len(owners),), owners
 
     def measure_gradients(self) -> None:
         self._run(self._kernels.measure)
@@ -114,9 +89,8 @@ class TritonRunner(KernelRunner):
         shared = self._members, self._gradients, self._numbers, self.slots, scratch, self._partials
         with _launching_on(self.work.device):
             for kernel in kernels:
-                grid, owners, arguments = self._launches[kernel]
                 try:
-                    if all(grid):
+                    for grid, owners, arguments in self._launches[kernel]:
                         launch(kernel.function, grid, Tables(*shared, owners), arguments)
                 except Exception as error:  # the self-check meets it first, before any weight has changed
                     raise UnavailableError(f"{kernel.function.__name__} failed: {_root_cause(error)}") from error
@@ -132,6 +106,9 @@ class LoadedKernels:
 
     def __call__(self, work: Work, members: list[Member]) -> TritonRunner:
         return TritonRunner(self.kernels, work, members)
+
+    def parts_for(self, shape: Shape) -> frozenset[Any]:
+        return self.kernels.parts_for(shape)
 
 
 def _launching_on(device: torch.device) -> AbstractContextManager[Any]:

@@ -125,13 +125,15 @@ def load_lead(block, entry):
 
 @helper
 def load_rows(block, row, entry, LAYOUT: tl.constexpr, aligned: tl.constexpr):
-    rows = blocks.rows_from(row, LAYOUT, aligned)
-    return tl.load(entry + rows, rows < block.stop_row)
+    rows, has_row = blocks.rows_from(block, row, LAYOUT, aligned)
+    return tl.load(entry + rows, has_row)
 
 
 @helper
 def load_cols(block, span, entry):
-    return tl.load(entry + block.lead * span.stride + span.col + span.lanes, span.has_col)
+    """Each row loads them for itself. Sharing one load would take two barriers."""
+    places = entry + block.lead * span.stride + span.col + span.lanes
+    return tl.load(tl.broadcast(places, span.mask)[0], span.mask)
 
 
 @helper

@@ -42,7 +42,16 @@ from optdsl.runtime.triton.blocks import (
 )
 from optdsl.runtime.triton.draws import normal, uniform
 from optdsl.runtime.triton.jit import kernel
-from optdsl.runtime.triton.reductions import AMAX, SUM, add_to_cols, add_to_lanes, finish_rows, finish_tile, start_lanes
+from optdsl.runtime.triton.reductions import (
+    AMAX,
+    SUM,
+    add_to_cols,
+    add_to_lanes,
+    finish_cols,
+    finish_rows,
+    finish_tile,
+    start_lanes,
+)
 from optdsl.runtime.triton.tensors import (
     finish_loads,
     load,
@@ -71,6 +80,7 @@ __all__ = [
     "div",
     "either",
     "exp",
+    "finish_cols",
     "finish_loads",
     "finish_rows",
     "finish_tile",

@@ -1,0 +1,93 @@
+"""Cuts parameters into tiles, one for each program, and picks the shape of the span that walks a tile.
+
+A span's shape is a constant of a kernel. So a sweep is compiled, and launched, once for each shape that a bucket needs.
+"""
+
+from typing import NamedTuple
+
+from optdsl.runtime.backend.runner import Work
+from optdsl.runtime.backend.tables import Matrices, Tile, Tiling
+from optdsl.runtime.params import storage
+from optdsl.runtime.rule.description import Domain
+
+FLAT_BLOCK = 4096  # and about the most elements of any tile
+_SMALL_MATRIX = 512  # elements; smaller ones share a tile
+
+
+class Shapes(NamedTuple):
+    """What a program has in flight at once."""
+
+    members: int  # of a scalar program
+    threads: int  # of a sweep
+    row: int  # the usual width of a span. A row of it lies in one warp, whose sums need no barrier
+    small_span: int  # of a sweep over values per row, column or matrix
+    tile_combine: tuple[int, int]  # members, tiles
+    part_combine: tuple[int, int]  # parts, results
+
+
+# They are fixed, because tuning would step live weights.
+DEVICE_SHAPES = Shapes(32, 128, 128, 512, (1, 512), (64, 16))
+# The interpreter pays by the operation, and hardly by the element.
+INTERPRETER_SHAPES = Shapes(256, 8192, 256, 512, (64, 16), (4, 1024))
+
+
+class SpanShape(NamedTuple):
+    """What tells one kernel of a sweep from another."""
+
+    cols: int
+    is_stack: bool  # each row of the span is in another matrix
+
+    @classmethod
+    def of(cls, tiling: Tiling) -> "SpanShape":
+        return cls(tiling.span_cols, tiling.tile_lead > 1)
+
+
+def _ceil(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+class Tiler:
+    """The tiles for one kind of work. They follow from a parameter's own shape, so its sums do not depend on others."""
+
+    flat_block = FLAT_BLOCK
+
+    def __init__(self, work: Work, shapes: Shapes) -> None:
+        self._shapes = shapes
+        # A span must see a block of codes whole.
+        self.code_block = storage.BLOCK if any(form.code for _, form in work.formats) else 0
+        # Neighbours that a thread loads at once. Sixteen 8-bit codes would not fit in its registers.
+        self.vector = 16 // max(min(form.dtype.itemsize for _, form in work.formats), 2)
+
+    def span_size(self, domain: Domain, is_stack: bool = False) -> int:
+        if domain != "elements":
+            return self._shapes.small_span
+        # A stack's tile is one span high, which must hold a fair number of elements even if they are matrices.
+        return min(self._shapes.threads * (8 if is_stack else self.vector), 2 * FLAT_BLOCK)
+
+    def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
+        lead, rows, cols = matrices
+        usual = (self.code_block or self._shapes.row) if domain == "elements" else self._shapes.small_span
+        narrow = min(1 << max(cols - 1, 0).bit_length(), usual)
+        if lead > 1 and 0 < rows * cols < _SMALL_MATRIX:
+            height = self.span_size(domain, is_stack=True) // narrow
+            return Tile(min(height, FLAT_BLOCK // (rows * cols)), rows, narrow, narrow)
+        size = self.span_size(domain)
+
+        def spans(width: int) -> int:
+            return lead * _ceil(rows, size // width) * _ceil(cols, width)
+
+        # Codes in one long row are cut into rows, unless the rule works along it.
+        other = narrow if self.code_block and domain == "elements" else min(narrow, size, key=spans)
+        tile = self._tile(matrices, size, usual, reduces_cols)
+        # In a single tile, idle threads cost less than another kernel.
+        is_better = 2 * spans(other) <= spans(usual) and Tiling.of(matrices, tile).blocks > 1
+        return self._tile(matrices, size, other, reduces_cols) if is_better else tile
+
+    @staticmethod
+    def _tile(matrices: Matrices, span_size: int, width: int, reduces_cols: bool) -> Tile:
+        _, rows, cols = matrices
+        height, in_a_row = span_size // width, max(_ceil(cols, width), 1)
+        # The sums of columns stay in registers down a tile that is one span wide.
+        most = 1 if reduces_cols else max(FLAT_BLOCK // (width * max(min(height, rows), 1)), 1)
+        tile_cols = width * _ceil(in_a_row, _ceil(in_a_row, most))
+        return Tile(1, height * max(FLAT_BLOCK // (height * tile_cols), 1), tile_cols, width)
