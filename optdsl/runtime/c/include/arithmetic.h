@@ -79,7 +79,7 @@ OD_INLINE float od_small_expm1(const float r) {
 }
 
 OD_INLINE float od_exp_float(const float x) {
-    const float held = x < -105 ? -105 : x > 89 ? 89 : x;
+    const float held = od_where_float(x < -105, -105, od_where_float(x > 89, 89, x));
     const float shifted = held * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 rounds to a whole number
     const float twos = shifted - 12582912.0f;
     const int32_t power = (int32_t)(od_bits(shifted) - 0x4B400000u), half = power >> 1;
@@ -95,7 +95,7 @@ OD_INLINE float od_log_float(const float x) {
     const float f = od_float((bits & 0x7FFFFF) + 0x3F3504F3u) - 1, s = f / (2 + f), z = s * s;
     const float tail = z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));  // of 2 atanh(s)
     const float result = twos * OD_LN2_HIGH + (twos * OD_LN2_LOW + (f - s * (f - tail)));
-    return x == 0 ? -INFINITY : x < 0 ? NAN : x < INFINITY ? result : x;
+    return od_where_float(x == 0, -INFINITY, od_where_float(x < 0, NAN, od_where_float(x < INFINITY, result, x)));
 }
 
 OD_INLINE float od_sigmoid_float(const float x) { return 1 / (1 + od_exp_float(-x)); }
