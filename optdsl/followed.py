@@ -25,6 +25,7 @@ class Followed:
     from_group: Mapping[str, str] = field(default_factory=dict)  # group keys that are each parameter's state here
     reshaped: tuple[str, ...] = ()  # state that is flat there, lacks axes of length 1, or is one number for all
     dropped: tuple[str, ...] = ()  # keys of a checkpoint's groups and state that have no bearing on later steps
+    swapped_if_tall: tuple[str, ...] = ()  # two states that change names there where rows outnumber columns
 
 
 def split_item(target: str) -> tuple[str, int | None]:

@@ -74,9 +74,13 @@ def _followed(rule: Rule, table: Any) -> Followed:
         from_group=read("from_group", name_among(numbers, "the count or a Scalar state")),
         reshaped=_texts((*place, "reshaped"), table.get("reshaped", [])),
         dropped=_texts((*place, "dropped"), table.get("dropped", [])),
+        swapped_if_tall=_texts((*place, "swapped_if_tall"), table.get("swapped_if_tall", [])),
     )
-    for name in followed.reshaped:
-        _require_among((*place, "reshaped"), followed.renamed.get(name, name), states[1:], "a state of each parameter")
+    if len(followed.swapped_if_tall) not in (0, 2):
+        raise _EntryError((*place, "swapped_if_tall"), "must name two states")
+    for key, listed in (("reshaped", followed.reshaped), ("swapped_if_tall", followed.swapped_if_tall)):
+        for name in listed:
+            _require_among((*place, key), followed.renamed.get(name, name), states[1:], "a state of each parameter")
     ours = {"params", "step", *(own.name for own in rule.hyperparameters), *(state.name for state in rule.states)}
     for key, names in (("dropped", followed.dropped), ("absent", followed.absent.keys() - followed.from_group.keys())):
         for name in sorted(ours.intersection(names)):

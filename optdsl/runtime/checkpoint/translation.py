@@ -46,7 +46,10 @@ def translate_state(member: Member, entries: Any, their_group: Group) -> Any:
     if not (isinstance(entries, Mapping) and entries and all(key in their_group for key in followed.from_group)):
         return entries
     translated = {name: their_group[key] for key, name in followed.from_group.items()}
-    for key, value in entries.items():
+    pair = followed.swapped_if_tall if _is_tall(member) else ()
+    swapped = dict(zip(pair, reversed(pair), strict=True))
+    for their_key, value in entries.items():
+        key: Any = swapped.get(their_key, their_key)
         name = followed.renamed.get(key, key)
         if key in followed.reshaped and isinstance(value, torch.Tensor):
             shape = _shape_of(member, name)
@@ -66,6 +69,13 @@ def may_have_blocks(member: Member) -> bool:
     own = [stored for stored in member.stored if stored.domain != "elements"]
     is_plain = chunking is not None and chunking.dim == 0 and len(chunking.runs) == 1
     return is_plain and bool(own) and all(stored.domain is None and stored.name in reshaped for stored in own)
+
+
+def _is_tall(member: Member) -> bool:
+    shape = member.shape
+    if len(shape) < 2:
+        return False
+    return shape[0] > math.prod(shape[1:]) if member.rule.matrix_view else shape[-2] > shape[-1]
 
 
 def _from_blocks(member: Member, value: torch.Tensor, shape: Shape) -> torch.Tensor:
