@@ -1,15 +1,13 @@
 """What the contract's tests share: the list of rules, and the demand that checks pass rather than are skipped."""
 
-import os
 import zlib
 
 import optdsl_generated
 
 from optdsl.testing import check_optimizer
+from tests.support.sample import IS_EXHAUSTIVE
 
 RULES = sorted(optdsl_generated.__all__)
-# Compiling every rule's kernel in every format takes minutes, so an ordinary run gives each rule a share.
-IS_EXHAUSTIVE = bool(os.environ.get("OPTDSL_TEST_ALL"))
 
 
 def share(name, choices):

@@ -1,10 +1,14 @@
-"""Every built rule with stochastic rounding, with remainders and with 8-bit state: one format in C, one in eager."""
+"""Stochastic rounding, remainders and 8-bit state: every built rule in eager, and a sample of them in C.
+
+A kernel with such formats takes seconds to compile, so an ordinary run gives each rule one format on each back end.
+"""
 
 import pytest
 import torch
 
 from optdsl import optim
 from tests.contract.suite import IS_EXHAUSTIVE, RULES, assert_passes, share
+from tests.support.sample import SAMPLED_RULES
 
 STOCHASTIC = {"rounding": "stochastic", "dtypes": [torch.bfloat16]}
 KAHAN = {"rounding": "kahan", "dtypes": [torch.bfloat16]}
@@ -33,7 +37,7 @@ if IS_EXHAUSTIVE:
     EAGER_CHECKS = C_CHECKS = None
 
 
-@pytest.mark.parametrize(("name", "form"), [(name, form) for name in RULES for form, _ in share(name, PAIRS)])
+@pytest.mark.parametrize(("name", "form"), [(name, form) for name in SAMPLED_RULES for form, _ in share(name, PAIRS)])
 def test_in_c(name, form):
     assert_passes(getattr(optim, name), "c", checks=C_CHECKS, **FORMATS[form])
 

@@ -1,6 +1,5 @@
 """`torch.distributed.checkpoint`: exact resumes, other numbers of ranks, and full state dicts."""
 
-import optdsl_generated
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +27,7 @@ from tests.distributed.problem import (
 from tests.distributed.ranks import on_ranks, run_on_ranks
 from tests.support.formats import FORMATS
 from tests.support.same_bits import assert_same_bits
+from tests.support.sample import SAMPLED_RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BEFORE, AFTER = range(3), range(3, 5)
@@ -80,7 +80,7 @@ def stop_and_resume(folder, **case):
     resume(folder, exactly=True, **case)
 
 
-@pytest.mark.parametrize("name", optdsl_generated.__all__)
+@pytest.mark.parametrize("name", SAMPLED_RULES)
 def test_every_rule_resumes_bit_for_bit(name, tmp_path):
     run_on_ranks(2, stop_and_resume, folder=tmp_path, name=name, form="int8", backend="eager")
 
