@@ -7,8 +7,8 @@ PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
 PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
 TEST_EXTRAS := plot,test,references,integrations
-# Without its dependencies: one is bitsandbytes, which it does not need here, and which goes online when imported.
-BARE_REFERENCES := galore-torch==1.0
+# Without their dependencies, which they do not need here: torchvision, and bitsandbytes, which goes online when imported.
+BARE_REFERENCES := galore-torch==1.0 timm==1.0.32
 
 # `make test-newest` has no pins, and so an environment of its own.
 NEWEST_VENV ?= .venv-newest

@@ -19,7 +19,7 @@ Step = Callable[[], object]
 SETTINGS: dict[str, dict[str, Any]] = {
     "Lars": {"momentum": 0.9},
     "Scion": {"momentum": 0.1},
-    "SGD": {"momentum": 0.9},
+    **{name: {"momentum": 0.9} for name in ("SGD", "SGDP", "SGDW")},
     "SGDScheduleFree": {"lr": 1e-3},
 }
 
@@ -114,5 +114,10 @@ PEERS: dict[str, list[Peer]] = {
     "TAdam": [_kozistr("AdaBelief")],  # no package has it, and AdaBelief does less
     **{name: [_kozistr(name)] for name in ("AdEMAMix", "LaProp", "MARS", "NovoGrad")},
     **{name: [Peer(f"schedulefree:{name}")] for name in ("AdamWScheduleFree", "SGDScheduleFree")},
+    "RAdamScheduleFree": [Peer("schedulefree:RAdamScheduleFree")],
     "Prodigy": [Peer("prodigyopt:Prodigy")],
+    "DAdaptAdam": [Peer("dadaptation:DAdaptAdam"), _kozistr("DAdaptAdam")],
+    "GrokAdamW": [Peer("grokadamw:GrokAdamW")],
+    "SGDP": [Peer("adamp:SGDP", {"lr": 1e-3})],
+    **{name: [_kozistr(name)] for name in ("MADGRAD", "SGDW", "Yogi")},
 }

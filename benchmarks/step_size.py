@@ -36,6 +36,7 @@ SWITCHES: dict[str, Any] = {"amsgrad": True, "centered": True, "momentum": 0.9}
 # With gradients that ignore the weights, these rules' defaults grow without bound, and no run can be compared.
 BOUNDS: dict[str, dict[str, Any]] = {
     "Adafactor": {"lr": 1e-4},
+    "DAdaptAdam": {"growth_rate": 1.0005},
     "Lars": {"lr": 1e-4},
     "Prodigy": {"growth_rate": 1.0005},
     "Rprop": {"lr": 1e-4, "step_sizes": (1e-6, 1e-3)},

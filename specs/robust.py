@@ -1,4 +1,4 @@
-"""Forms of Adam that treat noisy gradients or scale-invariant weights with more care."""
+"""Forms of Adam and SGD that treat noisy gradients or scale-invariant weights with more care."""
 
 from optdsl.lang import (
     Matrix,
@@ -232,3 +232,58 @@ def AdamP(
     if p.ndim >= 2:
         update, invariant = project(update, p, g, delta, eps)
     p = decay(p, lr, weight_decay * wd_ratio if invariant else weight_decay) - lr * debias(update, beta1, step)
+
+
+@rule
+def SGDP(
+    p: Matrix,
+    g: Tensor,
+    momentum_buffer: Tensor,
+    *,
+    lr: float = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    eps: float = 1e-8,
+    delta: float = 0.1,
+    wd_ratio: float = 0.1,
+) -> None:
+    """SGD with momentum that does not grow weights whose scale has no effect.
+
+        b = momentum * b + (1 - dampening) * g
+        u = g + momentum * b if nesterov else b, projected as in AdamP, which also lowers the decay
+        p = p * (1 - lr * weight_decay / (1 - momentum)) - lr * u
+
+    Args:
+        lr: Learning rate.
+        momentum: Share of the buffer that a step keeps.
+        dampening: Share of the gradient that is left out of the buffer.
+        weight_decay: Decoupled weight decay, as strong as an L2 penalty that went through the momentum.
+        nesterov: Look one step of momentum ahead.
+        eps: Added to the projection's denominators.
+        delta: How nearly orthogonal to their gradient weights must be to count as scale-invariant.
+        wd_ratio: Factor on the decay of such weights.
+
+    Example:
+        >>> import torch
+        >>> w = torch.tensor([[3.0, -4.0], [1.0, 2.0]], requires_grad=True)
+        >>> w.square().sum().backward()
+        >>> SGDP([w], lr=0.1, momentum=0.9).step()
+        >>> w.detach()
+        tensor([[ 2.4000, -3.2000],
+                [ 0.8000,  1.6000]])
+
+    Reference:
+        Heo et al. 2021, "AdamP: Slowing Down the Slowdown for Momentum Optimizers on Scale-invariant Weights",
+        arXiv:2006.08217. Follows timm, where `lr` has no default. So does the authors' package with `nesterov`;
+        without, it also projects its buffer.
+    """
+    assert lr >= 0 and 0 <= momentum < 1 and weight_decay >= 0 and eps >= 0 and delta >= 0 and wd_ratio >= 0
+
+    momentum_buffer = momentum * momentum_buffer + (1 - dampening) * g
+    update = g + momentum * momentum_buffer if nesterov else momentum_buffer
+    invariant = False
+    if p.ndim >= 2:
+        update, invariant = project(update, p, g, delta, eps)
+    p = decay(p, lr / (1 - momentum), weight_decay * wd_ratio if invariant else weight_decay) - lr * update

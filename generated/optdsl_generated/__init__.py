@@ -14,6 +14,7 @@ _FOLDERS = {
     "AdaMuon": "adamuon",
     "Adadelta": "adadelta",
     "Adafactor": "adafactor",
+    "AdafactorBigVision": "adafactorbigvision",
     "Adagrad": "adagrad",
     "Adam": "adam",
     "AdamAtan2": "adamatan2",
@@ -26,26 +27,37 @@ _FOLDERS = {
     "CAME": "came",
     "CautiousAdamW": "cautiousadamw",
     "CautiousLion": "cautiouslion",
+    "DAdaptAdam": "dadaptadam",
     "Dion": "dion",
     "GaLore": "galore",
+    "GaLoreAdafactor": "galoreadafactor",
     "GramMuon": "grammuon",
+    "GrokAdamW": "grokadamw",
     "Kron": "kron",
+    "LARC": "larc",
     "LaProp": "laprop",
     "Lamb": "lamb",
     "Lars": "lars",
     "Lion": "lion",
+    "MADGRAD": "madgrad",
     "MARS": "mars",
     "Muon": "muon",
     "NAdam": "nadam",
+    "NAdamW": "nadamw",
+    "NVLamb": "nvlamb",
     "NorMuon": "normuon",
     "NovoGrad": "novograd",
     "Prodigy": "prodigy",
     "RAdam": "radam",
+    "RAdamScheduleFree": "radamschedulefree",
     "RMSprop": "rmsprop",
+    "RMSpropTF": "rmsproptf",
     "RaLars": "ralars",
     "Rprop": "rprop",
     "SGD": "sgd",
+    "SGDP": "sgdp",
     "SGDScheduleFree": "sgdschedulefree",
+    "SGDW": "sgdw",
     "SGLD": "sgld",
     "SOAP": "soap",
     "Scion": "scion",
@@ -54,6 +66,7 @@ _FOLDERS = {
     "SparseAdam": "sparseadam",
     "StableAdamW": "stableadamw",
     "TAdam": "tadam",
+    "Yogi": "yogi",
 }
 
 __all__ = [
@@ -65,6 +78,7 @@ __all__ = [
     "AdaMuon",
     "Adadelta",
     "Adafactor",
+    "AdafactorBigVision",
     "Adagrad",
     "Adam",
     "AdamAtan2",
@@ -77,26 +91,37 @@ __all__ = [
     "CAME",
     "CautiousAdamW",
     "CautiousLion",
+    "DAdaptAdam",
     "Dion",
     "GaLore",
+    "GaLoreAdafactor",
     "GramMuon",
+    "GrokAdamW",
     "Kron",
+    "LARC",
     "LaProp",
     "Lamb",
     "Lars",
     "Lion",
+    "MADGRAD",
     "MARS",
     "Muon",
     "NAdam",
+    "NAdamW",
+    "NVLamb",
     "NorMuon",
     "NovoGrad",
     "Prodigy",
     "RAdam",
+    "RAdamScheduleFree",
     "RMSprop",
+    "RMSpropTF",
     "RaLars",
     "Rprop",
     "SGD",
+    "SGDP",
     "SGDScheduleFree",
+    "SGDW",
     "SGLD",
     "SOAP",
     "Scion",
@@ -105,12 +130,14 @@ __all__ = [
     "SparseAdam",
     "StableAdamW",
     "TAdam",
+    "Yogi",
 ]
 
 if _typing.TYPE_CHECKING:
     from .adabelief import AdaBelief
     from .adadelta import Adadelta
     from .adafactor import Adafactor
+    from .adafactorbigvision import AdafactorBigVision
     from .adagrad import Adagrad
     from .adam import Adam
     from .adamatan2 import AdamAtan2
@@ -128,27 +155,38 @@ if _typing.TYPE_CHECKING:
     from .came import CAME
     from .cautiousadamw import CautiousAdamW
     from .cautiouslion import CautiousLion
+    from .dadaptadam import DAdaptAdam
     from .dion import Dion
     from .galore import GaLore
+    from .galoreadafactor import GaLoreAdafactor
     from .grammuon import GramMuon
+    from .grokadamw import GrokAdamW
     from .kron import Kron
     from .lamb import Lamb
     from .laprop import LaProp
+    from .larc import LARC
     from .lars import Lars
     from .lion import Lion
+    from .madgrad import MADGRAD
     from .mars import MARS
     from .muon import Muon
     from .nadam import NAdam
+    from .nadamw import NAdamW
     from .normuon import NorMuon
     from .novograd import NovoGrad
+    from .nvlamb import NVLamb
     from .prodigy import Prodigy
     from .radam import RAdam
+    from .radamschedulefree import RAdamScheduleFree
     from .ralars import RaLars
     from .rmsprop import RMSprop
+    from .rmsproptf import RMSpropTF
     from .rprop import Rprop
     from .scion import Scion
     from .sgd import SGD
+    from .sgdp import SGDP
     from .sgdschedulefree import SGDScheduleFree
+    from .sgdw import SGDW
     from .sgld import SGLD
     from .shampoo import Shampoo
     from .soap import SOAP
@@ -156,6 +194,7 @@ if _typing.TYPE_CHECKING:
     from .sparseadam import SparseAdam
     from .stableadamw import StableAdamW
     from .tadam import TAdam
+    from .yogi import Yogi
 else:
 
     def __getattr__(name):

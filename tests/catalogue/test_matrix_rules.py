@@ -15,7 +15,7 @@ from optdsl import optim
 from optdsl.lang import randn_like, rule
 from tests.catalogue.problem import STEPS, assert_same_path, case_id, float64_scalars, gradient, noise, start, train
 
-RULES = ("SOAP", "Shampoo", "Kron", "GaLore", "APOLLO", "Dion", "SGLD")
+RULES = ("SOAP", "Shampoo", "Kron", "GaLore", "GaLoreAdafactor", "APOLLO", "Dion", "SGLD")
 OBLONG = [(12, 7), (6, 20), (8, 8), (8, 8)]
 TOLERANCE = 1e-6
 
@@ -37,10 +37,10 @@ def package():
     return pytest.importorskip("pytorch_optimizer")
 
 
-def galore():
+def galore(module="adamw", name="AdamW"):
     if importlib.util.find_spec("galore_torch") is None:
         pytest.skip("needs galore-torch")
-    return import_alone("galore_torch.adamw").AdamW
+    return getattr(import_alone(f"galore_torch.{module}"), name)
 
 
 def side_by_side(ours, theirs, before_theirs=lambda step: None):
@@ -150,6 +150,30 @@ LOW_RANK = {"rank": 3, "update_proj_gap": 7, "scale": 0.25}
 def test_galore(kwargs, keys, backend):
     theirs = galore()([{"params": start(OBLONG), **keys}], no_deprecation_warning=True, **kwargs)
     side_by_side(optim.GaLore([{"params": start(OBLONG), **keys}], backend=backend, **kwargs), theirs)
+
+
+AS_THE_TRAINER = {"lr": 0.01, "scale_parameter": False, "relative_step": False}
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{}, {"eps": (1e-3, 1e-3), "clip_threshold": 0.8, "decay_rate": -0.5, "weight_decay": 0.3}], ids=case_id
+)
+def test_galore_adafactor(kwargs, backend):
+    def make(cls, **more):
+        return cls([{"params": start(OBLONG), "proj_type": "std", **LOW_RANK}], **AS_THE_TRAINER, **kwargs, **more)
+
+    side_by_side(make(optim.GaLoreAdafactor, backend=backend), make(galore("adafactor", "Adafactor")))
+
+
+def test_galore_adafactor_without_a_rank_is_the_trainers_adafactor_and_loads_its_checkpoint(backend):
+    shapes, kwargs = [*OBLONG, (9,), ()], AS_THE_TRAINER | {"weight_decay": 0.1}
+    theirs = pytest.importorskip("transformers").optimization.Adafactor(start(shapes), **kwargs)
+    with float64_scalars():
+        resumed = optim.GaLoreAdafactor(copy.deepcopy(train(theirs, range(15))), backend=backend)
+    resumed.load_state_dict(theirs.state_dict())
+    expected = train(theirs, range(15, STEPS))
+    assert_same_path(train(resumed, range(15, STEPS)), expected, 1e-9)
+    assert_same_path(train(optim.GaLoreAdafactor(start(shapes), backend=backend, **kwargs)), expected, 1e-9)
 
 
 @pytest.mark.parametrize("scale_type", ["channel", "tensor"])

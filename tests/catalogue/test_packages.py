@@ -19,11 +19,14 @@ from tests.catalogue.problem import (
     start,
     train,
 )
+from tests.catalogue.timm_optim import timm_optim
 
 pytestmark = pytest.mark.filterwarnings("ignore:::adopt.adopt")  # It calls deprecated parts of torch.
 
 ADAM = {"lr": 0.02, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}
 AVERAGING = {"warmup_steps": 10, "r": 0.5, "weight_lr_power": 1.0}
+HEAVY_BALL = {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.1}
+TIMMS_ADDITIONS = {"caution", "corrected_weight_decay"}
 OPTIONS = {"params", "kwargs", "maximize", "foreach", "fused", "capturable", "differentiable", "use_triton"}
 
 
@@ -42,9 +45,12 @@ class Reference:
     same_state: bool = True
     tolerance: float = 1e-9
     shapes: tuple = tuple(SHAPES)
+    other_defaults: tuple = ()  # arguments whose defaults differ on purpose
 
     def load(self):
         module, name = self.path.split(":")
+        if module == "timm.optim":
+            return getattr(timm_optim(), name)
         return getattr(pytest.importorskip(module, reason="needs the `references` extra"), name)
 
 
@@ -105,6 +111,11 @@ def sophia(cls, params, bs=5120, **kwargs):
     optimizer = cls(params, **kwargs)
     optimizer.step = functools.partial(optimizer.step, bs=bs)
     return optimizer
+
+
+def with_defaults(**defaults):
+    """For a package whose defaults are not ours."""
+    return lambda cls, params, **kwargs: cls(params, **defaults | kwargs)
 
 
 REFERENCES = {
@@ -235,6 +246,84 @@ REFERENCES = {
         ],
         lacks={"fsdp_in_use", "slice_p"},
     ),
+    "DAdaptAdam": Reference(
+        "dadaptation:DAdaptAdam",
+        [
+            {**ADAM, "lr": 0.8, "decouple": True, "use_bias_correction": True, "d0": 1e-3},
+            {"weight_decay": 0.1, "growth_rate": 1.3},
+        ],
+        lacks={"fsdp_in_use", "log_every"},
+    ),
+    "RAdamScheduleFree": Reference(
+        "schedulefree:RAdamScheduleFree",
+        [{**ADAM, "r": 0.5, "weight_lr_power": 1.0, "silent_sgd_phase": False}],
+        same_state=False,
+    ),
+    "Yogi": Reference(
+        "pytorch_optimizer:Yogi",
+        [
+            {**ADAM, "initial_accumulator": 0.1, "weight_decouple": False},
+            {"weight_decay": 0.01, "fixed_decay": True},
+        ],
+    ),
+    "SGDP": Reference(
+        "timm.optim:SGDP",
+        [{**HEAVY_BALL, "dampening": 0.3, "delta": 0.2, "wd_ratio": 0.3}, {**HEAVY_BALL, "nesterov": True}],
+        {"caution"},
+        build=with_defaults(lr=1e-3),
+        same_state=False,
+        other_defaults=("lr",),
+    ),
+    "SGDW": Reference(
+        "timm.optim:SGDW", [{**HEAVY_BALL, "dampening": 0.3}, {**HEAVY_BALL, "nesterov": True}], TIMMS_ADDITIONS
+    ),
+    "RMSpropTF": Reference(
+        "timm.optim:RMSpropTF",
+        [
+            {**HEAVY_BALL, "lr": 0.01, "alpha": 0.8, "eps": 1e-3, "centered": True},
+            {**HEAVY_BALL, "lr": 0.01, "decoupled_decay": True, "lr_in_momentum": False},
+        ],
+        TIMMS_ADDITIONS,
+    ),
+    "NAdamW": Reference("timm.optim:NAdamW", [{**ADAM, "clipping_threshold": 0.9}], TIMMS_ADDITIONS),
+    "NVLamb": Reference(
+        "timm.optim:Lamb",
+        [
+            {**ADAM, "trust_clip": True, "decoupled_decay": True, "max_grad_norm": None},
+            {"weight_decay": 0.0, "always_adapt": True, "bias_correction": False, "grad_averaging": False},
+            {"weight_decay": 0.0},
+        ],
+        TIMMS_ADDITIONS,
+        build=with_defaults(max_grad_norm=None),
+        other_defaults=("max_grad_norm",),
+    ),
+    "LARC": Reference(
+        "timm.optim:Lars",
+        [
+            {**HEAVY_BALL, "trust_coeff": 0.01, "dampening": 0.3, "eps": 1e-2},
+            {"momentum": 0.8, "nesterov": True, "trust_clip": False, "always_adapt": True},
+        ],
+        build=with_defaults(trust_clip=True),
+        other_defaults=("trust_clip",),
+    ),
+    "MADGRAD": Reference(
+        "timm.optim:MADGRAD",
+        [{**HEAVY_BALL, "eps": 1e-3}, {**HEAVY_BALL, "decoupled_decay": True}, {**HEAVY_BALL, "momentum": 0.0}],
+        same_state=False,
+    ),
+    "AdafactorBigVision": Reference(
+        "timm.optim:AdafactorBigVision",
+        [
+            {**HEAVY_BALL, "decay_rate": 0.6, "decay_offset": 5, "beta2_cap": 0.85, "eps": 1e-3},
+            {"lr": 0.01, "momentum": None, "clipping_threshold": 0.9, "unscaled_wd": True, "weight_decay": 1e-3},
+            {"lr": 0.01, "min_dim_size_to_factor": 17},
+        ],
+        {*TIMMS_ADDITIONS, "momentum_dtype"},
+        build=with_defaults(momentum_dtype=torch.float64),
+        same_state=False,
+        # Tall, wide and square; a 1 by 1, a depthwise and a first convolution; and what is too small to factor.
+        shapes=((20, 17), (16, 24), (18, 18), (20, 16, 1, 1), (20, 1, 3, 3), (20, 3, 3, 3), (12, 30), (9,), ()),
+    ),
 }
 CASES = [(name, kwargs) for name, reference in REFERENCES.items() for kwargs in [{}, *reference.others]]
 
@@ -250,7 +339,8 @@ def run_reference(name, kwargs):
 def test_arguments_and_defaults(name):
     ours, theirs = (inspect.signature(cls).parameters for cls in (getattr(optim, name), REFERENCES[name].load()))
     assert theirs.keys() - ours.keys() - OPTIONS == REFERENCES[name].lacks
-    shared = [argument for argument in theirs if argument in ours.keys() - OPTIONS]
+    left_out = {*OPTIONS, *REFERENCES[name].other_defaults}
+    shared = [argument for argument in theirs if argument in ours.keys() - left_out]
     assert [argument for argument in ours if argument in shared] == shared
     for argument in shared:
         required = argument == "lr" and theirs["lr"].default in (None, inspect.Parameter.empty)
@@ -280,7 +370,7 @@ def test_float32_kernels(name):
 
 
 @pytest.mark.parametrize("backend", ["eager", "c"])
-@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree", "RAdamScheduleFree"])
 def test_schedule_free_switches_weights_once_per_mode(name, backend):
     theirs, expected = run_reference(name, {})
     ours = getattr(optim, name)(start(), backend=backend)
@@ -336,12 +426,14 @@ def test_gram_muon_has_muons_arguments():
 
 
 @pytest.mark.parametrize("backend", ["eager", "c"])
-def test_prodigy_shares_its_estimate_between_groups_and_skips_a_frozen_one(backend):
+@pytest.mark.parametrize(("name", "keys"), [("Prodigy", {}), ("DAdaptAdam", {"layer_scale": 0.5})], ids=case_id)
+def test_the_estimate_is_shared_between_groups_and_skips_a_frozen_one(name, keys, backend):
     def groups():
         params = start()
-        return [{"params": params[:2]}, {"params": params[2:4], "weight_decay": 0.1}, {"params": params[4:], "lr": 0.0}]
+        second = {"params": params[2:4], "weight_decay": 0.1, **keys}
+        return [{"params": params[:2]}, second, {"params": params[4:], "lr": 0.0}]
 
-    ours, theirs = optim.Prodigy(groups(), backend=backend), REFERENCES["Prodigy"].load()(groups())
+    ours, theirs = getattr(optim, name)(groups(), backend=backend), REFERENCES[name].load()(groups())
     params = train(ours)
     assert_same_path(params[:4], train(theirs)[:4], 1e-9)
     assert params[4] == start()[4]

@@ -20,6 +20,7 @@ RULES = {
     for node in ast.parse(path.read_text()).body
     if isinstance(node, ast.FunctionDef) and any(ast.unparse(d).startswith("rule") for d in node.decorator_list)
 }
+POWERS = {("Adafactor", "beta2_decay"), ("GaLoreAdafactor", "decay_rate")}  # which are negative
 
 
 def body_lines(node):
@@ -29,6 +30,7 @@ def body_lines(node):
 
 def test_every_rule_is_compared_with_an_outside_reference():
     compared = {
+        "GrokAdamW",  # in test_grok.py
         *test_golden.SIGNATURES,
         *test_torch_optim.OTHER_HYPERPARAMETERS,
         *test_packages.REFERENCES,
@@ -68,7 +70,7 @@ def test_each_numeric_argument_is_checked(name):
         default = inspect.signature(cls).parameters[argument].default
         if isinstance(default, bool | str) or default is None or (name, argument) == ("ASGD", "alpha"):
             continue
-        wrong = 1.5 if argument == "beta2_decay" else (*default[:-1], -1.0) if isinstance(default, tuple) else -1
+        wrong = 1.5 if (name, argument) in POWERS else (*default[:-1], -1.0) if isinstance(default, tuple) else -1
         with pytest.raises(ValueError, match=argument):
             cls(start([(2, 2)]), **{argument: wrong})
 
@@ -90,6 +92,10 @@ def test_each_numeric_argument_is_checked(name):
         ("StableAdamW", {"decouple_lr": True}, "max_lr"),
         ("TAdam", {"dof": 0.0}, "dof"),
         ("AdEMAMix", {"alpha_warmup": 0}, "alpha_warmup"),
+        ("GrokAdamW", {"gamma": 0.1}, "layer"),
+        ("AdafactorBigVision", {"clipping_threshold": 0.0}, "clipping_threshold"),
+        ("MADGRAD", {"momentum": 1.0}, "momentum"),
+        ("SGDP", {"momentum": 1.0}, "momentum"),
         ("Prodigy", {"beta3": 2.0}, "beta3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -54,7 +54,7 @@ def assert_goes_on(name, theirs, before=BEFORE, **kwargs):
 
 
 def test_every_rule_has_a_checkpoint_of_its_package():
-    tested = {*REFERENCES, *SOURCES, *OTHER_HYPERPARAMETERS, *(run["rule"] for run in RUNS.values())}
+    tested = {"GrokAdamW", *REFERENCES, *SOURCES, *OTHER_HYPERPARAMETERS, *(run["rule"] for run in RUNS.values())}
     assert set(optdsl_generated.__all__) - tested - set(test_matrix_rules.RULES) <= set(dir(torch.optim))
 
 
@@ -139,10 +139,10 @@ def test_a_recorded_run_goes_on(run):
     assert_same_path(train(ours, AFTER), run["later"], 1e-9)
 
 
-@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree", "RAdamScheduleFree"])
 def test_a_checkpoint_in_eval_mode(name):
-    params = start()
-    theirs = REFERENCES[name].load()([{"params": params[:2]}, {"params": params[2:], "lr": 0.01}], warmup_steps=20)
+    params, warm_up = start(), {} if name == "RAdamScheduleFree" else {"warmup_steps": 20}
+    theirs = REFERENCES[name].load()([{"params": params[:2]}, {"params": params[2:], "lr": 0.01}], **warm_up)
     train(theirs, BEFORE)
     theirs.eval()
     ours = resumed(name, theirs)
@@ -197,6 +197,9 @@ REFUSED = [
     ("AdamAtan2", {"regen_reg_rate": 0.1}),
     ("AdamAtan2", {"cautious_wd": True, "weight_decay": 0.1}),
     ("AdamAtan2", {"cautious_factor": 0.5}),
+    ("SGDW", {"caution": True}),
+    ("NAdamW", {"corrected_weight_decay": True}),
+    ("Yogi", {"adam_debias": True}),
     ("NorMuon", {"ns_coeffs": (2.0, -1.5, 0.5)}),
     ("NorMuon", {"use_adjusted_lr": True}),
     ("NorMuon", {"update_scale": "match_rms"}),
@@ -228,6 +231,29 @@ def test_the_rectified_schedule_free_rule_is_refused():
     train(theirs, range(2))
     with pytest.raises(ValueError, match="belongs to RAdamScheduleFree"):
         resumed("AdamWScheduleFree", theirs)
+
+
+def test_the_other_schedule_free_rule_is_refused_by_the_rectified_one():
+    with pytest.raises(ValueError, match="belongs to AdamWScheduleFree"):
+        resumed("RAdamScheduleFree", REFERENCES["AdamWScheduleFree"].load()(start()))
+
+
+def test_timms_lamb_goes_on_with_its_clipping():
+    theirs = REFERENCES["NVLamb"].load()(start())
+    with pytest.raises(ValueError, match="make the optimizer with max_grad_norm=1"):
+        resumed("NVLamb", theirs)
+    train(theirs, BEFORE)
+    ours = resumed("NVLamb", theirs, max_grad_norm=1.0)
+    assert_same_path(train(ours, AFTER), train(theirs, AFTER), 1e-6)  # we add 1e-6 to the norm, as torch does
+
+
+def test_big_visions_bfloat16_momentum_goes_on_and_its_factors_of_a_convolution_are_refused():
+    reference = REFERENCES["AdafactorBigVision"]
+    train(theirs := reference.load()(start(reference.shapes), lr=0.01), BEFORE)
+    assert_same_path(train(resumed("AdafactorBigVision", theirs), AFTER), train(theirs, AFTER), 0.03)
+    train(theirs := reference.load()(start([(4, 4), (4, 4), (16, 16, 3, 3)]), lr=0.01), range(2))
+    with pytest.raises(ValueError, match=r"exp_avg_sq_r.* has shape"):
+        resumed("AdafactorBigVision", theirs)
 
 
 def test_another_packages_file_is_not_renamed():

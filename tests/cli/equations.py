@@ -63,6 +63,7 @@ FUNCTIONS = {
     "total": _number,  # there is one parameter
     "ndim": lambda p: p.ndim,
     "numel": lambda p: p.numel(),
+    "matrices": lambda p: math.prod(p.shape[:-2]),
     "rows": lambda p: p.shape[-2],
     "cols": lambda p: p.shape[-1],
     "finfo_eps": lambda p: torch.finfo(p.dtype).eps,

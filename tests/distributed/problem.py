@@ -16,6 +16,7 @@ from optdsl import optim
 from tests.support.settings import accepted
 
 ONE_OF_EACH_SHAPE = ["Lamb", "Adafactor", "AdamP", "Muon", "Prodigy", "AdamWScheduleFree"]
+MOVING_SOON = {"Prodigy": {"lr": 1.0}, "DAdaptAdam": {"lr": 1.0}, "RAdamScheduleFree": {"silent_sgd_phase": False}}
 MATRICES_ONLY = [name for name in optdsl_generated.__all__ if not accepted(getattr(optim, name), [(3,)])]
 
 
@@ -59,7 +60,7 @@ def train(model, optimizer, steps, *, split=False):
 
 
 def rule(name, params, **options):
-    return getattr(optim, name)(params, **{"lr": 1.0 if name == "Prodigy" else 0.01} | options)
+    return getattr(optim, name)(params, **{"lr": 0.01} | MOVING_SOON.get(name, {}) | options)
 
 
 def noise(shape, dtype, *seed):

@@ -93,8 +93,8 @@ def unrolled(functional, lr, tensor, grads):
 def test_gradients_match_finite_differences(rule):
     if "to_bfloat16" in inspect.getsource(inspect.getmodule(rule._rule.step.update)):
         pytest.skip("it rounds to bf16, which finite differences cannot see through")
-    # At its default first estimate Prodigy's steps are below the tolerance, and any gradient would pass.
-    functional = rule.functional(**other_settings(rule) | ({"d0": 0.1} if rule.__name__ == "Prodigy" else {}))
+    # At the default first estimate of a rate, the steps are below the tolerance, and any gradient would pass.
+    functional = rule.functional(**other_settings(rule) | ({"d0": 0.1} if "d0" in rule._rule.hyperparameters else {}))
     inputs = [torch.tensor(0.05, dtype=torch.float64), *random([(3, 2), (3, 3, 2)], 0)]
     assert torch.autograd.gradcheck(
         lambda *each: unrolled(functional, *each), [each.requires_grad_() for each in inputs], fast_mode=True

@@ -4,9 +4,10 @@ import inspect
 
 import torch
 
-# With these, a few steps on small matrices reach every branch of a rule that has matrix state.
+# With these, a few steps on small matrices reach every branch of a rule that has matrix state or factors.
 SOON = {
     "rank": 3,
+    "min_dim_size_to_factor": 2,
     "update_proj_gap": 3,
     "precondition_frequency": 2,
     "preconditioning_compute_steps": 2,

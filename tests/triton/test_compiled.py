@@ -22,7 +22,7 @@ EVERYWHERE = (
 # One of each kind: row sums, a transcendental, further methods, totals, torch code, timed branches and draws.
 SAMPLE = ["Adafactor", "AdamAtan2", "AdamP", "AdamWScheduleFree", "Prodigy", "NorMuon", "SOAP", "SGLD"]
 # libdevice builds its functions, the remainder too, from fused multiply-adds and approximations.
-USES_LIBDEVICE = ("AdamAtan2", "Exact", "Transcendental")
+USES_LIBDEVICE = ("AdamAtan2", "MADGRAD", "Exact", "Transcendental")
 
 
 class Case(NamedTuple):

@@ -57,7 +57,7 @@ def test_every_rule_and_method(name, device):
     if any(stage.torch_code for stage in method.stages):  # their products are in bfloat16
         assert_close(result(ours), result(theirs), 0.02)
         assert_close(movement(ours), movement(theirs), 0.05)
-    elif any(sweep.reductions for sweep in method.sweeps) or name == "AdamAtan2":
+    elif any(sweep.reductions for sweep in method.sweeps) or name in ("AdamAtan2", "MADGRAD"):
         assert_close(result(ours), result(theirs), 2e-5)
         assert_close(movement(ours), movement(theirs), 1e-3)
     else:

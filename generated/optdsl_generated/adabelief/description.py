@@ -107,5 +107,11 @@ RULE = runtime.Rule(
             },
         ),
     ),
-    followed=runtime.Followed(settings={"print_change_log": runtime.Setting()}, dropped=("buffer",)),
+    followed=runtime.Followed(
+        settings={
+            "print_change_log": runtime.Setting(),
+            "decoupled_decay": runtime.Setting(same_as=("weight_decouple",)),
+        },
+        dropped=("buffer",),
+    ),
 )

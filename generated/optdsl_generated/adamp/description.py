@@ -144,4 +144,5 @@ RULE = runtime.Rule(
             carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
         ),
     ),
+    followed=runtime.Followed(settings={"caution": runtime.Setting(only=(False,), help="use Cautious(AdamP)")}),
 )
