@@ -13,6 +13,13 @@ from optdsl.runtime.params.shapes import Shape, domain_shape
 from optdsl.runtime.rule.description import Values
 
 
+def constant(value: float, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
+    """A number, filled in on the device. Copying it there, as `torch.tensor` and `torch.where` would, waits."""
+    if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:  # which `full` refuses
+        value = math.inf if value > 0 else -math.inf
+    return torch.full((), value, dtype=dtype, device=device)
+
+
 @dataclass(slots=True)
 class Frame:
     """The inputs and the results of a generated eager function. Its fields are part of runtime interface 1."""
@@ -42,7 +49,7 @@ class Frame:
 
     def _filling(self, value: Any, shape: Shape) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
-            value = torch.full((), value, dtype=torch.float64).to(self.dtype)  # `full` refuses what overflows
+            value = constant(value, self.dtype, self.device)
         spread: torch.Tensor = value.to(self.device, self.dtype).expand(shape)
         return spread
 

@@ -11,7 +11,7 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN, RUNTIME_NUMBERS, RUNTIME_SLOTS
 from optdsl.runtime.backend.chunk_rows import ChunkRows
 from optdsl.runtime.backend.matrix_state import MatrixState, Stack, overlaps
-from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work, as_float64
 from optdsl.runtime.backend.tables import NumberTable, Tiler, build_tables
 from optdsl.runtime.backend.torch_code import run_on_stack
 from optdsl.runtime.params import shapes, storage
@@ -168,7 +168,7 @@ class KernelRunner(Runner):
             places = [self._squares_of_chunks(position).zero_()[0] for position, _, _ in items]
         else:
             places = [self._places(position, 1, key)[0] for position, key, _ in items]
-        values = [v if isinstance(v, torch.Tensor) else torch.tensor(v, dtype=torch.float64) for _, _, v in items]
+        values = [v if isinstance(v, torch.Tensor) else as_float64(v, self.work.device) for _, _, v in items]
         torch._foreach_copy_(places, values)
 
     def total(self, key: str) -> torch.Tensor | float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from optdsl.runtime.backend import decompositions, products
 from optdsl.runtime.backend.decompositions import Decomposition, Results
 from optdsl.runtime.backend.frame import Frame
+from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.params import dtensor, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Domain, Method, TorchCode, Values, active, never, state_key
@@ -90,7 +91,7 @@ def run_on_stack(
 
     def run(own: Values, kind: type[Frame], _: Any = None) -> Values:
         results = _run_on_whole(method, code, member, common | own, kind, failures)
-        return {key: v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64) for key, v in results.items()}
+        return {key: v if isinstance(v, Tensor) else as_float64(v, member.device) for key, v in results.items()}
 
     size = max((_CPU_STACK if member.device.type == "cpu" else _DEVICE_STACK) // max(member.numel, 1), 1)
     size = -(-count // -(-count // size)) if count else 1  # equal shares

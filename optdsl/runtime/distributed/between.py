@@ -8,7 +8,7 @@ import torch
 from optdsl.runtime.backend.runner import Runner, StageRunner, as_float64
 from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.distributed import matrix_owners
-from optdsl.runtime.distributed.collectives import all_reduce
+from optdsl.runtime.distributed.collectives import sum_over_group
 from optdsl.runtime.distributed.reductions import GRADIENT_STAGE, ShardReductions, presence_check
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, TorchCode
@@ -67,7 +67,7 @@ class ManyProcesses(OneProcess):
         sums = super().add_up([*terms, [float(len(self._positions))]])
         device = next((each.device for each in sums if isinstance(each, torch.Tensor)), torch.device("cpu"))
         stacked = torch.stack([as_float64(each, device) for each in sums])
-        *sums, self.members_anywhere = all_reduce(stacked, self._process_group, "sum")
+        *sums, self.members_anywhere = sum_over_group(stacked, self._process_group)
         return sums
 
     def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -10,13 +11,24 @@ import torch.distributed as dist
 from optdsl.runtime.backend import capture
 
 Operation = Literal["sum", "max"]
+_on_device: WeakSet[Any] = WeakSet()  # groups that also reach the CPU, and whose ranks have agreed to sum on the device
 
 
-def all_reduce(tensor: torch.Tensor, group: Any, operation: Operation) -> torch.Tensor:
-    """Reduce over a user's process group, on the group's device: a rank without parameters knows no other."""
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    wanted = "cpu" if "cpu" in devices else devices[0]
-    return _all_reduce(tensor, [group], operation, wanted)
+def sum_over_group(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    """Sum a vector over a user's process group. All ranks must use one back end, also those without parameters.
+
+    A group such as "cpu:gloo,cuda:nccl" has two. It sums on the CPU until a sum shows that some rank's values are on
+    the device, and there from then on. So a model on the CPU needs no GPU, and one on GPUs waits only once.
+    """
+    backends = dict(pair.partition(":")[::2] for pair in dist.get_backend_config(group).split(","))
+    device = next((name for name, backend in backends.items() if backend != backends.get("cpu")), "cpu")
+    if device == "cpu" or "cpu" not in backends or group in _on_device:
+        return _all_reduce(tensor, [group], "sum", device)
+    flag = torch.full((1,), tensor.device.type == device, dtype=tensor.dtype, device="cpu")
+    summed = _all_reduce(torch.cat([tensor.cpu(), flag]), [group], "sum", "cpu")
+    if summed[-1] > 0:
+        _on_device.add(group)
+    return summed[:-1].to(tensor.device)
 
 
 def _all_reduce(tensor: torch.Tensor, groups: list[Any], operation: Operation, device_type: str) -> torch.Tensor:

@@ -128,7 +128,11 @@ class _Batch:
         message = self._own_parts(by_owner)
         for (_, value), place in message.places.items():
             runner, position = self._positions[value.member]
-            place.copy_(torch.as_tensor(runner.read(position, value.key)))
+            part = runner.read(position, value.key)
+            if isinstance(part, torch.Tensor):
+                place.copy_(part)
+            else:
+                place.fill_(part)  # copying a number to a device would wait for it
         return message
 
     def _swap(self, outgoing: _Message, incoming: _Message) -> _Message:

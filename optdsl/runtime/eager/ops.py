@@ -14,6 +14,7 @@ from torch import Tensor
 
 from optdsl import ieee
 from optdsl.runtime.backend import products
+from optdsl.runtime.backend.frame import constant
 from optdsl.runtime.params import draws
 
 Value = Any
@@ -21,7 +22,7 @@ Value = Any
 
 def _tensors(*values: Value) -> list[Tensor]:
     like = builtins.max((v for v in values if isinstance(v, Tensor)), key=lambda tensor: tensor.ndim)
-    return [v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64).to(like.dtype) for v in values]
+    return [v if isinstance(v, Tensor) else constant(v, like.dtype, like.device) for v in values]
 
 
 def _away_from_poles(function: Callable[..., Tensor], *operands: Value, pole_at_zero: bool = False) -> Tensor:

@@ -1,0 +1,108 @@
+"""After its first step an optimizer never makes the host wait for a device, on any back end."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from optdsl.optim import AdamW, Lookahead, Prodigy, Scout
+from optdsl.runtime.distributed import collectives
+from tests.support.formats import FORMATS
+from tests.support.settings import accepted, other_settings
+from tests.triton import rules
+from tests.triton.problem import CATALOGUE, find
+from tests.triton.test_host import launches  # noqa: F401
+from tests.triton.waits import blocking_copies
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*unsuitable storage")
+# Selections, bounds, state that starts as a constant, sums over the model, draws and products.
+SAMPLE = ["ADOPT", "Adafactor", "Adagrad", "AdamWScheduleFree", "Lamb", "Prodigy", "Rprop", "SGLD", "AdaMuon", "Kron"]
+RULES = CATALOGUE if os.environ.get("OPTDSL_TEST_ALL") else SAMPLE
+
+
+def on_meta(shapes, dtype=torch.float32):
+    params = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    return params
+
+
+def waits_of(optimizer, steps=1, methods=()):
+    optimizer.step()
+    with blocking_copies() as found:
+        for name in (*["step"] * steps, *methods):
+            getattr(optimizer, name)()
+    return found
+
+
+def test_each_kind_of_copy_is_seen():
+    (x,) = on_meta([(3,)])
+    with blocking_copies() as found:
+        torch.where(x > 0, x, torch.tensor(1.0))
+        torch.ones(3).to("meta")
+        x.copy_(torch.ones(3))
+        torch.tensor(1.0, device="meta")
+        x.copy_(torch.ones(3), non_blocking=True)
+        torch.where(x > 0, x, 1.0)
+    assert len(found) == 4
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate([*RULES, "Exact", "Transcendental"])))
+def test_every_rule(index, name, launches):  # noqa: F811
+    """Each in one format. A rule with products runs torch code under Triton too."""
+    cls = find(name)
+    dtype, options = list(FORMATS.values())[index % len(FORMATS)]
+    for backend in ["eager", "triton"][: 1 + cls._rule.step.has_torch_code]:
+        params = on_meta(accepted(cls, [(64, 64), (5,)]), dtype)
+        optimizer = cls(params, backend=backend, max_grad_norm=1.0, **options, **other_settings(cls))
+        assert waits_of(optimizer, 1 + bool(cls._rule.step.timed), rules.further_methods(cls)) == set()
+
+
+@pytest.mark.parametrize("wrapper", [Lookahead, Scout])
+def test_the_wrappers(wrapper):
+    optimizer = wrapper(AdamW(on_meta([(5,)]), backend="eager"), sync_period=2)
+    assert waits_of(optimizer, steps=3) == set()
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """A group of one rank, and a list that gets the device of each of its sums."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    sums = []
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, *_: sums.append(tensor.device.type))
+    # The one sum that does wait reads the device's values.
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
+    yield dist.group.WORLD, sums
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("backends", "device", "expected"),
+    [
+        ("cpu:gloo,meta:nccl", "meta", ["cpu", "meta", "meta"]),
+        ("cpu:gloo,meta:nccl", "cpu", ["cpu", "cpu", "cpu"]),
+        ("meta:nccl", "meta", ["meta", "meta", "meta"]),
+        ("cpu:gloo,cuda:gloo", "cpu", ["cpu", "cpu", "cpu"]),
+    ],
+)
+def test_where_a_process_group_sums(backends, device, expected, group, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: backends)
+    for _ in expected:
+        assert collectives.sum_over_group(torch.ones(2, device=device), group[0]).device.type == device
+    assert group[1] == expected
+
+
+def test_a_rank_without_parameters_follows_the_others_to_the_device(group, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cpu:gloo,meta:nccl")
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, *_: tensor.add_(1))  # from a rank that has some
+    assert collectives.sum_over_group(torch.zeros(2), group[0]).tolist() == [1, 1]
+    with pytest.raises(NotImplementedError, match="meta"):  # its result comes back from there
+        collectives.sum_over_group(torch.zeros(2), group[0])
+
+
+def test_clipping_and_totals_over_gloo_and_nccl(group, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cpu:gloo,meta:nccl")
+    optimizer = Prodigy(on_meta([(5,)]), backend="eager", max_grad_norm=1.0, process_group=group[0])
+    assert waits_of(optimizer) == set()
+    assert group[1] == ["cpu", "meta", "meta", "meta"]
