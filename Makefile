@@ -5,8 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Every install repeats the pins, so that no other package can replace them.
-PINS := "torch==2.13.0" "triton==3.7.*; sys_platform == 'linux'"
-TEST_EXTRAS := plot,test,references,integrations
+PINS := "torch==2.13.0"
+TEST_EXTRAS := compiler,plot,test,references,integrations
 # Without their dependencies, which they do not need here: torchvision, and bitsandbytes, which goes online when imported.
 BARE_REFERENCES := galore-torch==1.0 timm==1.0.32
 
@@ -55,6 +55,7 @@ docs: $(VENV)/.installed-demo
 
 $(VENV)/.installed-demo: EXTRAS := plot
 $(VENV)/.installed-test: EXTRAS := $(TEST_EXTRAS)
+$(VENV)/.installed-test: PINS += "triton==3.7.*; sys_platform == 'linux'"
 $(VENV)/.installed-benchmark: EXTRAS := benchmarks
 $(VENV)/.installed-lint: EXTRAS := plot,lint
 $(VENV)/.installed-test $(VENV)/.installed-benchmark: BARE := $(BARE_REFERENCES)

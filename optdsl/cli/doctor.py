@@ -6,15 +6,14 @@ import sys
 
 import torch
 
+import optdsl
 from optdsl.cli.console import counted, say, show_table
 from optdsl.optim import Lion
 from optdsl.runtime.c.cache import cache_folder
-from optdsl.runtime.c.toolchain import find_compiler, parallel_entry
+from optdsl.runtime.c.toolchain import find_compilers
+from optdsl.runtime.c.torch_library import parallel_entry
 
-_COMPILER_ADVICE = {
-    "darwin": "run `xcode-select --install`",
-    "win32": "use WSL, or put MinGW's gcc on PATH",
-}
+_COMPILER_ADVICE = "install optdsl's `compiler` extra (`pip install ziglang`), gcc or clang, or name a compiler in CC"
 
 
 def probe(backend: str, device: str) -> str | None:
@@ -37,15 +36,15 @@ def _version(package: str) -> str | None:
 
 def _c() -> tuple[str, ...]:
     if obstacle := probe("c", "cpu"):
-        advice = _COMPILER_ADVICE.get(sys.platform, "install gcc or clang (Debian, Ubuntu: `apt install gcc`)")
-        return "c", "cpu", "no", f"{obstacle.partition('; install')[0]}. To get it: {advice}, or name a compiler in CC"
-    threads = counted(torch.get_num_threads(), "thread") if parallel_entry() else "1 thread (this torch has no OpenMP)"
-    return "c", "cpu", "yes", f"{find_compiler().command[0]}, {threads}"
+        return "c", "cpu", "no", f"{obstacle.partition('; install')[0]}. To get it: {_COMPILER_ADVICE}"
+    compiler = next((each.command[0] for each in find_compilers()), "no compiler, so only cached kernels")
+    return "c", "cpu", "yes", f"{compiler}, {counted(torch.get_num_threads() if parallel_entry() else 1, 'thread')}"
 
 
 def _triton() -> list[tuple[str, ...]]:
     version = _version("triton")
-    install = "`pip install triton`" if sys.platform == "linux" else "Triton is released for Linux only"
+    install = "install the Triton of this build of torch, which for CUDA is optdsl's `triton` extra"
+    install = install if sys.platform == "linux" else "Triton is released for Linux only"
     if torch.cuda.is_available():
         rows: list[tuple[str, ...]] = []
         for device in (f"cuda:{index}" for index in range(torch.cuda.device_count())):
@@ -58,12 +57,12 @@ def _triton() -> list[tuple[str, ...]]:
         note = "torch sees no GPU. To get it: check the driver and CUDA_VISIBLE_DEVICES"
     else:
         note = "this torch is built without CUDA or ROCm. To get it: a GPU, and a build of torch for it"
-    return [("triton", "cuda", "no", note + f"; {install}" * (version is None))]
+    return [("triton", "cuda", "no", note + f"; {install}" * (sys.platform != "linux"))]
 
 
 def doctor() -> int:
     python = f"Python {platform.python_version()} on {platform.machine()}"
-    say(f"optdsl {_version('optdsl')}, torch {torch.__version__}, {python}\n")
+    say(f"optdsl {optdsl.__version__}, torch {torch.__version__}, {python}\n")
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     rows: list[tuple[str, ...]] = []
     for device in ("cpu", *([accelerator.type] if accelerator else ())):

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -10,15 +11,17 @@ import pytest
 import torch
 
 from optdsl.optim import AdamW
-from optdsl.runtime.c import launcher, toolchain
+from optdsl.runtime.c import cpus, toolchain
+from tests.c.sources import kernel_source, needs_zig
 
 needs_avx2_gcc = pytest.mark.skipif(
-    not shutil.which("gcc") or platform.machine() != "x86_64" or "avx2" not in toolchain.cpu_identity(),
+    not shutil.which("gcc") or platform.machine() != "x86_64" or "avx2" not in cpus.native().identity,
     reason="needs gcc and a CPU with AVX2",
 )
 OTHER_COMPILERS = [
     pytest.param("gcc -mno-avx -mno-f16c", marks=needs_avx2_gcc),
     pytest.param("clang", marks=pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")),
+    pytest.param("zig", marks=needs_zig),
 ]
 FORMATS = [
     (torch.bfloat16, {}),
@@ -46,27 +49,17 @@ def train(dtype, options):
 @pytest.mark.parametrize(("dtype", "options"), FORMATS)
 def test_portable_code_gives_the_same_bits(compiler, dtype, options, monkeypatch):
     expected = train(dtype, options)
-    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("CC", shlex.join(toolchain._zig()[0]) if compiler == "zig" else compiler)
     torch.testing.assert_close(train(dtype, options), expected, rtol=0, atol=0, equal_nan=True)
     assert expected["param"].isnan().sum() == 3
 
 
 @needs_avx2_gcc
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
-def test_every_sweep_over_elements_is_vectorised(name, tmp_path, monkeypatch):
-    builds = []
-
-    def record(source, defines, compiler):
-        builds.append((source, defines))
-        raise launcher.UnavailableError("only its source is wanted")
-
-    monkeypatch.setattr(launcher, "compiled", record)
-    param = torch.ones(4, 8, requires_grad=True)
-    with pytest.raises(RuntimeError, match="only its source is wanted"):
-        getattr(optdsl_generated, name)([param], lr=0.01, backend="c").explain()
-    source, defines = builds[0]
+def test_every_sweep_over_elements_is_vectorised(name, tmp_path):
+    source, defines = kernel_source(name)
     (tmp_path / "kernel.c").write_text(source)
-    flags = [*toolchain._FLAGS, "-mavx2", "-mf16c", f"-I{toolchain.INCLUDE}", *defines]
+    flags = [*toolchain.FLAGS, "-mavx2", "-mf16c", f"-I{toolchain.INCLUDE}", *defines]
     command = ["gcc", *flags, "-fopt-info-vec-optimized-missed", "-S", "kernel.c"]
     notes = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
 

@@ -16,6 +16,7 @@ SOURCES = ("optdsl", "generated", "specs")
 OFFLINE = ("--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check")
 
 TRAIN = """
+import importlib.metadata
 import sys
 import torch
 import optdsl
@@ -30,13 +31,15 @@ for _ in range(30):
     optimizer.step()
 assert weight.abs().max() < 0.3, weight
 assert optimizer.backends_used == {"c"}, optimizer.explain()
+assert optdsl.__version__ == importlib.metadata.version("optdsl")
 assert optdsl.__file__.startswith(sys.prefix) and sys.modules[Lion.__module__].__file__.startswith(sys.prefix)
 assert not [name for name in sys.modules if name.startswith(("optdsl.compiler", "optdsl.codegen"))]
 """
 
 
-def run(*command, cwd):
+def run(*command, cwd, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+    environment |= variables
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -64,11 +67,11 @@ def wheel(repository, tmp_path_factory):
 
 
 def environment_without_optdsl(folder):
-    """A virtual environment that has this one's other packages, by links, so that torch is not installed again."""
+    """A virtual environment that has this one's other packages but Triton, by links, to spare installing torch."""
     venv.create(folder, symlinks=True)
     (others := folder / "others").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "optdsl" not in entry.name:
+        if "optdsl" not in entry.name and not entry.name.startswith("triton"):
             (others / entry.name).symlink_to(entry)
     (next(folder.glob("lib/*/site-packages")) / "others.pth").write_text(str(others))
     return folder / "bin"
@@ -91,10 +94,12 @@ def test_the_wheel_has_every_file_of_the_package(wheel, repository):
 def test_an_installed_copy_builds_and_trains(source, wheel, repository, tmp_path):
     programs = environment_without_optdsl(tmp_path / "environment")
     (work := tmp_path / "work").mkdir()
-    target = wheel if source == "wheel" else f"git+{repository.as_uri()}"
+    target = f"{wheel}[compiler]" if source == "wheel" else f"git+{repository.as_uri()}"
     run(programs / "python", "-m", "pip", "install", *OFFLINE, "--no-compile", target, cwd=work)
     run(programs / "optdsl", "new", "Mine", "--like", "AdamW", cwd=work)
     run(programs / "optdsl", "build", "mine.py", "-o", "first_place", cwd=work)
     (work / "first_place").rename(work / "built")
     (work / "mine.py").unlink()
-    run(programs / "python", "-c", TRAIN, cwd=work)
+    # The wheel's copy has no compiler but its extra's, and no home folder.
+    bare = {"PATH": str(programs), "CC": "", "HOME": os.devnull, "OPTDSL_CACHE_DIR": str(tmp_path / "cache")}
+    run(programs / "python", "-c", TRAIN, cwd=work, **bare if source == "wheel" else {})

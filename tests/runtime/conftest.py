@@ -1,6 +1,6 @@
 import pytest
 
-from optdsl.runtime.c import library, snapshot, toolchain
+from optdsl.runtime.c import cpus, library, snapshot
 
 
 @pytest.fixture
@@ -8,8 +8,8 @@ def restart():
     """Forgets the kernels that this process has loaded, now and whenever it is called."""
 
     def forget():
-        library.compiled.cache_clear()
-        toolchain.cpu_identity.cache_clear()
+        library._compiled.cache_clear()
+        cpus.native.cache_clear()
 
     snapshot._look()  # loaded once in a process, and not to be counted with a test's kernels
     forget()

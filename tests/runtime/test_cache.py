@@ -2,6 +2,7 @@
 
 import errno
 import os
+import platform
 import shlex
 import shutil
 import stat
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from optdsl.optim import Lion
-from optdsl.runtime.c import cache, toolchain
+from optdsl.runtime.c import cache, cpus, toolchain
 from tests.runtime.helpers import assert_a_correct_step, make_params
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -31,7 +32,7 @@ class Home:
     def __init__(self, folder, monkeypatch):
         self.root, self.kernels, self._log = folder / "my cache", folder / "my cache" / "kernels", folder / "log"
         self._log.touch()
-        compiler = shlex.join(toolchain.find_compiler().command)
+        compiler = shlex.join(toolchain.find_compilers()[0].command)
         body = f'echo >> {shlex.quote(str(self._log))}\nexec {compiler} "$@" -O0'  # what is cached does not matter here
         monkeypatch.setenv("CC", script(folder / "counting cc", body))
         monkeypatch.setenv("OPTDSL_CACHE_DIR", str(self.root))
@@ -87,7 +88,9 @@ def test_the_cache_is_private(home):
 def test_nothing_is_loaded_that_another_user_could_have_written(home, restart, monkeypatch, opened):
     step()
     if opened == "owner":
-        monkeypatch.setattr(os, "getuid", lambda: home.root.stat().st_uid + 1)
+        if os.getuid() == 0:
+            os.chown(home.kernels, 1, -1)
+        monkeypatch.setattr(os, "getuid", lambda: home.kernels.stat().st_uid + 1)
     else:
         {"root": home.root, "kernels": home.kernels, "file": home.files[0]}[opened].chmod(0o777)
     restart()
@@ -190,9 +193,10 @@ def test_a_compiler_that_cannot_tune_for_this_cpu(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("variable", "value"), [("PATH", ""), ("CC", "no-such-compiler"), ("CC", "'cc")])
 def test_no_compiler_gives_one_warning(home, monkeypatch, variable, value):
     monkeypatch.delenv("CC")
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     monkeypatch.setenv(variable, value)
     optimizer = Lion(make_params())
-    with pytest.warns(RuntimeWarning, match="no C compiler|is not a command") as caught:
+    with pytest.warns(RuntimeWarning, match="no C compiler") as caught:
         assert_a_correct_step(optimizer, {"eager"})
         optimizer.add_param_group({"params": [param.double().detach().requires_grad_() for param in make_params()]})
         optimizer.explain()
@@ -202,12 +206,81 @@ def test_no_compiler_gives_one_warning(home, monkeypatch, variable, value):
 
 def test_another_cpu_gets_its_own_kernel(home, tmp_path, monkeypatch, restart):
     info = tmp_path / "cpuinfo"
-    monkeypatch.setattr(toolchain, "_CPU_INFO", info)
+    monkeypatch.setattr(cpus, "_CPU_INFO", info)
     for flags, megahertz, kernels in [("avx2", 2000, 1), ("avx2", 3000, 1), ("avx2 avx512f", 2000, 2)]:
         info.write_text(f"processor\t: 0\nvendor_id\t: Acme\ncpu MHz\t\t: {megahertz}\nflags\t\t: {flags}\n\n")
         restart()
         step()
         assert home.compilations == len(home.files) == kernels
+
+
+def test_without_cpuinfo_the_key_follows_the_cpu_and_not_the_hosts_name(home, tmp_path, monkeypatch, restart):
+    monkeypatch.setattr(cpus, "_CPU_INFO", tmp_path / "absent")
+    features = cpus.cpu_features()
+    for host, changed, kernels in [("a", {}, 1), ("b", {"num_logical_cores": 77}, 1), ("b", {"cpu_name": "M9"}, 2)]:
+        monkeypatch.setattr(platform, "node", lambda host=host: host)
+        monkeypatch.setattr(cpus, "cpu_features", lambda changed=changed: features | changed)
+        restart()
+        step()
+        assert home.compilations == len(home.files) == kernels
+
+
+def test_the_next_compiler_is_tried_if_one_fails(home, tmp_path, monkeypatch):
+    script(tmp_path / "cc", "echo 'error: no developer tools were found' >&2; exit 1")
+    script(tmp_path / "gcc", f'PATH={shlex.quote(os.environ["PATH"])} exec {os.environ["CC"]} "$@"')
+    monkeypatch.delenv("CC")
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    step()
+    assert home.compilations == 1
+
+
+def test_a_filled_cache_needs_no_compiler(home, monkeypatch, restart):
+    step()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    restart()
+    step()
+
+
+@pytest.mark.skipif(getattr(os, "getuid", lambda: 1)() != 0, reason="needs files of root's")
+def test_a_cache_that_root_filled_serves_other_users(home, monkeypatch, restart):
+    step()
+    monkeypatch.setattr(os, "getuid", lambda: 1000)
+    restart()
+    step()
+    assert home.compilations == 1
+
+
+def test_a_portable_cache_serves_other_cpus_with_the_best_kernel_that_they_can_run(
+    home, tmp_path, monkeypatch, restart
+):
+    with monkeypatch.context() as building:
+        building.setenv("OPTDSL_PORTABLE", "1")
+        building.delenv("CC")  # whose -O0 would use no vectors
+        step()
+    assert len(home.files) == len(cpus.portable())
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(cpus, "_CPU_INFO", tmp_path / "absent")
+    features, load, loaded = cpus.cpu_features(), cache._load_checked, []
+    monkeypatch.setattr(cache, "_load_checked", lambda path: loaded.append(path) or load(path))
+    for lacking in ({}, {"avx512_vl": False}, {"avx2": False}):
+        monkeypatch.setattr(cpus, "cpu_features", lambda lacking=lacking: features | lacking | {"cpu_name": "other"})
+        restart()
+        step()
+    if platform.machine() == "x86_64" and shutil.which("objdump"):
+        listings = [subprocess.check_output(["objdump", "-d", path], text=True) for path in loaded]
+        assert ["zmm" in listing for listing in listings] == [features["avx512_vl"], False, False]
+        assert ["ymm" in listing for listing in listings][1:] == [features["avx2"], False]
+
+
+def test_a_kernel_for_one_cpu_is_not_loaded_on_another_that_has_no_compiler(home, tmp_path, monkeypatch, restart):
+    step()
+    (info := tmp_path / "cpuinfo").write_text("flags\t\t: fpu\n")
+    monkeypatch.setattr(cpus, "_CPU_INFO", info)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    restart()
+    with pytest.warns(RuntimeWarning, match="the cache lacks this kernel for this CPU"):
+        step({"eager"})
 
 
 def test_where_the_cache_is(tmp_path, monkeypatch):

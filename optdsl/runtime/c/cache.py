@@ -11,11 +11,12 @@ from pathlib import Path
 
 from optdsl.runtime.backend.runner import UnavailableError
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_SUFFIX = ".dll" if os.name == "nt" else ".so"
+_CHECKSUM_DIGITS = 32
 
 
 def cache_folder() -> Path | None:
-    """None if there is no folder that only this user can write to: code is loaded from it."""
+    """None if there is no folder that only this user, or only root, can write to: code is loaded from it."""
     with suppress(OSError, RuntimeError):
         # `Path.home` raises for a user without an account, so it is asked last.
         root = os.environ.get("OPTDSL_CACHE_DIR") or Path(
@@ -30,8 +31,9 @@ def cache_folder() -> Path | None:
 
 
 def _is_private(status: os.stat_result) -> bool:
+    """Root can replace any code that we run anyway, and fills the cache of an image for the user who runs it."""
     return not hasattr(os, "getuid") or (
-        status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        status.st_uid in (os.getuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     )
 
 
@@ -40,32 +42,45 @@ def _lets_anyone_rename(status: os.stat_result) -> bool:
     return hasattr(os, "getuid") and bool(status.st_mode & stat.S_IWOTH) and not status.st_mode & stat.S_ISVTX
 
 
-def _seal(name: str, library: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + library).digest()
+def _name(key: str, library: bytes) -> str:
+    """It has a checksum, since loading a cut-off library kills the process. In the file one would spoil a signature."""
+    return key + hashlib.sha256(key.encode() + library).hexdigest()[:_CHECKSUM_DIGITS] + _SUFFIX
 
 
-def load_library(name: str, compile_to: Callable[[Path], None]) -> ctypes.CDLL:
-    folder = cache_folder()
-    if folder is not None and (library := _load_sealed(folder / name)):
-        return library
+def find_library(keys: list[str]) -> ctypes.CDLL | None:
+    """A cached library whose name starts with one of these, the earlier the better."""
+    if (folder := cache_folder()) is None:
+        return None
     try:
-        # On NFS a loaded library keeps its folder from being removed.
+        names = [name for name in os.listdir(folder) if name.startswith(tuple(keys))]
+    except OSError:
+        return None
+    loaded = (_load_checked(folder / name) for key in keys for name in names if name.startswith(key))
+    return next(filter(None, loaded), None)
+
+
+def build_library(key: str, compile_to: Callable[[Path], None], runs_here: bool) -> ctypes.CDLL | None:
+    """Compile a library and keep it. One for other CPUs is not loaded."""
+    folder = cache_folder()
+    try:
+        # On NFS and on Windows a loaded library keeps its folder from being removed.
         with tempfile.TemporaryDirectory(prefix="optdsl-", ignore_cleanup_errors=True) as temporary:
-            built = Path(temporary) / name
+            built = Path(temporary) / f"{key}kernel{_SUFFIX}"
             compile_to(built)
+            name = _name(key, library := built.read_bytes())
             if folder is not None:
-                _publish(built.read_bytes(), folder / name)
+                _publish(library, folder / name)
+            if not runs_here:
+                return None
             # The cache comes first, because the temporary folder may be mounted `noexec`.
-            return (folder and _load_sealed(folder / name)) or ctypes.CDLL(str(built))
+            return (folder and _load_checked(folder / name)) or ctypes.CDLL(str(built))
     except OSError as error:
         raise UnavailableError(f"the kernel could not be written or loaded: {error}") from None
 
 
-def _load_sealed(path: Path) -> ctypes.CDLL | None:
-    """A library ends in its own checksum, since loading a cut-off one kills the process."""
+def _load_checked(path: Path) -> ctypes.CDLL | None:
     with suppress(OSError):
-        content = path.read_bytes()
-        if _is_private(path.stat()) and content[-_DIGEST_BYTES:] == _seal(path.name, content[:-_DIGEST_BYTES]):
+        if _is_private(path.stat()) and path.name == _name(path.stem[:-_CHECKSUM_DIGITS], path.read_bytes()):
             return ctypes.CDLL(str(path))
     return None
 
@@ -76,7 +91,7 @@ def _publish(library: bytes, path: Path) -> None:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(library + _seal(path.name, library))
+                file.write(library)
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)

@@ -12,8 +12,8 @@ from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.products import offered_to
 from optdsl.runtime.backend.runner import UnavailableError, Work
-from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths
-from optdsl.runtime.c import forks, products, toolchain
+from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, tiling_start
+from optdsl.runtime.c import forks, products, torch_library
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import draws, storage
 from optdsl.runtime.params.member import Member
@@ -22,8 +22,9 @@ from optdsl.runtime.rule.description import DOMAINS, Domain, TorchCode
 # Blocks do not depend on the number of threads, so neither do the bits of a reduction.
 FLAT_BLOCK = 16384
 _FEWEST_ROWS_FOR_COLUMNS = 64  # keeps the partial column sums small beside the parameter
+_SMALL = 2 * FLAT_BLOCK  # elements of a member whose tensors fit a core's cache, and which one thread steps alone
 
-_SIZES = ("count", "threads", *Widths._fields)
+_SIZES = ("count", "threads", "small_elements", *Widths._fields)
 # The headers declare their structures and constants from these.
 LAYOUT = {
     "OD_SIZE_FIELDS": ",".join(_SIZES),
@@ -35,6 +36,7 @@ LAYOUT = {
     "OD_GRADIENT_COLUMN": interface.GRADIENT_COLUMN,
     "OD_GRADIENT_FORMAT": f"FORMAT_{interface.GRADIENT_COLUMN}",
     "OD_STEP_COLUMN": interface.STEP_COLUMN,
+    "OD_SMALL": _SMALL,
     "OD_CODE_BLOCK": storage.BLOCK,
     "OD_ROOT_HALF_BITS": draws.ROOT_HALF_BITS,
     **{f"OD_{name}": ",".join(map(repr, getattr(draws, name))) for name in ("CENTRE", "TAILS", "LOGARITHM")},
@@ -45,13 +47,12 @@ class _Launch(ctypes.Structure):
     """`od_launch` in launch.h."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _SIZES),
+        *((name, ctypes.c_int64) for name in (*_SIZES, "first", "stop", "skips_small")),
         *(
             (name, ctypes.c_void_p)
             for name in ("parallel", "pointers", "geometry", "numbers", "slots", "scratch", "partials")
         ),
         ("owners", ctypes.c_void_p * len(DOMAINS)),
-        ("blocks", ctypes.c_int64 * len(DOMAINS)),
         ("elements", ctypes.c_int64 * len(DOMAINS)),
     )
 
@@ -67,7 +68,7 @@ class _Tiler:
 
 
 class CRunner(KernelRunner):
-    """Runs a bucket's stages, each as one call into its compiled library."""
+    """Runs a bucket's stages by calls into its compiled library."""
 
     backend = "c"
 
@@ -78,16 +79,21 @@ class CRunner(KernelRunner):
         self._library = library
         blocks = [len(tables.owners[domain]) for domain in DOMAINS]
         self._partials = array("d", [0.0]) * (max(blocks) * tables.widths.partials_width)
+        sizes = tables.geometry[
+            tiling_start("elements") + Tiling._fields.index("numel") :: tables.widths.geometry_width
+        ]
+        self._waiting_from = 0  # the first of the stages that have been put off
         self._launch = _Launch(
             count=self.row_count,
+            stop=self.row_count,
+            small_elements=sum(size for size in sizes if size <= _SMALL),
             **tables.widths._asdict(),
-            parallel=toolchain.parallel_entry(),
+            parallel=torch_library.parallel_entry(),
             geometry=address(tables.geometry),
             numbers=address(self.numbers.values),
             slots=address(tables.slots),
             partials=address(self._partials),
             owners=tuple(address(tables.owners[domain]) for domain in DOMAINS),
-            blocks=tuple(blocks),
             elements=tuple(tables.elements[domain] for domain in DOMAINS),
         )
 
@@ -105,7 +111,19 @@ class CRunner(KernelRunner):
         values = self.numbers.values
         for places, tensor in self.numbers.tensors if has_new_numbers else ():
             values[places] = array("d", [tensor.item()]) * len(values[places])
-        self._library.od_run(self._arguments(), index)
+        first = self._waiting_from if index else 0
+        if self._can_wait(index):
+            self._waiting_from = first
+        else:
+            self._waiting_from = index + 1
+            self._library.od_run(self._arguments(), first, index)
+
+    def _can_wait(self, index: int) -> bool:
+        """Whether a stage can run in one call with the next, since nothing but that reads its results."""
+        stages = self.work.method.stages
+        code = stages[index].torch_code
+        is_read = stages[index].totals or (code and code.when(self.variant)) or self.members[0].sharding
+        return index + 1 < len(stages) and not is_read
 
     def run_torch_code(self, code: TorchCode) -> None:
         with offered_to(products.add_product):
@@ -141,4 +159,4 @@ def load(work: Work) -> _Kernel:
     for column in range(0, work.rule.column_count, 2):
         macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
     defines = tuple(f"-D{name}={value}" for name, value in (macros | LAYOUT).items())
-    return _Kernel(compiled(source, defines, toolchain.find_compiler()))
+    return _Kernel(compiled(source, defines))

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "threads.h"
+
 // A *line* is a row of y or a column of z. Both are first packed into *panels* of 32 lines, padded with zeros.
 enum { LINES = 32, TILE_ROWS = 8 };
 
@@ -33,7 +35,7 @@ typedef struct {
     operand x, y, z;  // x may have no data; its lines are rows, and they are contiguous
     element *result;
     char *room;  // for the panels of one matrix of y and of z, for each of `teams`
-    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    od_parallel_for parallel;
     int64_t count, rows, cols, inner, threads, teams;
     double a, b;
 } product;
@@ -228,11 +230,7 @@ static void multiply(void *argument) {
 
 static void run(const product *p, const int is_shared, void (*work)(void *), job *j) {
     j->next = 0;
-    if (is_shared) {
-        p->parallel(work, j, (unsigned)p->threads, 0);
-    } else {
-        work(j);
-    }
+    od_share(p->parallel, is_shared ? p->threads : 1, work, j);
 }
 
 static void one_matrix(const product *p, const int64_t index, const int64_t team, const int is_shared) {
@@ -262,12 +260,12 @@ static void whole_matrices(void *argument) {
 }
 
 // Either all threads are one team and share each matrix, or each is a team and takes whole matrices.
-void od_add_product(const void *arguments) {
+OD_EXPORT void od_add_product(const void *arguments) {
     product p;
     memcpy(&p, arguments, sizeof p);
     if (p.teams > 1) {
         queue q = {&p, 1 + p.count / (8 * p.teams), 0, 0};
-        p.parallel(whole_matrices, &q, (unsigned)p.threads, 0);
+        od_share(p.parallel, p.teams, whole_matrices, &q);
     } else {
         for (int64_t index = 0; index < p.count; index++) one_matrix(&p, index, 0, p.threads > 1);
     }

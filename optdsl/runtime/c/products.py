@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optdsl.runtime.backend.products import cpu_features
 from optdsl.runtime.backend.runner import UnavailableError
-from optdsl.runtime.c import forks, toolchain
+from optdsl.runtime.c import forks, torch_library
 from optdsl.runtime.c.library import compiled
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -44,7 +44,7 @@ def load(dtype: torch.dtype) -> Any:
         return None
     try:
         flags = (*_FLAGS, f"-DOD_WIDE={int(dtype is torch.float32)}")
-        library = compiled(_SOURCE.read_text(encoding="utf-8"), flags, toolchain.find_compiler())
+        library = compiled(_SOURCE.read_text(encoding="utf-8"), flags)
     except (OSError, UnavailableError):
         return None
     function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(("od_add_product", library))
@@ -70,7 +70,7 @@ def _call(function: Any, x: Tensor | None, y: Tensor, z: Tensor, a: float, b: fl
     y, z = _in_lines(y.reshape(-1, rows, inner)), _in_lines(z.reshape(-1, inner, cols)).mT
     if x is not None:
         x = (x if x.stride(-1) == 1 else x.contiguous()).reshape(-1, rows, cols)
-    count, parallel = y.shape[0], toolchain.parallel_entry()
+    count, parallel = y.shape[0], torch_library.parallel_entry()
     is_alone = forks.is_forked() or not parallel or count * rows * inner * cols < _WORTH_THREADS
     threads = 1 if is_alone else torch.get_num_threads()
     # Threads take whole matrices if that leaves few of them idle, or if one matrix is too little to share.

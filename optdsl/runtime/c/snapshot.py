@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from ctypes import c_char_p, c_int, c_int64, c_uint32, c_void_p, py_object
+from ctypes import c_int, c_int64, c_void_p, py_object
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,40 +10,39 @@ from typing import Any
 import torch
 
 from optdsl.runtime.backend.runner import UnavailableError
-from optdsl.runtime.c import toolchain
+from optdsl.runtime.c import torch_library
 from optdsl.runtime.c.library import address, compiled
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_FIXED_WORDS = 4  # of `od_row`
+_FIXED_WORDS = 10  # of `od_row`
 
-
-class _Exchange(ctypes.Structure):
-    """DLPack's `DLPackExchangeAPI`, as far as `dltensor_from_py_object_no_sync`."""
-
-    _fields_ = (("major", c_uint32), ("minor", c_uint32), ("others", c_void_p * 4), ("view", c_void_p))
+# `od_functions`, in its order.
+_FROM_PYTHON = ("PyList_GetItem", "PyObject_Type", "Py_DecRef")
+_STABLE = ("dtype", "device_type", "device_index", "layout", "dim", "sizes", "strides", "data_ptr")
+_FROM_TORCH = (
+    *((f"aoti_torch_get_{name}",) for name in (*_STABLE, "storage_size", "storage_offset")),
+    # The stable interface lacks these two, so they have their C++ names: Itanium's and Microsoft's.
+    *(
+        (f"_ZN2at6native{len(name)}{name}ERKNS_6TensorE", f"?{name}@native@at@@YA_NAEBVTensor@2@@Z")
+        for name in ("is_neg", "is_conj")
+    ),
+)
 
 
 @cache
 def _look() -> Any:
-    """None if torch lacks the interface, or there is no compiler."""
-    python = ctypes.pythonapi
+    """None if torch lacks a function, or there is no compiler."""
     try:
-        open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", python))
-        exchange = _Exchange.from_address(open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
-        if exchange.major != 1 or not exchange.view:
+        from_python = [ctypes.cast(ctypes.pythonapi[name], c_void_p).value for name in _FROM_PYTHON]
+        from_torch = [torch_library.function(*names) for names in _FROM_TORCH]
+        if not all(from_torch) or ctypes.sizeof(c_void_p) != 8:
             return None
-        from_torch = [toolchain.torch_function(f"aoti_torch_get_storage_{name}") for name in ("size", "offset")]
-        if not all(from_torch):
-            return None
-        handle = _handle_offset()
-        library = compiled(_SOURCE.read_text(encoding="utf-8"), (), toolchain.find_compiler())
+        functions: tuple[Any, ...] = (*from_python, *from_torch, _handle_offset())
+        library = compiled(_SOURCE.read_text(encoding="utf-8"), ())
     except (AttributeError, OSError, ValueError, UnavailableError):
         return None
-    from_python = (ctypes.cast(python[name], c_void_p) for name in ("PyList_GetItem", "PyObject_Type", "Py_DecRef"))
     holding_the_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, py_object, c_int64, c_void_p, c_int64, c_void_p, c_int)
-    return partial(
-        holding_the_lock(("od_look", library)), (c_void_p * 7)(exchange.view, *from_python, *from_torch, handle)
-    )
+    return partial(holding_the_lock(("od_look", library)), (c_void_p * len(functions))(*functions))
 
 
 def _handle_offset() -> int:
@@ -56,13 +55,15 @@ def _handle_offset() -> int:
 class Snapshot:
     """The types, dtypes, devices, shapes and strides of a list of tensors, without the tensors themselves.
 
-    DLPack does not show a pending negation or conjugation, so neither does this.
+    A tensor with a pending negation or conjugation never matches.
     """
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._count = len(tensors)
-        self._words = _FIXED_WORDS + 2 * max(map(torch.Tensor.dim, tensors))
-        self._rows = array("q", [0]) * (self._count * self._words)
+        self._words = words = _FIXED_WORDS + 2 * max(map(torch.Tensor.dim, tensors))
+        self._rows = array("q", [0]) * (self._count * words)
+        self._rows[0::words] = array("q", map(id, map(type, tensors)))
+        self._rows[1::words] = array("q", map(torch.Tensor.element_size, tensors))
 
     @classmethod
     def take(cls, tensors: list[torch.Tensor], addresses: "array[int]") -> "Snapshot | None":
@@ -78,8 +79,5 @@ class Snapshot:
 
     def _run(self, tensors: list[torch.Tensor], is_taking: bool) -> "array[int] | None":
         found = array("q", [0]) * self._count
-        try:
-            is_same = _look()(tensors, self._count, address(self._rows), 8 * self._words, address(found), is_taking)
-        except (BufferError, RuntimeError):  # one that DLPack cannot describe, such as a sparse one
-            return None
+        is_same = _look()(tensors, self._count, address(self._rows), 8 * self._words, address(found), is_taking)
         return found if is_same else None

@@ -1,32 +1,23 @@
-"""Finds the system's C compiler and torch's thread pool, and says what identifies both for the cache."""
+"""Finds the C compilers of this machine, and runs one."""
 
-import ctypes
+import importlib.util
 import os
-import platform
 import shlex
 import shutil
 import subprocess
-from contextlib import suppress
+import sys
 from dataclasses import dataclass
-from functools import cache
-from itertools import takewhile
 from pathlib import Path
 
-import torch
-
 from optdsl.runtime.backend.runner import UnavailableError
+from optdsl.runtime.c.cache import cache_folder
+from optdsl.runtime.c.cpus import Target
 
 INCLUDE = Path(__file__).parent / "include"
 
 # No fused multiply-add and no reassociation, so that every machine gives the same bits.
-_FLAGS = ("-O3", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-_MACHINE = platform.machine().lower()
-_NATIVE = ["-mcpu=native" if _MACHINE in ("arm64", "aarch64", "ppc64le") else "-march=native"]
-if _MACHINE in ("x86_64", "amd64"):  # left to themselves, compilers use half of an AVX-512 register
-    _NATIVE.append("-mprefer-vector-width=512")
-_SECONDS = 300
-_CPU_INFO = "/proc/cpuinfo"
-_CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU ", "isa", "cpu\t")
+FLAGS = ("-O3", "-g0", "-shared", "-fPIC", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+_SECONDS = 600  # for its first library zig builds a C runtime, which on Windows takes minutes
 
 
 @dataclass(frozen=True)
@@ -36,10 +27,11 @@ class Compiler:
     command: tuple[str, ...]
     identity: str  # the cache key's share, found without starting a process
 
-    def compile(self, source: Path, defines: list[str], output: Path) -> None:
-        arguments = [*self.command, *_FLAGS, f"-I{INCLUDE}", *defines, str(source), "-o", str(output), "-lm"]
+    def compile(self, source: Path, defines: tuple[str, ...], target: Target, output: Path) -> None:
+        """The folder of `output` is a temporary one."""
+        arguments = [*self.command, *FLAGS, f"-I{INCLUDE}", *defines, str(source), "-o", str(output), "-lm"]
         try:
-            for tuning in (_NATIVE, []):
+            for tuning in target.tunings:
                 result = subprocess.run(
                     [*arguments, *tuning],
                     stdin=subprocess.DEVNULL,
@@ -47,6 +39,7 @@ class Compiler:
                     text=True,
                     errors="replace",
                     timeout=_SECONDS,
+                    env=_zig_folders(output.parent) | dict(os.environ),
                 )
                 if result.returncode == 0 and output.is_file():
                     return
@@ -56,40 +49,48 @@ class Compiler:
         raise UnavailableError(f"the C compiler {self.command[0]} failed: {detail or 'it gave no reason'}")
 
 
-def find_compiler() -> Compiler:
-    chosen = os.environ.get("CC", "").strip()
-    try:
-        candidates = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
-    except ValueError as error:
-        raise UnavailableError(f"CC={chosen!r} is not a command: {error}") from None
-    for words in candidates:
-        if path := shutil.which(words[0]):
-            status = Path(path).stat()
-            parts = (os.path.realpath(path), status.st_size, status.st_mtime_ns, words[1:], _FLAGS, _NATIVE)
-            return Compiler((path, *words[1:]), repr(parts) + cpu_identity())
-    raise UnavailableError(
-        f"there is no C compiler {f'at CC={chosen!r}' if chosen else 'on PATH'}; install gcc or clang"
+def _zig_folders(temporary: Path) -> dict[str, str]:
+    """By itself zig fails without a writable home folder, and keeps a copy of every kernel there."""
+    folder = cache_folder()
+    lasting = folder if folder and os.access(folder, os.W_OK) else temporary
+    return {"ZIG_GLOBAL_CACHE_DIR": str(lasting / "zig"), "ZIG_LOCAL_CACHE_DIR": str(temporary / "zig")}
+
+
+def _zig() -> list[list[str]]:
+    """The compiler of the `compiler` extra, which is not on PATH."""
+    spec = importlib.util.find_spec("ziglang")
+    return (
+        [[str(Path(spec.origin).with_name("zig" + ".exe" * (os.name == "nt"))), "cc"]] if spec and spec.origin else []
     )
 
 
-@cache
-def cpu_identity() -> str:
-    """A home folder may be shared by machines whose instruction sets differ."""
-    with suppress(OSError), open(_CPU_INFO, errors="replace") as file:
-        if lines := [line for line in takewhile(str.strip, file) if line.startswith(_CPU_FIELDS)]:
-            return "".join(lines)
-    return f"{platform.machine()} {platform.node()}"
+def _candidates() -> list[list[str]]:
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            # On Windows a backslash belongs to a path.
+            return [shlex.split(chosen.replace("\\", "\\\\") if os.name == "nt" else chosen)]
+        except ValueError:
+            return []
+    system = [["cc"], ["gcc"], ["clang"]]
+    # On a Mac `cc` may only offer to install Xcode, and on Windows clang needs Visual Studio.
+    return system + _zig() if sys.platform == "linux" else _zig() + system
 
 
-@cache
-def parallel_entry() -> int:
-    """The address of `GOMP_parallel` in the OpenMP runtime that torch loaded, or 0. A second runtime would fight it."""
-    return torch_function("GOMP_parallel")
+def find_compilers() -> tuple[Compiler, ...]:
+    """In the order in which to try them."""
+    found: dict[str, Compiler] = {}
+    for program, *arguments in _candidates():
+        if path := shutil.which(program):
+            status = Path(path).stat()
+            identity = repr((os.path.realpath(path), status.st_size, status.st_mtime_ns, arguments))
+            found.setdefault(identity, Compiler((path, *arguments), identity))
+    return tuple(found.values())
 
 
-def torch_function(name: str) -> int:
-    """The address of a function in torch's CPU library or in one that it loaded, or 0."""
-    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        with suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(str(library))[name], ctypes.c_void_p).value or 0
-    return 0
+def no_compiler() -> UnavailableError:
+    chosen = os.environ.get("CC", "").strip()
+    where = f"at CC={chosen!r}" if chosen else "on PATH"
+    return UnavailableError(
+        f"there is no C compiler {where}, and the cache lacks this kernel for this CPU; "
+        f"install {'that compiler, or unset CC' if chosen else 'gcc or clang, or optdsl with its `compiler` extra'}"
+    )

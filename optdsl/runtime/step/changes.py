@@ -20,7 +20,6 @@ from optdsl.runtime.rule.hyperparameters import Answers
 # Mapping unbound methods over lists keeps the loop over tensors in C.
 _gradient = attrgetter("grad")
 _data_ptr = torch.Tensor.data_ptr
-_is_neg = torch.Tensor.is_neg
 
 
 class _NotedReads(dict[str, Any]):
@@ -85,7 +84,7 @@ class _Layouts:
     def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
         """None if the tensors do not match."""
         if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
-            return None if any(map(_is_neg, tensors)) else found
+            return found
         if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
             return None
         if self._checks_storage and any(map(strides.has_lost_storage, tensors)):
@@ -180,8 +179,7 @@ class TensorChanges:
         gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
         held = _joined(columns)
         self._has_addresses = all(map(strides.has_address, held + gradients))
-        # Eager needs no compiler. A complex tensor can be conjugated where it lies, which a snapshot would miss.
-        self._is_quick = self._has_addresses and self._has_kernel and not self._params[0].is_complex()
+        self._is_quick = self._has_addresses and self._has_kernel  # eager needs no compiler
         self._held = self._layouts(list(map(_layout, held)), are_gradients=False)
         self._pointers = self._held.accept(held)
         self._all_gradients = self._layouts(list(map(_layout, gradients)))

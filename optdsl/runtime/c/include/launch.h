@@ -9,7 +9,8 @@ enum { OD_ELEMENTS_PER_THREAD = 16384 };  // less is not worth waking a thread f
 
 typedef struct {
     int64_t OD_SIZE_FIELDS;
-    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    int64_t first, stop, skips_small;  // the members that a stage is run for
+    od_parallel_for parallel;
     char *const *pointers;
     const int64_t *geometry;
     const double *numbers;
@@ -17,7 +18,7 @@ typedef struct {
     real *scratch;
     double *partials;
     const int32_t *owners[OD_DOMAINS];
-    int64_t blocks[OD_DOMAINS], elements[OD_DOMAINS];
+    int64_t elements[OD_DOMAINS];
 } od_launch;
 
 typedef struct {
@@ -89,63 +90,71 @@ OD_INLINE od_span od_span_at(const od_tile tile, const int64_t row, const int64_
 #endif
 #define OD_EACH_ELEMENT(i, span) OD_EACH(i, span.count)
 
+OD_INLINE int od_is_small(const od_member member) { return member.geometry->tilings[OD_ELEMENTS].numel <= OD_SMALL; }
+
+OD_INLINE int od_is_skipped(const od_member member) { return member.launch->skips_small && od_is_small(member); }
+
 OD_INLINE void od_run_scalars(const od_launch *launch, void (*program)(od_member)) {
-    for (int64_t position = 0; position < launch->count; position++) program(od_member_at(launch, position));
+    for (int64_t position = launch->first; position < launch->stop; position++) {
+        const od_member member = od_member_at(launch, position);
+        if (!od_is_skipped(member)) program(member);
+    }
+}
+
+OD_INLINE int64_t od_threads_for(const od_launch *launch, const int64_t elements) {
+    return od_least(launch->threads, 1 + elements / OD_ELEMENTS_PER_THREAD / 2);
+}
+
+// How many items a thread takes at once. Long runs suit the prefetcher, and many of them even out the threads.
+OD_INLINE int64_t od_share_of(const int64_t items, const int64_t threads) {
+    return 1 + od_least(items / (threads * 32), 63);
 }
 
 typedef struct {
     const od_launch *launch;
     int domain;
     void (*sweep)(od_member, od_tile);
-    int64_t share, next;
-    const fenv_t *mode;  // the caller's
+    int64_t share, next, stop;
 } od_queue;
 
-static void od_work(void *argument) {
-    od_queue *queue = argument;
+static void od_sweep_blocks(const od_queue *queue, const int64_t first, const int64_t stop) {
     const od_launch *launch = queue->launch;
-    const int64_t blocks = launch->blocks[queue->domain];
-    for (int64_t first; (first = __atomic_fetch_add(&queue->next, queue->share, __ATOMIC_RELAXED)) < blocks;) {
-        for (int64_t block = first; block < od_least(first + queue->share, blocks); block++) {
-            const od_member member = od_member_at(launch, launch->owners[queue->domain][block]);
-            const od_tiling *tiling = &member.geometry->tilings[queue->domain];
-            // The block of a vector's short last row comes out as the first of one more matrix, and ends at `numel`.
-            const int64_t per_matrix = (tiling->rows + tiling->tile_rows - 1) / tiling->tile_rows;
-            const int64_t index = block - tiling->first_block;
-            const int64_t lead = index / per_matrix, row = index % per_matrix * tiling->tile_rows;
-            const int64_t first_row = lead * tiling->rows + row, rows = od_least(tiling->tile_rows, tiling->rows - row);
-            double *partials = launch->partials + block * launch->partials_width;
-            const od_tile tile = {index, lead, first_row, first_row + rows, tiling->cols, tiling->numel, partials};
-            queue->sweep(member, tile);
-        }
+    for (int64_t block = first; block < stop; block++) {
+        const od_member member = od_member_at(launch, launch->owners[queue->domain][block]);
+        if (od_is_skipped(member)) continue;
+        const od_tiling *tiling = &member.geometry->tilings[queue->domain];
+        // The block of a vector's short last row comes out as the first of one more matrix, and ends at `numel`.
+        const int64_t per_matrix = (tiling->rows + tiling->tile_rows - 1) / tiling->tile_rows;
+        const int64_t index = block - tiling->first_block;
+        const int64_t lead = index / per_matrix, row = index % per_matrix * tiling->tile_rows;
+        const int64_t first_row = lead * tiling->rows + row, rows = od_least(tiling->tile_rows, tiling->rows - row);
+        double *partials = launch->partials + block * launch->partials_width;
+        const od_tile tile = {index, lead, first_row, first_row + rows, tiling->cols, tiling->numel, partials};
+        queue->sweep(member, tile);
     }
 }
 
-// Whether subnormal numbers are flushed is a setting of each thread (MXCSR on x86, FPCR on Arm, both in `fenv_t`), and
-// torch sets only the caller's. The threads are torch's, so each gets its own mode back.
-static void od_work_in_callers_mode(void *argument) {
-    fenv_t own;
-    fegetenv(&own);
-    fesetenv(((const od_queue *)argument)->mode);
-    od_work(argument);
-    fesetenv(&own);
+static void od_work(void *argument) {
+    od_queue *queue = argument;
+    for (int64_t first; (first = __atomic_fetch_add(&queue->next, queue->share, __ATOMIC_RELAXED)) < queue->stop;) {
+        od_sweep_blocks(queue, first, od_least(first + queue->share, queue->stop));
+    }
 }
 
 OD_SHARED void od_run_sweep(
     const od_launch *launch, const int domain, void (*sweep)(od_member, od_tile), void (*combine)(od_member, int)) {
-    const int64_t threads = od_least(launch->threads, 1 + launch->elements[domain] / OD_ELEMENTS_PER_THREAD / 2);
-    // Long runs of blocks suit the prefetcher, and many of them even out the threads.
-    od_queue queue = {launch, domain, sweep, 1 + od_least(launch->blocks[domain] / (threads * 32), 63), 0, NULL};
-    if (threads > 1 && launch->parallel) {
-        fenv_t mode;
-        fegetenv(&mode);
-        queue.mode = &mode;
-        // The whole team or none of it: the OpenMP runtime ends the threads that a smaller team leaves out.
-        launch->parallel(od_work_in_callers_mode, &queue, (unsigned)launch->threads, 0);
+    const od_tiling *last = &od_member_at(launch, launch->stop - 1).geometry->tilings[domain];
+    const int64_t first = od_member_at(launch, launch->first).geometry->tilings[domain].first_block;
+    const int64_t threads = od_threads_for(launch, launch->elements[domain]);
+    od_queue queue = {launch, domain, sweep, 0, first, last->first_block + last->blocks};
+    if (threads > 1) {
+        queue.share = od_share_of(queue.stop - first, threads);
+        od_share(launch->parallel, threads, od_work, &queue);
     } else {
-        od_work(&queue);
+        od_sweep_blocks(&queue, first, queue.stop);
     }
-    for (int64_t position = 0; combine && position < launch->count; position++) {
-        combine(od_member_at(launch, position), domain);
+    for (int64_t position = launch->first; combine && position < launch->stop; position++) {
+        const od_member member = od_member_at(launch, position);
+        if (!od_is_skipped(member)) combine(member, domain);
     }
 }

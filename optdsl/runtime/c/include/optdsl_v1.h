@@ -1,7 +1,6 @@
 // What a generated kernel includes, and the two functions that the runtime calls.
 #pragma once
 
-#include <fenv.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -18,6 +17,7 @@ typedef float real;
 #define OD_ALIGNED __attribute__((aligned(64)))
 
 #include "arithmetic.h"
+#include "threads.h"
 #include "launch.h"
 #include "widths.h"
 #include "formats.h"
@@ -27,7 +27,38 @@ typedef float real;
 
 static void od_stage(const od_launch *launch, int stage);
 
-void od_run(const od_launch *launch, const int stage) { od_stage(launch, stage); }
+typedef struct {
+    const od_launch *launch;
+    int first_stage, last_stage;
+    int64_t share, next;
+} od_member_queue;
+
+// A small member is still in its thread's cache for each later stage, and its scalar programs run in parallel too.
+static void od_work_on_small_members(void *argument) {
+    od_member_queue *queue = argument;
+    const od_launch *launch = queue->launch;
+    od_launch alone = *launch;
+    alone.threads = 1;
+    for (int64_t first; (first = __atomic_fetch_add(&queue->next, queue->share, __ATOMIC_RELAXED)) < launch->count;) {
+        for (alone.first = first; alone.first < od_least(first + queue->share, launch->count); alone.first++) {
+            if (!od_is_small(od_member_at(launch, alone.first))) continue;
+            alone.stop = alone.first + 1;
+            for (int stage = queue->first_stage; stage <= queue->last_stage; stage++) od_stage(&alone, stage);
+        }
+    }
+}
+
+// Runs stages between which the host has nothing to do.
+OD_EXPORT void od_run(const od_launch *launch, const int first_stage, const int last_stage) {
+    const int64_t threads = od_threads_for(launch, launch->small_elements);
+    od_member_queue queue = {launch, first_stage, last_stage, od_share_of(launch->count, threads), 0};
+    od_share(launch->parallel, threads, od_work_on_small_members, &queue);
+    if (launch->small_elements < launch->elements[OD_ELEMENTS]) {
+        od_launch large = *launch;
+        large.skips_small = 1;
+        for (int stage = first_stage; stage <= last_stage; stage++) od_stage(&large, stage);
+    }
+}
 
 static void od_gradient_squares(const od_member member, const od_tile tile) {
     OD_TENSOR(gradient, OD_GRADIENT_COLUMN, OD_GRADIENT_FORMAT);
@@ -47,7 +78,7 @@ static void od_gradient_squares_combine(const od_member member, const int domain
     member.slots[OD_GRADIENT_SQUARES] = od_combine(OD_SUM, member, domain, 0);
 }
 
-void od_measure_gradients(const od_launch *launch) {
+OD_EXPORT void od_measure_gradients(const od_launch *launch) {
     if (OD_GRADIENT_FORMAT == OD_ABSENT) return;
     od_run_sweep(launch, OD_ELEMENTS, od_gradient_squares, od_gradient_squares_combine);
 }

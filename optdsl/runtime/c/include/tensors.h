@@ -46,7 +46,10 @@ OD_INLINE void od_prefetch(const char *data, const od_span span, const int width
 #endif
     const char *const start = data + (span.at + 2 * OD_SPAN) * width;
     if (span.count == OD_SPAN) {
-        for (int offset = 0; offset < OD_SPAN * width; offset += 64) __builtin_prefetch(start + offset);
+        // Full-width tensors go only as far as the L2 cache, which keeps more requests in flight.
+        for (int offset = 0; offset < OD_SPAN * width; offset += 64) {
+            width >= 4 ? __builtin_prefetch(start + offset, 0, 1) : __builtin_prefetch(start + offset);
+        }
     }
 }
 
