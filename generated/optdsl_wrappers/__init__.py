@@ -6,14 +6,17 @@ import importlib as _importlib
 import typing as _typing
 
 _FOLDERS = {
+    "Sharpness": "sharpness",
     "SlowWeights": "slowweights",
 }
 
 __all__ = [
+    "Sharpness",
     "SlowWeights",
 ]
 
 if _typing.TYPE_CHECKING:
+    from .sharpness import Sharpness
     from .slowweights import SlowWeights
 else:
 

@@ -10,6 +10,7 @@ _HAND_WRITTEN = {
     "Lookahead": "optdsl.optim.wrapper",
     "OneCycleScheduler": "optdsl.optim.lr_scheduler",
     "OptimizerBase": "optdsl.runtime.base",
+    "SAM": "optdsl.optim.wrapper",
     "Scout": "optdsl.optim.wrapper",
     "TrainerFactory": "optdsl.optim.create",
     "create_optimizer": "optdsl.optim.create",
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from optdsl.optim.create import create_optimizer as create_optimizer
     from optdsl.optim.in_backward import step_in_backward as step_in_backward
     from optdsl.optim.lr_scheduler import OneCycleScheduler as OneCycleScheduler
+    from optdsl.optim.wrapper import SAM as SAM
     from optdsl.optim.wrapper import Lookahead as Lookahead
     from optdsl.optim.wrapper import Scout as Scout
     from optdsl.runtime.base import OptimizerBase as OptimizerBase

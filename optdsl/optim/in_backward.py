@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from optdsl.optim._backward_hazards import averaging_wrapper, loss_is_scaled
 from optdsl.optim.combined import Combined
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
+from optdsl.optim.wrapper.sam import SAM
 from optdsl.runtime.layers import ParameterSteps, RuleOptimizer, is_dormant, parameters_of, sharing_memory
 
 
@@ -186,6 +187,8 @@ def _obstacle(optimizer: Optimizer) -> str | None:
                 f"step_in_backward: {type(part).__module__}.{name} cannot step one parameter at a time; "
                 "it takes optdsl's optimizers, alone or in Combined, Lookahead or Scout"
             )
+        if isinstance(part, SAM):
+            return f"{name} needs two gradients for each step"
         if isinstance(part, RuleOptimizer | Combined) and part.max_grad_norm is not None:
             return f"{name} has max_grad_norm, and that norm is not known until the last gradient is ready"
         if isinstance(part, RuleOptimizer) and (reason := ParameterSteps(part).obstacle()):

@@ -57,6 +57,7 @@ __all__ = [
     "copy_weights",
     "engine_guard",
     "gradient_norm",
+    "has_only_zero_gradients",
     "hold_signals",
     "is_dormant",
     "load_whole",
@@ -141,6 +142,12 @@ def gradient_norm(optimizers: Sequence[Optimizer]) -> torch.Tensor:
     # The sum is taken where its first term is. On an accelerator, the host need not wait for it.
     terms = sorted(squares + gradient_squares(others), key=lambda term: term.is_cpu)
     return torch.as_tensor(OneProcess().add_up([terms])[0], dtype=torch.float64).sqrt()
+
+
+@torch.no_grad()
+def has_only_zero_gradients(optimizer: Optimizer) -> bool:
+    """Of any optimizer or layer, over all shards. The host waits for the answer."""
+    return not any(gradient_squares(parameters_of(optimizer)))
 
 
 @contextmanager

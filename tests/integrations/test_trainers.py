@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
-from optdsl.optim import AdamW, AdamWScheduleFree, Lookahead, step_in_backward
+from optdsl.optim import SAM, AdamW, AdamWScheduleFree, Lookahead, step_in_backward
 from tests.integrations.stacks import STACKS, backends_used
 from tests.support.same_bits import assert_same_bits
 
@@ -132,6 +132,18 @@ def test_lightning_resumes_bit_for_bit(stack, tmp_path):
     assert_same_bits(end_of(resumed), end_of(fit(Module(STACKS[stack]), **options)))
     assert not torch.equal(resumed.model.model[0].weight, stopped.model.model[0].weight)
     assert backends_used(resumed.optimizers[0]) == {"c"}
+
+
+def test_lightning_gives_sam_both_gradients():
+    by_hand = Module(lambda params: SAM(AdamW(params, lr=0.01), rho=0.5))
+    optimizer = by_hand.make(by_hand.parameters())
+    scheduler = StepLR(optimizer, 2, 0.5)
+    for batch in BATCHES:
+        for action in (optimizer.first_step, optimizer.second_step):
+            loss_of(by_hand.model, batch).backward()
+            action(zero_grad=True)
+        scheduler.step()
+    assert_same_bits(end_of(fit(Module(by_hand.make), epochs=1)), [by_hand.state_dict(), optimizer.state_dict()])
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")  # the first step is skipped, for torch's too

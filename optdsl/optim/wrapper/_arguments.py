@@ -36,6 +36,11 @@ def explaining(spellings: Mapping[str, str]) -> Callable[[Constructor], Construc
 
 def checked_optimizer(name: str, value: object) -> Optimizer:
     if isinstance(value, Optimizer):
+        if getattr(value, "_must_be_outermost", False):
+            kind = type(value).__name__
+            raise ValueError(
+                f"{name} is a {kind}, which must be the outermost layer: write {kind}(...) around the rest"
+            )
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} must be an optimizer, not the class {value.__name__}: pass {value.__name__}(params)")

@@ -79,6 +79,26 @@ def split(
     return {**state_dict, "state": state, "param_groups": list(map(_without_own, saved_groups))}, progress, buffers
 
 
+def merge_settings(base: StateDict, kind: str, settings: Mapping[str, Any]) -> StateDict:
+    """As `merge`, for a wrapper that saves no tensors. The parameters' state stays the base's, key for key."""
+    own = {"format": f"{kind}/{FORMAT_VERSION}", **settings}
+    return {**base, "param_groups": [_with_own(saved, own) for saved in base["param_groups"]]}
+
+
+def split_settings(
+    wrapper: Optimizer, state_dict: StateDict, kind: str, unwrapped: Mapping[str, Any]
+) -> tuple[StateDict, Mapping[str, Any]]:
+    """The base's checkpoint, and the wrapper's settings: those in `unwrapped`, if the checkpoint is the base's own."""
+    layers.match(wrapper, state_dict)
+    saved_groups = state_dict["param_groups"]
+    if not any(str(saved.get(_OWN + "format")).partition("/")[0] == kind for saved in saved_groups):
+        return state_dict, unwrapped
+    for index, saved_group in enumerate(saved_groups):
+        _check_format(index, saved_group, kind)
+    settings = {name: _setting(saved_groups[0], name) for name in unwrapped}
+    return {**state_dict, "param_groups": list(map(_without_own, saved_groups))}, settings
+
+
 def _with_own(inner: Mapping[Any, Any], own: Mapping[str, Any]) -> dict[Any, Any]:
     merged = {_INNER + key.removeprefix(_OWN) if _starts(key, _OWN) else key: value for key, value in inner.items()}
     return merged | {_OWN + name: value for name, value in own.items()}

@@ -1,6 +1,5 @@
 """Lookahead: slow weights that follow another optimizer's fast ones."""
 
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,7 +14,8 @@ from torch.optim import Optimizer
 from optdsl.optim.wrapper import _checkpoint
 from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer, explaining
 from optdsl.optim.wrapper._checkpoint import Progress
-from optdsl.optim.wrapper._delegate import Delegate, parts_of
+from optdsl.optim.wrapper._delegate import parts_of
+from optdsl.optim.wrapper._wrapper import Wrapper
 from optdsl.runtime import layers
 from optdsl.runtime.layers import Buffers, StateDict
 
@@ -30,15 +30,7 @@ _OTHER_SPELLINGS = {
 }
 
 
-def _from_base(name: str) -> Any:
-    """An attribute that lives in the base, and is looked up each time because a load replaces it."""
-    return property(
-        lambda self: getattr(self.base_optimizer, name),
-        lambda self, value: setattr(self.base_optimizer, name, value),
-    )
-
-
-class Lookahead(Delegate):
+class Lookahead(Wrapper):
     """Let `base_optimizer` take `sync_period` steps, then keep the fraction `sync_rate` of the way that they went.
 
         slow = slow + sync_rate * (fast - slow);  fast = slow
@@ -63,10 +55,6 @@ class Lookahead(Delegate):
     # The parameters' versions after a first step at lr=0, by which a distributed checkpoint makes state.
     # Weights that are loaded next are still the first ones, so the slow weights start from them.
     _unmoved: Sequence[tuple[Tensor, int]] = ()
-
-    param_groups = _from_base("param_groups")
-    defaults = _from_base("defaults")
-    state = _from_base("state")
 
     @explaining(_OTHER_SPELLINGS)
     def __init__(self, base_optimizer: Optimizer, sync_rate: float = 0.5, sync_period: int = 6) -> None:
@@ -134,46 +122,15 @@ class Lookahead(Delegate):
             _overwrite(fast)
             self._showing_slow_weights = was_showing
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.base_optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.base_optimizer.add_param_group(param_group)
-
     def extra_repr(self) -> str:
         return f"sync_rate={self.sync_rate}, sync_period={self.sync_period}"
-
-    def __repr__(self) -> str:
-        body = f"{self.extra_repr()}\nbase_optimizer={self.base_optimizer!r}"
-        return f"{type(self).__name__} (\n{textwrap.indent(body, '    ')}\n)"
-
-    def __getattr__(self, name: str) -> Any:
-        # Trainers ask `hasattr(optimizer, "train")`. Private names stay behind: `_step_supports_amp_scaling` would
-        # let the base skip a step that is then counted here.
-        if name.startswith("_") or name == "base_optimizer" or not hasattr(self.base_optimizer, name):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.base_optimizer, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not is_own and "base_optimizer" in vars(self) and hasattr(self.base_optimizer, name):
-            setattr(self.base_optimizer, name, value)
-        else:
-            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_showing_slow_weights": False, "_unmoved": ()}
 
-    def _inner(self) -> Sequence[Optimizer]:
-        return [self.base_optimizer]
-
     @cached_property
     def _passes(self) -> layers.Passes:
         return layers.make_passes(SlowWeights, list(parts_of(self.base_optimizer)))
-
-    @cached_property
-    def _guard(self) -> layers.EngineGuard:
-        return layers.EngineGuard(type(self).__name__)
 
     def _needs(self) -> layers.Needs:
         return _COUNTING

@@ -32,6 +32,7 @@ class Passes:
         self._steppers = {method.name: Stepper(rule, method, chooser) for method in rule.methods}
         # With the base's seed, a pass would draw the bits that have just rounded the weight, and be biased.
         self._seed_offset = depth * _SEED_STRIDE
+        self._hyperparameters = tuple(rule.hyperparameters)
         self._counts: dict[torch.device, torch.Tensor] = {}
         self._has_compiled: set[str] = set()
 
@@ -58,6 +59,22 @@ class Passes:
                 base.state[param][PARAMETER_REMAINDER] = entries.pop(PARAMETER_REMAINDER)
             buffers[param].update(entries)
         return any(form.rounding == "stochastic" for bucket in buckets for _, form in bucket.work.formats)
+
+    def run_on_groups(self, name: str, groups: Groups, key: int) -> None:
+        """Run a pass that has no buffers, with each group's own hyperparameters. It leaves Kahan remainders alone."""
+        shown = [
+            {
+                **{own: group[own] for own in (*self._hyperparameters, "params", "param_names") if own in group},
+                "rounding": "nearest" if group.get("rounding") in (None, "nearest") else "stochastic",
+                "rounding_seed": (group.get("rounding_seed") or 0) + self._seed_offset,
+            }
+            for group in groups
+        ]
+        states = {param: {"step": self._count_on(param.device)} for group in groups for param in group["params"]}
+        for count in self._counts.values():
+            count.fill_(key)
+        with torch.no_grad():
+            self._steppers[name].run(shown, states)
 
     def _view(self, base: Optimizer, buffers: AllBuffers, at_random: bool, arguments: Values) -> tuple[Groups, States]:
         """The parameters that have buffers, as the groups and the state of an optimizer."""
