@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+FOLLOWED_SUFFIX = ".followed.toml"  # in place of the spec's own
+
 
 @dataclass(frozen=True)
 class Setting:

@@ -1,13 +1,15 @@
-"""Compiles a running function into an optimizer class, by way of the same package that `optdsl build` writes."""
+"""Compiles a running function or modifier into a class, by way of the same package that `optdsl build` writes."""
 
 import atexit
+import copyreg
 import hashlib
 import importlib.util
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from abc import ABCMeta
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,9 +19,13 @@ from optdsl.build.followed import read_followed
 from optdsl.codegen.package.printer import print_rule
 from optdsl.compiler.diagnostics import SpecError
 from optdsl.compiler.driver import Compiled, compile_rule
-from optdsl.compiler.frontend.parse import Decoration, parse_function
+from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, apply_modifier, definition_of
+from optdsl.compiler.frontend.file_scope import Files
+from optdsl.compiler.frontend.live_scope import live_function
+from optdsl.compiler.frontend.parse import parse_definition, parse_function
+from optdsl.compiler.rule import Rule
 
-__all__ = ["Decoration", "compile_function", "load_class"]
+__all__ = ["Decoration", "compile_function", "compose", "load_class"]
 
 Function = Callable[..., Any]
 
@@ -54,12 +60,59 @@ def compile_function(function: Function, decoration: Decoration) -> type:
 
 
 def _build(function: Function, decoration: Decoration, methods: dict[str, Function]) -> Any:
+    return _class_of(lambda: parse_function(function, decoration, list(methods.values())))
+
+
+def _class_of(parse: Callable[[], Rule]) -> Any:
     try:
-        compiled = compile_rule(parse_function(function, decoration, list(methods.values())))
-        followed = read_followed(Path(compiled.rule.step.span.path), [compiled.rule], are_all=False)
+        compiled = compile_rule(parse())
+        followed = read_followed(Path(compiled.rule.place.path), [compiled.rule], are_all=False)
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
     return load_class(replace(compiled, followed=followed[compiled.rule.name]))
+
+
+class _Composed(ABCMeta):
+    """The type of a class that a modifier made. No module need hold it: a pickle has the modifier and the bases."""
+
+
+def _reduce_composed(cls: Any) -> Any:
+    return vars(cls).get("_recipe", cls.__qualname__)  # a user's subclass has a name of its own
+
+
+copyreg.pickle(_Composed, _reduce_composed)
+_composed: dict[tuple[Any, ...], type] = {}
+
+
+def compose(
+    modifier: Any, function: Function, methods: Sequence[Function], bases: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
+    """The same modifier on the same rules gives the same class."""
+    own = Definition(live_function(function), BARE, tuple(map(live_function, methods)), is_modifier=True)
+    given = {name: _carried(modifier, base) for name, base in named.items()}
+    applied = apply_modifier(own, [_carried(modifier, base) for base in bases], given, own.function.span())
+    bases = (*bases, *(named[name] for name in own.base_arguments[len(bases) :]))
+    key = (modifier, *methods, *bases, *(base._rule for base in bases))  # a later cell may give either a method
+    if key not in _composed:
+        optimizer = _class_of(lambda: parse_definition(applied))
+        optimizer.__module__, optimizer.__qualname__ = function.__module__, applied.title
+        optimizer.__class__, optimizer._recipe = _Composed, (modifier, bases)
+        _composed[key] = optimizer
+    return _composed[key]
+
+
+def _carried(modifier: Any, base: Any) -> Definition:
+    if not (isinstance(base, type) and "_rule" in vars(base)):
+        given = f"the class {base.__module__}.{base.__qualname__}" if isinstance(base, type) else repr(type(base))
+        raise TypeError(
+            f"{modifier.__name__} takes the classes of rules that optdsl compiled, not {given}. "
+            f"Arguments come after: {modifier.__name__}(Rule)(params, lr=...)"
+        )
+    rule = vars(base)["_rule"]
+    folder = Path(sys.modules[rule.package].__path__[0])
+    if found := definition_of(Files().carried(folder, rule.name)):
+        return found
+    raise ValueError(f"{rule.name} cannot be a base, as its package in {folder} carries no spec: build it again")
 
 
 def load_class(compiled: Compiled) -> Any:

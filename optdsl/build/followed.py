@@ -4,16 +4,15 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from optdsl.compiler.diagnostics import Diagnostic, Span, SpecError
 from optdsl.compiler.rule import Rule
-from optdsl.followed import Followed, Setting, split_item
+from optdsl.followed import FOLLOWED_SUFFIX, Followed, Setting, split_item
 from optdsl.interface import OPTIONS
 
-_SUFFIX = ".followed.toml"
 _HELP = "docs/porting.md describes this file, under 'Following a package'"
 
 Place = tuple[str, ...]  # the keys that lead to a value
@@ -29,19 +28,38 @@ class _EntryError(Exception):
 
 def read_followed(spec: Path, rules: Sequence[Rule], *, are_all: bool = True) -> dict[str, Followed]:
     """By the name of each rule. If these `are_all` of the spec's rules, a table for another is a fault."""
-    path, text = spec.parent / (spec.stem + _SUFFIX), ""
+    inherited = {rule.name: _inherited(rule, rule.base) for rule in rules if rule.base}
+    rules = [rule for rule in rules if not rule.base]
+    path, text = spec.parent / (spec.stem + FOLLOWED_SUFFIX), ""
     try:
         text = path.read_text(encoding="utf-8-sig") if os.path.isfile(path) else ""
         tables = tomllib.loads(text)
         for name in tables if are_all else ():
             _require_among((name,), name, [rule.name for rule in rules], f"a rule of {spec.name}")
-        return {rule.name: _followed(rule, tables.get(rule.name, {})) for rule in rules}
+        return inherited | {rule.name: _followed(rule, tables.get(rule.name, {})) for rule in rules}
     except _EntryError as error:
         span, message = _find(path, text, error.place), str(error)
     except (OSError, ValueError, RecursionError) as error:
         line = re.search(r"at line (\d+)", str(error))
         span, message = Span(str(path), int(line[1]) if line else 1), f"cannot read this file: {error}"
     raise SpecError([Diagnostic("followed", span, message, _HELP)])
+
+
+def _inherited(rule: Rule, base: Rule) -> Followed:
+    """Its base's, less what speaks of a name that the modifiers have removed or have given a meaning."""
+    theirs = read_followed(Path(base.place.path), [base], are_all=False)[base.name]
+    before, now = ({h.name for h in one.hyperparameters} | {s.name for s in one.states} for one in (base, rule))
+    changed = before ^ now
+
+    def still_holds(name: str, setting: Setting) -> bool:
+        return not changed & {name, setting.matters_with, *(split_item(target)[0] for target in setting.same_as)}
+
+    return replace(
+        theirs,
+        settings={name: setting for name, setting in theirs.settings.items() if still_holds(name, setting)},
+        absent={name: hint for name, hint in theirs.absent.items() if name not in changed},
+        dropped=tuple(name for name in theirs.dropped if name not in changed),
+    )
 
 
 def _find(path: Path, text: str, place: Place) -> Span:

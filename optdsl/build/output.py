@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from optdsl.codegen.text import MARK
+from optdsl.interface import MARK
 
 _LISTING = "files.txt"  # what the last build wrote
 

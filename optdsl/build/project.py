@@ -53,9 +53,9 @@ def compile_specs(paths: Sequence[Path]) -> list[Compiled]:
                 rule_counts[spec.resolve()] = len(rules)
                 for rule in rules:
                     if rule.name in compiled:
-                        other = compiled[rule.name].rule.step.span
+                        other = compiled[rule.name].rule.place
                         what, place = f"the rule '{rule.name}'", f"{other.path}:{other.line}"
-                        faults.append(diagnose(Problem.DUPLICATE, rule.step.span, what=what, place=place))
+                        faults.append(diagnose(Problem.DUPLICATE, rule.place, what=what, place=place))
                     compiled[rule.name] = compile_rule(rule)
                 for name, followed in read_followed(spec, rules).items():
                     compiled[name] = replace(compiled[name], followed=followed)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from optdsl.build.project import compile_specs, read_project, spec_files
+from optdsl.cli.composed import compile_composition, parse_composition
 from optdsl.cli.console import counted, say, show_diagnostics
-from optdsl.cli.rules import Chosen, Request, read_request, with_settings
+from optdsl.cli.rules import Chosen, Composition, Request, read_request, with_settings
 from optdsl.compiler.diagnostics import Diagnostic, SpecError, in_order
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.parse import parse_file
@@ -14,7 +15,8 @@ from optdsl.report.costs import DEFAULT_SHAPE
 
 
 def check(specs: Sequence[str], *, run: bool, backends: Sequence[str], strict: bool) -> int:
-    requests = list(map(read_request, specs)) or [Request(path, None, {}) for path in read_project().specs]
+    given = list(map(read_request, specs)) or [Request(path, None, {}) for path in read_project().specs]
+    requests = [request for request in given if isinstance(request, Request)]
     found: list[Diagnostic] = []
     rules: list[Chosen] = []
     try:
@@ -32,6 +34,13 @@ def check(specs: Sequence[str], *, run: bool, backends: Sequence[str], strict: b
         for name in request.select(list(parsed)) if is_whole and parsed else parsed:
             found += lint(parsed[name])
             rules += [with_settings(compiled[name], request.settings)] if name in compiled else []
+    for composition in (request for request in given if isinstance(request, Composition)):
+        try:
+            rule = parse_composition(composition.expression, composition.spec)
+            rules.append(with_settings(compile_composition(rule), composition.settings))
+            found += lint(rule)
+        except SpecError as error:
+            found += error.diagnostics
     for chosen in rules:
         if chosen.settings and not Chosen(chosen.compiled, {}).refusal(DEFAULT_SHAPE):
             chosen.require_fit(DEFAULT_SHAPE)

@@ -5,14 +5,15 @@ import textwrap
 
 from rich.syntax import Syntax
 
+from optdsl import modifiers
 from optdsl.build.project import compile_specs
 from optdsl.cli.console import console, counted, say, show_table
 from optdsl.cli.rules import Chosen, find_rules
 from optdsl.codegen.mathematics.pages import as_algorithm, as_text
 from optdsl.codegen.package.printer import print_rule
+from optdsl.compiler.docstrings import read_docstring
 from optdsl.compiler.host import Shape, defaults
 from optdsl.report.costs import Costs, amount, find_costs
-from optdsl.report.docstrings import read_docstring
 from optdsl.report.specs import specs_folder
 
 _FILE_ENDINGS = {"eager": "_eager.py", "triton": "_triton.py", "c": ".c"}
@@ -55,7 +56,7 @@ def _describe(chosen: Chosen, shape: Shape) -> None:
     rule, values = chosen.compiled.rule, chosen.values
     about, costs = read_docstring(rule.step.docstring), find_costs(chosen.compiled.plans[0], values, shape)
     arguments = (own.name + (f"={values[own.name]!r}" if own.name in values else "") for own in rule.hyperparameters)
-    say(f"{rule.name}({', '.join(('params', *arguments))})", "bold")
+    say(f"{rule.title}({', '.join(('params', *arguments))})", "bold")
     if about.summary:
         say(about.summary)
     say("\n" + textwrap.indent(as_text(rule, values), "    "))
@@ -97,5 +98,6 @@ def list_rules() -> int:
         figures = amount(costs.state_bytes), str(costs.sweeps), amount(costs.moved_bytes) + "+" * costs.uses_torch
         rows.append((rule.name, *figures, read_docstring(rule.step.docstring).summary))
     show_table(("rule", "state", "sweeps", "moved", "what it is"), rows, numbers=[1, 2, 3])
-    say("\nstate, moved: bytes per float32 parameter, kept and moved by a step (+: and matrix products)", stderr=True)
+    say(f"\nModifiers, as in Cautious(Lion): {', '.join(modifiers.__all__)}", stderr=True)
+    say("state, moved: bytes per float32 parameter, kept and moved by a step (+: and matrix products)", stderr=True)
     return 0

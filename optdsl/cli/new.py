@@ -12,9 +12,9 @@ from pathlib import Path
 import click
 
 from optdsl.cli.console import say
-from optdsl.cli.rules import read_request
+from optdsl.cli.rules import Request, read_request
+from optdsl.compiler.docstrings import read_docstring
 from optdsl.compiler.frontend.source import Source, read_source
-from optdsl.report.docstrings import read_docstring
 from optdsl.report.specs import catalogue
 
 _NOTES = """\
@@ -101,7 +101,7 @@ def _names(*nodes: ast.AST) -> set[str]:
 def _copy(like: str, name: str) -> str:
     """The rule with its methods, and the helpers, constants and imports that they need."""
     request = read_request(like) if like.isidentifier() else None
-    if request is None or request.name not in catalogue():
+    if not isinstance(request, Request) or request.name not in catalogue():
         raise click.UsageError(f"--like takes a rule of the catalogue, not '{like}': see `optdsl list`")
     source, original = read_source(request.path), request.name
     functions = [node for node in source.tree.body if isinstance(node, ast.FunctionDef)]

@@ -1,4 +1,4 @@
-"""Reads a RULE argument: `AdamW`, `mine.py`, `mine.py:Name`, each with settings as in `AdamW(lr=0.01)`."""
+"""Reads a RULE argument: `AdamW`, `mine.py`, `mine.py:Name` or `Cautious(Lion)`, and settings: `AdamW(lr=0.01)`."""
 
 import ast
 import difflib
@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
+from optdsl import modifiers
 from optdsl.build.project import compile_specs
+from optdsl.cli.composed import compile_composition, is_composition, parse_composition
 from optdsl.compiler import host
 from optdsl.compiler.driver import Compiled
 from optdsl.interface import kind_of
@@ -30,6 +32,15 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Composition:
+    """A request for modifiers on a rule."""
+
+    expression: str
+    spec: Path | None  # whose names come before the catalogue's
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Chosen:
     compiled: Compiled
     settings: dict[str, Any]
@@ -37,7 +48,7 @@ class Chosen:
     @property
     def title(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
-        return self.compiled.rule.name + f"({settings})" * bool(settings)
+        return self.compiled.rule.title + f"({settings})" * bool(settings)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -49,8 +60,9 @@ class Chosen:
 
         rule = self.compiled.rule
         if missing := [own.name for own in rule.hyperparameters if own.name not in self.values]:
-            example = f"{rule.step.span.path}:{rule.name}({', '.join(f'{name}=...' for name in missing)})"
-            raise click.UsageError(f'{rule.name} has no default for {", ".join(missing)}: write "{example}"')
+            where = "" if rule.base else f"{rule.place.path}:"
+            example = f"{where}{rule.title}({', '.join(f'{name}=...' for name in missing)})"
+            raise click.UsageError(f'{rule.title} has no default for {", ".join(missing)}: write "{example}"')
         return load_class(self.compiled)
 
     def refusal(self, shape: host.Shape) -> str | None:
@@ -67,7 +79,23 @@ class Chosen:
             raise click.UsageError(f"{self.title}, on a parameter of shape {shape}: {refusal}")
 
 
-def read_request(text: str) -> Request:
+def _read_composition(text: str) -> Composition | None:
+    """Settings follow the whole expression, as the constructor's arguments do in Python."""
+    if os.path.exists(text) or not (
+        parts := re.fullmatch(r"(?:(.+?):)?(\w+\([\w\s,=()]*?\))(\(.*\))?", text, re.DOTALL)
+    ):
+        return None
+    path, expression, settings = parts.groups()
+    if not is_composition(expression):
+        return None
+    return Composition(expression, Path(path) if path else None, _read_settings(settings) if settings else {})
+
+
+def read_request(text: str) -> Request | Composition:
+    if composition := _read_composition(text):
+        return composition
+    if (name := text.partition("(")[0]) in modifiers.__all__ and not os.path.exists(text):
+        raise click.UsageError(f"{name} is a modifier. It takes rules, and settings follow: {name}(AdamW)(lr=0.01)")
     settings: dict[str, Any] = {}
     if not os.path.exists(text) and (call := re.fullmatch(r"(.+?)(\(\s*\w+\s*=[^/]*|\([^/()]*\))", text, re.DOTALL)):
         text, settings = call[1], _read_settings(call[2])
@@ -107,16 +135,20 @@ def with_settings(compiled: Compiled, settings: dict[str, Any]) -> Chosen:
     kinds = {own.name: own.kinds for own in compiled.rule.hyperparameters}
     for name, value in settings.items():
         if name not in kinds:
-            raise click.UsageError(f"{compiled.rule.name} has no hyperparameter '{name}', only {', '.join(kinds)}")
+            raise click.UsageError(f"{compiled.rule.title} has no hyperparameter '{name}', only {', '.join(kinds)}")
         if kind_of(value) not in kinds[name]:
             expected = " or ".join("None" if kind == "none" else f"a {kind}" for kind in kinds[name])
-            raise click.UsageError(f"{compiled.rule.name}: {name} must be {expected}, but {name}={value!r}")
+            raise click.UsageError(f"{compiled.rule.title}: {name} must be {expected}, but {name}={value!r}")
     return Chosen(compiled, settings)
 
 
 def find_rules(*texts: str) -> list[Chosen]:
     chosen = []
     for request in map(read_request, texts):
+        if isinstance(request, Composition):
+            compiled = compile_composition(parse_composition(request.expression, request.spec))
+            chosen.append(with_settings(compiled, request.settings))
+            continue
         found = {compiled.rule.name: compiled for compiled in compile_specs([request.path])}
         chosen += [with_settings(found[name], request.settings) for name in request.select(list(found))]
     return chosen

@@ -8,6 +8,7 @@ STATEMENTS = 20_000  # operations of one rule, after inlining and unrolling
 EVALUATIONS = 100_000  # pieces of syntax visited for one rule
 ITEMS = 1_000  # of one tuple, with those of the tuples inside it
 ARGUMENTS = 100  # of one rule: state and hyperparameters
+PARTS = 16  # modifiers and bases in one rule
 STAGES = 32  # reductions, totals and matrix products that each wait for the one before
 FLAGS = 16  # conditions that pick a variant
 FAULTS = 100  # reported for one function

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import Diagnostic, diagnose, in_order
@@ -10,6 +11,7 @@ from optdsl.compiler.problems import Suspicion
 from optdsl.compiler.proofs.first_step import divisions_by_zero
 from optdsl.compiler.proofs.ranges import prove_ranges
 from optdsl.compiler.rule import Rule
+from optdsl.interface import CARRIED_SPEC
 from optdsl.lang import helpers
 
 _IGNORE = re.compile(r"#\s*optdsl:\s*ignore\[([^\]]*)\]")
@@ -19,7 +21,8 @@ def lint(rule: Rule) -> list[Diagnostic]:
     """The warnings of a rule as it was parsed, in the order of their places."""
     found = [*_unused_arguments(rule), *_unused_values(rule), *_negative_roots(rule), *_zero_divisions(rule)]
     found += [w for method in rule.methods for w in (*branches_that_cannot_skip(method), *elementwise_powers(method))]
-    return in_order(warning for warning in found if not _is_silenced(warning))
+    # What a package carries is not its user's to mend.
+    return in_order(w for w in found if not _is_silenced(w) and PurePath(w.span.path).name != CARRIED_SPEC)
 
 
 def _is_silenced(warning: Diagnostic) -> bool:
@@ -29,8 +32,9 @@ def _is_silenced(warning: Diagnostic) -> bool:
 def _unused_arguments(rule: Rule) -> Iterator[Diagnostic]:
     used = [statement for method in rule.methods for statement in method.ancestors(*method.results.values())]
     asked = {statement.detail.hyperparameter for statement in used if statement.op is op.QUESTION}
+    inherited = rule.base.hyperparameters if rule.base else ()  # an override may leave one of these nothing to do
     for hyperparameter in rule.hyperparameters:
-        if hyperparameter.name not in asked:
+        if hyperparameter.name not in asked and hyperparameter not in inherited:
             yield diagnose(Suspicion.UNUSED_HYPERPARAMETER, hyperparameter.span, name=hyperparameter.name)
     written = {name for method in rule.methods for name, old in method.inputs.items() if method.results[name] != old}
     for state in rule.states:

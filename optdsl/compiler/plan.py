@@ -77,7 +77,7 @@ class Plan:
     rule: Rule
     variants: Variants
     staging: Stages
-    stages: tuple[Stage, ...]  # only the last one stores the parameter, the state or the count
+    stages: tuple[Stage, ...]  # the last that sweeps over elements stores those, and the very last all other state
     numbers: tuple[Symbol, ...]  # after the runtime's own
     slots: tuple[Symbol, ...]  # after the runtime's own
     scratch: Mapping[Symbol, Guard]

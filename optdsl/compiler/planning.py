@@ -176,7 +176,8 @@ class _Planner:
         method = self._method
         exports = self._exports[stage].items()
         writes = [self._kept(symbol, when, domain) for symbol, when in exports if method[symbol].level.domain is domain]
-        for name, when in self._variants.stored.items() if stage == self._last else ():
+        storing = min(self._staging.storing, self._last) if domain is Domain.ELEMENTS else self._last
+        for name, when in self._variants.stored.items() if stage == storing else ():
             is_swept = name in self._columns and name not in method.sizes
             if when and is_swept and method[method.inputs[name]].level.domain is domain:
                 role = _role(domain, domain)

@@ -17,7 +17,10 @@ class Problem(Entry):
     # Files
     UNREADABLE = "cannot read this spec: {reason}", "give the path of a Python file saved as UTF-8, or of a folder"
     SYNTAX = "{reason}", "a spec is Python syntax"
-    NO_RULE = "there is no rule here", "put `@rule`, from optdsl.lang, above a function at the top level of the file"
+    NO_RULE = (
+        "there is no rule here",
+        "put `@rule`, from optdsl.lang, above a function at the top level, or write `Name = Modifier(Rule)` there",
+    )
     NO_SOURCE = (
         "Python has no source for '{name}'",
         "define it in a file or a notebook cell; `python -c`, `exec`, `%%time` and the plain prompt keep no source",
@@ -37,6 +40,23 @@ class Problem(Entry):
     DEFAULT = "the default of '{name}' is {what}", "use a number, a bool, a string, None or a tuple of these"
     ANNOTATION = "'{annotation}' does not describe {what}", "use {choices}"
     METHOD_ARGUMENT = "the rule has no {what} named '{name}'", "a method takes its rule's names: {choices}"
+
+    # Modifiers
+    NO_BASE = "the modifier '{name}' calls no rule", "take one before the `*`, and call it: `p = p + base(p, g)`"
+    NOT_A_RULE = (
+        "{what} cannot be a base",
+        "a modifier takes rules, not optimizers or settings: write `Modifier(Rule)(params, lr=...)`",
+    )
+    BASE_LACKS = "{modifier} needs the hyperparameter '{name}', which {base} lacks", "{base} takes {choices}"
+    STATE_TWICE = (
+        "{first} and {second} both keep something named '{name}'",
+        "rename one state, or apply only one of them",
+    )
+    METHOD_TWICE = "{first} and {second} both have the method `{name}()`", "an optimizer has one: leave one of them out"
+    BASE_WEIGHTS = (
+        "{modifier} alters the change of {base}, whose copy of the weights, '{name}', would fall out of step",
+        "apply the modifier that keeps such a copy last, or take a base that has none",
+    )
 
     # Names and syntax
     UNKNOWN_NAME = "unknown name '{name}'", "{advice}"

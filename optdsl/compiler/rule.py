@@ -136,7 +136,10 @@ class Method:
 
 @dataclass(frozen=True)
 class Rule:
-    name: str
+    name: str  # of its class
+    title: str  # in checkpoints and messages: its name, or for a modifier with its bases, that expression
+    place: Span  # where it got its name
+    spec: str  # a text that defines it, with all that it uses
     parameter: str
     gradient: str
     matrix_view: bool
@@ -145,6 +148,7 @@ class Rule:
     positional_options: tuple[str, ...]
     methods: tuple[Method, ...]  # `step` first
     sparse_unless: tuple[str, ...] | None = None  # None: gradients must be dense
+    base: "Rule | None" = None  # under modifiers, the innermost first base
 
     @property
     def step(self) -> Method:

@@ -8,6 +8,7 @@ from sympy import Symbol
 from optdsl.compiler import limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import SpecError, diagnose
+from optdsl.compiler.levels import Domain
 from optdsl.compiler.operations import Kind
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Method, Statement
@@ -17,6 +18,7 @@ from optdsl.compiler.rule import Method, Statement
 class Stages:
     in_torch: frozenset[Symbol]
     ready: Mapping[Symbol, int]  # a reduction, total or torch value is made at the end of the stage before
+    storing: int  # the last stage that sees elements, and so the one that stores them
 
     def arrives(self, statement: Statement) -> bool:
         """Whether the value is handed to its stage, and not computed in it."""
@@ -25,17 +27,41 @@ class Stages:
 
 def find_stages(method: Method) -> Stages:
     in_torch = _torch_statements(method)
-    ready = _first_stages(method, in_torch, 1)
+    earliest_torch = 1
+    ready = _first_stages(method, in_torch, earliest_torch, {})
     # Each block of torch code recomputes what it shares with another, so there is just one unless a total parts them.
     if in_torch and not any(statement.op is op.TOTAL for statement in method.statements):
-        ready = _first_stages(method, in_torch, max(map(ready.__getitem__, in_torch)))
-    return Stages(in_torch, ready)
+        earliest_torch = max(map(ready.__getitem__, in_torch))
+        ready = _first_stages(method, in_torch, earliest_torch, {})
+    return _with_storing_stage(method, in_torch, ready, earliest_torch)
 
 
-def _first_stages(method: Method, in_torch: frozenset[Symbol], earliest_torch: int) -> dict[Symbol, int]:
+def _with_storing_stage(
+    method: Method, in_torch: frozenset[Symbol], ready: dict[Symbol, int], earliest_torch: int
+) -> Stages:
+    """A reduction that feeds only small state does not cut a sweep: the stages that finish it follow the stores."""
+    large = [
+        s.symbol
+        for s in method.statements
+        if s.level.domain is Domain.ELEMENTS or s.symbol in in_torch or s.op is op.TOTAL
+    ]
+    storing = max(map(ready.__getitem__, large), default=0)
+    if max(ready.values()) > storing:  # all such reductions then join that sweep, which loads their operands anyway
+        awaited = {statement.symbol for statement in method.ancestors(*large)}
+        reductions = (s for s in method.statements if s.op.kind is Kind.REDUCTION and s.symbol not in awaited)
+        late = {s.symbol: storing + 1 for s in reductions if method[s.args[0]].level.domain is Domain.ELEMENTS}
+        ready = _first_stages(method, in_torch, earliest_torch, late)
+    return Stages(in_torch, ready, storing)
+
+
+def _first_stages(
+    method: Method, in_torch: frozenset[Symbol], earliest_torch: int, fixed: Mapping[Symbol, int]
+) -> dict[Symbol, int]:
     ready: dict[Symbol, int] = {}
     for statement in method.statements:
-        if statement.symbol in in_torch:
+        if statement.symbol in fixed:
+            ready[statement.symbol] = fixed[statement.symbol]
+        elif statement.symbol in in_torch:
             ready[statement.symbol] = max([earliest_torch, *(ready[a] + (a not in in_torch) for a in statement.args)])
         else:
             is_cut = statement.op.kind in (Kind.REDUCTION, Kind.TOTAL)

@@ -1,9 +1,10 @@
-"""The `@rule` decorator, which compiles a function in the running process."""
+"""The decorators `@rule` and `@modifier`, which compile in the running process."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, overload
 
-__all__ = ["rule"]
+__all__ = ["modifier", "rule"]
 
 
 class CompiledRule(Protocol):
@@ -43,6 +44,45 @@ def rule(
     return compile_function(
         function, Decoration(_names(positional), None if sparse_unless is None else _names(sparse_unless))
     )
+
+
+class Modifier:
+    """A rule that takes rules. Calling it with their classes compiles them all as one, and gives that class."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._methods: dict[str, Callable[..., Any]] = {}
+        # Pickle finds it by these, as it would have found the function.
+        self.__module__, self.__name__ = function.__module__, function.__name__
+        self.__qualname__, self.__doc__ = function.__qualname__, function.__doc__
+
+    def __call__(self, /, *bases: Any, **named: Any) -> CompiledRule:
+        from optdsl.in_process import compose
+
+        return compose(self, self._function, tuple(self._methods.values()), bases, named)  # type: ignore[no-any-return]
+
+    def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Add a method on the modifier's state. Classes that exist already do not get it."""
+        self._methods[function.__name__] = function
+        return function
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<modifier {self.__module__}.{self.__qualname__}>"
+
+
+def modifier(function: Callable[..., Any], /) -> Modifier:
+    """Turn a rule that calls other rules into a function from optimizer classes to an optimizer class.
+
+    Args:
+        function: A rule. An argument before `*` that it calls is a base: `base(p, g, **overrides)` advances the base's
+            state, and gives the change that the base would make to `p`.
+    """
+    if not inspect.isfunction(function):
+        raise TypeError(f"@modifier stands directly above a `def`, but it was given {function!r}")
+    return Modifier(function)
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:

@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, TypeAlias
 
-__all__ = ["Cols", "Inferred", "Matrix", "Rows", "Scalar", "Shared", "Tensor", "Weights"]
+__all__ = ["Base", "Cols", "Inferred", "Matrix", "Rows", "Scalar", "Shared", "Tensor", "Weights"]
 
 Tensor: TypeAlias = Annotated[Any, "Tensor"]
 """One value per element: the default for the parameter, the gradient and state."""
 
 Matrix: TypeAlias = Annotated[Any, "Matrix"]
 """The parameter, seen as `(shape[0], -1)`."""
+
+Base: TypeAlias = Annotated[Any, "Base"]
+"""A rule that a modifier takes. Calling it makes it one, so this is only for readers and type checkers."""
 
 Weights: TypeAlias = Annotated[Any, "Weights"]
 """State that is a copy of the weights, and is stored as they are."""

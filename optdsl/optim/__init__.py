@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import optdsl_generated
 
+_MODIFIERS = (
+    *("AdaptiveClip", "Averaged", "Cautious", "CautiousDecay", "Centralized"),
+    *("Graft", "Hyperball", "Monitored", "OrthoGrad", "ScheduleFree"),
+)
 _HAND_WRITTEN = {
+    **dict.fromkeys(_MODIFIERS, "optdsl.modifiers"),
     "Combined": "optdsl.optim.combined",
     "Lookahead": "optdsl.optim.wrapper",
     "OneCycleScheduler": "optdsl.optim.lr_scheduler",
@@ -20,6 +25,7 @@ _HAND_WRITTEN = {
 if TYPE_CHECKING:
     from optdsl_generated import *  # noqa: F403
 
+    from optdsl.modifiers import *  # noqa: F403
     from optdsl.optim.combined import Combined as Combined
     from optdsl.optim.create import TrainerFactory as TrainerFactory
     from optdsl.optim.create import create_optimizer as create_optimizer

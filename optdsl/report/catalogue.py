@@ -5,10 +5,10 @@ from pathlib import Path
 
 from optdsl.build.project import compile_specs
 from optdsl.codegen.mathematics.pages import as_display
+from optdsl.compiler.docstrings import read_docstring
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
 from optdsl.report.costs import DEFAULT_SHAPE, Costs, amount, find_costs
-from optdsl.report.docstrings import read_docstring
 from optdsl.report.specs import specs_folder
 
 _OPENING = """\

@@ -21,6 +21,11 @@ def body(text, states=""):
     return f"@rule\ndef R(p, g{states}, *, lr=0.1):\n{textwrap.indent(text, '    ')}\n"
 
 
+def modified(text, base="B"):
+    below = "@rule\ndef B(p, g, w: Weights, *, lr=0.1):\n    p -= lr * g\n@B.method\ndef keep(p, w):\n    w = p\n"
+    return f"{below}@modifier\ndef {text}\nR = M({base})\n"
+
+
 # The code, the spec, and words of the message or of its help.
 FAULTS = [
     ("too-large", body("for _ in »range(1001):\n    p += g"), "limit of 1000"),
@@ -92,10 +97,16 @@ FAULTS = [
     ("store-shape", body("»p = g.mT"), "transpose it back"),
     ("loop-bound", body("for _ in »range(sum(g)):\n    p -= g"), "a value per parameter"),
     ("not-in-loop", body("for _ in range(lr):\n    p = »total(p)"), "`total`"),
+    ("no-base", modified("»M(p, g, base):\n    p -= g"), "calls no rule"),
+    ("base-lacks", modified("M(p, g, base):\n    p += base(p, g, »beta=0.5)"), "B takes lr"),
+    ("state-twice", modified("M(p, g, base, »w):\n    p += base(p, g)"), "B and M both"),
+    ("base-weights", modified("M(p, g, base):\n    p += 2 * »base(p, g)"), "'w', would fall out of step"),
+    ("method-twice", modified("M(p, g, base):\n    p += base(p, g)\n@M.method\ndef »keep(p): pass"), "`keep()`"),
 ]
 # Python itself refuses these, or gives them a meaning, when it runs the file.
 FAULTS_OF_FILES = [
     ("duplicate", body("p += g") + "@R.method\ndef f(p): pass\n@R.method\ndef »f(p): pass", "the method 'f'"),
+    ("not-a-rule", modified("M(p, g, base):\n    p += base(p, g)", "»B(lr=0.1)"), "not optimizers or settings"),
     ("syntax", body("p = g »g"), "invalid syntax"),
     ("import", "from nowhere import f\n" + body("p = »f(g)"), "'f' from 'nowhere'"),
     ("duplicate", body("p += g") + "@rule\ndef »R(p, g): pass", "the rule 'R'"),

@@ -3,21 +3,23 @@
 import keyword
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from optdsl.codegen.c.printer import print_c
 from optdsl.codegen.eager.printer import print_eager
 from optdsl.codegen.mathematics.pages import as_display
 from optdsl.codegen.names import Namer, Names
 from optdsl.codegen.package.description import describe_followed, describe_method
+from optdsl.codegen.package.followed import print_followed
 from optdsl.codegen.package.layout import Call, Code, lay_out
-from optdsl.codegen.text import MARK, excused, literal, render
+from optdsl.codegen.text import excused, literal, render
 from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
 from optdsl.compiler.proofs.carries import moments
 from optdsl.compiler.rule import Rule, State
-from optdsl.followed import Followed
-from optdsl.interface import OPTIONS, RUNTIME_INTERFACE
+from optdsl.followed import FOLLOWED_SUFFIX, Followed
+from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS, RUNTIME_INTERFACE
 
 _SEED_NOTE = (
     "Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, "
@@ -56,7 +58,7 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
 
     description = Call(
         "runtime.Rule",
-        name=rule.name,
+        name=rule.title,
         package=Code("__package__"),
         parameter=rule.parameter,
         gradient=rule.gradient,
@@ -70,8 +72,20 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
     text = lay_out(description, prefix="RULE = ")
     files["description.py"] = render("package/templates/description.py.j2", rule=rule, stems=sorted(stems), text=text)
     files["mathematics.tex"] = f"% {MARK}\n{as_display(rule, defaults(rule))}\n"  # what a notebook shows
+    files |= _carried(compiled)
     files = {name: excused(text) if name.endswith(".py") else text for name, text in files.items()}
     return files | {"__init__.py": excused(_print_class(rule), *_naming_codes(rule))}
+
+
+def _carried(compiled: Compiled) -> dict[str, str]:
+    """What a modifier reads when it is applied to this rule."""
+    rule, files = compiled.rule, {}
+    if rule.spec:
+        files[CARRIED_SPEC] = f"# {MARK}\n\n{rule.spec}"
+    if compiled.followed != Followed():
+        name = PurePath(CARRIED_SPEC).stem + FOLLOWED_SUFFIX
+        files[name] = f"# {MARK}\n\n{print_followed((rule.base or rule).name, compiled.followed)}"
+    return files
 
 
 def _naming_codes(rule: Rule) -> list[str]:

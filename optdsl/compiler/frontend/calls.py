@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from collections.abc import Callable
 from inspect import Parameter
 
 from sympy import Symbol
@@ -10,14 +9,14 @@ from sympy import Symbol
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
 from optdsl.compiler.frontend import habits
+from optdsl.compiler.frontend.bases import RunBody, call_base
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.live_scope import live_value
+from optdsl.compiler.frontend.parts import Base
 from optdsl.compiler.frontend.values import POISON, Builtin, Function, Setting, Value, describe
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Call
-
-RunBody = Callable[[Context, Frame, list[ast.stmt]], Value]
 
 
 class Calls:
@@ -31,6 +30,8 @@ class Calls:
         keywords = {keyword.arg or "**": caller.evaluate(keyword.value) for keyword in node.keywords}
 
         def call(callee: Value) -> Value:
+            if isinstance(callee, Base):
+                return call_base(context, caller.frame, callee, values, keywords, self._run_body)
             if isinstance(callee, Builtin):
                 name, signature, given = callee.name, context.builtins.signature(callee.name), list(callee.bound)
                 habits.check_meaning(callee, values, keywords)

@@ -19,6 +19,7 @@ from optdsl.compiler.frontend.builder import Builder
 from optdsl.compiler.frontend.builtins import Builtins
 from optdsl.compiler.frontend.draws import Draws
 from optdsl.compiler.frontend.matrices import Matrices
+from optdsl.compiler.frontend.parts import Body
 from optdsl.compiler.frontend.semantics import Semantics
 from optdsl.compiler.frontend.tensors import Tensors
 from optdsl.compiler.frontend.values import Scope, Value
@@ -36,6 +37,7 @@ class Frame:
     variables: dict[str, Value] = field(default_factory=dict)
     origins: dict[str, frozenset[tuple[str, Span]]] = field(default_factory=dict)  # the assignments in force
     stored: tuple[str, ...] | None = None  # in a rule, the names whose last values are its result
+    body: Body | None = None  # in a rule, its place among the parts
 
 
 class Context:
@@ -51,6 +53,8 @@ class Context:
         self.roles: dict[str, str] = {}
         self.faults: list[Diagnostic] = []
         self.calls: list[tuple[str, int]] = []
+        self.open_bases = 0
+        self.whole_steps: dict[frozenset[Value], Value] = {}  # a base's new parameter, by the old one and its change
         self.assigned: dict[tuple[str, Span], bool] = {}  # whether it is in a helper
         self.read: set[tuple[str, Span]] = set()
         self._depth = 0

@@ -7,7 +7,7 @@ from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, Span
 from optdsl.compiler.frontend.builder import Number
 from optdsl.compiler.frontend.semantics import Semantics
-from optdsl.compiler.frontend.values import Setting
+from optdsl.compiler.frontend.values import Setting, Value
 from optdsl.compiler.levels import Domain, Level
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Hyperparameter
@@ -25,7 +25,7 @@ def default_seed(span: Span) -> Hyperparameter:
 class Draws:
     def __init__(self, semantics: Semantics, open_loops: list[Symbol]) -> None:
         self._semantics, self._builder, self._open_loops = semantics, semantics.builder, open_loops
-        self.seed = default_seed(self._builder.span)
+        self.seed: Value = Setting(default_seed(self._builder.span))
         self.calls = 0  # so far; each has numbers of its own
 
     def uniform(self, like: Level) -> Number:
@@ -43,7 +43,7 @@ class Draws:
     def _key(self) -> tuple[Symbol, Symbol]:
         """Two whole numbers that a sweep can load as float32."""
         builder, apply, keys = self._builder, self._builder.apply, float(DRAW_KEYS)
-        seed = self._semantics.number(Setting(self.seed))
+        seed = self._semantics.number(self.seed)
         is_whole = apply(op.EQ, apply(op.MOD, seed, 1.0), 0.0)
         is_exact = builder.both(apply(op.LE, 0.0, seed), apply(op.LT, seed, 2.0**53))
         builder.require(builder.both(is_whole, is_exact), "the seed must be a whole number from 0 to 2**53 - 1")

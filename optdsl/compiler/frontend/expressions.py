@@ -115,7 +115,11 @@ class Expressions:
                 raise FaultError(Problem.TORCH_HABIT, what="`^`", spelling="`**` for a power")
             case ast.LShift() | ast.RShift():
                 raise FaultError(Problem.UNSUPPORTED, what="a shift", advice="multiply by a power of two")
-        return self._builder.apply(_ARITHMETIC[type(operator)], number(left), number(right))
+        operands = number(left), number(right)
+        # `p + base(p, g)` has the bits that the base gives alone.
+        if isinstance(operator, ast.Add) and frozenset(operands) in self.context.whole_steps:
+            return self.context.whole_steps[frozenset(operands)]
+        return self._builder.apply(_ARITHMETIC[type(operator)], *operands)
 
     def _unary(self, operator: ast.unaryop, operand: Value) -> Value:
         if isinstance(operator, ast.Not | ast.Invert):

@@ -1,22 +1,23 @@
 """The module-level names of a spec file, found without running it."""
 
 import ast
+import copy
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
 
 from optdsl.compiler.diagnostics import FaultError
-from optdsl.compiler.frontend import library
+from optdsl.compiler.frontend import library, packages
 from optdsl.compiler.frontend.source import Source, read_source
 from optdsl.compiler.frontend.values import MISSING, Deferred, Foreign, Function, Namespace, Value
 from optdsl.compiler.problems import Problem
+from optdsl.interface import CARRIED_SPEC
 from optdsl.lang import helpers
 
-Resolver = Callable[[], Value]
+Resolver = Callable[["FileScope"], Value]  # it is given the file as the asker sees it
 
 
 class Files:
@@ -39,8 +40,10 @@ class Files:
     def module(self, dotted: str, folder: Path, level: int = 0) -> Value:
         if level == 0 and (dotted == "optdsl.lang" or dotted.startswith("optdsl.lang.")):
             return Namespace(dotted, self.language)
+        if level == 0 and dotted in ("optdsl.optim", "optdsl.modifiers"):
+            return Namespace(dotted, self.catalogue)
         if level == 0 and dotted == "optdsl":
-            return Namespace(dotted, lambda name: self.module("optdsl.lang", folder) if name == "lang" else MISSING)
+            return Namespace(dotted, lambda name: self.module(f"optdsl.{name}", folder))
         if level == 0 and dotted in library.FAMILIAR_MODULES:
             return library.familiar_module(dotted)
         parts = dotted.split(".") if dotted else []
@@ -50,9 +53,31 @@ class Files:
             path = root.joinpath(*parts)
             if parts and (file := path.with_name(f"{parts[-1]}.py")).is_file():
                 return Namespace(dotted, self.open(file).lookup)
+            if packages.is_built(path):
+                return Namespace(dotted, partial(self._built_rule, path))
             if path.is_dir():
                 return Namespace(dotted, partial(self.module, folder=path, level=1))
+        if level == 0 and (installed := packages.find_installed(parts)):
+            return Namespace(dotted, partial(self._built_rule, installed))
         return MISSING
+
+    def catalogue(self, name: str) -> Value:
+        """A modifier or a rule of `optdsl.optim`."""
+        if name in (modifiers := self.open(packages.MODIFIERS)).names():
+            return modifiers.lookup(name)
+        return self.module(packages.CATALOGUE, packages.MODIFIERS.parent).lookup(name)
+
+    def _built_rule(self, package: Path, name: str) -> Value:
+        if (folder := packages.rule_folder(package, name)) is None:
+            return MISSING
+        return self.carried(folder, name)
+
+    def carried(self, folder: Path, name: str) -> Value:
+        """The rule in one folder of a built package."""
+        if not (folder / CARRIED_SPEC).is_file():
+            return Foreign(f"'{name}', whose package carries no spec until it is built again,")
+        scope = self.open(folder / CARRIED_SPEC)
+        return scope.lookup(packages.defined_last(scope.source.tree))
 
 
 class FileScope:
@@ -60,7 +85,7 @@ class FileScope:
         self.source = source
         self._files = files
         self._bindings: dict[str, list[tuple[int, Resolver]]] = {}
-        self._star_imports: list[Resolver] = []
+        self._star_imports: list[Callable[[], Value]] = []
         self._resolving: set[tuple[str, int | None]] = set()
         self._positions = {statement: position for position, statement in enumerate(source.tree.body)}
         self._horizon = len(self._positions)
@@ -71,14 +96,11 @@ class FileScope:
     def names(self) -> list[str]:
         return list(self._bindings)
 
-    @contextmanager
-    def seen_from(self, rule: ast.stmt) -> Iterator[None]:
-        """A name that is bound again further down means what it does when the rule's decorator runs."""
-        self._horizon = self._positions[rule]
-        try:
-            yield
-        finally:
-            self._horizon = len(self._positions)
+    def seen_from(self, statement: ast.stmt) -> "FileScope":
+        """A name that is bound again further down means what it does when this statement runs."""
+        seen = copy.copy(self)
+        seen._horizon = self._positions[statement]
+        return seen
 
     def lookup(self, name: str, before: int | None = None) -> Value:
         if (name, before) in self._resolving:  # files that import it from each other
@@ -88,7 +110,7 @@ class FileScope:
             bindings = self._bindings.get(name, [])
             earlier = bisect_left(bindings, self._horizon if before is None else before, key=itemgetter(0))
             if earlier or (bindings and before is None):
-                return bindings[earlier - 1][1]()
+                return bindings[earlier - 1][1](self)
             for resolver in reversed(self._star_imports):
                 if isinstance(module := resolver(), Namespace) and (value := module.lookup(name)) is not MISSING:
                     return value
@@ -99,18 +121,15 @@ class FileScope:
     def _bind(self, statement: ast.stmt, position: int) -> list[tuple[str, Resolver]]:
         match statement:
             case ast.FunctionDef():
-                function = Function(statement, self)
-                return [(statement.name, lambda: function)]
+                return [(statement.name, partial(Function, statement))]
             case ast.Import():
                 names = [(a.asname, a.name) if a.asname else (a.name.partition(".")[0],) * 2 for a in statement.names]
-                return [(name, partial(self._import, module, 0, None)) for name, module in names]
+                return [(name, partial(_import, module, 0, None)) for name, module in names]
             case ast.ImportFrom(module=module, level=level):
                 if statement.names[0].name == "*":
                     self._star_imports.append(partial(self._files.module, module or "", self._folder(), level))
                     return []
-                return [
-                    (a.asname or a.name, partial(self._import, module or "", level, a.name)) for a in statement.names
-                ]
+                return [(a.asname or a.name, partial(_import, module or "", level, a.name)) for a in statement.names]
             case ast.Assign(targets=targets, value=value):
                 return [pair for target in targets for pair in self._assign(target, value, position)]
             case ast.AnnAssign(target=target, value=ast.expr() as value):
@@ -119,14 +138,14 @@ class FileScope:
                 updated = ast.copy_location(ast.BinOp(target, statement.op, statement.value), statement)
                 return self._assign(target, updated, position)
             case ast.ClassDef() | ast.AsyncFunctionDef():
-                return [(statement.name, partial(Foreign, f"'{statement.name}', which is no plain function,"))]
+                return [(statement.name, partial(_foreign, f"'{statement.name}', which is no plain function,"))]
             case ast.AnnAssign():
                 return []
         return _unknowable(statement)
 
     def _assign(self, target: ast.expr, value: ast.expr, position: int) -> list[tuple[str, Resolver]]:
         if isinstance(target, ast.Name):
-            return [(target.id, partial(Deferred, value, _Earlier(self, position)))]
+            return [(target.id, lambda scope: Deferred(value, _Earlier(scope, position)))]
         if not isinstance(target, ast.Tuple | ast.List) or any(isinstance(item, ast.Starred) for item in target.elts):
             return _unknowable(target)
         pairs = []
@@ -138,7 +157,7 @@ class FileScope:
     def _folder(self) -> Path:
         return Path(self.source.path).parent
 
-    def _import(self, module: str, level: int, name: str | None) -> Value:
+    def imported(self, module: str, level: int, name: str | None) -> Value:
         value = self._files.module(module, self._folder(), level)
         if name is not None and isinstance(value, Namespace):
             value = value.lookup(name)
@@ -146,6 +165,14 @@ class FileScope:
             dotted = "." * level + module
             raise FaultError(Problem.IMPORT, what=f"'{name}' from '{dotted}'" if name else f"'{dotted}'")
         return value
+
+
+def _import(module: str, level: int, name: str | None, scope: FileScope) -> Value:
+    return scope.imported(module, level, name)
+
+
+def _foreign(description: str, scope: FileScope) -> Foreign:
+    return Foreign(description)
 
 
 def _unknowable(root: ast.AST) -> list[tuple[str, Resolver]]:
@@ -159,7 +186,7 @@ def _unknowable(root: ast.AST) -> list[tuple[str, Resolver]]:
                 names.append(node.name)
             case ast.alias():
                 names.append(node.asname or node.name)
-    return [(name, partial(Foreign, f"'{name}', which is known only by running the file,")) for name in names]
+    return [(name, partial(_foreign, f"'{name}', which is known only by running the file,")) for name in names]
 
 
 @dataclass(frozen=True)

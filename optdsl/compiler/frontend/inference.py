@@ -9,8 +9,7 @@ from optdsl.compiler import levels
 from optdsl.compiler.diagnostics import Diagnostic, SpecError
 from optdsl.compiler.frontend.builder import Builder
 from optdsl.compiler.frontend.methods import Shapes, read_body
-from optdsl.compiler.frontend.signature import Signature
-from optdsl.compiler.frontend.values import Function
+from optdsl.compiler.frontend.parts import Body, Signature
 from optdsl.compiler.levels import Axis, Domain, Either, Extent, Level
 from optdsl.interface import StateKind
 
@@ -23,14 +22,14 @@ _KINDS: Mapping[Domain | None, StateKind] = {
 }
 
 
-def infer_states(functions: Sequence[Function], signature: Signature) -> tuple[Signature, Shapes]:
+def infer_states(bodies: Sequence[Body], signature: Signature) -> tuple[Signature, Shapes]:
     """State that lines up with the parameter gets the kind that its author could have written. The rest is "matrix"."""
     names = [state.name for state in signature.states if state.kind == "matrix"]
-    shapes = Shapes(Builder(functions[0].span()), dict.fromkeys(names, levels.matrix(Axis.ANY, Axis.ANY)))
+    shapes = Shapes(Builder(bodies[0].function.span()), dict.fromkeys(names, levels.matrix(Axis.ANY, Axis.ANY)))
     before = None
     while names and shapes.by_name != before:
         before = dict(shapes.by_name)
-        faults = [fault for function in functions for fault in _learn(function, signature, shapes)]
+        faults = [fault for body in bodies for fault in _learn(body, signature, shapes)]
         if faults:  # open axes fit anything, so these are not their doing
             raise SpecError(faults)
     for name, level in shapes.by_name.items():
@@ -40,8 +39,8 @@ def infer_states(functions: Sequence[Function], signature: Signature) -> tuple[S
     return replace(signature, states=states), shapes
 
 
-def _learn(function: Function, signature: Signature, shapes: Shapes) -> list[Diagnostic]:
-    context, stores = read_body(function, signature, shapes)
+def _learn(body: Body, signature: Signature, shapes: Shapes) -> list[Diagnostic]:
+    context, stores = read_body(body, signature, shapes)
     for store in stores:
         if store.name in shapes.by_name and isinstance(store.value, Symbol):
             found = shapes.builder.carry_over(context.builder.level(store.value), context.builder)

@@ -7,7 +7,9 @@ from optdsl.compiler.frontend.values import MISSING, Builtin, Foreign, Namespace
 from optdsl.lang import operations, types
 
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
-LANGUAGE = {name: CONSTANTS.get(name, Builtin(name)) for name in ("rule", *operations.__all__, *types.__all__)}
+LANGUAGE = {
+    name: CONSTANTS.get(name, Builtin(name)) for name in ("rule", "modifier", *operations.__all__, *types.__all__)
+}
 
 PYTHON_TYPES = ("bool", "float", "int", "list", "str", "tuple")
 PYTHON = {
@@ -18,7 +20,7 @@ PYTHON = {
 FAMILIAR_MODULES = ("math", "numpy", "torch")
 _SYNONYMS = {"fabs": "abs", "clip": "clamp", "arctan2": "atan2", "power": "pow"}
 _ALSO_FAMILIAR = ("pow", "matmul", "max", "min", "square", "zeros_like", "ones_like")
-_OURS_ALONE = ("rule", "total", "is_new", "rms")
+_OURS_ALONE = ("rule", "modifier", "total", "is_new", "rms")
 
 
 def familiar_name(module: str, name: str) -> Value:

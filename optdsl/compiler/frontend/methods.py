@@ -10,12 +10,13 @@ from sympy import Symbol
 from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, SpecError, diagnose
+from optdsl.compiler.frontend.bases import run_part
 from optdsl.compiler.frontend.builder import Builder, Number
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.draws import SEED
-from optdsl.compiler.frontend.signature import Signature
+from optdsl.compiler.frontend.parts import Body, Signature
 from optdsl.compiler.frontend.statements import run_body
-from optdsl.compiler.frontend.values import POISON, Function, Setting, Value
+from optdsl.compiler.frontend.values import POISON, Setting, Value
 from optdsl.compiler.levels import Axis, Domain, Level, Varies
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Assignment, Method
@@ -48,22 +49,23 @@ class Store(NamedTuple):
     value: Value
 
 
-def read_body(function: Function, signature: Signature, shapes: Shapes, place: int = 0) -> tuple[Context, list[Store]]:
+def read_body(body: Body, signature: Signature, shapes: Shapes, place: int = 0) -> tuple[Context, list[Store]]:
     """`place` is the method's among those of its rule. The faults are left in the context."""
+    function = body.function
     context = Context(function.span(), matrix_view=signature.matrix_view, gradient=signature.gradient)
-    context.draws.seed = next((own for own in signature.hyperparameters if own.name == SEED), context.draws.seed)
+    context.draws.seed = next((Setting(h) for h in signature.hyperparameters if h.name == SEED), context.draws.seed)
     context.draws.calls = place * limits.STATEMENTS
-    frame = Frame(function.scope)
-    stored = _bind_arguments(function, signature, shapes, context, frame)
-    frame.stored = tuple(stored)
+    frame = Frame(function.scope, body=body)
+    stored = _bind_arguments(body, signature, shapes, context, frame)
     originals = [frame.variables[local] for local in stored]
-    last = context.attempt(frame, function.node, partial(run_body, context, frame, function.node.body), POISON)
-    return context, list(map(Store, stored.values(), stored, originals, last if isinstance(last, tuple) else ()))
+    last = context.attempt(frame, function.node, partial(run_part, context, frame, list(stored), run_body), ())
+    return context, list(map(Store, stored.values(), stored, originals, last))
 
 
-def read_method(name: str, function: Function, signature: Signature, shapes: Shapes, place: int) -> Method:
+def read_method(name: str, body: Body, signature: Signature, shapes: Shapes, place: int) -> Method:
+    function = body.function
     node, frame = function.node, Frame(function.scope)
-    context, stores = read_body(function, signature, shapes, place)
+    context, stores = read_body(body, signature, shapes, place)
     builder, results, sizes = context.builder, {}, {}
     for store in stores:
         action = partial(_store, context, store.local, store.original, store.value)
@@ -87,47 +89,64 @@ def read_method(name: str, function: Function, signature: Signature, shapes: Sha
     )
 
 
-def _bind_arguments(
-    function: Function, signature: Signature, shapes: Shapes, context: Context, frame: Frame
-) -> dict[str, str]:
-    """Give each argument its value. Returns the rule's name for each argument that is stored."""
-    builder, args = context.builder, function.node.args
+def _bind_arguments(body: Body, signature: Signature, shapes: Shapes, context: Context, frame: Frame) -> dict[str, str]:
+    """Give each argument its value. Returns the rule's name for each variable that is stored."""
+    function, own, builder = body.function, body.part.own, context.builder
     states = {state.name: state for state in signature.states}
-    hyperparameters = {hyperparameter.name: hyperparameter for hyperparameter in signature.hyperparameters}
-    positional = [*args.posonlyargs, *args.args]
-    if not positional or (positional[0].arg in states and positional[0].arg != signature.parameter):
+    own_states = [state.name for state in own.states]
+    positional = [*function.node.args.posonlyargs, *function.node.args.args]
+    if not positional or (positional[0].arg in own_states and positional[0].arg != own.parameter):
         reason = "a method's first argument is the parameter"
         raise SpecError([diagnose(Problem.SIGNATURE, function.span(), reason=reason)])
-    stored = {}
+    stored: dict[str, str] = {}
+
+    def bind(variable: str, value: Symbol, role: str) -> None:
+        builder.name(value, stored[variable] if role == "the state" else variable, 0)
+        frame.variables[variable] = value
+        context.roles |= {variable: role} if variable.isidentifier() else {}
+
+    def bind_state(variable: str, name: str) -> None:
+        level = _STATE_LEVELS.get(states[name].kind) or builder.carry_over(shapes.by_name[name], shapes.builder)
+        stored[variable] = name
+        bind(variable, builder.emit(op.STATE, (), level, states[name]), "the state")
+
     for position, arg in enumerate(positional):
         name, builder.span = arg.arg, function.span(arg)
         if position == 0:
-            value, role = builder.emit(op.PARAMETER, (), _ELEMENTS), "the parameter"
             stored[name] = signature.parameter
-        elif name == signature.gradient:
-            value, role = builder.emit(op.GRADIENT, (), _ELEMENTS), "the gradient"
+            bind(name, builder.emit(op.PARAMETER, (), _ELEMENTS), "the parameter")
+        elif name == own.gradient:
+            bind(name, builder.emit(op.GRADIENT, (), _ELEMENTS), "the gradient")
         elif name == "step":
-            value, role = builder.emit(op.STEP, (), levels.PER_PARAMETER), "the count"
-        elif name in states:
-            level = _STATE_LEVELS.get(states[name].kind) or builder.carry_over(shapes.by_name[name], shapes.builder)
-            value, role = builder.emit(op.STATE, (), level, states[name]), "the state"
-            stored[name] = name
+            bind(name, builder.emit(op.STEP, (), levels.PER_PARAMETER), "the count")
+        elif name in own_states:
+            bind_state(name, body.prefix + name)
+        elif base := body.bases().get(name):
+            for theirs, variable in base.variables.items():
+                bind_state(variable, base.prefix + theirs)
         else:
-            choices = ", ".join([signature.gradient, *states, "step"])
+            choices = ", ".join([own.gradient, *own_states, "step"])
             context.faults.append(
                 diagnose(Problem.METHOD_ARGUMENT, builder.span, what="state", name=name, choices=choices)
             )
             frame.variables[name] = POISON
-            continue
-        builder.name(value, name, 0)
-        frame.variables[name], context.roles[name] = value, role
-    for arg in args.kwonlyargs:
-        if arg.arg not in hyperparameters:
-            fields = {"what": "hyperparameter", "name": arg.arg, "choices": ", ".join(hyperparameters) or "none"}
-            context.faults.append(diagnose(Problem.METHOD_ARGUMENT, function.span(arg), **fields))
-        frame.variables[arg.arg] = Setting(hyperparameters[arg.arg]) if arg.arg in hyperparameters else POISON
-        context.roles[arg.arg] = "the hyperparameter"
+    _bind_hyperparameters(body, context, frame)
     return stored
+
+
+def _bind_hyperparameters(body: Body, context: Context, frame: Frame) -> None:
+    names = [hyperparameter.name for hyperparameter in body.part.signature.hyperparameters]
+    for arg in body.function.node.args.kwonlyargs:
+        span = body.function.span(arg)
+        if arg.arg not in names:
+            fields = {"what": "hyperparameter", "name": arg.arg, "choices": ", ".join(names) or "none"}
+            context.faults.append(diagnose(Problem.METHOD_ARGUMENT, span, **fields))
+        elif arg.arg not in body.settings:
+            what = f"a method that takes '{arg.arg}' while a modifier computes that for the step,"
+            advice = "override it with one constant in all calls, or not at all"
+            context.faults.append(diagnose(Problem.UNSUPPORTED, span, what=what, advice=advice))
+        frame.variables[arg.arg] = body.settings.get(arg.arg, POISON)
+        context.roles[arg.arg] = "the hyperparameter"
 
 
 def _last_assignment(function: ast.FunctionDef, name: str) -> ast.AST:

@@ -1,20 +1,23 @@
-"""Finds the rules of a file, or takes a running function, and reads each into a Rule."""
+"""Reads each rule of a file, or a definition from a running process, into a Rule."""
 
-import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from optdsl.compiler.diagnostics import Diagnostic, FaultError, Span, SpecError, diagnose
+from optdsl.compiler.diagnostics import Diagnostic, Span, SpecError, diagnose
+from optdsl.compiler.frontend.carried import carried_spec
+from optdsl.compiler.frontend.composition import joined_docstring, read_part
 from optdsl.compiler.frontend.context import Context
+from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, statement_definition
 from optdsl.compiler.frontend.draws import SEED, default_seed
-from optdsl.compiler.frontend.file_scope import Files, FileScope
+from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.inference import infer_states
 from optdsl.compiler.frontend.live_scope import live_function
 from optdsl.compiler.frontend.methods import read_method
-from optdsl.compiler.frontend.signature import check_arguments, move_hyperparameters, read_signature
-from optdsl.compiler.frontend.values import Builtin, Function
+from optdsl.compiler.frontend.parts import Part, further_methods, step_of
+from optdsl.compiler.frontend.signature import check_arguments
+from optdsl.compiler.frontend.values import Function
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
 from optdsl.interface import OPTIONS
@@ -26,40 +29,14 @@ _TAKEN_METHODS = (
 )
 
 
-class Decoration(NamedTuple):
-    """The arguments of `@rule`."""
-
-    positional: tuple[str, ...] = ()
-    sparse_unless: tuple[str, ...] | None = None
-
-
-_BARE = Decoration()
-
-
 def parse_file(path: Path, files: Files) -> list[Rule]:
-    """Raises `SpecError` with every fault of the file. A file of helpers has no rules."""
+    """Raises `SpecError` with every fault of the file. A file of helpers or modifiers has no rules."""
     scope = files.open(path)
-    faults: list[Diagnostic] = []
-    found: list[tuple[Function, Decoration, list[Function]]] = []
+    rules, faults = [], list[Diagnostic]()
     for node in scope.source.tree.body:
-        for decorator in node.decorator_list if isinstance(node, ast.FunctionDef) else ():
-            assert isinstance(node, ast.FunctionDef)
-            function = Function(node, scope)
-            try:
-                if _is_rule(decorator, scope):
-                    found.append((function, _decoration(decorator), []))
-                elif isinstance(decorator, ast.Attribute) and decorator.attr == "method":
-                    owners = [methods for rule, _, methods in found if rule.node.name == ast.unparse(decorator.value)]
-                    if not owners:
-                        raise FaultError(Problem.DECORATOR, reason="a method follows its rule, in the same file")
-                    owners[-1].append(function)
-            except FaultError as fault:
-                faults.append(diagnose(fault.problem, function.span(decorator), **fault.fields))
-    rules = []
-    for function, decoration, methods in found:
         try:
-            with scope.seen_from(function.node):
-                rules.append(_read_rule(function, decoration, methods))
+            if (found := statement_definition(node, scope)) and found[1].is_rule:
+                rules.append(replace(parse_definition(found[1], found[0]), place=scope.source.name_span(node)))
         except SpecError as error:
             faults += error.diagnostics
     if faults:
@@ -68,75 +45,57 @@ def parse_file(path: Path, files: Files) -> list[Rule]:
 
 
 def parse_function(
-    function: Callable[..., Any], decoration: Decoration = _BARE, methods: Sequence[Callable[..., Any]] = ()
+    function: Callable[..., Any], decoration: Decoration = BARE, methods: Sequence[Callable[..., Any]] = ()
 ) -> Rule:
-    return _read_rule(live_function(function), decoration, [live_function(method) for method in methods])
+    return parse_definition(Definition(live_function(function), decoration, tuple(map(live_function, methods))))
 
 
-def _is_rule(decorator: ast.expr, scope: FileScope) -> bool:
-    match decorator.func if isinstance(decorator, ast.Call) else decorator:
-        case ast.Name(id="rule") | ast.Attribute(attr="rule"):
-            return True
-        case ast.Name(id=name):
-            try:
-                return bool(scope.lookup(name) == Builtin("rule"))
-            except FaultError:  # someone else's decorator, on a function that is no rule
-                return False
-    return False
+def parse_definition(definition: Definition, name: str = "") -> Rule:
+    """Without a `name`, the class is called after its parts, outermost first."""
+    # Each base is read alone first, so that its own faults are not put down to the modifier.
+    innermost = [parse_definition(each) for each in definition.walk() if definition.bases and not each.bases]
+    faults: list[Diagnostic] = []
+    whole = read_part(definition, faults)
+    rule = _read_rule(whole, name or "".join(filter(lambda c: c not in "(), ", definition.title)), faults)
+    if definition.bases:
+        sources = dict.fromkeys(each.function.scope.source.quote(each.function.node) for each in definition.walk())
+        step = replace(rule.step, docstring=joined_docstring(whole), source="\n\n".join(sources))
+        rule = replace(rule, methods=(step, *rule.methods[1:]), base=innermost[0])
+    return rule
 
 
-def _decoration(decorator: ast.expr) -> Decoration:
-    arguments = decorator.keywords if isinstance(decorator, ast.Call) else []
-    given: dict[str, tuple[str, ...]] = {}
-    for argument in arguments:
-        match argument:
-            case ast.keyword(arg=str(name), value=ast.Constant(value=str(item))):
-                given[name] = (item,)
-            case ast.keyword(arg=str(name), value=ast.List(elts=items) | ast.Tuple(elts=items)):
-                given[name] = tuple(str(i.value) if isinstance(i, ast.Constant) else ast.unparse(i) for i in items)
-    if getattr(decorator, "args", ()) or len(given.keys() & Decoration._fields) < len(arguments):
-        reason = "`rule` takes only `positional=`, a list of option names, and `sparse_unless=`, one of hyperparameters"
-        raise FaultError(Problem.DECORATOR, reason=reason)
-    return Decoration(**given)
-
-
-def _read_rule(function: Function, decoration: Decoration, further: list[Function]) -> Rule:
-    positional = decoration.positional
-    context = Context(function.span())
-    function = move_hyperparameters(function, further, context)
-    signature = read_signature(function, context)
-    faults, name = context.faults, function.node.name
-    if len(function.node.decorator_list) > 1:
-        reason = "a rule has no other decorator: it never runs as Python, and records no gradients"
-        faults.append(diagnose(Problem.DECORATOR, function.span(), reason=reason))
+def _read_rule(whole: Part, name: str, faults: list[Diagnostic]) -> Rule:
+    definition, step, signature = whole.definition, step_of(whole), whole.signature
+    span, positional = definition.function.span(), definition.decoration.positional
     if name.startswith("_"):
-        faults.append(
-            diagnose(Problem.BAD_NAME, function.span(), name=name, what="a rule", advice="start it with a letter")
-        )
-    if signature is None:
-        raise SpecError(faults)
+        faults.append(diagnose(Problem.BAD_NAME, span, name=name, what="a rule", advice="start it with a letter"))
     own = [hyperparameter.name for hyperparameter in signature.hyperparameters]
     for position, option in enumerate(positional):
         if option not in OPTIONS or option in (*own, *positional[:position]):
             reason = f"'{option}' is not one of the options left to this rule: {', '.join(OPTIONS)}"
-            faults.append(diagnose(Problem.DECORATOR, function.span(), reason=reason))
-    places: dict[str, Span] = {}
-    for method in further:
-        faults += _check_method_name(method, places)
-    bodies, methods = [function, *(method for method in further if check_arguments(method, context))], []
+            faults.append(diagnose(Problem.DECORATOR, span, reason=reason))
+    bodies, places, context = [step], dict[str, Span](), Context(span)
+    for body in further_methods(step):
+        faults += _check_method_name(body.function, places)
+        bodies += [body] * check_arguments(body.function, context)
+    faults += context.faults
     try:
         signature, shapes = infer_states(bodies, signature)
     except SpecError as error:
         raise SpecError([*faults, *error.diagnostics]) from None
+    methods = []
     for place, body in enumerate(bodies):
         try:
-            methods.append(read_method(body.node.name if place else "step", body, signature, shapes, place))
+            methods.append(read_method(body.function.node.name if place else "step", body, signature, shapes, place))
         except SpecError as error:
             faults += error.diagnostics
     if faults:
         raise SpecError(faults)
     rule = Rule(
         name=name,
+        title=definition.title,
+        place=span,
+        spec=carried_spec(definition),
         parameter=signature.parameter,
         gradient=signature.gradient,
         matrix_view=signature.matrix_view,
@@ -144,7 +103,7 @@ def _read_rule(function: Function, decoration: Decoration, further: list[Functio
         hyperparameters=signature.hyperparameters,
         positional_options=positional,
         methods=tuple(methods),
-        sparse_unless=decoration.sparse_unless,
+        sparse_unless=definition.decoration.sparse_unless,
     )
     return _with_seed(rule) if rule.draws and SEED not in own else rule
 

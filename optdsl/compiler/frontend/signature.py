@@ -3,8 +3,8 @@
 import ast
 import copy
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
@@ -12,6 +12,7 @@ from optdsl import interface
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import FaultError, diagnose
 from optdsl.compiler.frontend.context import Context, Frame
+from optdsl.compiler.frontend.parts import Signature
 from optdsl.compiler.frontend.statements import CALLS
 from optdsl.compiler.frontend.values import POISON, Builtin, Deferred, Function, Scope, Value, describe
 from optdsl.compiler.problems import Problem
@@ -44,15 +45,6 @@ _TYPES: dict[ValueKind, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Signature:
-    parameter: str
-    gradient: str
-    matrix_view: bool
-    states: tuple[State, ...]
-    hyperparameters: tuple[Hyperparameter, ...]
-
-
 def move_hyperparameters(function: Function, methods: list[Function], context: Context) -> Function:
     """Report hyperparameters that stand before the `*`, and give the function that was meant, to find its faults."""
     args = function.node.args
@@ -80,7 +72,7 @@ def move_hyperparameters(function: Function, methods: list[Function], context: C
     return replace(function, node=node)
 
 
-def read_signature(function: Function, context: Context) -> Signature | None:
+def read_signature(function: Function, context: Context, bases: Collection[str] = ()) -> Signature | None:
     """Faults go to `context`. The result is None if the body cannot be read without more of them."""
     args = function.node.args
     positional = [*args.posonlyargs, *args.args]
@@ -93,12 +85,12 @@ def read_signature(function: Function, context: Context) -> Signature | None:
     attempt = partial(context.attempt, Frame(function.scope))
     view = attempt(positional[0], partial(_shape, function, positional[0], "the parameter", ("Matrix",)), None)
     attempt(positional[1], partial(_shape, function, positional[1], "the gradient", ("Matrix",)), None)
-    state_args = [arg for arg in positional[2:] if arg.arg != "step"]
+    state_args = [arg for arg in positional[2:] if arg.arg not in ("step", *bases)]
     states = []
     for arg in state_args:
         shape = attempt(arg, partial(_shape, function, arg, "state", (*_STATE_KINDS, "Matrix")), None)
         states.append(State(arg.arg, _STATE_KINDS.get(shape or "", "elements"), function.span(arg)))
-        attempt(arg, partial(_check_state_name, states[-1], [other.arg for other in state_args]), None)
+        attempt(arg, partial(check_state_name, states[-1], [other.arg for other in state_args]), None)
     hyperparameters = []
     for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
         lenient = Hyperparameter(arg.arg, tuple(_TYPES), "typing.Any", False, None, function.span(arg))
@@ -127,7 +119,7 @@ def check_arguments(function: Function, context: Context) -> bool:
     return not faults and not args.defaults
 
 
-def _check_state_name(state: State, names: list[str]) -> None:
+def check_state_name(state: State, names: list[str]) -> None:
     suffixes = (*interface.CODE_SUFFIXES.values(), interface.SCALE_SUFFIX, interface.REMAINDER_SUFFIX)
     taken = [interface.PARAMETER_REMAINDER, "param", *(name + suffix for name in names for suffix in suffixes)]
     if state.kind == "shared":
@@ -206,9 +198,13 @@ def _hyperparameter(function: Function, context: Context, arg: ast.arg, node: as
         kinds.add(kind_of(default))
     if "Any" in names or not kinds or kinds == {"none"}:  # the rule's use of it decides
         kinds = set(get_args(ValueKind))
+    return with_kinds(Hyperparameter(name, (), "", node is not None, default, function.span(arg)), kinds)
+
+
+def with_kinds(hyperparameter: Hyperparameter, kinds: Collection[ValueKind]) -> Hyperparameter:
     ordered = tuple(kind for kind in _TYPES if kind in kinds)
     annotation = "typing.Any" if len(ordered) == len(_TYPES) else " | ".join(_TYPES[kind] for kind in ordered)
-    return Hyperparameter(name, ordered, annotation, node is not None, default, function.span(arg))
+    return replace(hyperparameter, kinds=ordered, annotation=annotation)
 
 
 def _default(name: str, value: Value, node: ast.expr) -> Any:

@@ -23,7 +23,7 @@ class Source:
     def span(self, node: ast.AST) -> Span:
         return Span.of(self.path, self.lines, node)
 
-    def name_span(self, node: ast.FunctionDef) -> Span:
+    def name_span(self, node: ast.stmt) -> Span:
         whole = self.span(node)
         found = re.search(r"def\s+(\w+)", whole.text)
         return Span(self.path, whole.line, found.start(1) + 1, len(found[1]), whole.text) if found else whole

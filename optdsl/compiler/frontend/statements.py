@@ -14,6 +14,7 @@ from optdsl.compiler.frontend import habits
 from optdsl.compiler.frontend.builder import Condition
 from optdsl.compiler.frontend.calls import Calls
 from optdsl.compiler.frontend.context import Context, Frame
+from optdsl.compiler.frontend.definitions import calls_of
 from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.loops import counted_loop
 from optdsl.compiler.frontend.values import POISON, Choice, Count, Setting, Unassigned, Value, describe
@@ -119,6 +120,17 @@ class _Statements:
         for name in _assigned_names(node):
             self._frame.variables[name] = POISON
 
+    def _changed_names(self, node: ast.AST) -> list[str]:
+        """Those that it assigns, and those that hold the state of the bases that it calls."""
+        bases = self._frame.body.bases().values() if self._frame.body else ()
+        return [*_assigned_names(node), *(n for base in bases if calls_of(base.argument, node) for n in base.assigns)]
+
+    def _outer_name(self, variable: str) -> str:
+        """What the whole rule calls a variable of one of its parts."""
+        if not (body := self._frame.body):
+            return variable
+        return body.prefix + next((name for name, held in body.part.variables.items() if held == variable), variable)
+
     def _origin(self, target: ast.Name) -> tuple[str, Span]:
         return target.id, self._frame.scope.source.span(target)
 
@@ -134,7 +146,7 @@ class _Statements:
             elif isinstance(value, Choice) and not value.name:
                 value = replace(value, name=target.id)
             elif isinstance(value, Symbol) and self._builder.statements[value].args:
-                self._builder.name(value, target.id, depth)
+                self._builder.name(value, self._outer_name(target.id), depth)
             origin = self._origin(target)
             self._context.assigned[origin] = depth > 0
             self._frame.origins[target.id] = frozenset([origin])
@@ -166,13 +178,13 @@ class _Statements:
         if b.when is True:
             frame.variables, frame.origins = a_variables, a_origins
         elif a.when is not True:
-            for name in _assigned_names(node):
+            for name in self._changed_names(node):
                 values = a_variables.get(name, Unassigned(name)), b_variables.get(name, Unassigned(name))
                 merge = partial(self._semantics.merge, condition, *values)
                 value = frame.variables[name] = self._context.attempt(frame, node.test, merge, POISON)
                 frame.origins[name] = a_origins.get(name, frozenset()) | b_origins.get(name, frozenset())
                 if isinstance(value, Symbol) and value not in values:
-                    self._builder.name(value, name, len(self._context.calls))
+                    self._builder.name(value, self._outer_name(name), len(self._context.calls))
                 elif isinstance(value, Choice):
                     frame.variables[name] = replace(value, name=name)
         when = self._builder.select_condition(condition, a.when, b.when)
@@ -195,7 +207,7 @@ class _Statements:
                 if self.block(node.body).when is not False:
                     raise FaultError(Problem.NOT_IN_LOOP, what="`return`")
 
-            counted_loop(self._context, self._frame, items, _assigned_names(node), turn)
+            counted_loop(self._context, self._frame, items, self._changed_names(node), turn)
             self._count_as_read(node)  # by the next turn
             for name, before in origins.items():  # there may be no turn
                 self._frame.origins[name] |= before
@@ -227,6 +239,8 @@ class _Statements:
         for part in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else (test,):
             condition = self._semantics.truth(self._evaluate(part))
             if not (level := self._builder.level(condition)).is_host:
+                if self._context.open_bases:  # its modifier computes that value in each step
+                    continue
                 raise FaultError(Problem.ASSERTION_LEVEL, what=level.describe())
             text = message if isinstance(message, str) else f"{ast.unparse(part)} must hold"
             self._builder.require(condition, text, is_assertion=True)

@@ -1,5 +1,7 @@
 """Operations that depend on a tensor's axes: sizes and reductions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from sympy import Symbol
@@ -17,7 +19,16 @@ class Tensors:
     def __init__(self, builder: Builder, matrix_view: bool) -> None:
         self.builder = builder
         self.fact = builder.fact
-        self._matrix_view = matrix_view
+        self._is_viewed = matrix_view  # some part of the rule annotates its parameter `Matrix`
+        self._matrix_view, self._part = matrix_view, ""  # whether the part that is being read does, and its name
+
+    @contextmanager
+    def seen_as(self, matrix_view: bool, part: str) -> Iterator[None]:
+        outer, (self._matrix_view, self._part) = (self._matrix_view, self._part), (matrix_view, part)
+        try:
+            yield
+        finally:
+            self._matrix_view, self._part = outer
 
     def limits(self, x: Number) -> Limits:
         """A state's, for its value as it came in or as it was assigned. For any other value, the parameter's."""
@@ -29,6 +40,15 @@ class Tensors:
         return Limits(next((state.name for state in states if state.name == name and state.kind != "shared"), ""))
 
     def require_rank(self, rank: int) -> None:
+        """For work along the last `rank` axes."""
+        if self._is_viewed and not self._matrix_view:  # the two views agree only on a matrix
+            why = f"{self._part} works on its last axes, and another part of the rule sees it as one matrix"
+            is_matrix = self.builder.apply(op.EQ, self.fact("ndim"), 2.0)
+            self.builder.require(is_matrix, f"the parameter must have 2 dimensions, as {why}")
+        else:
+            self._require_axes(rank)
+
+    def _require_axes(self, rank: int) -> None:
         if not self._matrix_view:
             enough = self.builder.apply(op.GE, self.fact("ndim"), float(rank))
             self.builder.require(enough, f"the parameter must have at least {rank} dimension{'s' * (rank > 1)}")
@@ -57,9 +77,10 @@ class Tensors:
             if axis < -2:
                 raise FaultError(Problem.INDEX, reason=f"a Matrix has no axis {axis}")
             return self.count(x, axis if axis < 0 else axis - 2)
-        self.require_rank(max(axis + 1, -axis))
-        if level.domain is Domain.ELEMENTS and axis not in (-1, -2):
+        if level.domain is Domain.ELEMENTS and (self._is_viewed or axis not in (-1, -2)):
+            self._require_axes(max(axis + 1, -axis))
             return self.fact("shape", axis)
+        self.require_rank(max(axis + 1, -axis))
         if axis < 0:
             return self.count(x, axis) if axis >= -2 else self.fact("shape", axis)
         size: Number = self.fact("shape", axis)

@@ -75,10 +75,10 @@ class KernelRunner(Runner):
             self.numbers.fill([*map(own.get, RUNTIME_NUMBERS), *(by_key.get(key, math.nan) for key in method.numbers)])
         if index == 0 and self.tables.scratch_size:
             self.scratch = torch.empty(self.tables.scratch_size, dtype=self.dtype, device=self.work.device)
-        if is_last := index == len(method.stages) - 1:
+        if index == method.first_storing:
             inputs.before_storing()
         self.launch(index, has_new_numbers)
-        if is_last:
+        if index == len(method.stages) - 1:
             self.scratch = None
             if self._matrices:
                 self._matrices.store()

@@ -30,16 +30,18 @@ class ManyProcesses(OneProcess):
             for wave, members in waves.items()
         }
         gathers = any(member.gathers_chunks for member in sharded)
-        self._before_gathering = presence_check(sharded, self._positions) if gathers else None
+        # The check otherwise rides on the first collective, which may follow the first store.
+        is_late = method.takes_gradient and method.first_storing < len(method.stages) - 1
+        self._before_stages = presence_check(sharded, self._positions) if gathers or (sharded and is_late) else None
         self._wave = 0
         self._has_checked_presence = False
         self._sums_over_group = bool(process_group and method.totals)
         self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum
 
     def start(self) -> None:
-        self._has_checked_presence = bool(self._before_gathering)
-        if self._before_gathering:
-            self._before_gathering.run()
+        self._has_checked_presence = bool(self._before_stages)
+        if self._before_stages:
+            self._before_stages.run()
 
     def joins(self, wave: int) -> bool:
         """Whether ranks exchange anything between the stages of this wave."""

@@ -133,7 +133,7 @@ class TorchCode:
 
 @dataclass(frozen=True)
 class Stage:
-    """In order: a scalar program, sweeps, totals and torch code. Only a method's last stage stores."""
+    """In order: a scalar program, sweeps, totals and torch code. Stores come after all totals and torch code."""
 
     scalars: When = never
     scalar_stores: Mapping[str, When] = field(default_factory=dict)
@@ -209,6 +209,12 @@ class Method:
         return tuple(sweep for stage in self.stages for sweep in stage.sweeps)
 
     @cached_property
+    def first_storing(self) -> int:
+        """The first stage that stores. Any later one only finishes reductions, and stores the small state."""
+        storing = (index for index, stage in enumerate(self.stages) if any(sweep.stores for sweep in stage.sweeps))
+        return next(storing, len(self.stages) - 1)
+
+    @cached_property
     def totals(self) -> tuple[Total, ...]:
         return tuple(total for stage in self.stages for total in stage.totals)
 
@@ -223,8 +229,7 @@ class Method:
 
     def stored(self, variant: Variant) -> list[str]:
         """The parameter and the state that this variant writes."""
-        last = self.stages[-1]
-        stores = [last.scalar_stores, *(sweep.stores for sweep in last.sweeps)]
+        stores = [self.stages[-1].scalar_stores, *(sweep.stores for sweep in self.sweeps)]
         stores += [code.stores for code in self.torch_codes]
         return [name for names in stores for name in active(names, variant)]
 

@@ -102,14 +102,14 @@ class Kernels:
         module = importlib.import_module(f"{work.rule.package}.{method.stem}_triton")
         self.stages: list[list[Kernel]] = []
         for index, stage in enumerate(method.stages):
-            is_last = index == len(method.stages) - 1  # the only one that stores
+            stores = index >= method.first_storing
             kernels: list[Kernel] = []
             if stage.scalars(variant):
-                kernels.append(self._scalars(getattr(module, f"scalars_{index}"), is_last))
+                kernels.append(self._scalars(getattr(module, f"scalars_{index}"), stores))
             for sweep in (sweep for sweep in stage.sweeps if sweep.when(variant)):
                 function = getattr(module, f"sweep_{index}_{sweep.domain}")
                 reduces = any(reduction.when(variant) for reduction in sweep.reductions)
-                kernels += [self._sweep(function, sweep.domain, is_last, reduces), *self._combines(sweep)]
+                kernels += [self._sweep(function, sweep.domain, stores, reduces), *self._combines(sweep)]
             self.stages.append(kernels)
         self.measure: list[Kernel] = []
         if method.takes_gradient:

@@ -1,0 +1,19 @@
+"""The catalogue's modifiers: specs that take rules. Users import them from `optdsl.optim`."""
+
+from .averages import Averaged, ScheduleFree
+from .gradients import AdaptiveClip, Centralized, OrthoGrad
+from .monitors import Monitored
+from .updates import Cautious, CautiousDecay, Graft, Hyperball
+
+__all__ = [
+    "AdaptiveClip",
+    "Averaged",
+    "Cautious",
+    "CautiousDecay",
+    "Centralized",
+    "Graft",
+    "Hyperball",
+    "Monitored",
+    "OrthoGrad",
+    "ScheduleFree",
+]

@@ -1,0 +1,130 @@
+"""Modifiers that alter the change which a rule would make."""
+
+from optdsl.lang import Base, Scalar, Tensor, cautious, decay, dot, is_new, maximum, modifier, norm, sqrt, sum
+
+
+@modifier
+def Cautious(p: Tensor, g: Tensor, base: Base, *, lr: float, weight_decay: float) -> None:
+    """Holds still the weights whose update opposes their gradient.
+
+        c = the base's change, without decay
+        k = 1 where c * g < 0, else 0
+        p = p * (1 - lr * weight_decay) + c * k / max(mean(k), 0.001)
+
+    Args:
+        weight_decay: Decoupled weight decay, whichever kind the base has.
+
+    Example:
+        >>> import torch
+        >>> from optdsl.optim import Lion
+        >>> w = torch.tensor([3.0, -4.0], requires_grad=True)
+        >>> w.square().sum().backward()
+        >>> Cautious(Lion)([w], lr=0.1).step()
+        >>> w.detach()
+        tensor([ 2.9000, -3.9000])
+
+    Reference:
+        Liang et al. 2024, "Cautious Optimizers: Improving Training with One Line of Code", arXiv:2411.16085.
+    """
+    assert weight_decay >= 0
+
+    change = base(p, g, weight_decay=0.0)
+    p = decay(p, lr, weight_decay) - cautious(-change, g)
+
+
+@modifier
+def CautiousDecay(p: Tensor, g: Tensor, base: Base, *, lr: float, weight_decay: float) -> None:
+    """Decays only the weights that the update does not move away from zero.
+
+        c = the base's change, without decay
+        p = p + c - lr * weight_decay * p where c * p <= 0, else p + c
+
+    Args:
+        weight_decay: Decoupled weight decay, whichever kind the base has.
+
+    Example:
+        >>> import torch
+        >>> from optdsl.optim import SGD
+        >>> w = torch.tensor([3.0, -4.0])
+        >>> w.grad = torch.tensor([1.0, 1.0])
+        >>> CautiousDecay(SGD)([w], lr=0.1, weight_decay=1.0).step()
+        >>> w
+        tensor([ 2.6000, -4.1000])
+
+    Reference:
+        Chen et al. 2025, "Cautious Weight Decay", arXiv:2510.12402.
+    """
+    assert weight_decay >= 0
+
+    change = base(p, g, weight_decay=0.0)
+    p = p + change - lr * weight_decay * (p if change * p <= 0 else 0.0)
+
+
+@modifier
+def Graft(p: Tensor, g: Tensor, direction: Base, length: Base, *, lr: float, weight_decay: float) -> None:
+    """Steps in one rule's direction, as far as another rule would step, in each parameter.
+
+        d, l = the two changes, without decay
+        p = p * (1 - lr * weight_decay) + d * |l| / |d|
+
+    Args:
+        lr: Learning rate. It has the default of `direction`, but acts as that of `length`.
+        weight_decay: Decoupled weight decay, whichever kind the bases have.
+
+    Example:
+        >>> import torch
+        >>> from optdsl.optim import SGD, Lion
+        >>> w = torch.tensor([3.0, -4.0])
+        >>> w.grad = torch.tensor([1.0, -7.0])
+        >>> Graft(Lion, SGD)([w], lr=0.1).step()
+        >>> w
+        tensor([ 2.5000, -3.5000])
+
+    Reference:
+        Agarwal et al. 2020, "Disentangling Adaptive Gradient Methods from Learning Rates", arXiv:2002.11803.
+    """
+    assert weight_decay >= 0
+
+    heading = direction(p, g, weight_decay=0.0)
+    distance = norm(length(p, g, weight_decay=0.0))
+    size = norm(heading)
+    p = decay(p, lr, weight_decay) + (distance / size if size != 0 else 0.0) * heading
+
+
+@modifier
+def Hyperball(p: Tensor, g: Tensor, base: Base, radius: Scalar, *, lr: float = 0.01) -> None:
+    """Keeps each matrix at its first norm, and moves it by the share `lr` of that. It takes the place of decay.
+
+        u = the base's change at lr = 1, without decay
+        q = p + lr * radius * u / |u|        radius is |p| before the first step
+        p = radius * q / |q|
+
+    A matrix that starts at zero has no such sphere, and takes the steps `lr * u`. Vectors are refused: give them, and
+    the embeddings, to AdamW, as `create_optimizer` does.
+
+    Args:
+        lr: The length of a step, as a share of the matrix's norm.
+
+    Example:
+        >>> import torch
+        >>> from optdsl.optim import SGD
+        >>> w = torch.tensor([[5.0, 0.0]])
+        >>> w.grad = torch.tensor([[0.0, -2.0]])
+        >>> Hyperball(SGD)([w], lr=0.75).step()
+        >>> w
+        tensor([[4., 3.]])
+
+    Reference:
+        Wen et al. 2025, "Fantastic Pretraining Optimizers and Where to Find Them 2.1: Hyperball Optimization".
+    """
+    assert lr >= 0
+    assert p.ndim >= 2
+
+    update = base(p, g, lr=1.0, weight_decay=0.0)
+    squares, size = sum(p * p), norm(update)
+    if is_new(radius):
+        radius = sqrt(squares)
+    rate = lr if radius == 0 or size == 0 else lr * radius / size
+    # The norm after the move follows from sums before it, which saves a sweep.
+    reached = sqrt(maximum(squares + 2 * rate * dot(p, update) + (rate * size) ** 2, 0.0))
+    p = (p + rate * update) * (1.0 if radius == 0 or reached == 0 else radius / reached)

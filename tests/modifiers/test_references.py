@@ -1,0 +1,130 @@
+"""The catalogue's modifiers against the packages and the hand-written rules that they stand for."""
+
+import doctest
+import sys
+
+import pytest
+import pytorch_optimizer
+import schedulefree
+import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from optdsl import modifiers, optim
+from optdsl.optim import SGD, AdamW, Averaged, Cautious, Hyperball, Monitored, RMSprop, ScheduleFree
+from tests.modifiers.test_compositions import SHAPES, noise, trained
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", modifiers.__all__)
+def test_the_docstrings_example_runs(name):
+    modifier = getattr(modifiers, name)
+    names = dict(vars(sys.modules[modifier.__module__]))
+    failed, tried = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(modifier.__doc__, names, name, "", 0)
+    )
+    assert tried and not failed
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion"])
+def test_cautious_equals_the_hand_written_rule(name):
+    rules = Cautious(getattr(optim, name)), getattr(optim, f"Cautious{name}")
+    assert_close(*(trained(rule, SHAPES, 20, lr=0.01, weight_decay=0.1)[0] for rule in rules))
+
+
+def test_the_smallest_change_is_not_lost_to_the_weights_rounding():
+    p = 1 + noise((1000,), 0, torch.float32).abs()
+    p.grad = noise((1000,), 1, torch.float32)
+    expected = 1e-9 * (p.grad.sign() + 0.5 * p).double().norm()
+    optimizer = Monitored(AdamW)([p], lr=1e-9, weight_decay=0.5, eps=0.0)
+    optimizer.step()
+    assert optimizer.state[p]["update_norm"].item() == pytest.approx(expected.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "alter"),
+    [
+        ("AdaptiveClip", lambda p: p.grad.copy_(pytorch_optimizer.agc(p, p.grad))),
+        ("Centralized", lambda p: pytorch_optimizer.centralize_gradient(p.grad)),
+        ("OrthoGrad", lambda p: pytorch_optimizer.OrthoGrad(torch.optim.SGD([p], lr=0.0)).step()),
+    ],
+)
+def test_gradients_are_altered_as_in_pytorch_optimizer(name, alter):
+    def altered(params, **settings):
+        optimizer = torch.optim.SGD(params, **settings)
+        optimizer.register_step_pre_hook(lambda *_: [alter(p) for p in params] and None)
+        return optimizer
+
+    rules = getattr(optim, name)(SGD), altered
+    assert_close(*(trained(rule, SHAPES, lr=0.1, momentum=0.9)[0] for rule in rules))
+
+
+def test_schedule_free_equals_the_authors_wrapper():
+    def wrapped(params, weight_decay_at_y, r, **settings):
+        base = torch.optim.RMSprop(params, **settings)
+        for p in params:  # the wrapper's `z` would keep torch from making its own state
+            base.state[p].update(step=torch.zeros(()), square_avg=torch.zeros_like(p))
+        optimizer = schedulefree.ScheduleFreeWrapper(base, weight_decay_at_y=weight_decay_at_y, r=r)
+        optimizer.train()
+        return optimizer
+
+    settings = {"lr": 0.01, "weight_decay": 0.1, "weight_decay_at_y": 0.2, "r": 0.5}
+    (found, ours), (expected, theirs) = (
+        trained(rule, SHAPES, 9, **settings) for rule in (ScheduleFree(RMSprop), wrapped)
+    )
+    for mode in ("train", "eval", "train"):
+        getattr(ours, mode)(), getattr(theirs, mode)()
+        assert_close(found, expected)
+
+
+def test_schedule_free_warms_up_as_the_hand_written_rule_does():
+    found, _ = trained(ScheduleFree(AdamW), SHAPES, 9, lr=0.01, betas=(0, 0.999), weight_decay=0, warmup_steps=4)
+    assert_close(found, trained(optim.AdamWScheduleFree, SHAPES, 9, lr=0.01, warmup_steps=4)[0])
+
+
+def test_the_average_is_torchs():
+    model = torch.nn.Linear(5, 3).double()
+    optimizer = Averaged(AdamW)(model.parameters(), lr=0.1, average_decay=0.8)
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+    for step in range(6):
+        model(noise((2, 5), step)).square().sum().backward()
+        optimizer.step()
+        averaged.update_parameters(model)
+    weights = [p.detach().clone() for p in model.parameters()]
+    optimizer.eval()
+    assert_close(list(model.parameters()), list(averaged.parameters()))
+    optimizer.train()
+    assert all(map(torch.equal, model.parameters(), weights))
+
+
+def test_hyperball_holds_the_norm_and_lets_a_zero_matrix_move():
+    params = [noise((5, 9), 0), torch.zeros(5, 9).double()]
+    optimizer = Hyperball(AdamW)(params, lr=0.1)
+    for step in range(20):
+        params[0].grad = params[1].grad = noise((5, 9), step + 1)
+        optimizer.step()
+    assert_close(params[0].norm(), noise((5, 9), 0).norm())
+    assert params[1].norm() > 1
+
+
+def test_create_optimizer_gives_adamw_what_hyperball_refuses():
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 12), torch.nn.Linear(12, 10))
+    optimizer = optim.create_optimizer(model, Hyperball(AdamW))
+    assert optimizer.param_groups[0]["param_names"] == ["1.weight"]
+    assert optimizer.param_groups[0]["optdsl"] == "Hyperball(AdamW)/1"
+
+
+def test_adaptive_clip_steps_in_backward():
+    def run(in_backward):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(5, 3).double()
+        optimizer = optim.AdaptiveClip(SGD)(model.parameters(), lr=0.1)
+        handle = optim.step_in_backward(optimizer) if in_backward else None
+        model(noise((2, 5), 0)).square().sum().backward()
+        optimizer.step()
+        assert (model.weight.grad is None) == (handle is not None)
+        return list(model.parameters())
+
+    assert_close(run(True), run(False))
