@@ -45,7 +45,10 @@ def _with_storing_stage(
         for s in method.statements
         if s.level.domain is Domain.ELEMENTS or s.symbol in in_torch or s.op is op.TOTAL
     ]
-    storing = max(map(ready.__getitem__, large), default=0)
+    large += [
+        new for name, new in method.results.items() if method[method.inputs[name]].level.domain is Domain.ELEMENTS
+    ]
+    storing = max(map(ready.__getitem__, large))
     if max(ready.values()) > storing:  # all such reductions then join that sweep, which loads their operands anyway
         awaited = {statement.symbol for statement in method.ancestors(*large)}
         reductions = (s for s in method.statements if s.op.kind is Kind.REDUCTION and s.symbol not in awaited)

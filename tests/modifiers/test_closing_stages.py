@@ -8,7 +8,7 @@ from optdsl.optim import AdamW, Averaged, Cautious, Graft, Lion, Monitored
 from tests.distributed import problem
 from tests.distributed.ranks import on_ranks
 from tests.support.same_bits import assert_same_bits
-from tests.support.spec_text import import_file, write
+from tests.support.spec_text import import_file, stepped, write
 from tests.triton.problem import DEVICES, give_gradients, result, train
 
 BY_ROWS = """
@@ -36,6 +36,12 @@ def test_small_state_is_read_as_it_was_and_stored_last(tmp_path, backend):
         seen = seen.maximum(expected.amax(0, keepdim=True))
     found = [p, *(optimizer.state[p][name] for name in ("moved", "seen", "most"))]
     torch.testing.assert_close(found, [expected, moved, seen, moved.max()])
+
+
+def test_a_reduction_that_fills_an_element_state_still_cuts(tmp_path):
+    cls = import_file(write(tmp_path, "@rule\ndef R(p, g, m):\n    p, m = p - g, sum(g)")).R
+    p, optimizer = stepped(cls, [0.0, 0.0], [1.0, 2.0], backend="c")
+    assert p.tolist() == [-1.0, -2.0] and optimizer.state[p]["m"].tolist() == [3.0, 3.0]
 
 
 def test_all_such_reductions_join_the_last_sweep():
