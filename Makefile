@@ -17,7 +17,7 @@ NEWEST_PIP := $(NEWEST_VENV)/bin/python -m pip install --quiet --upgrade
 WRAPPERS := wrapper_specs -o generated/optdsl_wrappers
 
 .PRECIOUS: %/bin/pip
-.PHONY: demo generated test test-newest lint docs benchmark
+.PHONY: demo generated test test-newest lint docs benchmark gpu
 
 demo: generated
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,10 @@ lint: $(VENV)/.installed-lint
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# With the torch, Triton and pytest that $(PYTHON) already has: a machine with a GPU may have no network.
+gpu:
+	PYTHONPATH="generated$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 docs: $(VENV)/.installed-demo
 	$(BIN)/python -m optdsl.report.catalogue docs/catalogue.md

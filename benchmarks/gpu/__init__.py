@@ -1,0 +1,1 @@
+"""`make gpu`: everything that a first GPU should be asked, in one run with one report."""
