@@ -20,8 +20,13 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "fp16": (torch.float16, {}),
     "bf16, stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "bf16, kahan": (torch.bfloat16, {"rounding": "kahan"}),
+    "bf16, kahan8": (torch.bfloat16, {"rounding": "kahan8"}),
     "fp32, 8-bit state": (torch.float32, {"state_dtype": torch.int8}),
     "bf16, stochastic, 8-bit state": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    "bf16, kahan8, 8-bit state": (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int8"}),
+    "fp32, 4-bit state": (torch.float32, {"state_dtype": "int4"}),
+    "bf16, stochastic, 4-bit state": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": "int4"}),
+    "bf16, kahan8, 4-bit state": (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int4"}),
     "fp32, max_grad_norm": (torch.float32, {"max_grad_norm": 1.0}),
 }
 

@@ -43,6 +43,9 @@ CODE_SUFFIXES = {"signed": "_int8", "nonnegative": "_uint8", "quadratic": "_wide
 SCALE_SUFFIX = "_scales"
 REMAINDER_SUFFIX = "_remainder"
 PARAMETER_REMAINDER = "param_remainder"
+# Endings that came after the first release are no identifiers, so they cannot take a name from a spec.
+PACKED_SUFFIXES = {"signed": "-int4", "nonnegative": "-uint4"}
+SHORT_REMAINDER_SUFFIX = "-int8"  # follows the key of a remainder
 
 # The table of pointers has these columns, then a pair for each state that is not Shared: its data, and the
 # scales or the remainder that its storage format may add. The parameter's remainder is column 1.
@@ -55,12 +58,19 @@ RUNTIME_SLOTS = ("gradient_squares",)
 # The key of a parameter's count among the values that time a variant. It is no identifier, so no spec has it.
 COUNT = "step count"
 
+# The most of its past that a signed average in 4 bits can keep. The slower it is, the more rounding noise it gathers.
+SLOWEST_PACKED_DECAY = 0.99
+
 # The numbers that key a random draw are below this prime, so that float32 holds them exactly.
 DRAW_KEYS = 16_777_213
 
 # "matrix": `Inferred` state that does not line up with the parameter. Only torch code reads and writes it.
 StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared", "matrix"]
 Code = Literal["signed", "nonnegative", "quadratic"]
+# What a rule does with an element state, which decides whether four bits can hold it: see `proofs/roles.py`.
+Role = Literal[
+    "average", "denominator", "reshaped", "slow", "sum", "extreme", "replaced", "untraced", "compared", "unrooted"
+]
 ValueKind = Literal["number", "bool", "string", "none", "tuple"]
 
 _KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}

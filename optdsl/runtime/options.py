@@ -11,8 +11,9 @@ import torch.distributed as dist
 from optdsl.runtime.rule.description import Rule
 
 BACKENDS = ("auto", "eager", "triton", "c")
-ROUNDINGS = ("nearest", "stochastic", "kahan")
-STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8)
+ROUNDINGS = ("nearest", "stochastic", "kahan", "kahan8")
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined, unused-ignore]  # no tensor has it: it only names a format
+STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, INT4)
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_DTYPES}  # YAML reads None as text too
 
 _IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}

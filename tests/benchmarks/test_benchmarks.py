@@ -114,5 +114,5 @@ def test_speed_asks_a_rule_whether_it_takes_a_workload():
 
 
 def test_losses_are_compared_seed_by_seed():
-    text = losses.table({"Lion": {"fp32": [[3.0, 2.0], [3.0, 1.0]], "bf16": [[3.0, 2.1], [3.0, 0.99]]}})
+    text = losses.table({"Lion": {"fp32": {"0": 2.0, "1": 1.0}, "bf16": {"1": 0.99, "0": 2.1}}})
     assert text.splitlines()[-1].split() == ["bf16", "1.5450", "+2.00%", "+5.00%", "-1.00%"]

@@ -120,7 +120,8 @@ def test_sweeps_are_ieee_float32(compiled, case):
         # Hyperparameters and the step count arrive as float64, once for each tile.
         in_float64 = {name for name in kernel["instructions"] if "f64" in name}
         assert in_float64 <= {"cvt.rn.f32.f64", "cvt.rzi.s64.f64"}, kernel["name"]
-        assert not count(kernel, "fma", "mad.rn", "ftz", "approx", "div.full"), kernel["name"]
+        assert not count(kernel, "mad.rn", "ftz", "approx", "div.full"), kernel["name"]
+        assert "-bit" in case.storage or not count(kernel, "fma"), kernel["name"]  # codes have some that are exact
         # `ptxas` may fuse a multiply and an add that name no rounding.
         assert not count(kernel, "mul.f32", "add.f32", "sub.f32"), kernel["name"]
 

@@ -23,9 +23,9 @@ RULE = runtime.Rule(
         "degenerated_to_sgd": ("bool",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_var": runtime.State("elements", "quadratic"),
-        "max_exp_avg_var": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="compared"),
+        "exp_avg_var": runtime.State("elements", "quadratic", role="denominator"),
+        "max_exp_avg_var": runtime.State("elements", "quadratic", role="extreme"),
     },
     methods=(
         runtime.Method(

@@ -12,7 +12,10 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "rho": ("number",), "eps": ("number",), "weight_decay": ("number",)},
-    states={"square_avg": runtime.State("elements", "quadratic"), "acc_delta": runtime.State("elements", "quadratic")},
+    states={
+        "square_avg": runtime.State("elements", "quadratic", role="compared"),
+        "acc_delta": runtime.State("elements", "quadratic", role="untraced"),
+    },
     methods=(
         runtime.Method(
             name="step",

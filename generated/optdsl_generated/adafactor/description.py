@@ -23,7 +23,7 @@ RULE = runtime.Rule(
     states={
         "row_var": runtime.State("rows", "signed"),
         "col_var": runtime.State("cols", "signed"),
-        "variance": runtime.State("elements", "quadratic"),
+        "variance": runtime.State("elements", "quadratic", role="untraced"),
     },
     methods=(
         runtime.Method(

@@ -28,8 +28,8 @@ RULE = runtime.Rule(
     states={
         "exp_avg_sq_r": runtime.State("rows", "signed"),
         "exp_avg_sq_c": runtime.State("cols", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "exp_avg": runtime.State("elements", "signed"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
     },
     methods=(
         runtime.Method(

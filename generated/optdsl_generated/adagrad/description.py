@@ -18,7 +18,7 @@ RULE = runtime.Rule(
         "initial_accumulator_value": ("number",),
         "eps": ("number",),
     },
-    states={"sum": runtime.State("elements", "quadratic")},
+    states={"sum": runtime.State("elements", "quadratic", role="sum")},
     methods=(
         runtime.Method(
             name="step",

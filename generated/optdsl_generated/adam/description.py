@@ -20,9 +20,9 @@ RULE = runtime.Rule(
         "decoupled_weight_decay": ("bool",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "max_exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "max_exp_avg_sq": runtime.State("elements", "quadratic", role="extreme"),
     },
     methods=(
         runtime.Method(

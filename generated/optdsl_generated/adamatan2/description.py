@@ -18,7 +18,10 @@ RULE = runtime.Rule(
         "a": ("number",),
         "b": ("number",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="reshaped"),
+    },
     methods=(
         runtime.Method(
             name="step",

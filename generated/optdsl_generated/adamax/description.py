@@ -12,7 +12,10 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "eps": ("number",), "weight_decay": ("number",)},
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_inf": runtime.State("elements", "nonnegative")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_inf": runtime.State("elements", "nonnegative", role="unrooted"),
+    },
     methods=(
         runtime.Method(
             name="step",

@@ -12,7 +12,7 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "eps": ("number",), "weight_decay": ("number",)},
-    states={"m": runtime.State("elements", "signed"), "vmean": runtime.State("scalar", "signed")},
+    states={"m": runtime.State("elements", "signed", role="average"), "vmean": runtime.State("scalar", "signed")},
     methods=(
         runtime.Method(
             name="step",

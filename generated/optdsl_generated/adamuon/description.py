@@ -22,8 +22,8 @@ RULE = runtime.Rule(
         "eps": ("number",),
     },
     states={
-        "momentum_buffer": runtime.State("elements", "signed"),
-        "v_buffer": runtime.State("elements", "nonnegative"),
+        "momentum_buffer": runtime.State("elements", "signed", role="compared"),
+        "v_buffer": runtime.State("elements", "nonnegative", role="reshaped"),
     },
     methods=(
         runtime.Method(

@@ -22,7 +22,7 @@ RULE = runtime.Rule(
     },
     states={
         "z": runtime.State("weights", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
         "lr_max": runtime.State("scalar", "signed"),
         "weight_sum": runtime.State("scalar", "signed"),
     },

@@ -19,10 +19,10 @@ RULE = runtime.Rule(
         "no_prox": ("bool",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "exp_avg_diff": runtime.State("elements", "signed"),
-        "neg_pre_grad": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "exp_avg_diff": runtime.State("elements", "signed", role="average"),
+        "neg_pre_grad": runtime.State("elements", "signed", role="replaced"),
     },
     methods=(
         runtime.Method(

@@ -21,9 +21,9 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
     },
     states={
-        "exp_avg_fast": runtime.State("elements", "signed"),
-        "exp_avg_slow": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg_fast": runtime.State("elements", "signed", role="average"),
+        "exp_avg_slow": runtime.State("elements", "signed", role="untraced"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
     },
     methods=(
         runtime.Method(

@@ -19,7 +19,10 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
         "decouple": ("bool",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+    },
     methods=(
         runtime.Method(
             name="step",

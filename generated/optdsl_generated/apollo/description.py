@@ -29,8 +29,8 @@ RULE = runtime.Rule(
         "seed": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
         "projection": runtime.State("matrix", "signed"),
         "low_rank_avg": runtime.State("matrix", "signed", is_moment=True),
         "low_rank_avg_sq": runtime.State("matrix", "quadratic", is_moment=True),

@@ -19,12 +19,12 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="compared"),
         "exp_avg_sq_row": runtime.State("rows", "signed"),
         "exp_avg_sq_col": runtime.State("cols", "signed"),
         "exp_avg_res_row": runtime.State("rows", "signed"),
         "exp_avg_res_col": runtime.State("cols", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="compared"),
     },
     methods=(
         runtime.Method(

@@ -12,7 +12,10 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "eps": ("number",), "weight_decay": ("number",)},
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+    },
     methods=(
         runtime.Method(
             name="step",

@@ -12,7 +12,7 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "weight_decay": ("number",)},
-    states={"exp_avg": runtime.State("elements", "signed")},
+    states={"exp_avg": runtime.State("elements", "signed", role="reshaped")},
     methods=(
         runtime.Method(
             name="step",

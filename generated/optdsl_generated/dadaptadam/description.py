@@ -23,9 +23,9 @@ RULE = runtime.Rule(
         "layer_scale": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "s": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "s": runtime.State("elements", "signed", role="untraced"),
         "d": runtime.State("shared", "signed"),
         "numerator_weighted": runtime.State("shared", "signed"),
         "k": runtime.State("shared", "signed"),

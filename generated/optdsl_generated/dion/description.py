@@ -19,7 +19,7 @@ RULE = runtime.Rule(
         "epsilon": ("number",),
         "seed": ("number",),
     },
-    states={"momentum": runtime.State("elements", "signed"), "Q": runtime.State("matrix", "signed")},
+    states={"momentum": runtime.State("elements", "signed", role="untraced"), "Q": runtime.State("matrix", "signed")},
     methods=(
         runtime.Method(
             name="step",

@@ -26,7 +26,7 @@ RULE = runtime.Rule(
     states={
         "exp_avg_sq_row": runtime.State("rows", "signed"),
         "exp_avg_sq_col": runtime.State("cols", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
         "projection": runtime.State("matrix", "signed"),
         "low_rank_sq_row": runtime.State("matrix", "quadratic"),
         "low_rank_sq_col": runtime.State("matrix", "quadratic"),

@@ -29,9 +29,9 @@ RULE = runtime.Rule(
         "eval_loss": ("number", "none"),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "grok_ema": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="untraced"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "grok_ema": runtime.State("elements", "signed", role="untraced"),
     },
     methods=(
         runtime.Method(

@@ -27,7 +27,7 @@ RULE = runtime.Rule(
         "seed": ("number",),
     },
     states={
-        "momentum_buffer": runtime.State("elements", "signed"),
+        "momentum_buffer": runtime.State("elements", "signed", role="compared"),
         "left_triangle": runtime.State("matrix", "signed"),
         "right_triangle": runtime.State("matrix", "signed"),
         "left_diagonal": runtime.State("rows", "signed"),

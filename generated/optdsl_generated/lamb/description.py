@@ -19,7 +19,10 @@ RULE = runtime.Rule(
         "scale_clip": ("number", "tuple", "none"),
         "bias_correction": ("bool",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="reshaped"),
+    },
     methods=(
         runtime.Method(
             name="step",

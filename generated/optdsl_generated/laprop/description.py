@@ -13,8 +13,8 @@ RULE = runtime.Rule(
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "eps": ("number",), "weight_decay": ("number",)},
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
         "exp_avg_lr_1": runtime.State("scalar", "signed"),
         "exp_avg_lr_2": runtime.State("scalar", "signed"),
     },

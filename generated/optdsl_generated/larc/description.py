@@ -22,7 +22,7 @@ RULE = runtime.Rule(
         "trust_clip": ("bool",),
         "always_adapt": ("bool",),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="average")},
     methods=(
         runtime.Method(
             name="step",

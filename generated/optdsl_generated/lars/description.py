@@ -21,7 +21,7 @@ RULE = runtime.Rule(
         "trust_coefficient": ("number",),
         "scale_before_momentum": ("bool",),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="average")},
     methods=(
         runtime.Method(
             name="step",

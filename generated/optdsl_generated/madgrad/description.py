@@ -21,8 +21,8 @@ RULE = runtime.Rule(
         "decoupled_decay": ("bool",),
     },
     states={
-        "grad_sum_sq": runtime.State("elements", "quadratic"),
-        "s": runtime.State("elements", "signed"),
+        "grad_sum_sq": runtime.State("elements", "quadratic", role="sum"),
+        "s": runtime.State("elements", "signed", role="sum"),
         "x0": runtime.State("weights", "signed"),
         "is_waiting": runtime.State("scalar", "signed"),
     },

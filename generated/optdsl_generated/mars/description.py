@@ -24,9 +24,9 @@ RULE = runtime.Rule(
         "eps": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "last_grad": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "last_grad": runtime.State("elements", "signed", role="replaced"),
     },
     methods=(
         runtime.Method(

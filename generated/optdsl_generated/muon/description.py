@@ -21,7 +21,7 @@ RULE = runtime.Rule(
         "ns_steps": ("number",),
         "adjust_lr_fn": ("string", "none"),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="reshaped")},
     methods=(
         runtime.Method(
             name="step",

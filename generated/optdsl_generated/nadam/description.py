@@ -21,8 +21,8 @@ RULE = runtime.Rule(
     },
     states={
         "mu_product": runtime.State("scalar", "signed"),
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
     },
     methods=(
         runtime.Method(

@@ -18,7 +18,10 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
         "clipping_threshold": ("number", "none"),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="reshaped"),
+    },
     methods=(
         runtime.Method(
             name="step",

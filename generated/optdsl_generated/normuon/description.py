@@ -21,7 +21,7 @@ RULE = runtime.Rule(
         "eps": ("number",),
     },
     states={
-        "momentum_buffer": runtime.State("elements", "signed"),
+        "momentum_buffer": runtime.State("elements", "signed", role="compared"),
         "second_momentum_buffer": runtime.State("rows", "signed"),
     },
     methods=(

@@ -20,7 +20,10 @@ RULE = runtime.Rule(
         "grad_averaging": ("bool",),
         "eps": ("number",),
     },
-    states={"moments": runtime.State("elements", "signed"), "grads_ema": runtime.State("scalar", "signed")},
+    states={
+        "moments": runtime.State("elements", "signed", role="average"),
+        "grads_ema": runtime.State("scalar", "signed"),
+    },
     methods=(
         runtime.Method(
             name="step",

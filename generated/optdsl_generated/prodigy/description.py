@@ -25,9 +25,9 @@ RULE = runtime.Rule(
         "growth_rate": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "s": runtime.State("elements", "signed"),
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="denominator"),
+        "s": runtime.State("elements", "signed", role="untraced"),
         "p0": runtime.State("weights", "signed"),
         "d": runtime.State("shared", "signed"),
         "d_max": runtime.State("shared", "signed"),

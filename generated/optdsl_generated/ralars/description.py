@@ -19,7 +19,10 @@ RULE = runtime.Rule(
         "force_adaptive_momentum": ("bool",),
         "scale_clip": ("number", "tuple", "none"),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="reshaped"),
+    },
     methods=(
         runtime.Method(
             name="step",

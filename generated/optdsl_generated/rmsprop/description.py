@@ -20,9 +20,9 @@ RULE = runtime.Rule(
         "centered": ("bool",),
     },
     states={
-        "square_avg": runtime.State("elements", "quadratic"),
-        "momentum_buffer": runtime.State("elements", "signed"),
-        "grad_avg": runtime.State("elements", "signed"),
+        "square_avg": runtime.State("elements", "quadratic", role="compared"),
+        "momentum_buffer": runtime.State("elements", "signed", role="average"),
+        "grad_avg": runtime.State("elements", "signed", role="compared"),
     },
     methods=(
         runtime.Method(

@@ -12,7 +12,10 @@ RULE = runtime.Rule(
     gradient="g",
     matrix_view=False,
     hyperparameters={"lr": ("number",), "etas": ("tuple",), "step_sizes": ("tuple",)},
-    states={"prev": runtime.State("elements", "signed"), "step_size": runtime.State("elements", "nonnegative")},
+    states={
+        "prev": runtime.State("elements", "signed", role="replaced"),
+        "step_size": runtime.State("elements", "nonnegative", role="sum"),
+    },
     methods=(
         runtime.Method(
             name="step",

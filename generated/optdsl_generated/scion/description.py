@@ -24,7 +24,7 @@ RULE = runtime.Rule(
         "max": ("bool",),
         "steps": ("number",),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="untraced")},
     methods=(
         runtime.Method(
             name="step",

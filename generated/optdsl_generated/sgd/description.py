@@ -18,7 +18,7 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
         "nesterov": ("bool",),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="average")},
     methods=(
         runtime.Method(
             name="step",

@@ -21,7 +21,7 @@ RULE = runtime.Rule(
         "delta": ("number",),
         "wd_ratio": ("number",),
     },
-    states={"momentum_buffer": runtime.State("elements", "signed")},
+    states={"momentum_buffer": runtime.State("elements", "signed", role="average")},
     methods=(
         runtime.Method(
             name="step",

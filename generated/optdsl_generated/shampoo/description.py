@@ -30,9 +30,9 @@ RULE = runtime.Rule(
         "matrix_eps": ("number",),
     },
     states={
-        "momentum": runtime.State("elements", "signed"),
-        "graft_momentum": runtime.State("elements", "signed"),
-        "graft_squares": runtime.State("elements", "quadratic"),
+        "momentum": runtime.State("elements", "signed", role="average"),
+        "graft_momentum": runtime.State("elements", "signed", role="average"),
+        "graft_squares": runtime.State("elements", "quadratic", role="sum"),
         "left_factor": runtime.State("matrix", "signed"),
         "right_factor": runtime.State("matrix", "signed"),
         "left_root": runtime.State("matrix", "signed"),

@@ -26,8 +26,8 @@ RULE = runtime.Rule(
         "correct_bias": ("bool",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="untraced"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
         "left_factor": runtime.State("matrix", "signed"),
         "right_factor": runtime.State("matrix", "signed"),
         "left_basis": runtime.State("matrix", "signed"),

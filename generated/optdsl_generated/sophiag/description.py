@@ -18,7 +18,10 @@ RULE = runtime.Rule(
         "weight_decay": ("number",),
         "bs": ("number",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "hessian": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "hessian": runtime.State("elements", "quadratic", role="unrooted"),
+    },
     methods=(
         runtime.Method(
             name="step",

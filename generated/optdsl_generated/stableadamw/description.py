@@ -21,7 +21,10 @@ RULE = runtime.Rule(
         "decouple_lr": ("bool",),
         "max_lr": ("number", "none"),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="untraced"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
+    },
     methods=(
         runtime.Method(
             name="step",

@@ -20,9 +20,9 @@ RULE = runtime.Rule(
         "dof": ("number", "none"),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed"),
-        "exp_avg_sq": runtime.State("elements", "quadratic"),
-        "max_exp_avg_sq": runtime.State("elements", "quadratic"),
+        "exp_avg": runtime.State("elements", "signed", role="untraced"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="compared"),
+        "max_exp_avg_sq": runtime.State("elements", "quadratic", role="extreme"),
         "W_t": runtime.State("scalar", "signed"),
     },
     methods=(

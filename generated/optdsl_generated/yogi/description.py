@@ -20,7 +20,10 @@ RULE = runtime.Rule(
         "fixed_decay": ("bool",),
         "eps": ("number",),
     },
-    states={"exp_avg": runtime.State("elements", "signed"), "exp_avg_sq": runtime.State("elements", "quadratic")},
+    states={
+        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
+    },
     methods=(
         runtime.Method(
             name="step",

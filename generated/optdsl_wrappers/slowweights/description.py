@@ -13,11 +13,11 @@ RULE = runtime.Rule(
     matrix_view=False,
     hyperparameters={"rate": ("number",), "count": ("number",)},
     states={
-        "slow": runtime.State("elements", "signed"),
-        "previous": runtime.State("elements", "signed"),
-        "squares": runtime.State("elements", "signed"),
-        "highest": runtime.State("elements", "signed"),
-        "lowest": runtime.State("elements", "signed"),
+        "slow": runtime.State("elements", "signed", role="untraced"),
+        "previous": runtime.State("elements", "signed", role="replaced"),
+        "squares": runtime.State("elements", "signed", role="sum"),
+        "highest": runtime.State("elements", "signed", role="extreme"),
+        "lowest": runtime.State("elements", "signed", role="extreme"),
         "coherence": runtime.State("scalar", "signed"),
     },
     methods=(

@@ -17,6 +17,7 @@ from optdsl.codegen.triton.printer import print_triton
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.host import defaults
 from optdsl.compiler.proofs.carries import moments
+from optdsl.compiler.proofs.roles import state_roles
 from optdsl.compiler.rule import Rule, State
 from optdsl.followed import FOLLOWED_SUFFIX, Followed
 from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS, RUNTIME_INTERFACE
@@ -50,10 +51,11 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
         files[f"{stem}_triton.py"] = print_triton(plan, names)
         files[f"{stem}.c"] = print_c(plan, names)
         methods.append(describe_method(plan, names, stem))
-    narrow = moments(rule)
+    narrow, roles = moments(rule), state_roles(rule, compiled.codes)
 
     def describe_state(state: State) -> Call:
-        marks = {"is_moment": True} if state.name in narrow else {}
+        marks: dict[str, object] = {"is_moment": True} if state.name in narrow else {}
+        marks |= {"role": roles[state.name]} if state.name in roles else {}
         return Call("runtime.State", state.kind, compiled.codes.get(state.name, "signed"), **marks)
 
     description = Call(

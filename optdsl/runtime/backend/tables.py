@@ -75,6 +75,8 @@ class Heading(NamedTuple):
     identity: int  # its share of the key for stochastic rounding
     first_element: int  # of its shard, in the whole parameter
     first_number: int  # where its group's row starts in the table of numbers
+    transposed_rows: int  # see `strides.transposition`; 1 if the parameter does not lie so
+    transposed_cols: int
 
 
 SCRATCH_START = len(Heading._fields) + len(DOMAINS) * len(Tiling._fields)
@@ -177,7 +179,8 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
         key = (member.shape, member.local_shape, member.new)
         layout = by_shape.get(key) or by_shape.setdefault(key, _lay_out(work, member, tiler))
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
-        row = [*Heading(member.identity, member.first_element or 0, first_number), *layout.tilings]
+        heading = Heading(member.identity, member.first_element or 0, first_number, *member.transposition or (1, 1))
+        row = [*heading, *layout.tilings]
         start, count = len(geometry), member.count
         # By how much each entry grows from one chunk's row to the next.
         rises = {Heading._fields.index("first_element"): math.prod(member.real_shape)}

@@ -38,6 +38,7 @@ LAYOUT = {
     "OD_STEP_COLUMN": interface.STEP_COLUMN,
     "OD_SMALL": _SMALL,
     "OD_CODE_BLOCK": storage.BLOCK,
+    "OD_PACKED_BLOCK": storage.PACKED_BLOCK,
     "OD_ROOT_HALF_BITS": draws.ROOT_HALF_BITS,
     **{f"OD_{name}": ",".join(map(repr, getattr(draws, name))) for name in ("CENTRE", "TAILS", "LOGARITHM")},
 }

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optdsl import interface
 from optdsl.runtime import commit
 from optdsl.runtime.checkpoint import outline, translation
 from optdsl.runtime.checkpoint.outline import FORMAT, TAG
@@ -118,7 +117,7 @@ def _is_ours(group: Mapping[str, Any]) -> bool:
 
 
 def _own_keys(rule: Rule) -> set[str]:
-    return {"step", interface.PARAMETER_REMAINDER, *(key for name in rule.states for key in state.keys_of(name))}
+    return {"step", *(key for name in (None, *rule.states) for key in state.keys_of(name))}
 
 
 def _merge_group(rule: Rule, group: dict[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:

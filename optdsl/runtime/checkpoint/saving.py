@@ -71,7 +71,7 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
         elif found.format.code and engines.is_gathered_by_fsdp(member.param):
             # FSDP1 takes all state to have one dtype, and an element for each of the buffer's.
             codes, scales = (saved.pop(key) for key in (str(found.key), str(found.extra_key)))
-            saved[stored.name] = formats.load(found.format, codes, scales, torch.float32)
+            saved[stored.name] = formats.load(found.format, codes, scales, torch.float32, member.shape)
     return saved
 
 

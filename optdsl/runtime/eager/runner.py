@@ -32,7 +32,7 @@ class EagerRunner(Runner):
         is_elementwise &= members[0].chunking is None
         self._can_cut = is_elementwise and work.device.type == "cpu"
         # Joining needs the counts on the host, and neither a scalar nor a random number of each member's own.
-        is_uniform = all(stored.domain and stored.format.rounding != "stochastic" for stored in members[0].stored)
+        is_uniform = all(stored.domain and not stored.format.is_random for stored in members[0].stored)
         is_uniform &= work.method.identity_slot is None
         self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
         self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
@@ -145,7 +145,7 @@ class EagerRunner(Runner):
         if stored.domain != "elements":
             return data if stored.domain or stored.shape else self._here(data.clone())
         if stored.extra_key:
-            data = formats.load(stored.format, data, tensors[stored.column + 1], self._dtype)
+            data = formats.load(stored.format, data, tensors[stored.column + 1], self._dtype, frame.shape)
         return _shaped(data, frame)
 
     def _store_elements(self, update: Update, tensors: Tensors, start: int) -> None:
@@ -159,9 +159,10 @@ class EagerRunner(Runner):
         self.inputs.before_storing()
         for stored, value in results:
             data = tensors[stored.column]
-            random = draws.rounding_noise(member, stored, data, frame.step, start)
+            like = tensors[PARAMETER_COLUMN] if stored.format.is_packed else data
+            random = draws.rounding_noise(member, stored, like, frame.step, start)
             extra = tensors[stored.column + 1] if stored.extra_key else None
-            value = value if value.shape == data.shape else value.reshape(data.shape)
+            value = value if value.shape == like.shape else value.reshape(like.shape)
             formats.store(stored.format, value, data, extra, random)
 
     def _store_scalars(self, update: Update, tensors: Tensors) -> None:

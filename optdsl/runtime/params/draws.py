@@ -39,7 +39,7 @@ def _numbered(like: Tensor, first: int) -> Tensor:
 
 def rounding_noise(member: Member, stored: Stored, data: Tensor, step: Tensor | float, start: int = 0) -> Tensor | None:
     """The random bits for a store to `data`, if its format takes any."""
-    if stored.format.rounding != "stochastic":
+    if not stored.format.is_random:
         return None
     if stored.is_swept:
         indices = element_indices(member, data, start)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from optdsl.interface import Carry
+from optdsl.interface import SLOWEST_PACKED_DECAY, Carry
+from optdsl.runtime.options import INT4
 from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Format, Stored
@@ -37,7 +38,7 @@ class StorageWarning:
         if method.counts and (vector := next(filter(_is_left_wide, members), None)):
             found.append(
                 f"The state of {vector} stays in float32, because it is a vector: pass narrow_vectors=True "
-                "to store it in 8 bits."
+                "to store it as codes."
             )
         if found:
             warnings.warn(f"{members[0].rule.name}: {HEADING}. {' '.join(dict.fromkeys(found))}", stacklevel=2)
@@ -75,6 +76,8 @@ def _hazards(method: Method, member: Member, values: Values) -> Iterator[str]:
         if stored.name in written and not is_weights and _is_narrow(stored.format):
             carry = _NOT_PROVED if method.carries is None else method.carries.get(stored.name, Carry())
             yield from _state_hazards(member, stored, carry, values, rounds_to_nearest)
+    if method.counts and member.options.state_dtype is INT4:
+        yield from _four_bit_hazards(method, member, values)
     yield from _limit_hazards(method, member)
 
 
@@ -92,6 +95,28 @@ def _state_hazards(member: Member, stored: Stored, carry: Carry, values: Values,
         has_extreme = any(_is_extreme(member, other) for other in member.stored[1:])
         cure = "state_dtype=torch.float32" if has_extreme else 'rounding="stochastic" or state_dtype=torch.float32'
         yield f"{state} stalls under rounding to nearest, which changes the size of the steps: pass {cure}."
+
+
+def _four_bit_hazards(method: Method, member: Member, values: Values) -> Iterator[str]:
+    for stored in member.stored[1:]:
+        form, role = stored.format, member.rule.states[stored.name].role
+        if form.code and stored.is_swept and role is None:
+            yield (
+                "Its state stays in 8 bits, because its package was built before the compiler judged which state "
+                "bears 4: run `optdsl build` again, or pass state_dtype=torch.int8."
+            )
+        elif form.is_packed and role == "reshaped":
+            yield (
+                f"The state '{stored.name}' in {form} goes through a sign, a norm or the like, where its rounding "
+                "noise does not average out and can shorten the steps: pass state_dtype=torch.int8."
+            )
+        elif form.is_packed and role == "average" and (carry := (method.carries or {}).get(stored.name)):
+            decays = (values[each] if isinstance(each, str) else each for each in carry.decays)
+            if any(isinstance(decay, float) and abs(decay) > SLOWEST_PACKED_DECAY for decay in decays):
+                yield (
+                    f"The state '{stored.name}' in {form} keeps more than {SLOWEST_PACKED_DECAY} of its past, "
+                    "so rounding noise outgrows it: pass state_dtype=torch.int8."
+                )
 
 
 def _is_extreme(member: Member, stored: Stored) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import Parameter, UninitializedParameter
 
 from optdsl.runtime.options import GroupOptions
-from optdsl.runtime.params import dtensor, shapes, storage
+from optdsl.runtime.params import dtensor, shapes, storage, strides
 from optdsl.runtime.params.chunks import Chunking
 from optdsl.runtime.params.dtensor import Sharding
 from optdsl.runtime.params.shapes import Shape
@@ -80,6 +80,13 @@ class Member:
     def first_element(self) -> int | None:
         """A complex element counts as two, here and wherever elements are numbered."""
         return self.sharding.first_element(self.real_shape) if self.sharding else 0
+
+    @cached_property
+    def transposition(self) -> tuple[int, int] | None:
+        """As `strides.transposition`, if kernels can follow it. They number such a parameter's elements in 32 bits."""
+        if self.param.is_contiguous() or self.sharding or self.dtype.is_complex or self.numel >= 2**31:
+            return None
+        return strides.transposition(self.param)
 
     @property
     def real_shape(self) -> Shape:

@@ -3,7 +3,8 @@
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,36 +28,36 @@ class Missing(NamedTuple):
     found: Stored | None  # the form that it is in now, if it exists
 
 
-def keys_of(name: str) -> list[str]:
-    """Every key that the state `name` can have, in any storage format."""
-    suffixes = ("", *interface.CODE_SUFFIXES.values(), interface.SCALE_SUFFIX, interface.REMAINDER_SUFFIX)
-    return [name + suffix for suffix in suffixes]
+@cache
+def keys_of(name: str | None) -> tuple[str, ...]:
+    """Every key that the state `name`, or with None the parameter, can have in any storage format."""
+    remainders = [str(storage.remainder_key(name, rounding)) for rounding in storage.REMAINDER_DTYPES]
+    suffixes = ("", *interface.CODE_SUFFIXES.values(), *interface.PACKED_SUFFIXES.values(), interface.SCALE_SUFFIX)
+    return (*(name + suffix for suffix in suffixes if name), *remainders)
 
 
-def remainder_key(stored: Stored) -> str:
-    return stored.name + interface.REMAINDER_SUFFIX if stored.key else interface.PARAMETER_REMAINDER
-
-
-def _all_keys(stored: Stored) -> list[str]:
-    return keys_of(stored.name) if stored.key else [remainder_key(stored)]
+def _all_keys(stored: Stored) -> tuple[str, ...]:
+    return keys_of(stored.key and stored.name)
 
 
 def find(wanted: Stored, entries: Entries) -> Stored | None:
     """The form in which `entries` hold this state, if they do."""
-    name = wanted.name
     if wanted.key is None:  # the parameter, of which state holds at most a remainder
-        return wanted if entries.get(interface.PARAMETER_REMAINDER) is not None and wanted.extra_key else None
-    if entries.get(name) is not None:
-        remainder = remainder_key(wanted)
-        is_kahan = wanted.domain == "elements" and entries.get(remainder) is not None
-        form = Format(
-            wanted.format.dtype if not wanted.format.code else torch.float32, "kahan" if is_kahan else "nearest"
-        )
-        return replace(wanted, format=form, key=name, extra_key=remainder if is_kahan else None)
-    for code in get_args(interface.Code) if wanted.domain in ("elements", "matrix") else ():
-        if entries.get(key := name + interface.CODE_SUFFIXES[code]) is not None:
-            return replace(wanted, format=storage.coded(code), key=key, extra_key=name + interface.SCALE_SUFFIX)
-    return None
+        found = _as_floats(wanted, None, entries)
+        return found if found.extra_key and wanted.extra_key else None
+    if entries.get(wanted.name) is not None:
+        return _as_floats(wanted, wanted.name, entries)
+    coded = [storage.in_codes(wanted, code) for code in storage.CODES if wanted.domain in ("elements", "matrix")]
+    coded += [storage.in_codes(wanted, code, True) for code in storage.PACKED_CODES if wanted.domain == "elements"]
+    return next((found for found in coded if entries.get(str(found.key)) is not None), None)
+
+
+def _as_floats(wanted: Stored, key: str | None, entries: Entries) -> Stored:
+    """With the remainder that `entries` have for it, if any."""
+    roundings = storage.REMAINDER_DTYPES if wanted.domain == "elements" else ()
+    present = (each for each in roundings if entries.get(str(storage.remainder_key(key, each))) is not None)
+    form = Format(torch.float32 if wanted.format.code else wanted.format.dtype, next(present, "nearest"))
+    return replace(wanted, format=form, key=key, extra_key=storage.remainder_key(key, form.rounding))
 
 
 def _is_elsewhere(member: Member, stored: Stored) -> bool:
@@ -193,6 +194,10 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
     if _is_elsewhere(member, wanted):
         return converted
     targets = {key: dtensor.local(tensor) for key, tensor in converted.items()}
+    if found.key is None:
+        (remainder,), (target,) = sources.values(), targets.values()
+        target.copy_(formats.as_remainder(remainder, target.dtype))
+        return converted
     if (
         found.key == wanted.key
         and (found.format.code or wanted.format.code is None)
@@ -201,10 +206,10 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
         for key in targets.keys() & {found.key, found.extra_key}:
             targets[key].copy_(sources[key].reshape(targets[key].shape))
         return converted
-    assert found.key and wanted.key
+    assert wanted.key
     data, extra = sources[found.key], sources.get(found.extra_key or "")
     form = found.format if found.format.code else replace(found.format, dtype=data.dtype)
-    value = formats.load(form, data, extra, torch.promote_types(data.dtype, torch.float32))
+    value = formats.load(form, data, extra, torch.promote_types(data.dtype, torch.float32), member.local_shape)
     formats.store(wanted.format, value, targets[wanted.key], targets.get(wanted.extra_key or ""), None)
     return converted
 
@@ -236,5 +241,5 @@ def hand_over(made: States, states: States) -> None:
 
 def _drops_bits(found: Stored, wanted: Stored, entries: Entries) -> bool:
     """Whether a plain copy would lose what a remainder holds, or could hold."""
-    has_remainder = "kahan" in (found.format.rounding, wanted.format.rounding)
-    return has_remainder and found.key is not None and entries[found.key].dtype != wanted.format.dtype
+    widths = {found.format.remainder_dtype, wanted.format.remainder_dtype} - {None}
+    return len(widths) > 1 or (bool(widths) and entries[str(found.key)].dtype != wanted.format.dtype)

@@ -30,6 +30,20 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     return (a.is_contiguous() and b.is_contiguous()) or _axes(a) == _axes(b)
 
 
+def transposition(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """(rows, cols), if the tensor's elements make a stack of such matrices that lie in memory as their transposes.
+
+    That is so after `.mT`, and for `channels_last`, where a row is a channel.
+    """
+    merged: list[tuple[int, int]] = []
+    for stride, size in _axes(tensor):
+        merged.append((stride, size * (merged.pop()[1] if merged and merged[-1][0] == stride * size else 1)))
+    if len(merged) not in (2, 3):
+        return None
+    rows, cols = merged[-2][1], merged[-1][1]
+    return (rows, cols) if [stride for stride, _ in merged] == [rows * cols, 1, rows][-len(merged) :] else None
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from optdsl.followed import Followed
-from optdsl.interface import Carry, Code, Fact, Question, StateKind, ValueKind, state_column
+from optdsl.interface import Carry, Code, Fact, Question, Role, StateKind, ValueKind, state_column
 
 Variant = Any  # a named tuple of bools, defined by each method
 When = Callable[[Variant], bool]
@@ -41,11 +41,12 @@ def active(names: Mapping[str, When], variant: Variant) -> list[str]:
 
 @dataclass(frozen=True)
 class State:
-    """One state of a rule: its shape, and the 8-bit code that suits its range."""
+    """One state of a rule: its shape, the 8-bit code that suits its range, and what the rule does with it."""
 
     kind: StateKind
     code: Code
     is_moment: bool = False  # of matrix state: an oblong average, which obeys `state_dtype`
+    role: Role | None = None  # of element state; None: the package does not say
 
 
 @dataclass(frozen=True)

@@ -33,18 +33,21 @@ def layout_obstacle(method: Method, member: Member, tensors: dict[int, torch.Ten
             return "a tensor is one of autograd's zeros, which have no memory"
         if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
             return f"the gradient has dtype {tensor.dtype}"
-    if method.identity_slot or any(stored.format.rounding == "stochastic" for stored in member.stored):
+    knows_places = param.is_contiguous() or member.transposition
+    if method.identity_slot or any(stored.format.is_random for stored in member.stored):
         what = "a random draw" if method.identity_slot else "stochastic rounding"
         if member.first_element is None:
             return f"{what} numbers elements row by row, and this shard is not a run of whole rows"
-        if not param.is_contiguous():
-            return f"{what} numbers elements row by row, and the parameter is not contiguous"
-    if in_rows and not param.is_contiguous():
-        return "the rule works along rows and columns, and the parameter is not contiguous"
+        if not knows_places:
+            return f"{what} numbers elements row by row, and the parameter is not contiguous or simply transposed"
+    if in_rows and not knows_places:
+        return "the rule works along rows and columns, and the parameter is not contiguous or simply transposed"
     if not strides.is_dense(param):
         return "the parameter has gaps in memory"
+    codes = {stored.column for stored in member.stored if stored.format.code}
     for column, tensor in tensors.items():
-        if not (strides.same_order(tensor, param) if tensor.shape == param.shape else tensor.is_contiguous()):
+        is_like_param = tensor.shape == param.shape and column not in codes
+        if not (strides.same_order(tensor, param) if is_like_param else tensor.is_contiguous()):
             return f"the {'gradient' if column == GRADIENT_COLUMN else 'state'} has other strides than the parameter"
     return None
 

@@ -4,7 +4,7 @@ Nothing here changes the optimizer. It runs again whenever a tensor or a variant
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +17,7 @@ from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import dtensor, state, strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.state import Missing
-from optdsl.runtime.params.storage import FLOAT_DTYPES, Format
+from optdsl.runtime.params.storage import FLOAT_DTYPES, Format, Order, Stored
 from optdsl.runtime.rule.description import Method, States
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
@@ -84,10 +84,10 @@ def sort_into_buckets(
         gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
         key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
         key += (member.wave, member.options.maximize, member.sharding is None, member.chunking is None, obstacle)
+        key += (order := "plain" if obstacle else _order(method, member, in_rows),)
         if key not in buckets:
-            formats = [(stored.column, stored.format) for stored in swept]
-            formats += [(GRADIENT_COLUMN, Format(gradient_dtype))] if gradient_dtype in FLOAT_DTYPES else []
-            work = Work(member.rule, method, member.variant, member.device, tuple(formats), in_rows)
+            formats = _formats(swept, gradient_dtype, order)
+            work = Work(member.rule, method, member.variant, member.device, formats, in_rows)
             buckets[key] = Bucket(work, EagerRunner, obstacle or "")
         buckets[key].members.append(member)
     for bucket in (bucket for bucket in buckets.values() if not bucket.reason):
@@ -96,6 +96,22 @@ def sort_into_buckets(
     for bucket in buckets.values() if method.has_torch_code else ():
         bucket.members.sort(key=attrgetter("shape"))  # neighbours of one shape share their matrix products
     return Bucketing(members, list(buckets.values()), missing)
+
+
+def _order(method: Method, member: Member, in_rows: bool) -> Order:
+    """How a kernel must meet the tensors that lie as the parameter does. For most work their order is no matter."""
+    if not member.transposition:
+        return "plain"
+    if in_rows or method.identity_slot:
+        return "gathered"
+    return "renumbered" if any(stored.format.is_random for stored in member.stored) else "plain"
+
+
+def _formats(swept: list[Stored], gradient_dtype: torch.dtype | None, order: Order) -> tuple[tuple[int, Format], ...]:
+    formats = {stored.column: stored.format for stored in swept}
+    formats |= {GRADIENT_COLUMN: Format(gradient_dtype)} if gradient_dtype and gradient_dtype in FLOAT_DTYPES else {}
+    others = {stored.column for stored in swept if stored.domain != "elements" or stored.format.code}
+    return tuple((column, form if column in others else replace(form, order=order)) for column, form in formats.items())
 
 
 def _inspect(

@@ -1,8 +1,10 @@
 """The text of `optimizer.explain()`."""
 
 import math
+from collections.abc import Iterator
 
-from optdsl.interface import GRADIENT_COLUMN
+from optdsl.interface import GRADIENT_COLUMN, SLOWEST_PACKED_DECAY, Role
+from optdsl.runtime.options import INT4
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.state import local_types
 from optdsl.runtime.params.storage import Stored
@@ -12,6 +14,19 @@ from optdsl.runtime.step.explain_groups import explain_groups
 from optdsl.runtime.step.stepper import Stepper
 
 _MOST_NAMED = 8
+_ROLES: dict[Role | None, str] = {
+    "average": "it is an average that the step is linear in, so its rounding errors cancel",
+    "denominator": "it is an average whose root divides the step, which the rounding of its code is made for",
+    "reshaped": "it is an average, so its rounding errors fade, but the step is not linear in it",
+    "slow": f"by default it keeps more than {SLOWEST_PACKED_DECAY} of its past, so rounding noise would outgrow it",
+    "sum": "it is a sum, whose rounding errors never fade",
+    "extreme": "it is a running extreme, which would keep the peaks of the rounding noise",
+    "replaced": "it is no average, so each rounding error would count in full",
+    "untraced": "the compiler cannot tell how fast it forgets its past",
+    "compared": "it goes into a difference or another statistic, which would measure its rounding noise",
+    "unrooted": "it is never negative, and the code for such state suits only a value whose root is taken",
+    None: "its package was built before the compiler judged this",
+}
 
 
 def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_step: list[Bucket]) -> str:
@@ -29,6 +44,7 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
             f"{_some_of(numbers)} on {work.device}, {_count(_elements(members), 'element')} ({bucket.reason})",
             f"    parameters: {_some_of(names)}",
             f"    storage: {', '.join(map(_form, members[0].stored))}",
+            *_reasons_for_bits(members[0]),
             *([f"    chunks: {sum(m.chunking.count for m in members if m.chunking):,}"] if members[0].chunking else []),
             *([f"    variant: {', '.join(flags)}"] if flags else []),
             f"    {_memory([bucket])}",
@@ -43,6 +59,15 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
 
 def _form(stored: Stored) -> str:
     return f"{stored.name} {stored.format}" + ("" if stored.is_swept else f" of shape {stored.shape}")
+
+
+def _reasons_for_bits(member: Member) -> Iterator[str]:
+    """Under `state_dtype="int4"`, why each coded state has the bits that it has."""
+    for stored in member.stored if member.options.state_dtype is INT4 else ():
+        if stored.format.code:
+            role = member.rule.states[stored.name].role
+            reason = _ROLES[role] if stored.is_swept else "it is a matrix of another shape, which is never packed"
+            yield f"      {stored.name} {'gets 4' if stored.format.is_packed else 'keeps 8'} bits: {reason}"
 
 
 def _count(number: int, noun: str) -> str:

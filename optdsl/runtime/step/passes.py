@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from optdsl.interface import PARAMETER_REMAINDER
 from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.options import Options, StateDtypes
-from optdsl.runtime.params import dtensor, formats
-from optdsl.runtime.params.storage import Format
+from optdsl.runtime.params import dtensor, formats, state
+from optdsl.runtime.params.storage import REMAINDER_DTYPES, Format, remainder_key
 from optdsl.runtime.rule.description import Groups, Rule, States, Values
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.stepper import Stepper
@@ -55,10 +54,10 @@ class Passes:
             buckets = self._steppers[name].run(groups, states).buckets
         for param, entries in states.items():  # the pass may have made state, or laid it out anew
             del entries["step"]
-            if PARAMETER_REMAINDER in entries:
-                base.state[param][PARAMETER_REMAINDER] = entries.pop(PARAMETER_REMAINDER)
+            for remainder in entries.keys() & state.keys_of(None):
+                base.state[param][remainder] = entries.pop(remainder)
             buffers[param].update(entries)
-        return any(form.rounding == "stochastic" for bucket in buckets for _, form in bucket.work.formats)
+        return any(form.is_random for bucket in buckets for _, form in bucket.work.formats)
 
     def run_on_groups(self, name: str, groups: Groups, key: int) -> None:
         """Run a pass that has no buffers, with each group's own hyperparameters. It leaves Kahan remainders alone."""
@@ -82,14 +81,15 @@ class Passes:
         keyed = []
         for group in base.param_groups:
             seed = (group.get("rounding_seed") or 0) + self._seed_offset
-            is_random = at_random or group.get("rounding") in ("stochastic", "kahan")
+            is_random = at_random or group.get("rounding") in ("stochastic", *REMAINDER_DTYPES)
             for param in group["params"]:
                 if (own := buffers.get(param)) is None or param in states:
                     continue
                 states[param] = entries = {**own, "step": self._count_on(param.device)}
                 rounding = "stochastic" if is_random else "nearest"
                 if (remainder := _remainder(base, group, param)) is not None:
-                    entries[PARAMETER_REMAINDER], rounding = remainder, "kahan"
+                    rounding = group["rounding"]
+                    entries[str(remainder_key(None, rounding))] = remainder
                 keyed.append(((rounding, seed, {name: tensor.dtype for name, tensor in own.items()}), param))
         groups = []
         for (rounding, seed, dtypes), alike in groupby(keyed, key=itemgetter(0)):
@@ -107,12 +107,16 @@ class Passes:
 
 def buffer_dtype(group: Mapping[str, Any], param: torch.Tensor) -> torch.dtype:
     """The narrowest dtype that holds the parameter's value, which under Kahan rounding includes its remainder."""
-    return torch.float32 if param.dtype.itemsize == 2 and group.get("rounding") == "kahan" else param.dtype
+    return torch.float32 if _remainder_key(group, param) else param.dtype
+
+
+def _remainder_key(group: Mapping[str, Any], param: torch.Tensor) -> str | None:
+    return remainder_key(None, str(group.get("rounding"))) if param.dtype.itemsize == 2 else None
 
 
 def _remainder(base: Optimizer, group: Mapping[str, Any], param: torch.Tensor) -> torch.Tensor | None:
-    has_one = param.dtype.itemsize == 2 and group.get("rounding") == "kahan"
-    return base.state.get(param, {}).get(PARAMETER_REMAINDER) if has_one else None
+    key = _remainder_key(group, param)
+    return base.state.get(param, {}).get(key) if key else None
 
 
 @torch.no_grad()
@@ -121,5 +125,5 @@ def copy_weights(base: Optimizer, group: Mapping[str, Any], param: torch.Tensor)
     copy = param.detach().to(buffer_dtype(group, param), copy=True)
     if (remainder := _remainder(base, group, param)) is not None:
         parts = dtensor.local(param), dtensor.local(remainder).to(dtensor.local(param).device)
-        dtensor.local(copy).copy_(formats.load(Format(param.dtype, "kahan"), *parts, copy.dtype))
+        dtensor.local(copy).copy_(formats.load(Format(param.dtype, group["rounding"]), *parts, copy.dtype))
     return copy

@@ -106,8 +106,8 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
         if not math.isclose(*squares, rel_tol=1e-3):
             raise UnavailableError("the kernel failed its self-check: it disagrees with eager on the gradient norm")
         for stored in (*sample.stored, state.STEP):
-            for position in range(len(members)):
-                old, expected, found = (_value(stored, c, position) for c in (before, columns, tried))
+            for position, member in enumerate(members):
+                old, expected, found = (_value(stored, c, position, member.shape) for c in (before, columns, tried))
                 if not _agrees(stored, sample, old, expected, found):
                     raise UnavailableError(
                         f"the kernel failed its self-check: it disagrees with eager on '{stored.name}'"
@@ -118,6 +118,8 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
 
 def _member(work: Work, sample: Member, index: int, shape: Shape) -> Member:
     param = torch.empty(shape, dtype=sample.dtype.to_real(), device=work.device)
+    if any(form.order != "plain" for _, form in work.formats):
+        param = param.mT.contiguous().mT
     known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
     kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
     facts = known | {key: sample.facts[key] for key in kept}
@@ -154,9 +156,9 @@ def _run(runner: Runner, columns: Columns, values: Values) -> float:
     return squares
 
 
-def _value(stored: Stored, columns: Columns, position: int) -> torch.Tensor:
+def _value(stored: Stored, columns: Columns, position: int, shape: shapes.Shape) -> torch.Tensor:
     extra = columns[stored.column + 1][position] if stored.extra_key else None
-    return formats.load(stored.format, columns[stored.column][position], extra, torch.float64).cpu()
+    return formats.load(stored.format, columns[stored.column][position], extra, torch.float64, shape).cpu()
 
 
 def _agrees(stored: Stored, sample: Member, old: torch.Tensor, expected: torch.Tensor, found: torch.Tensor) -> bool:

@@ -137,7 +137,7 @@ class SparseStepper(Stepper):
         if any(stored.format.code for stored in member.stored) and not gradient.sparse_dim() == 1 < gradient.ndim:
             raise RuntimeError(
                 f"{self._rule.name}: the sparse gradient of {member} is not made of whole rows, "
-                "which 8-bit state needs; use a float state_dtype for it"
+                "which 8-bit and 4-bit state need; use a float state_dtype for it"
             )
         return state.make_missing(missing, states).get(member.param) or states[member.param]
 

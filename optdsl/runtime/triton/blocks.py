@@ -98,6 +98,7 @@ class Span(NamedTuple):
     has_row: Any
     has_col: Any
     mask: Any
+    count: Any  # of the lanes that have a column
 
 
 @helper
@@ -202,9 +203,10 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
         first = first // LAYOUT.vector * LAYOUT.vector
     rows, has_row = rows_from(block, row, LAYOUT, aligned)
     lanes = tl.arange(0, LAYOUT.cols if aligned else LAYOUT.slow_cols)[None, :]
-    has_col = lanes < tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
+    count = tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
+    has_col = lanes < count
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
-    return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask)
+    return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask, count)
 
 
 @helper

@@ -1,4 +1,4 @@
-"""Storage formats: stored values to float32, and back. eager/formats.py gives the same bits.
+"""Formats of 16 bits: stored values to float32, and back. params/formats.py gives the same bits.
 
 bfloat16 is handled as integers, because the interpreter truncates where hardware rounds.
 """
@@ -42,9 +42,9 @@ def generator(identity, step, column, first_element):
 
 
 @helper
-def noise(tensor, span):
-    """32 random bits for each element. The high ones are the good ones."""
-    return mix(tensor.counter + (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) * 0x9E3779B1) ^ tensor.flips
+def noise(tensor, starts, lanes):
+    """32 random bits for the elements whose indices are `starts + lanes`. The high ones are the good ones."""
+    return mix(tensor.counter + starts.to(tl.uint32) * 0x9E3779B1 + lanes.to(tl.uint32) * 0x9E3779B1) ^ tensor.flips
 
 
 @helper
@@ -83,10 +83,11 @@ def from_bfloat16_with_remainder(stored, remainder):
 
 
 @helper
-def to_bfloat16_with_remainder(x):
-    kept = _rounded_bfloat16(x, 0x8000)
-    remainder = tl.where(kept & _EXPONENT == _EXPONENT, 0, _bits(x))
-    return (kept >> 16).to(tl.uint16), remainder.to(tl.int16)
+def to_bfloat16_with_remainder(x, increment):
+    """`increment` rounds a remainder whose low byte will be dropped. It may carry into the weight."""
+    kept = _rounded_bfloat16(x, increment + 0x8000)
+    remainder = tl.where(kept & _EXPONENT == _EXPONENT, 0, _bits(x) + increment)
+    return (kept >> 16).to(tl.uint16), remainder
 
 
 @helper
@@ -111,31 +112,8 @@ def from_float16_with_remainder(stored, remainder):
 
 
 @helper
-def to_float16_with_remainder(x):
+def to_float16_with_remainder(x, increment):
     stored = x.to(tl.float16)
     half = stored.to(tl.float32)
     units = (x - half) * _float((254 << 23) - _remainder_unit(half))
-    return stored, tl.where(tl.abs(half) < float("inf"), units, 0.0).to(tl.int32).to(tl.int16)
-
-
-@helper
-def decode(stored, scale, FORMAT: tl.constexpr):
-    """An 8-bit code is the high bits of `size / scale + zero`, where `zero` is the float that code 0 stands on."""
-    code, zero = stored.to(tl.int32), tl.full((), FORMAT.zero_bits, tl.int32)
-    size = (_float((tl.abs(code) << FORMAT.dropped) + zero) - _float(zero)) * scale
-    return _float(_bits(size) ^ _bits(code) & 0x80000000)
-
-
-@helper
-def encode(x, random, FORMAT: tl.constexpr):
-    """Each row of `x` is one block. Its scale is the power of two above its largest value, if that is finite."""
-    bits, zero = x.to(tl.int32, bitcast=True), tl.full((), FORMAT.zero_bits, tl.int32)
-    top = tl.max(bits & _EXPONENT, 1, keep_dims=True)
-    scale = _clamp(top, 39 << 23, 252 << 23) + (1 << 23)
-    size = tl.abs(x) if FORMAT.dtype == tl.int8 else _float(tl.maximum(bits, 0))
-    above_zero = _bits(size * _float((254 << 23) - scale) + _float(zero)) - _bits(zero)
-    code = (above_zero + (random >> 32 - FORMAT.dropped) >> FORMAT.dropped).to(tl.int32)
-    code = tl.minimum(code, FORMAT.largest)
-    # What is positive stays so: a second moment of zero under a live first moment is a huge step.
-    code = tl.where(bits < 0, -code, code) if FORMAT.dtype == tl.int8 else tl.maximum(code, (bits > 0).to(tl.int32))
-    return tl.where(top == _EXPONENT, 0, code).to(FORMAT.dtype), _float(tl.where(top == _EXPONENT, _NAN, scale))
+    return stored, tl.where(tl.abs(half) < float("inf"), units, 0.0).to(tl.int32).to(tl.uint32) + increment

@@ -163,7 +163,8 @@ class Kernels:
             narrow = cols if self.tiler.code_block else min(threads, cols)
             slow = max(min(threads // narrow, rows), 1), narrow
         widths = {form.dtype.itemsize for _, form in self._work.formats}
-        return Layout(*start, *slow, vector, len(widths) > 1)
+        gathers = any(form.order == "gathered" for _, form in self._work.formats)
+        return Layout(*start, *slow, vector, len(widths) > 1 or gathers)
 
     def _combines(self, sweep: Sweep) -> list[Kernel]:
         method = self._work.method

@@ -68,7 +68,7 @@ class TritonRunner(KernelRunner):
     def _member_rows(self) -> "array[int]":
         count, width = self.row_count, self.tables.widths.geometry_width
         swept = [stored for stored in self.members[0].stored if stored.domain == "elements"]
-        columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.rounding == "kahan"]
+        columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.remainder_dtype]
         rows = array("q")
         for position in range(count):
             addresses = self.pointers[position::count]

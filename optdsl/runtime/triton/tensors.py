@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from optdsl.runtime.backend.tables import Heading
 from optdsl.runtime.params import storage
-from optdsl.runtime.triton import blocks, formats
+from optdsl.runtime.triton import blocks, codes, formats
 from optdsl.runtime.triton.jit import helper
 
-_BLOCK = tl.constexpr(storage.BLOCK)
+_ROWS, _COLS = (tl.constexpr(Heading._fields.index(name)) for name in ("transposed_rows", "transposed_cols"))
 _DTYPES = {"float32": tl.float32, "float64": tl.float64, "float16": tl.float16, "bfloat16": tl.uint16}
 _DTYPES |= {"int8": tl.int8, "uint8": tl.uint8}
 
@@ -18,15 +19,18 @@ class Format(NamedTuple):
 
     dtype: Any  # uint16 stands for bfloat16
     rounding: str
-    dropped: int  # 0, except for 8-bit codes
-    largest: int
-    zero_bits: int
+    order: str
+    is_signed: bool
+    is_packed: bool
+    dropped: int  # 0, except for codes
+    zero_bits: int  # of an 8-bit code
 
 
 def format_constant(form: storage.Format) -> Format:
     dropped, largest = storage.CODES[form.code] if form.code else (0, 0)
     dtype = _DTYPES[str(form.dtype).removeprefix("torch.")]
-    return Format(dtype, form.rounding, dropped, largest, 0x3F800000 - (largest << dropped))
+    code = form.code == "signed", form.is_packed, dropped, 0x3F800000 - (largest << dropped)
+    return Format(dtype, form.rounding, form.order, *code)
 
 
 class Tensor(NamedTuple):
@@ -36,50 +40,82 @@ class Tensor(NamedTuple):
     extra: Any  # the address of the scales or the remainders
     counter: Any  # of the generator for stochastic rounding
     flips: Any
+    rows: Any  # of the matrices that lie transposed, unless the order is plain
+    cols: Any
 
 
 @helper
 def tensor(block, column: tl.constexpr, FORMAT: tl.constexpr):
     address = block.gradient if column == blocks.GRADIENT_COLUMN else tl.load(block.addresses + column)
+    if FORMAT.order == "plain":
+        rows, cols = address, address
+    else:
+        rows, cols = tl.load(block.geometry + _ROWS).to(tl.uint32), tl.load(block.geometry + _COLS).to(tl.uint32)
     if FORMAT.rounding == "nearest":
-        found = Tensor(address, address, address, address)
+        found = Tensor(address, address, address, address, rows, cols)
     else:
         identity, first_element = (
             tl.load(block.geometry + blocks.IDENTITY),
             tl.load(block.geometry + blocks.FIRST_ELEMENT),
         )
         counter, flips = formats.generator(identity, blocks.scalar(block, blocks.STEP_COLUMN), column, first_element)
-        found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips)
+        found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips, rows, cols)
     return found
 
 
 @helper
-def _places(address, dtype: tl.constexpr, span, aligned: tl.constexpr):
-    start = address.to(tl.pointer_type(dtype))
-    return (tl.multiple_of(start, 16) if aligned else start) + span.starts + span.lanes
+def _transposed(span, rows, cols):
+    """Where the span's elements come to lie, if each matrix of this size is transposed."""
+    index = span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)
+    row = index // cols  # counted through all of the matrices
+    return (index - row * cols + row // rows * (cols - 1)) * rows + row
 
 
 @helper
-def _scale_places(block, tensor, span):
-    """A span with 8-bit state is one block wide."""
-    index = span.rows * ((block.cols + _BLOCK - 1) // _BLOCK) + span.col // _BLOCK
-    return tensor.extra.to(tl.pointer_type(tl.float32)) + index
+def _places(address, dtype: tl.constexpr, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr):
+    start = address.to(tl.pointer_type(dtype))
+    if FORMAT.order == "gathered":
+        places = start + _transposed(span, tensor.rows, tensor.cols).to(tl.int32)
+    else:
+        places = (tl.multiple_of(start, 16) if aligned else start) + span.starts + span.lanes
+    return places
+
+
+@helper
+def _noise(span, tensor, FORMAT: tl.constexpr):
+    if FORMAT.order == "renumbered":
+        noise = formats.noise(tensor, _transposed(span, tensor.cols, tensor.rows), span.lanes * 0)
+    else:
+        noise = formats.noise(tensor, span.starts, span.lanes)
+    return noise
 
 
 @helper
 def load(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr):
-    value = tl.load(_places(tensor.address, FORMAT.dtype, span, aligned), span.mask)
-    if FORMAT.dropped:
-        value = formats.decode(value, tl.load(_scale_places(block, tensor, span), span.has_row), FORMAT)
-    elif FORMAT.rounding == "kahan":
-        remainder = tl.load(_places(tensor.extra, tl.int16, span, aligned), span.mask)
-        if FORMAT.dtype == tl.uint16:
-            value = formats.from_bfloat16_with_remainder(value, remainder)
-        else:
-            value = formats.from_float16_with_remainder(value, remainder)
-    elif FORMAT.dtype == tl.uint16:
-        value = formats.from_bfloat16(value)
+    if FORMAT.is_packed:
+        value = codes.load_packed(block, span, tensor, FORMAT, aligned)
+    else:
+        value = tl.load(_places(tensor.address, FORMAT.dtype, span, tensor, FORMAT, aligned), span.mask)
+        if FORMAT.dropped:
+            value = codes.decode(block, span, tensor, FORMAT, value)
+        elif FORMAT.rounding == "kahan" or FORMAT.rounding == "kahan8":
+            value = _with_remainder(span, tensor, FORMAT, aligned, value)
+        elif FORMAT.dtype == tl.uint16:
+            value = formats.from_bfloat16(value)
     return value.to(block.zero.dtype)
+
+
+@helper
+def _with_remainder(span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, stored):
+    if FORMAT.rounding == "kahan":
+        remainder = tl.load(_places(tensor.extra, tl.int16, span, tensor, FORMAT, aligned), span.mask)
+    else:
+        remainder = tl.load(_places(tensor.extra, tl.int8, span, tensor, FORMAT, aligned), span.mask).to(tl.int32) << 8
+    if FORMAT.dtype == tl.uint16:
+        value = formats.from_bfloat16_with_remainder(stored, remainder)
+    else:
+        value = formats.from_float16_with_remainder(stored, remainder)
+    return value
 
 
 @helper
@@ -93,23 +129,38 @@ def finish_loads(LAYOUT: tl.constexpr):
 def store(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, value):
     if FORMAT.dtype != tl.float64:
         value = value.to(tl.float32)
-    if FORMAT.dropped:
-        value, scale = formats.encode(tl.where(span.mask, value, 0.0), formats.noise(tensor, span), FORMAT)
-        tl.store(_scale_places(block, tensor, span), scale, span.has_row)
-    elif FORMAT.rounding == "kahan":
-        if FORMAT.dtype == tl.uint16:
-            value, remainder = formats.to_bfloat16_with_remainder(value)
-        else:
-            value, remainder = formats.to_float16_with_remainder(value)
-        tl.store(_places(tensor.extra, tl.int16, span, aligned), remainder, span.mask)
-    elif FORMAT.rounding == "stochastic":
-        if FORMAT.dtype == tl.uint16:
-            value = formats.to_bfloat16_at_random(value, formats.noise(tensor, span))
-        else:
-            value = formats.to_float16_at_random(value, formats.noise(tensor, span))
-    elif FORMAT.dtype == tl.uint16:
-        value = formats.to_bfloat16(value)
-    tl.store(_places(tensor.address, FORMAT.dtype, span, aligned), value.to(FORMAT.dtype), span.mask)
+    if FORMAT.is_packed:
+        codes.store_packed(block, span, tensor, FORMAT, aligned, value, _noise(span, tensor, FORMAT))
+    else:
+        if FORMAT.dropped:
+            value = codes.encode(block, span, tensor, FORMAT, aligned, value, _noise(span, tensor, FORMAT))
+        elif FORMAT.rounding == "kahan" or FORMAT.rounding == "kahan8":
+            value = _store_remainder(span, tensor, FORMAT, aligned, value)
+        elif FORMAT.rounding == "stochastic":
+            if FORMAT.dtype == tl.uint16:
+                value = formats.to_bfloat16_at_random(value, _noise(span, tensor, FORMAT))
+            else:
+                value = formats.to_float16_at_random(value, _noise(span, tensor, FORMAT))
+        elif FORMAT.dtype == tl.uint16:
+            value = formats.to_bfloat16(value)
+        tl.store(
+            _places(tensor.address, FORMAT.dtype, span, tensor, FORMAT, aligned), value.to(FORMAT.dtype), span.mask
+        )
+
+
+@helper
+def _store_remainder(span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, value):
+    """Returns the 16 bits that it is the remainder of."""
+    increment = tl.full((), 0, tl.uint32) if FORMAT.rounding == "kahan" else _noise(span, tensor, FORMAT) >> 24
+    if FORMAT.dtype == tl.uint16:
+        stored, remainder = formats.to_bfloat16_with_remainder(value, increment)
+    else:
+        stored, remainder = formats.to_float16_with_remainder(value, increment)
+    if FORMAT.rounding == "kahan":
+        tl.store(_places(tensor.extra, tl.int16, span, tensor, FORMAT, aligned), remainder.to(tl.int16), span.mask)
+    else:
+        tl.store(_places(tensor.extra, tl.int8, span, tensor, FORMAT, aligned), (remainder >> 8).to(tl.int8), span.mask)
+    return stored
 
 
 @helper

@@ -1,7 +1,8 @@
-// Storage formats: stored values to floats, and back. eager/formats.py gives the same bits.
+// Storage formats: stored values to floats, and back. params/formats.py gives the same bits.
 
-enum { OD_ABSENT = -1, OD_F32, OD_F64, OD_BF16, OD_F16, OD_SIGNED8, OD_NONNEGATIVE8, OD_QUADRATIC8 };
-enum { OD_NEAREST, OD_STOCHASTIC, OD_KAHAN };
+enum { OD_ABSENT = -1, OD_F32, OD_F64, OD_BF16, OD_F16, OD_SIGNED8, OD_NONNEGATIVE8, OD_QUADRATIC8, OD_SIGNED4, OD_NONNEGATIVE4 };
+enum { OD_NEAREST, OD_STOCHASTIC, OD_KAHAN, OD_KAHAN8 };
+enum { OD_PLAIN, OD_GATHERED, OD_RENUMBERED };
 
 #define OD_GOLDEN 0x9E3779B1u
 
@@ -20,8 +21,8 @@ OD_INLINE float od_bf16_with_remainder(const float x, const int32_t remainder) {
     return od_float(od_bits(x) + (remainder & -counts));
 }
 
-OD_INLINE int16_t od_bf16_remainder(const float x, const uint32_t rounded) {
-    return od_bits(x) & -((rounded & OD_EXPONENT) != OD_EXPONENT);
+OD_INLINE int16_t od_bf16_remainder(const uint32_t bits, const uint32_t rounded) {
+    return bits & -((rounded & OD_EXPONENT) != OD_EXPONENT);
 }
 
 OD_INLINE float od_f16_at_random(const float x, const uint32_t random) {
@@ -41,17 +42,24 @@ OD_INLINE float od_f16_with_remainder(const float half, const int32_t remainder)
     return half + remainder * od_float(od_remainder_unit(half));
 }
 
-OD_SHARED void od_store_f16_remainders(int16_t *out, const uint16_t *halves, const float *in, const int count) {
+// With `noise` they are 8 bits wide, and without it 16.
+OD_SHARED void od_store_f16_remainders(
+    void *out, const uint16_t *halves, const float *in, const uint32_t *noise, const int count) {
     float kept[OD_SPAN] OD_ALIGNED;
     od_load_f16(kept, halves, count);
     OD_EACH(i, count) {
         const float units = (in[i] - kept[i]) * od_float((254u << 23) - od_remainder_unit(kept[i]));
-        out[i] = (int32_t)od_where(fabsf(kept[i]) < INFINITY, units, 0.0f);
+        kept[i] = od_where(fabsf(kept[i]) < INFINITY, units, 0.0f);
+    }
+    if (noise) {
+        OD_EACH(i, count) ((int8_t *)out)[i] = ((int32_t)kept[i] + (int32_t)noise[i]) >> 8;
+    } else {
+        OD_EACH(i, count) ((int16_t *)out)[i] = (int32_t)kept[i];
     }
 }
 
 // An 8-bit code is the high bits of `size / scale + zero`, where `zero` is the float that code 0 stands on.
-#define OD_DROPPED(type) ((type) == OD_NONNEGATIVE8 ? 19 : 20)
+#define OD_DROPPED(type) ((type) >= OD_SIGNED4 ? 22 : (type) == OD_NONNEGATIVE8 ? 19 : 20)
 #define OD_LARGEST(type) ((type) == OD_SIGNED8 ? 127 : 255)
 #define OD_ZERO(type) (0x3F800000u - ((uint32_t)OD_LARGEST(type) << OD_DROPPED(type)))
 
@@ -92,4 +100,59 @@ OD_INLINE float od_encode(const int type, int8_t *out, float *in, const uint32_t
     }
     od_narrow_to_bytes(type == OD_SIGNED8, out, words, count);
     return od_float(scale);
+}
+
+// A 4-bit code is a float with one bit of mantissa, as a share of its block's scale. A scale is an exponent.
+OD_INLINE float od_share(const int type, const uint32_t code) {
+    if (type == OD_NONNEGATIVE4) return od_float((code << 22) + (120 << 23));
+    const float lifted = od_float(((code & 7) << 22) + (124 << 23)), linear = lifted + lifted - 0.25f;
+    return od_float(od_bits(linear < lifted ? linear : lifted) | code >> 3 << 31);
+}
+
+OD_INLINE void od_unpack(const int type, float *out, const uint8_t *in, const uint8_t *scales, const int count) {
+    od_word *const codes = (od_word *)out;
+    od_widen_nibbles(codes, in, count);
+    for (int block = 0; block * OD_PACKED_BLOCK < count; block++) {
+        const float scale = scales[block] == 255 ? NAN : od_float((uint32_t)scales[block] << 23);
+        od_word *const own = codes + block * OD_PACKED_BLOCK;
+        OD_EACH(i, OD_PACKED_BLOCK) own[i] = od_bits(od_share(type, own[i]) * scale);
+    }
+}
+
+// Rounding up a little too often keeps the mean of 1 / sqrt(value), and with it the size of the steps.
+OD_INLINE uint32_t od_tilted(const uint32_t random) {
+    const uint32_t mirrored = random ^ 0x3FFFFF;
+    return random + ((random < mirrored ? random : mirrored) >> 3);
+}
+
+// The scale follows the largest value after rounding, so a block does not change scale with every small update.
+OD_INLINE void od_pack(const int type, uint8_t *out, uint8_t *scales, float *in, uint32_t *noise, const int count) {
+    od_word *const words = (od_word *)in;
+    for (int i = count; i % OD_PACKED_BLOCK; i++) words[i] = noise[i] = 0;
+    for (int block = 0; block * OD_PACKED_BLOCK < count; block++) {
+        od_word *const own = words + block * OD_PACKED_BLOCK;
+        const uint32_t *const increments = noise + block * OD_PACKED_BLOCK;
+        uint32_t top = 27 << 23;
+        OD_EACH(i, OD_PACKED_BLOCK) {
+            const uint32_t rounded = (own[i] & OD_MAGNITUDE) + increments[i];
+            top = rounded > top ? rounded : top;
+        }
+        top = top < OD_EXPONENT ? top & OD_EXPONENT : OD_EXPONENT;
+        scales[block] = top >> 23;
+        if (top == OD_EXPONENT) {
+            memset(own, 0, OD_PACKED_BLOCK * sizeof *own);
+            continue;
+        }
+        OD_EACH(i, OD_PACKED_BLOCK) {
+            const int32_t size = own[i] & OD_MAGNITUDE;
+            if (type == OD_SIGNED4) {  // below a quarter of the scale the spacing is even
+                const int32_t lifted = od_bits(od_float(size) + od_float(top - (2 << 23))) - (1 << 23);
+                own[i] = ((lifted > size ? lifted : size) + increments[i] - (top - (3 << 23))) >> 22 | (own[i] >> 28 & 8);
+            } else {
+                const int32_t code = (int32_t)(size + increments[i] - (top - (7 << 23))) >> 22;
+                own[i] = code > 0 ? code : 0;
+            }
+        }
+    }
+    od_narrow_to_nibbles(out, words, count);
 }

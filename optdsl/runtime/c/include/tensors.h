@@ -1,112 +1,186 @@
 // A sweep's loads and stores. `od_get` and `od_put` convert within the rule's loop, where that overlaps its divisions
-// and its waits for memory. fp16 and 8-bit codes go a span at a time, through a buffer in the L1 cache.
+// and its waits for memory. fp16 and codes go a span at a time, through a buffer in the L1 cache.
 
 typedef struct {
-    int type, rounding;
+    int type, rounding, order;
     char *data, *extra;
     uint32_t counter, flips;  // see `od_random`
+    int32_t rows, cols;       // of the matrices that lie transposed, unless the order is plain
     float *buffer;
     uint32_t *noise;
+    char *staged;  // a gathered span: its elements, and then its remainders
 } od_tensor;
 
-#define OD_TYPE(format) ((format) == OD_ABSENT ? OD_ABSENT : (format) & 15)
-#define OD_ROUNDING(format) ((format) >> 4)
+// Room for one element of any type, with its remainder.
+typedef union {
+    double f64;
+    float f32;
+    uint16_t halves[4];
+} od_any;
 
-#define OD_TENSOR(name, column, format)                                                          \
-    float name##_buffer[OD_SPAN] OD_ALIGNED;                                                     \
-    uint32_t name##_noise[OD_SPAN] OD_ALIGNED;                                                   \
-    const od_tensor name = od_tensor_at(member, column, format, name##_buffer, name##_noise)
+#define OD_TYPE(format) ((format) == OD_ABSENT ? OD_ABSENT : (format) & 15)
+#define OD_ROUNDING(format) ((format) == OD_ABSENT ? OD_NEAREST : (format) >> 4 & 3)
+#define OD_ORDER(format) ((format) == OD_ABSENT ? OD_PLAIN : (format) >> 6)
+
+#define OD_TENSOR(name, column, format)                                                                       \
+    float name##_buffer[OD_SPAN] OD_ALIGNED;                                                                  \
+    uint32_t name##_noise[OD_SPAN] OD_ALIGNED;                                                                \
+    od_any name##_staged[OD_ORDER(format) == OD_GATHERED ? OD_SPAN : 1] OD_ALIGNED;                           \
+    const od_tensor name = od_tensor_at(member, column, format, name##_buffer, name##_noise, (char *)name##_staged)
 
 OD_INLINE od_tensor od_tensor_at(
-    const od_member member, const int column, const int format, float *buffer, uint32_t *noise) {
+    const od_member member, const int column, const int format, float *buffer, uint32_t *noise, char *staged) {
+    const od_geometry *const geometry = member.geometry;
     od_tensor tensor = {
-        OD_TYPE(format), OD_ROUNDING(format), od_pointer(member, column), od_pointer(member, column + 1), 0, 0, buffer, noise};
-    if (tensor.rounding == OD_STOCHASTIC) {
+        OD_TYPE(format), OD_ROUNDING(format), OD_ORDER(format), od_pointer(member, column), od_pointer(member, column + 1),
+        0, 0, (int32_t)geometry->transposed_rows, (int32_t)geometry->transposed_cols, buffer, noise, staged};
+    if (tensor.rounding == OD_STOCHASTIC || tensor.rounding == OD_KAHAN8) {
         const uint32_t step = (uint32_t)(int64_t)*od_scalar(member, OD_STEP_COLUMN);
-        const uint32_t key = od_mix((uint32_t)member.geometry->identity + step * 0x85EBCA6Bu);
-        tensor.counter = od_mix(key) + (uint32_t)member.geometry->first_element * OD_GOLDEN;
+        const uint32_t key = od_mix((uint32_t)geometry->identity + step * 0x85EBCA6Bu);
+        tensor.counter = od_mix(key) + (uint32_t)geometry->first_element * OD_GOLDEN;
         tensor.flips = od_mix(key + (column + 1) * OD_GOLDEN);
     }
     return tensor;
 }
 
+// Row by row, the index of the element at `place` in memory. No vector unit divides integers, and doubles are exact here.
+OD_INLINE uint32_t od_renumbered(const od_tensor tensor, const int32_t place) {
+    const int32_t col = (int32_t)((place + 0.5) * (1.0 / tensor.rows));  // counted through all of the matrices
+    const int32_t matrix = (int32_t)((col + 0.5) * (1.0 / tensor.cols));
+    return (place + (uint32_t)matrix * (tensor.rows - 1) - (uint32_t)col * tensor.rows) * tensor.cols + col;
+}
+
 // The hash is the same for all of a member's tensors, so the compiler computes it once. Each flips its bits in a way
 // of its own that changes with every step.
 OD_INLINE uint32_t od_random(const od_tensor tensor, const od_span span, const int i, const int bits) {
-    const uint32_t hash = od_mix(tensor.counter + ((uint32_t)span.at + i) * OD_GOLDEN);
-    return hash >> (32 - bits) ^ tensor.flips >> (32 - bits);
+    const uint32_t at = (uint32_t)span.at + i, index = tensor.order == OD_RENUMBERED ? od_renumbered(tensor, at) : at;
+    return od_mix(tensor.counter + index * OD_GOLDEN) >> (32 - bits) ^ tensor.flips >> (32 - bits);
 }
 
-#define OD_STORED(type, pointer, span) ((type *)(pointer) + span.at)
+OD_INLINE int od_width(const od_tensor tensor) {
+    return tensor.type == OD_F64 ? 8 : tensor.type == OD_F32 ? 4 : tensor.type < OD_SIGNED8 ? 2 : 1;
+}
+
+OD_INLINE int od_remainder_width(const od_tensor tensor) {
+    return tensor.rounding == OD_KAHAN ? 2 : tensor.rounding == OD_KAHAN8;
+}
+
+#define OD_STORED(type, tensor, span) \
+    (tensor.order == OD_GATHERED ? (type *)tensor.staged : (type *)tensor.data + span.at)
+#define OD_REMAINDERS(type, tensor, span) \
+    (tensor.order == OD_GATHERED ? (type *)(tensor.staged + 2 * OD_SPAN) : (type *)tensor.extra + span.at)
+
+// Copies a span of a transposed tensor to `staged`, or back from there. Each turn takes the rest of a row.
+OD_INLINE void od_move(const od_tensor tensor, const od_span span, char *data, char *staged, const int width, const int is_back) {
+    const int64_t rows = tensor.rows, cols = tensor.cols, first = (uint32_t)span.at / (uint32_t)cols;
+    int64_t row = (uint32_t)first % (uint32_t)rows, col = span.at - first * cols;
+    char *matrix = data + (first - row) * cols * width;
+    for (int i = 0; i < span.count; col = 0) {
+        char *place = matrix + (col * rows + row) * width;
+        for (const int stop = od_least(span.count, i + cols - col); i < stop; i++, place += rows * width) {
+            memcpy(is_back ? place : staged + i * width, is_back ? staged + i * width : place, width);
+        }
+        if (++row == rows) row = 0, matrix += rows * cols * width;
+    }
+}
+
+OD_INLINE void od_move_all(const od_tensor tensor, const od_span span, const int is_back) {
+    const int remainder = od_remainder_width(tensor);
+    od_move(tensor, span, tensor.data, tensor.staged, od_width(tensor), is_back);
+    if (remainder) od_move(tensor, span, tensor.extra, tensor.staged + 2 * OD_SPAN, remainder, is_back);
+}
 
 // Asks for the span after next. AMD's Zen 3, which has no AVX-512, streams full-width tensors faster by itself.
-OD_INLINE void od_prefetch(const char *data, const od_span span, const int width) {
+OD_INLINE void od_prefetch(const char *data, const od_span span, const int bits) {
 #ifndef __AVX512F__
-    if (width >= 4) return;
+    if (bits >= 32) return;
 #endif
-    const char *const start = data + (span.at + 2 * OD_SPAN) * width;
+    const char *const start = data + (span.at + 2 * OD_SPAN) * bits / 8;
     if (span.count == OD_SPAN) {
         // Full-width tensors go only as far as the L2 cache, which keeps more requests in flight.
-        for (int offset = 0; offset < OD_SPAN * width; offset += 64) {
-            width >= 4 ? __builtin_prefetch(start + offset, 0, 1) : __builtin_prefetch(start + offset);
+        for (int offset = 0; offset < OD_SPAN * bits / 8; offset += 64) {
+            bits >= 32 ? __builtin_prefetch(start + offset, 0, 1) : __builtin_prefetch(start + offset);
         }
     }
+}
+
+// Each row of packed codes starts on a byte and on a block.
+OD_INLINE uint8_t *od_packed(char *start, const od_span span, const int per_byte) {
+    return (uint8_t *)start + span.row * ((span.cols + per_byte - 1) / per_byte) + span.col / per_byte;
 }
 
 OD_INLINE void od_open(const od_tensor tensor, const od_span span, const int is_read) {
     const int type = tensor.type;
     if (type == OD_ABSENT) return;
-    od_prefetch(tensor.data, span, type == OD_F64 ? 8 : type == OD_F32 ? 4 : type < OD_SIGNED8 ? 2 : 1);
-    if (tensor.rounding == OD_KAHAN) od_prefetch(tensor.extra, span, 2);
-    if (is_read && type == OD_F16) od_load_f16(tensor.buffer, OD_STORED(uint16_t, tensor.data, span), span.count);
-    if (is_read && type >= OD_SIGNED8) {
-        const float scale = ((const float *)tensor.extra)[span.block];
-        od_decode(type, tensor.buffer, OD_STORED(int8_t, tensor.data, span), scale, span.count);
+    if (tensor.order != OD_GATHERED) {
+        od_prefetch(tensor.data, span, type >= OD_SIGNED4 ? 4 : 8 * od_width(tensor));
+        od_prefetch(tensor.extra, span, 8 * od_remainder_width(tensor));
+    }
+    if (!is_read) return;
+    if (tensor.order == OD_GATHERED) od_move_all(tensor, span, 0);
+    if (type >= OD_SIGNED4) {
+        const uint8_t *const scales = od_packed(tensor.extra, span, OD_PACKED_BLOCK);
+        od_unpack(type, tensor.buffer, od_packed(tensor.data, span, 2), scales, span.count);
+    } else if (type >= OD_SIGNED8) {
+        od_decode(type, tensor.buffer, OD_STORED(int8_t, tensor, span), ((float *)tensor.extra)[span.block], span.count);
+    } else if (type == OD_F16) {
+        od_load_f16(tensor.buffer, OD_STORED(uint16_t, tensor, span), span.count);
     }
 }
 
 OD_INLINE real od_get(const od_tensor tensor, const od_span span, const int i) {
-    if (tensor.type == OD_F64) return OD_STORED(double, tensor.data, span)[i];
-    if (tensor.type == OD_F32) return OD_STORED(float, tensor.data, span)[i];
-    const float x = tensor.type == OD_BF16 ? od_from_bf16(OD_STORED(uint16_t, tensor.data, span)[i]) : tensor.buffer[i];
-    if (tensor.rounding != OD_KAHAN) return x;
-    const int remainder = OD_STORED(int16_t, tensor.extra, span)[i];
+    if (tensor.type == OD_F64) return OD_STORED(double, tensor, span)[i];
+    if (tensor.type == OD_F32) return OD_STORED(float, tensor, span)[i];
+    const float x = tensor.type == OD_BF16 ? od_from_bf16(OD_STORED(uint16_t, tensor, span)[i]) : tensor.buffer[i];
+    if (!od_remainder_width(tensor)) return x;
+    const int remainder =
+        tensor.rounding == OD_KAHAN ? OD_REMAINDERS(int16_t, tensor, span)[i] : OD_REMAINDERS(int8_t, tensor, span)[i] * 256;
     return tensor.type == OD_BF16 ? od_bf16_with_remainder(x, remainder) : od_f16_with_remainder(x, remainder);
 }
 
 OD_INLINE void od_put_bf16(const od_tensor tensor, const od_span span, const int i, const float x) {
+    const uint32_t bits = od_bits(x) + (tensor.rounding == OD_KAHAN8 ? od_random(tensor, span, i, 8) : 0);
     const uint32_t increment = tensor.rounding == OD_STOCHASTIC ? od_random(tensor, span, i, 16)
-                               : tensor.rounding == OD_KAHAN    ? 0x8000
-                                                                : 0x7FFF + (od_bits(x) >> 16 & 1);
-    const uint32_t rounded = od_bits(od_or_nan_float(od_float(od_bits(x) + increment), x));
-    OD_STORED(uint16_t, tensor.data, span)[i] = rounded >> 16;
-    if (tensor.rounding == OD_KAHAN) OD_STORED(int16_t, tensor.extra, span)[i] = od_bf16_remainder(x, rounded);
+                               : tensor.rounding == OD_NEAREST  ? 0x7FFF + (bits >> 16 & 1)
+                                                                : 0x8000;
+    const uint32_t rounded = od_bits(od_or_nan_float(od_float(bits + increment), x));
+    OD_STORED(uint16_t, tensor, span)[i] = rounded >> 16;
+    if (tensor.rounding == OD_KAHAN) OD_REMAINDERS(int16_t, tensor, span)[i] = od_bf16_remainder(bits, rounded);
+    if (tensor.rounding == OD_KAHAN8) OD_REMAINDERS(int8_t, tensor, span)[i] = od_bf16_remainder(bits, rounded) >> 8;
 }
 
 OD_INLINE void od_put(const od_tensor tensor, const od_span span, const int i, const real x) {
     if (tensor.type == OD_F64) {
-        OD_STORED(double, tensor.data, span)[i] = x;
+        OD_STORED(double, tensor, span)[i] = x;
     } else if (tensor.type == OD_F32) {
-        OD_STORED(float, tensor.data, span)[i] = x;
+        OD_STORED(float, tensor, span)[i] = x;
     } else if (tensor.type == OD_BF16) {
         od_put_bf16(tensor, span, i, x);
-    } else if (tensor.type == OD_F16 && tensor.rounding == OD_STOCHASTIC) {
-        tensor.buffer[i] = od_f16_at_random(x, od_random(tensor, span, i, 13));
+    } else if (tensor.type == OD_F16) {
+        tensor.buffer[i] = tensor.rounding == OD_STOCHASTIC ? od_f16_at_random(x, od_random(tensor, span, i, 13)) : x;
+        if (tensor.rounding == OD_KAHAN8) tensor.noise[i] = od_random(tensor, span, i, 8);
     } else {
+        const uint32_t random = od_random(tensor, span, i, OD_DROPPED(tensor.type));
         tensor.buffer[i] = x;
-        if (tensor.type >= OD_SIGNED8) tensor.noise[i] = od_random(tensor, span, i, OD_DROPPED(tensor.type));
+        tensor.noise[i] = tensor.type == OD_NONNEGATIVE4 ? od_tilted(random) : random;
     }
 }
 
 OD_INLINE void od_close(const od_tensor tensor, const od_span span) {
-    if (tensor.type >= OD_SIGNED8) {
-        int8_t *const codes = OD_STORED(int8_t, tensor.data, span);
+    if (tensor.type >= OD_SIGNED4) {
+        uint8_t *const scales = od_packed(tensor.extra, span, OD_PACKED_BLOCK);
+        od_pack(tensor.type, od_packed(tensor.data, span, 2), scales, tensor.buffer, tensor.noise, span.count);
+    } else if (tensor.type >= OD_SIGNED8) {
+        int8_t *const codes = OD_STORED(int8_t, tensor, span);
         ((float *)tensor.extra)[span.block] = od_encode(tensor.type, codes, tensor.buffer, tensor.noise, span.count);
     } else if (tensor.type == OD_F16) {
-        uint16_t *const halves = OD_STORED(uint16_t, tensor.data, span);
+        uint16_t *const halves = OD_STORED(uint16_t, tensor, span);
         od_store_f16(halves, tensor.buffer, span.count);
         if (tensor.rounding == OD_KAHAN) {
-            od_store_f16_remainders(OD_STORED(int16_t, tensor.extra, span), halves, tensor.buffer, span.count);
+            od_store_f16_remainders(OD_REMAINDERS(int16_t, tensor, span), halves, tensor.buffer, NULL, span.count);
+        } else if (tensor.rounding == OD_KAHAN8) {
+            od_store_f16_remainders(OD_REMAINDERS(int8_t, tensor, span), halves, tensor.buffer, tensor.noise, span.count);
         }
     }
+    if (tensor.order == OD_GATHERED) od_move_all(tensor, span, 1);
 }

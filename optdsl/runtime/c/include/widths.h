@@ -47,6 +47,17 @@ OD_INLINE void od_narrow_to_bytes(const int has_sign, int8_t *out, const od_word
     OD_EACH_LEFT(i, count) out[i] = in[i];
 }
 
+// The first of two neighbours is the low half of their byte. The rest of the last block is zero.
+OD_INLINE void od_widen_nibbles(od_word *out, const uint8_t *in, const int count) {
+    const int bytes = (count + 1) / 2;
+    OD_EACH(i, bytes) out[2 * i] = in[i] & 15, out[2 * i + 1] = in[i] >> 4;
+    for (int i = 2 * bytes; i % OD_PACKED_BLOCK; i++) out[i] = 0;
+}
+
+OD_INLINE void od_narrow_to_nibbles(uint8_t *out, const od_word *in, const int count) {
+    OD_EACH(i, (count + 1) / 2) out[i] = in[2 * i] | in[2 * i + 1] << 4;
+}
+
 OD_INLINE float od_from_half(const uint16_t half) {
     const uint32_t size = (uint32_t)(half & 0x7FFF) << 13;
     const float subnormal = od_float(size + (113u << 23)) - 0x1p-14f;
