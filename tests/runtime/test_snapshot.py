@@ -8,7 +8,7 @@ import torch
 from optdsl.optim import AdamW
 from optdsl.runtime.c import snapshot
 from optdsl.runtime.c.snapshot import Snapshot
-from optdsl.runtime.step import changes
+from optdsl.runtime.step import layouts
 
 
 class Subclass(torch.Tensor):
@@ -66,7 +66,7 @@ def train(between=lambda param, step: None):
 
 def test_later_steps_compare_no_layout_in_python(monkeypatch):
     expected = train()
-    assert torch.equal(train(lambda _, step: step == 1 and monkeypatch.delattr(changes, "_layout")), expected)
+    assert torch.equal(train(lambda _, step: step == 1 and monkeypatch.delattr(layouts.Layouts, "accept")), expected)
 
 
 def test_steps_are_the_same_without_it(monkeypatch):

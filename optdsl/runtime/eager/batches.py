@@ -14,6 +14,7 @@ from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
 
 BATCH = 1 << 17  # elements
+SMALL = BATCH // 4  # a tensor with fewer is worth copying to join others
 
 Tensors = dict[int, torch.Tensor]  # by column
 

@@ -14,7 +14,7 @@ def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
-def _reach(tensor: torch.Tensor) -> int:
+def reach(tensor: torch.Tensor) -> int:
     """The number of elements from the first to the last."""
     if tensor.is_contiguous():
         return tensor.numel()
@@ -23,7 +23,7 @@ def _reach(tensor: torch.Tensor) -> int:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """For a tensor that does not overlap itself: whether it has no gaps."""
-    return _reach(tensor) == tensor.numel()
+    return reach(tensor) == tensor.numel()
 
 
 def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -47,14 +47,14 @@ def transposition(tensor: torch.Tensor) -> tuple[int, int] | None:
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False
-    reach = 1
+    covered = 1
     for stride, size in sorted(_axes(tensor)):
-        if stride < reach:  # the axes interleave, which only counting can settle
-            if _reach(tensor) < tensor.numel():
+        if stride < covered:  # the axes interleave, which only counting can settle
+            if reach(tensor) < tensor.numel():
                 return True
-            places = torch.arange(_reach(tensor)).as_strided(tensor.shape, tensor.stride())
+            places = torch.arange(reach(tensor)).as_strided(tensor.shape, tensor.stride())
             return bool(torch.unique(places).numel() < tensor.numel())
-        reach += stride * (size - 1)
+        covered += stride * (size - 1)
     return False
 
 
@@ -66,13 +66,13 @@ def has_lost_storage(tensor: torch.Tensor) -> bool:
     """FSDP and offloading free a tensor's storage and keep its shape."""
     if not has_address(tensor) or not tensor.numel():
         return False
-    return tensor.untyped_storage().nbytes() < (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() < (int(tensor.storage_offset()) + reach(tensor)) * tensor.element_size()
 
 
 def sharing_memory(tensors: Iterable[tuple[torch.Tensor, Owner]]) -> list[Owner]:
     """The owners of tensors whose stretches of memory meet."""
     stretches = [
-        (tensor.get_device(), tensor.data_ptr(), _reach(tensor) * tensor.element_size(), owner)
+        (tensor.get_device(), tensor.data_ptr(), reach(tensor) * tensor.element_size(), owner)
         for tensor, owner in tensors
         if has_address(tensor) and tensor.numel()
     ]

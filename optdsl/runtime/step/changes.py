@@ -9,17 +9,16 @@ import torch
 
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import Columns
-from optdsl.runtime.c.snapshot import Snapshot
 from optdsl.runtime.options import GROUP_DEFAULTS
 from optdsl.runtime.params import dtensor, strides
 from optdsl.runtime.params.describe import matrix_sizes
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule, States
 from optdsl.runtime.rule.hyperparameters import Answers
+from optdsl.runtime.step.layouts import Layout, Layouts, layout_of
 
 # Mapping unbound methods over lists keeps the loop over tensors in C.
 _gradient = attrgetter("grad")
-_data_ptr = torch.Tensor.data_ptr
 
 
 class _NotedReads(dict[str, Any]):
@@ -62,41 +61,6 @@ class GroupChanges:
                     return False
             self._deciding = {key: columns[key] for key in values.keys_read & columns.keys()}
         return True
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), is_lazy
-
-
-class _Layouts:
-    """The types, shapes and strides of a list of tensors, to compare a later list with."""
-
-    def __init__(
-        self, expected: list[tuple[Any, ...]], has_addresses: bool, is_quick: bool, checks_storage: bool
-    ) -> None:
-        self.expected = expected
-        self._checks_storage = checks_storage
-        self._has_addresses = has_addresses
-        self._is_quick = is_quick
-        self._snapshot: Snapshot | None = None
-
-    def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
-        """None if the tensors do not match."""
-        if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
-            return found
-        if not all(map(is_not, tensors, repeat(None))) or list(map(_layout, tensors)) != self.expected:
-            return None
-        if self._checks_storage and any(map(strides.has_lost_storage, tensors)):
-            return None
-        return self.accept(tensors)
-
-    def accept(self, tensors: list[torch.Tensor]) -> "array[int]":
-        """For tensors that are known to match."""
-        found = array("q", map(_data_ptr, tensors) if self._has_addresses else ())
-        if self._is_quick:
-            self._snapshot = Snapshot.take(tensors, found)
-        return found
 
 
 class Seen(NamedTuple):
@@ -160,7 +124,7 @@ class TensorChanges:
         if not (self._allows_absence and self._takes_gradient) or self.look(states) is None:
             return []
         expected = zip(self._params, self._all_gradients.expected, strict=True)
-        return [param for param, layout in expected if param.grad is None and layout == _layout(param.detach())]
+        return [param for param, layout in expected if param.grad is None and layout == layout_of(param.detach())]
 
     def _gradients(self) -> list[Any]:
         if not self._takes_gradient:
@@ -179,18 +143,16 @@ class TensorChanges:
         gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
         held = _joined(columns)
         self._has_addresses = all(map(strides.has_address, held + gradients))
-        self._is_quick = self._has_addresses and self._has_kernel  # eager needs no compiler
-        self._held = self._layouts(list(map(_layout, held)), are_gradients=False)
+        self._held = self._layouts(list(map(layout_of, held)), are_gradients=False)
         self._pointers = self._held.accept(held)
-        self._all_gradients = self._layouts(list(map(_layout, gradients)))
+        self._all_gradients = self._layouts(list(map(layout_of, gradients)))
         self._all_gradients.accept(gradients)
         self._has_looked = True
 
-    def _layouts(self, expected: list[tuple[Any, ...]], are_gradients: bool = True) -> _Layouts:
-        # Other tensors must keep their addresses, which a shrunk storage seldom does. Only kernels need certainty.
-        return _Layouts(expected, self._has_addresses, self._is_quick, are_gradients or self._has_kernel)
+    def _layouts(self, expected: list[Layout], are_gradients: bool = True) -> Layouts:
+        return Layouts(expected, self._has_addresses, self._has_kernel, may_move=are_gradients)
 
-    def _some_gradients(self, present: list[bool]) -> _Layouts:
+    def _some_gradients(self, present: list[bool]) -> Layouts:
         if present != self._present:
             expected = list(compress(self._all_gradients.expected, present))
             self._present, self._present_gradients = present, self._layouts(expected)

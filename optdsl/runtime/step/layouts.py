@@ -1,0 +1,84 @@
+"""Compares a list of tensors' types, shapes and strides with what they were, in C or else in Python."""
+
+from array import array
+from collections.abc import Callable
+from itertools import compress
+from operator import add, attrgetter, eq, ge, mul
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.c.snapshot import Snapshot
+from optdsl.runtime.params import strides
+
+
+class Layout(NamedTuple):
+    """All that a step assumes of a tensor, but for its address."""
+
+    type: type
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    device: torch.device
+    is_conj: bool
+    is_neg: bool
+    is_zero: bool
+
+
+# One for each field. Mapping unbound methods over a list keeps the loop over tensors in C.
+_READERS: tuple[Callable[[Any], Any], ...] = (
+    *(type, attrgetter("dtype"), attrgetter("shape"), Tensor.stride, attrgetter("device")),
+    *(Tensor.is_conj, Tensor.is_neg, Tensor._is_zerotensor),
+)
+_LAZY = Layout._fields.index("is_conj")
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(*(read(tensor) for read in _READERS))
+
+
+class Layouts:
+    """The layouts of a list of tensors, to compare a later list with."""
+
+    def __init__(self, expected: list[Layout], has_addresses: bool, has_kernel: bool, may_move: bool) -> None:
+        """Unless the tensors `may_move`, the caller also compares their addresses."""
+        self.expected = expected
+        self._has_addresses = has_addresses
+        self._is_quick = has_addresses and has_kernel  # eager needs no compiler
+        self._snapshot: Snapshot | None = None
+        self._fields = list(zip(_READERS, zip(*expected, strict=True), strict=False))
+        # torch's own operations understand lazy views, so eager need only notice when one has gone.
+        if not has_kernel and not any(any(values) for _, values in self._fields[_LAZY:]):
+            del self._fields[_LAZY if may_move or not has_addresses else _LAZY - 1 :]  # an address names its device
+        # A storage that shrinks seldom keeps its address. Only kernels need certainty.
+        self._checks_storage = may_move or has_kernel
+        self._reaches: list[int] | None = None
+
+    def addresses(self, tensors: list[Tensor]) -> "array[int] | None":
+        """None if the tensors do not match."""
+        if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
+            return found
+        if len(tensors) != len(self.expected):
+            return None
+        if not all(all(map(eq, map(read, tensors), values)) for read, values in self._fields):
+            return None
+        if self._checks_storage and not self._have_their_memory(tensors):
+            return None
+        return self.accept(tensors)
+
+    def _have_their_memory(self, tensors: list[Tensor]) -> bool:
+        if not self._has_addresses:
+            return not any(map(strides.has_lost_storage, tensors))
+        if self._reaches is None:
+            self._reaches = list(map(strides.reach, tensors))
+        present, reaches = list(compress(tensors, self._reaches)), filter(None, self._reaches)
+        needed = map(mul, map(add, map(Tensor.storage_offset, present), reaches), map(Tensor.element_size, present))
+        return all(map(ge, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, present)), needed))
+
+    def accept(self, tensors: list[Tensor]) -> "array[int]":
+        """For tensors that are known to match."""
+        found = array("q", map(Tensor.data_ptr, tensors) if self._has_addresses else ())
+        if self._is_quick:
+            self._snapshot = Snapshot.take(tensors, found)
+        return found
