@@ -76,6 +76,11 @@ def _kozistr_muon(name: str) -> list[Peer]:
     return [Peer(f"pytorch_optimizer:{name}", {"foreach": each}, {"use_muon": True}) for each in (True, False)]
 
 
+def _deepspeed(**arguments: Any) -> Peer:
+    """What ZeRO-Offload steps with. It needs the `deepspeed` extra, and compiles itself with g++ and ninja."""
+    return Peer("deepspeed.ops.adam:DeepSpeedCPUAdam", arguments)
+
+
 def _compiled(path: str, **arguments: Any) -> Peer:
     return Peer(path, arguments, compiles=True)
 
@@ -86,6 +91,7 @@ PEERS: dict[str, list[Peer]] = {
     "AdamW": [
         *_torch("AdamW", "fused"),
         _optimi("AdamW"),
+        _deepspeed(weight_decay=0.01),
         _compiled("torch.optim:AdamW"),
         _compiled("heavyball:AdamW"),
     ],
@@ -95,7 +101,8 @@ PEERS: dict[str, list[Peer]] = {
     "RaLars": _LAMB,  # no package has it, and LAMB does less
     "Lars": [_kozistr("LARS"), _compiled("pytorch_optimizer:LARS")],
     "SGD": [*_torch("SGD", "fused"), _compiled("torch.optim:SGD")],
-    **{name: _torch(name, "fused") for name in ("Adam", "Adagrad")},
+    "Adam": [*_torch("Adam", "fused"), _deepspeed(adamw_mode=False)],
+    "Adagrad": _torch("Adagrad", "fused"),
     **{name: _torch(name) for name in ("NAdam", "Adamax", "Adadelta", "RMSprop", "Rprop", "ASGD", "Adafactor")},
     **{name: [Peer("torch.optim:Muon"), *_kozistr_muon("Muon")] for name in ("Muon", "GramMuon")},
     **{name: _kozistr_muon(name) for name in ("NorMuon", "AdaMuon")},

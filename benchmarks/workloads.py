@@ -48,6 +48,7 @@ def vit(layers: int = 12, width: int = 768, patch: int = 16, tokens: int = 197) 
 
 WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": list(gpt2()),
+    "gpt2-flat": [(sum(torch.Size(shape).numel() for shape in gpt2()),)],  # as ZeRO hands it to an optimizer
     "gpt2-block": hidden_matrices(1, 768),
     "narrow-blocks": hidden_matrices(12, 256),
     "experts": [(128, 512)] * 128,

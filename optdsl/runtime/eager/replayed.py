@@ -71,7 +71,7 @@ def _replay_in_pieces(replay: Replay, columns: Columns) -> None:
         if not all(strides.same_order(tensor, param) for tensor in tensors):
             replay.run((param.shape, param.stride()), [tensors])
             continue
-        *pieces, last = zip(*(torch.split(t.as_strided((t.numel(),), (1,)), _PIECE) for t in tensors), strict=True)
+        *pieces, last = zip(*(t.as_strided((t.numel(),), (1,)).split(_PIECE) for t in tensors), strict=True)
         replay.run((pieces[0][0].shape, (1,)), pieces)
         replay.run((last[0].shape, (1,)), [last])
 
@@ -81,7 +81,8 @@ def _replay_on_stacks(replay: Replay, columns: Columns, written: list[int]) -> N
     params = next(iter(columns.values()))
     (length, *rest), height = params[0].shape, min(len(params), BATCH // params[0].numel())
     stacks = {column: tensors[0].new_zeros(height * length, *rest) for column, tensors in columns.items()}
-    results = {column: stacks[column].split(length) for column in stacks.keys() & written}
+        flat = [tensor.as_strided((tensor.numel(),), (1,)) for tensor in tensors]
+        *pieces, last = ([each[start : start + _PIECE] for each in flat] for start in range(0, param.numel(), _PIECE))
 
     def batches() -> Iterator[list[Tensor]]:
         for start in range(0, len(params), height):
