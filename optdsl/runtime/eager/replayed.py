@@ -81,8 +81,7 @@ def _replay_on_stacks(replay: Replay, columns: Columns, written: list[int]) -> N
     params = next(iter(columns.values()))
     (length, *rest), height = params[0].shape, min(len(params), BATCH // params[0].numel())
     stacks = {column: tensors[0].new_zeros(height * length, *rest) for column, tensors in columns.items()}
-        flat = [tensor.as_strided((tensor.numel(),), (1,)) for tensor in tensors]
-        *pieces, last = ([each[start : start + _PIECE] for each in flat] for start in range(0, param.numel(), _PIECE))
+    results = {column: stacks[column].tensor_split(height) for column in stacks.keys() & written}
 
     def batches() -> Iterator[list[Tensor]]:
         for start in range(0, len(params), height):
