@@ -57,7 +57,7 @@ class Passes:
             for remainder in entries.keys() & state.keys_of(None):
                 base.state[param][remainder] = entries.pop(remainder)
             buffers[param].update(entries)
-        return any(form.is_random for bucket in buckets for _, form in bucket.work.formats)
+        return any(form.rounding == "stochastic" for bucket in buckets for _, form in bucket.work.formats)
 
     def run_on_groups(self, name: str, groups: Groups, key: int) -> None:
         """Run a pass that has no buffers, with each group's own hyperparameters. It leaves Kahan remainders alone."""
