@@ -103,7 +103,7 @@ OD_INLINE float od_encode(const int type, int8_t *out, float *in, const uint32_t
 }
 
 // A 4-bit code is a float with one bit of mantissa, as a share of its block's scale. A scale is an exponent.
-OD_INLINE float od_share(const int type, const uint32_t code) {
+OD_INLINE float od_packed_share(const int type, const uint32_t code) {
     if (type == OD_NONNEGATIVE4) return od_float((code << 22) + (120 << 23));
     const float lifted = od_float(((code & 7) << 22) + (124 << 23)), linear = lifted + lifted - 0.25f;
     return od_float(od_bits(linear < lifted ? linear : lifted) | code >> 3 << 31);
@@ -115,7 +115,7 @@ OD_INLINE void od_unpack(const int type, float *out, const uint8_t *in, const ui
     for (int block = 0; block * OD_PACKED_BLOCK < count; block++) {
         const float scale = scales[block] == 255 ? NAN : od_float((uint32_t)scales[block] << 23);
         od_word *const own = codes + block * OD_PACKED_BLOCK;
-        OD_EACH(i, OD_PACKED_BLOCK) own[i] = od_bits(od_share(type, own[i]) * scale);
+        OD_EACH(i, OD_PACKED_BLOCK) own[i] = od_bits(od_packed_share(type, own[i]) * scale);
     }
 }
 
