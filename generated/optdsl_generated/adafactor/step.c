@@ -13,7 +13,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     real od_terms_2[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_2 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_2);
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
@@ -28,15 +28,14 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > col_var = lerp(col_var, mean(g * g, dim=-2), share)
                 if (IF_NDIM_AT_LEAST_2) od_terms_1[i] = g_squared;
                 // > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
-                od_terms_2[i] = p * p;
+                od_add_to_place(OD_SUM, &od_terms_2[i], p * p);
             }
             if (IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             if (IF_NDIM_AT_LEAST_2) od_add_to_cols(OD_SUM, od_scratch(member, 6), od_terms_1, tile, row, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
         }
         if (IF_NDIM_AT_LEAST_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
-    tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
+    tile.partials[2] = od_finish_places(OD_SUM, od_terms_2);
 }
 #undef REAL
 
@@ -172,7 +171,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real share = member.slots[7];
     const real inverse_floor = member.slots[8];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         // = 1 / sqrt(row_var_1 / maximum(sum(row_var_1, dim=-2) / rows, floor))
         const real factored_rsqrt_factor = IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
@@ -194,12 +193,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 );
                 // > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
                 const real clip_rms_input = g * od_minimum(scale, inverse_floor);
-                od_terms_0[i] = clip_rms_input * clip_rms_input;
+                od_add_to_place(OD_SUM, &od_terms_0[i], clip_rms_input * clip_rms_input);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -180,7 +180,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real floor = member.slots[9];
     const real one_minus_beta2 = member.slots[10];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         // = 1 / sqrt(exp_avg_sq_r_1 / (sum(exp_avg_sq_r_1, dim=-2) / rows))
         const real update_factor = IF_EXP_AVG_SQ_R_CONDITION && IF_NDIM_AT_LEAST_2 ? od_scratch(member, 3)[row] : 0;
@@ -203,12 +203,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > if p.ndim >= 2 and minimum(p.shape[0], channels(p)) >= min_dim_size_to_factor: ...
                 const real update_2 = IF_NDIM_AT_LEAST_2 ? (IF_EXP_AVG_SQ_R_CONDITION ? update : update_1) : update_1;
                 // > update = clip_rms(update, clipping_threshold)
-                od_terms_0[i] = update_2 * update_2;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update_2 * update_2);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -58,7 +58,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     const real momentum = member.numbers[5];
     const real one_minus_momentum = member.slots[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_v_buffer_tensor, span, 1);
@@ -71,12 +71,11 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 // > update = orthogonal / (sqrt(v_buffer) + eps)
                 const real update = orthogonal / (od_sqrt(new_v_buffer) + eps);
                 // > p = decay(p, lr, weight_decay) - lr * 0.2 * sqrt(p.numel()) / (norm(update) + eps) * update
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -53,7 +53,7 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         const real transpose_gains = IF_ON_RIGHT ? od_scratch(member, 2)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
@@ -65,12 +65,11 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 // > update = g * gains.mT if on_right else g * gains
                 const real update = IF_ON_RIGHT ? g * transpose_gains : g_times_gains;
                 // > length = norm(update)
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

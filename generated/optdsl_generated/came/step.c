@@ -24,7 +24,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     real od_terms_2[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_2 = od_start(OD_SUM);
+    if (!IF_NDIM_AT_LEAST_2) od_start_places(OD_SUM, od_terms_2);
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
@@ -42,15 +42,16 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1);
                 // > exp_avg = ema(exp_avg, clip_rms(g * rsqrt(exp_avg_sq), clip_threshold), beta1)
                 const real g_times_rsqrt_exp_avg_sq = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1));
-                if (!IF_NDIM_AT_LEAST_2) od_terms_2[i] = g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq;
+                if (!IF_NDIM_AT_LEAST_2) od_add_to_place(
+                    OD_SUM, &od_terms_2[i], g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq
+                );
             }
             if (IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             if (IF_NDIM_AT_LEAST_2) od_add_to_cols(OD_SUM, od_scratch(member, 12), od_terms_1, tile, row, span);
-            if (!IF_NDIM_AT_LEAST_2) od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
         }
         if (IF_NDIM_AT_LEAST_2) od_scratch(member, 0)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
-    if (!IF_NDIM_AT_LEAST_2) tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
+    if (!IF_NDIM_AT_LEAST_2) tile.partials[2] = od_finish_places(OD_SUM, od_terms_2);
 }
 #undef REAL
 
@@ -183,7 +184,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         // = 1 / sqrt(exp_avg_sq_row_1 / maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0))
         const real exp_avg_sq_row_factored_rsqrt_factor = od_scratch(member, 3)[row];
@@ -195,12 +196,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real rsqrt_exp_avg_sq_col = od_in_4[i];
                 // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
                 const real clip_rms_input = g * (exp_avg_sq_row_factored_rsqrt_factor * rsqrt_exp_avg_sq_col);
-                od_terms_0[i] = clip_rms_input * clip_rms_input;
+                od_add_to_place(OD_SUM, &od_terms_0[i], clip_rms_input * clip_rms_input);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -21,7 +21,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta1 = member.numbers[7];
     const real one_minus_beta1 = member.slots[2];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -34,12 +34,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > update = debias(cautious(exp_avg, g), beta1, step) / (sqrt(debias(exp_avg_sq, beta2, step)) +
                 // >     eps)
                 const int agrees = new_exp_avg * g > REAL(0.0);
-                od_terms_0[i] = REAL(agrees);
+                od_add_to_place(OD_SUM, &od_terms_0[i], REAL(agrees));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

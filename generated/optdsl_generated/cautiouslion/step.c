@@ -21,7 +21,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta1 = member.numbers[6];
     const real one_minus_beta1 = member.slots[2];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -31,12 +31,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real exp_avg = od_get(od_exp_avg_tensor, span, i);
                 // > p = decay(p, lr, weight_decay) - lr * cautious(sign(ema(exp_avg, g, beta1)), g)
                 const int agrees = od_sign(beta1 * exp_avg + one_minus_beta1 * g) * g > REAL(0.0);
-                od_terms_0[i] = REAL(agrees);
+                od_add_to_place(OD_SUM, &od_terms_0[i], REAL(agrees));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -57,9 +57,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const int lr_above_0 = member.slots[4] != 0;
     const real one_minus_memory = member.slots[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, !IF_DECOUPLE);
@@ -75,19 +75,17 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > g = add_decay(g, p, weight_decay)
                 const real g_1 = IF_DECOUPLE ? g : od_where(weight_decay_is_0, g, g + weight_decay * p);
                 // > progress = total(layer_scale * rate * dot(g, s / (sqrt(exp_avg_sq) + eps)))
-                od_terms_0[i] = g_1 * (s / (od_sqrt(exp_avg_sq) + eps));
+                od_add_to_place(OD_SUM, &od_terms_0[i], g_1 * (s / (od_sqrt(exp_avg_sq) + eps)));
                 // > if lr > 0: ...
                 // > s = ema(s, rate * g, memory)
                 const real new_s = od_where(lr_above_0, memory * s + one_minus_memory * (rate * g_1), s);
                 // > length = total((lr > 0) * layer_scale * sum(abs(s)))
-                od_terms_1[i] = od_abs(new_s);
+                od_add_to_place(OD_SUM, &od_terms_1[i], od_abs(new_s));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 

@@ -29,7 +29,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real eps_0 = member.numbers[6];
     const real share = member.slots[6];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    if (IF_NDIM_BELOW_2) od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     real od_terms_2[OD_SPAN] OD_ALIGNED;
     OD_EACH_ROW(row, tile) {
@@ -48,13 +48,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > vector = g * rsqrt(exp_avg_sq)
                 const real vector_1 = g * (REAL(1.0) / od_sqrt(exp_avg_sq_1));
                 // > length = rms(vector)
-                if (IF_NDIM_BELOW_2) od_terms_0[i] = vector_1 * vector_1;
+                if (IF_NDIM_BELOW_2) od_add_to_place(OD_SUM, &od_terms_0[i], vector_1 * vector_1);
                 // > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share,
                 // >     eps[0])
                 if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_terms_1[i] = g_squared;
                 if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_terms_2[i] = g_squared;
             }
-            if (IF_NDIM_BELOW_2) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
             if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
             if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_add_to_cols(
                 OD_SUM, od_scratch(member, 9), od_terms_2, tile, row, span
@@ -62,7 +61,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
         }
         if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_scratch(member, 3)[row] = od_finish(OD_SUM, &od_lanes_1);
     }
-    if (IF_NDIM_BELOW_2) tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    if (IF_NDIM_BELOW_2) tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 
@@ -190,7 +189,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         // = 1 / sqrt(exp_avg_sq_row_1 / (sum(exp_avg_sq_row_1, dim=-2) / rows))
         const real factored_factor = od_scratch(member, 6)[row];
@@ -204,12 +203,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // >     eps[0])
                 const real normalised = g * factored_factor * rsqrt_exp_avg_sq_col;
                 // > update = clip_rms(normalised, clip_threshold)
-                od_terms_0[i] = normalised * normalised;
+                od_add_to_place(OD_SUM, &od_terms_0[i], normalised * normalised);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

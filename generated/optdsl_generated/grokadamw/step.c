@@ -10,19 +10,18 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 // > g = g * minimum(gradient_clipping / (norm(g) + 1e-6), 1.0)
-                od_terms_0[i] = g * g;
+                od_add_to_place(OD_SUM, &od_terms_0[i], g * g);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

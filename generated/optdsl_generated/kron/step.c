@@ -46,7 +46,9 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
     const real scale = member.slots[16];
     const int left_diagonal_is_new = member.slots[18] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_AMAX);
+    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_start_places(
+        OD_AMAX, od_terms_0
+    );
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_left_diagonal_tensor, span, 1);
@@ -57,17 +59,14 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
                 const real left_diagonal_2 = od_where(left_diagonal_is_new, scale, left_diagonal);
                 od_out_4[i] = left_diagonal_2;
                 // > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
-                if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_terms_0[i] = od_abs(
-                    left_diagonal_2
+                if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_add_to_place(
+                    OD_AMAX, &od_terms_0[i], od_abs(left_diagonal_2)
                 );
             }
-            if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_add_to_lanes(
-                OD_AMAX, &od_lanes_0, od_terms_0, span
-            );
         }
     }
-    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) tile.partials[0] = od_finish(
-        OD_AMAX, &od_lanes_0
+    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) tile.partials[0] = od_finish_places(
+        OD_AMAX, od_terms_0
     );
 }
 #undef REAL
@@ -109,7 +108,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real random_stream = member.slots[13];
     const real random_count = member.slots[14];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_AMAX);
+    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_start_places(OD_AMAX, od_terms_0);
     OD_EACH_ROW(row, tile) {
         const real left_diagonal_2 = (
             (!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)
@@ -148,12 +147,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                     randn_like_p / left_diagonal_2
                 );
                 // > rate = precond_lr * (amax(abs(g)) > 0)
-                if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_terms_0[i] = od_abs(g);
+                if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_add_to_place(OD_AMAX, &od_terms_0[i], od_abs(g));
             }
-            if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_add_to_lanes(OD_AMAX, &od_lanes_0, od_terms_0, span);
         }
     }
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) tile.partials[0] = od_finish(OD_AMAX, &od_lanes_0);
+    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) tile.partials[0] = od_finish_places(OD_AMAX, od_terms_0);
 }
 #undef REAL
 
@@ -177,7 +175,7 @@ static void od_scalars_1(const od_member member) {
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         const real new_left_diagonal = !IF_HAS_LEFT ? od_scratch(member, 1)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
@@ -191,12 +189,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
                 const real update = IF_HAS_LEFT ? transposed_times_case : new_left_diagonal * has_left_update_times;
                 // > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

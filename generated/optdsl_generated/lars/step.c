@@ -11,9 +11,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -22,17 +22,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 // > weight_norm = norm(p)
-                od_terms_0[i] = p * p;
+                od_add_to_place(OD_SUM, &od_terms_0[i], p * p);
                 // > ratio = trust_ratio(weight_norm, (norm(g) + weight_decay * weight_norm) / trust_coefficient,
                 // >     scale_clip)
-                od_terms_1[i] = g * g;
+                od_add_to_place(OD_SUM, &od_terms_1[i], g * g);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 

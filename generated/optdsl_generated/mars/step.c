@@ -21,7 +21,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real corrected_factor = member.slots[2];  // = gamma * beta1 / (1 - beta1)
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -32,12 +32,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > corrected = g + gamma * beta1 / (1 - beta1) * (g - last_grad)
                 const real corrected = g + corrected_factor * (g - last_grad);
                 // > g = corrected * (1 / maximum(norm(corrected), 1.0))
-                od_terms_0[i] = corrected * corrected;
+                od_add_to_place(OD_SUM, &od_terms_0[i], corrected * corrected);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -26,7 +26,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real one_minus_beta2 = member.slots[2];
     const real beta2_debias_factor = member.slots[3];  // = 1 / (1 - beta2**step)
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -41,12 +41,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > rate = lr if clipping_threshold is None else lr / maximum(rms(g / denominator) /
                 // >     clipping_threshold, 1.0)
                 const real g_over_denominator = g / denominator;
-                od_terms_0[i] = g_over_denominator * g_over_denominator;
+                od_add_to_place(OD_SUM, &od_terms_0[i], g_over_denominator * g_over_denominator);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -46,7 +46,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
@@ -59,14 +59,13 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 od_terms_0[i] = orthogonal_squared;
                 // > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps)
                 // >     * update
-                od_terms_1[i] = orthogonal_squared;
+                od_add_to_place(OD_SUM, &od_terms_1[i], orthogonal_squared);
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
         od_scratch(member, 2)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 
@@ -113,7 +112,7 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         const real update_factor = od_scratch(member, 3)[row];  // = 1 / (sqrt(new_second_momentum_buffer) + eps)
         OD_EACH_SPAN(span, tile, row) {
@@ -124,12 +123,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real update = orthogonal * update_factor;
                 // > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps)
                 // >     * update
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -43,9 +43,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta2_debias_factor = member.slots[4];  // = 1 / (1 - beta2**step)
     const real decay_factor = member.slots[5];  // = 1 - lr * weight_decay
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -74,15 +74,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                     IF_DECOUPLED_DECAY ? update : IF_WEIGHT_DECAY_IS_0 ? update : update + weight_decay * p
                 );
                 // > ratio = trust_ratio(norm(p), norm(update)) if weight_decay != 0 or always_adapt else 1.0
-                od_terms_0[i] = p_1 * p_1;
-                od_terms_1[i] = update_1 * update_1;
+                od_add_to_place(OD_SUM, &od_terms_0[i], p_1 * p_1);
+                od_add_to_place(OD_SUM, &od_terms_1[i], update_1 * update_1);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 

@@ -59,9 +59,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real memory = member.slots[4];
     const real s_factor = member.slots[5];  // = d_1 / d0 * where(safeguard_warmup, d_1, rate)
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -82,16 +82,14 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > s = memory * s + d / d0 * (d if safeguard_warmup else rate) * g
                 const real new_s = od_where(lr_above_0, memory * s + s_factor * g_1, s);
                 // > progress = total(d / d0 * rate * dot(g, p0 - p))
-                od_terms_0[i] = g_1 * (new_p0 - p);
+                od_add_to_place(OD_SUM, &od_terms_0[i], g_1 * (new_p0 - p));
                 // > d_denom = total((lr > 0) * sum(abs(s)))
-                od_terms_1[i] = od_abs(new_s);
+                od_add_to_place(OD_SUM, &od_terms_1[i], od_abs(new_s));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 

@@ -60,9 +60,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta2_debias_factor = member.slots[6];  // = 1 / (1 - beta2**step)
     const int weight_decay_is_0 = member.slots[7] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -90,15 +90,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > update = add_decay(update, p, weight_decay)
                 const real update_3 = od_where(weight_decay_is_0, update_2, update_2 + weight_decay * p);
                 // > p = p - layerwise_rate(p, update, lr, scale_clip) * update
-                od_terms_0[i] = p * p;
-                od_terms_1[i] = update_3 * update_3;
+                od_add_to_place(OD_SUM, &od_terms_0[i], p * p);
+                od_add_to_place(OD_SUM, &od_terms_1[i], update_3 * update_3);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 

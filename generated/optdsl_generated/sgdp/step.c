@@ -65,15 +65,15 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 static void od_sweep_1_rows(const od_member member, const od_tile tile) {
     const real eps = member.numbers[5];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_AMAX);
+    od_start_places(OD_AMAX, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     real od_terms_2[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_2 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_2);
     real od_terms_3[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_3 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_3);
     real od_terms_4[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_4 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_4);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
@@ -88,24 +88,21 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
                 // > update, invariant = project(update, p, g, delta, eps)
                 const real p_norms = od_sqrt(row_sum_p_squared);
                 const real g_norms = od_sqrt(row_sum_g_squared);
-                od_terms_0[i] = od_abs(g_along) / (od_maximum(p_norms, eps) * od_maximum(g_norms, eps));
-                od_terms_1[i] = g_along;
-                od_terms_2[i] = p_norms * p_norms;
-                od_terms_3[i] = g_norms * g_norms;
-                od_terms_4[i] = update_along;
+                od_add_to_place(
+                    OD_AMAX, &od_terms_0[i], od_abs(g_along) / (od_maximum(p_norms, eps) * od_maximum(g_norms, eps))
+                );
+                od_add_to_place(OD_SUM, &od_terms_1[i], g_along);
+                od_add_to_place(OD_SUM, &od_terms_2[i], p_norms * p_norms);
+                od_add_to_place(OD_SUM, &od_terms_3[i], g_norms * g_norms);
+                od_add_to_place(OD_SUM, &od_terms_4[i], update_along);
             }
-            od_add_to_lanes(OD_AMAX, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_2, od_terms_2, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_3, od_terms_3, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_4, od_terms_4, span);
         }
     }
-    tile.partials[0] = od_finish(OD_AMAX, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
-    tile.partials[2] = od_finish(OD_SUM, &od_lanes_2);
-    tile.partials[3] = od_finish(OD_SUM, &od_lanes_3);
-    tile.partials[4] = od_finish(OD_SUM, &od_lanes_4);
+    tile.partials[0] = od_finish_places(OD_AMAX, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
+    tile.partials[2] = od_finish_places(OD_SUM, od_terms_2);
+    tile.partials[3] = od_finish_places(OD_SUM, od_terms_3);
+    tile.partials[4] = od_finish_places(OD_SUM, od_terms_4);
 }
 #undef REAL
 

@@ -33,7 +33,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const int graft_type_is_4 = member.slots[7] != 0;
     const real one_minus_beta2 = member.slots[8];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    if (!IF_GRAFT_TYPE_IS_0) od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -65,12 +65,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                     : od_where(graft_type_is_4, od_sign(g), g)
                 );
                 // > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
-                if (!IF_GRAFT_TYPE_IS_0) od_terms_0[i] = simple * simple;
+                if (!IF_GRAFT_TYPE_IS_0) od_add_to_place(OD_SUM, &od_terms_0[i], simple * simple);
             }
-            if (!IF_GRAFT_TYPE_IS_0) od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    if (!IF_GRAFT_TYPE_IS_0) tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    if (!IF_GRAFT_TYPE_IS_0) tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 
@@ -81,19 +80,18 @@ static void od_sweep_0_elements_combine(const od_member member, const int od_dom
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real update = od_in_0[i];
                 // > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

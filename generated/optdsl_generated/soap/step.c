@@ -73,7 +73,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 #define REAL(x) ((real)(x))
 static void od_sweep_1_elements(const od_member member, const od_tile tile) {
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
@@ -85,12 +85,11 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                 // >     has_right)
                 const real update = IF_HAS_RIGHT ? sandwich_case : x;
                 // > update = update * (1 / (rms(update) + 1e-30))
-                od_terms_0[i] = update * update;
+                od_add_to_place(OD_SUM, &od_terms_0[i], update * update);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

@@ -29,7 +29,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real beta2_ema_factor = member.slots[3];  // = 1 - (beta2 - beta2**step) / (1 - beta2**step)
     const real eps_squared = member.slots[4];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
@@ -41,12 +41,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real g_squared = g * g;
                 const real new_exp_avg_sq = exp_avg_sq_debiased_beta * exp_avg_sq + beta2_ema_factor * g_squared;
                 // > rate = lr / maximum(1.0, sqrt(mean(g * g / maximum(exp_avg_sq, eps * eps))))
-                od_terms_0[i] = g_squared / od_maximum(new_exp_avg_sq, eps_squared);
+                od_add_to_place(OD_SUM, &od_terms_0[i], g_squared / od_maximum(new_exp_avg_sq, eps_squared));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

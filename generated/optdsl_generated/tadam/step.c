@@ -24,7 +24,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real weight_decay = member.numbers[5];
     const int weight_decay_is_0 = member.slots[2] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -41,12 +41,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > weight = (freedom + p.numel()) / (freedom + sum((g - exp_avg) * (g - exp_avg) / (exp_avg_sq +
                 // >     eps)))
                 const real g_minus_exp_avg = g_1 - exp_avg;
-                od_terms_0[i] = g_minus_exp_avg * g_minus_exp_avg / (exp_avg_sq + eps);
+                od_add_to_place(OD_SUM, &od_terms_0[i], g_minus_exp_avg * g_minus_exp_avg / (exp_avg_sq + eps));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

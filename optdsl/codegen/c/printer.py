@@ -127,8 +127,8 @@ class _Printer:
                 store = f"od_put(od_{self._tensors[write.index]}_tensor, span, i, {value});"
             stores.append((write, store))
         for position, reduction in enumerate(sweep.reductions):
-            stores.append((reduction, f"od_terms_{position}[i] = {expressions.use(method[reduction.symbol].args[0])};"))
-            self._reduce(block, position, reduction, lines)
+            term = expressions.use(method[reduction.symbol].args[0])
+            stores.append((reduction, self._reduce(block, position, reduction, term, lines)))
         lines["element"] += self._arithmetic(block, expressions, "real", stores, indent=16)
         domain = sweep.domain.name
         return Function(f"od_sweep_{stage}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
@@ -160,7 +160,8 @@ class _Printer:
         lines["open"].append(f"const real *const od_in_{read.index} = {scratch} + {start};")
         return "element", f"od_in_{read.index}[i]"
 
-    def _reduce(self, block: Block, position: int, reduction: Access, lines: dict[str, list[str]]) -> None:
+    def _reduce(self, block: Block, position: int, reduction: Access, term: str, lines: dict[str, list[str]]) -> str:
+        """Sets the reduction up and finishes it. Returns the line that takes one element's term."""
         how = f"OD_{self._plan.method[reduction.symbol].op.name.upper()}"
         terms, lanes, index = f"od_terms_{position}", f"od_lanes_{position}", reduction.index
         lines["tile"].append(f"real {terms}[OD_SPAN] OD_ALIGNED;")
@@ -170,13 +171,18 @@ class _Printer:
                 "close": f"od_add_to_cols({how}, od_scratch(member, {partials}), {terms}, tile, row, span);",
                 "combine": f"od_combine_cols({how}, member, {partials}, {index});",
             }
+        elif reduction.role is Role.ROW:
+            lines["row"].append(f"od_lanes {lanes} = od_start({how});")
+            steps = {
+                "close": f"od_add_to_lanes({how}, &{lanes}, {terms}, span);",
+                "row_end": f"od_scratch(member, {index})[row] = od_finish({how}, &{lanes});",
+            }
         else:
-            lines["row" if reduction.role is Role.ROW else "tile"].append(f"od_lanes {lanes} = od_start({how});")
-            steps = {"close": f"od_add_to_lanes({how}, &{lanes}, {terms}, span);"}
-            if reduction.role is Role.ROW:
-                steps["row_end"] = f"od_scratch(member, {index})[row] = od_finish({how}, &{lanes});"
-            else:
-                steps["tile_end"] = f"tile.partials[{position}] = od_finish({how}, &{lanes});"
-                steps["combine"] = f"member.slots[{index}] = od_combine({how}, member, od_domain, {position});"
+            steps = {
+                "tile": f"od_start_places({how}, {terms});",
+                "tile_end": f"tile.partials[{position}] = od_finish_places({how}, {terms});",
+                "combine": f"member.slots[{index}] = od_combine({how}, member, od_domain, {position});",
+            }
         for place, line in steps.items():
             lines[place].append(self._when(block, reduction, line))
+        return f"od_add_to_place({how}, &{terms}[i], {term});" if "tile" in steps else f"{terms}[i] = {term};"

@@ -47,6 +47,18 @@ OD_INLINE double od_finish(const int how, const od_lanes *lanes) {
     return OD_REDUCE(how, left, right);
 }
 
+// A reduction over the whole parameter keeps a running value for each place of a span. Adding to it inside the rule's
+// loop costs nothing while that waits for memory, where a loop of its own after each span would.
+OD_INLINE void od_start_places(const int how, real *places) { OD_EACH(i, OD_SPAN) places[i] = OD_NEUTRAL(how); }
+
+OD_INLINE void od_add_to_place(const int how, real *place, const real term) { *place = OD_REDUCE(how, *place, term); }
+
+OD_INLINE double od_finish_places(const int how, const real *places) {
+    od_lanes lanes = od_start(how);
+    od_add_to_lanes(how, &lanes, places, (od_span){.count = OD_SPAN});
+    return od_finish(how, &lanes);
+}
+
 OD_INLINE double od_combine(const int how, const od_member member, const int domain, const int position) {
     const od_tiling *tiling = &member.geometry->tilings[domain];
     const int64_t width = member.launch->partials_width;
