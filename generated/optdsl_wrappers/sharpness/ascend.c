@@ -11,7 +11,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, IF_ADAPTIVE);
@@ -22,12 +22,11 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > scaled = p * g if adaptive else g
                 const real scaled = IF_ADAPTIVE ? p * g : g;
                 // > length = sqrt(total(dot(scaled, scaled)))
-                od_terms_0[i] = scaled * scaled;
+                od_add_to_place(OD_SUM, &od_terms_0[i], scaled * scaled);
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
 }
 #undef REAL
 

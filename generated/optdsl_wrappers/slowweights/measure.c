@@ -35,9 +35,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real c_bound_1 = member.slots[6];  // = sqrt(count_1 / (count_1 - 1))
     const real slow_eps = member.slots[1];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_0 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_0);
     real od_terms_1[OD_SPAN] OD_ALIGNED;
-    od_lanes od_lanes_1 = od_start(OD_SUM);
+    od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
@@ -75,15 +75,13 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 // > varied = above + below > finfo(slow).eps * maximum(abs(p), abs(slow))
                 const int varied = above + below > slow_eps * od_maximum(od_abs(p), od_abs(slow));
                 // > coherence = sum(c if varied else 0.0) / sum(varied)
-                od_terms_0[i] = od_where(varied, c_1, REAL(0.0));
-                od_terms_1[i] = REAL(varied);
+                od_add_to_place(OD_SUM, &od_terms_0[i], od_where(varied, c_1, REAL(0.0)));
+                od_add_to_place(OD_SUM, &od_terms_1[i], REAL(varied));
             }
-            od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
-            od_add_to_lanes(OD_SUM, &od_lanes_1, od_terms_1, span);
         }
     }
-    tile.partials[0] = od_finish(OD_SUM, &od_lanes_0);
-    tile.partials[1] = od_finish(OD_SUM, &od_lanes_1);
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+    tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 
