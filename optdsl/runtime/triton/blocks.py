@@ -126,10 +126,10 @@ def tile(tables, LAYOUT: tl.constexpr):
     geometry = tables.members + position * LAYOUT.member_width
     tiling, addresses = geometry + LAYOUT.tiling, geometry + LAYOUT.addresses
     cols = tl.load(tiling + COLS)
-    if LAYOUT.is_flat:
-        first_row, first_col = index.to(tl.int64), cols * 0
-        stop, width = first_row + 1, tl.minimum(cols, tl.load(tiling + NUMEL) - first_row * cols)
-        lead, has_lead, rows, rows_part, cols_part = first_col, first_col, first_col, first_col, first_col
+    if LAYOUT.is_flat:  # a piece of row 0, so that the compiler can drop the loop over rows and its registers
+        first_row, first_col = cols * 0, index * cols
+        stop, width = first_row + 1, tl.minimum(cols, tl.load(tiling + NUMEL) - first_col)
+        lead, has_lead, rows, rows_part, cols_part = first_row, first_row, first_row, first_row, first_row
     else:
         count, rows = tl.load(tiling + LEAD), tl.load(tiling + ROWS)
         tile_rows, tile_cols = tl.load(tiling + TILE_ROWS), tl.load(tiling + TILE_COLS)

@@ -14,7 +14,7 @@ from optdsl.runtime.backend.runner import Work
 from optdsl.runtime.backend.tables import BY_TILE, Tiling, Widths, tiling_start, tilings_of
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.rule.description import Domain, Sweep
-from optdsl.runtime.triton import reductions, registers
+from optdsl.runtime.triton import reductions
 from optdsl.runtime.triton.blocks import Layout
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.tensors import format_constant
@@ -80,9 +80,7 @@ def _options(threads: int) -> Arguments:
     """IEEE arithmetic with subnormals, and integers that wrap, as the generator for stochastic rounding needs."""
     warps = max(threads // (64 if torch.version.hip else 32), 1)
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
-    if torch.version.hip or INTERPRETED:
-        return options
-    return options | {"enable_reflect_ftz": False, "maxnreg": registers.UNDECIDED}
+    return options if torch.version.hip else options | {"enable_reflect_ftz": False}
 
 
 class Kernels:

@@ -6,7 +6,10 @@ the limit as leave to use more of them, and then fewer programs fit on a multipr
 
 from typing import Any
 
-UNDECIDED = 0  # as `maxnreg`, until the first launch
+import torch
+
+from optdsl.runtime.triton.jit import INTERPRETED
+
 LIMIT = 168  # of a thread, so that three programs of 128 threads fit on a multiprocessor
 
 
@@ -18,8 +21,8 @@ def usage(function: Any, tables: Any, arguments: dict[str, Any]) -> tuple[int, i
 
 
 def decide(function: Any, tables: Any, arguments: dict[str, Any]) -> None:
-    """Settles `maxnreg` in `arguments`."""
-    if arguments.get("maxnreg") == UNDECIDED:
+    """Adds `maxnreg` to a kernel's arguments, at its first launch."""
+    if "maxnreg" not in arguments and not (INTERPRETED or torch.version.hip):
         spills, registers = free = usage(function, tables, arguments | {"maxnreg": None})
         helps = (spills or registers > LIMIT) and usage(function, tables, arguments | {"maxnreg": LIMIT}) < free
         arguments["maxnreg"] = LIMIT if helps else None
