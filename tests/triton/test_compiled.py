@@ -134,6 +134,8 @@ def test_the_instructions_that_are_ruled_out_would_be_seen(compiled):
 def test_a_kernel_that_does_not_spill_gets_no_limit_on_its_registers(compiled):
     for storage in "fp32", "bf16":
         assert [kernel["maxnreg"] for kernel in compiled[Case("AdamW", "sm_90", storage)]] == [None, None]
+    (sweep,) = sweeps(compiled[Case("AdamW", "sm_90")])
+    assert sweep["registers"] <= 48, "ten programs fit on a multiprocessor"
 
 
 def test_threads_of_a_plain_sweep_never_wait_for_each_other(compiled):
