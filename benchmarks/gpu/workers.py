@@ -77,7 +77,7 @@ def run_phase(phase: Phase, environment: Mapping[str, str], deadline: float, on_
                 has_ended, task = worker.process.poll() is not None, ledger.running(worker.process.pid)
                 if task and (has_ended or task[1] > PATIENCE):
                     worker.stop()
-                    why = worker.last_words() if has_ended else f"It hung for {PATIENCE} s."
+                    why = worker.last_words() if has_ended else f"It had not ended after {PATIENCE} s."
                     ledger.record(task[0], {"outcome": FAILED, "detail": why})
                     started.append(_Worker(phase, environment, len(started)))
                     alive[alive.index(worker)] = started[-1]

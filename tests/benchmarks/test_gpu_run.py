@@ -162,7 +162,7 @@ def test_so_does_a_hang(tmp_path, monkeypatch):
 
     monkeypatch.setattr(workers.Ledger, "running", first_is_overdue)
     phase, text = run_tasks(["hang", "a"], tmp_path, monkeypatch)
-    assert outcomes(phase) == ["failed", "passed"] and "It hung" in text
+    assert outcomes(phase) == ["failed", "passed"] and "It had not ended" in text
 
 
 def test_what_the_deadline_cuts_off_is_listed(tmp_path, monkeypatch):

@@ -52,10 +52,10 @@ def test_triton_is_the_default_and_follows_torch(device):
     torch.testing.assert_close(parameters(ours), parameters(theirs))
 
 
-@on_the_gpu
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor"])
-def test_the_contract(name, device):
-    report = check_optimizer(find(name), device=device, backend="triton")
+def test_the_contract(name):
+    """It is not rehearsed: the interpreter would take minutes for each rule."""
+    report = check_optimizer(find(name), device="cuda", backend="triton")
     assert report.ok, str(report)
 
 
