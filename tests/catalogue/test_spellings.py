@@ -80,6 +80,8 @@ def test_the_same_call_gives_the_same_result(name, kwargs):
         ("AdamW", {"decoupled_weight_decay": False}, ValueError, "use Adam"),
         ("Adafactor", {"relative_step": False, "scale_parameter": False}, ValueError, "relative_step.*scale_param"),
         ("Adafactor", {"clip_threshold": 2.0, "d": 3.0}, ValueError, "clip_threshold is d here, which was given too"),
+        ("Adan", {"caution": True}, ValueError, r"use Cautious\(Adan\)"),
+        ("AdamW", {"corrected_weight_decay": True}, ValueError, "the modifier Corrected"),
         ("ADOPT", {"clip_lambda": None}, ValueError, "clip_exp=None"),
         ("StableAdamW", {"beta1": 0.8}, ValueError, r"beta1 is betas\[0\] here"),
         ("AdamW", {"weightdecay": 0.1}, TypeError, "no argument 'weightdecay': did you mean 'weight_decay'"),

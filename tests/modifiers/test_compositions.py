@@ -126,7 +126,9 @@ def test_every_pair_compiles_or_is_refused_for_its_reason(outer):
             reasons |= {"base-weights", "state-twice", "store-shape"}
         if outer in KEEP_WEIGHTS and rule.has_modes:
             reasons.add("method-twice")
-        if outer == "ScheduleFree" and "lr" in rule.step.shared_from:  # a rate for each parameter cannot feed one for all
+        if (
+            outer == "ScheduleFree" and "lr" in rule.step.shared_from
+        ):  # a rate for each parameter cannot feed one for all
             reasons.add("store-shape")
         expression = f"{outer}({name}{', AdamW' * (outer == 'Graft')})"
         if not reasons:

@@ -104,6 +104,11 @@ RULE = runtime.Rule(
                 help="use Adam for an L2 penalty",
             ),
             "caution": runtime.Setting(only=(False,), help="use CautiousAdamW"),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
+            ),
         },
         dropped=("decoupled_weight_decay",),
     ),

@@ -116,6 +116,7 @@ RULE = runtime.Rule(
         settings={
             "weight_decouple": runtime.Setting(same_as=("no_prox",)),
             "max_grad_norm": runtime.Setting(same_as=("max_grad_norm",)),
+            "caution": runtime.Setting(only=(False,), help="use Cautious(Adan)"),
             "use_gc": runtime.Setting(only=(False,), help="centre the gradients before step()"),
             "adanorm": runtime.Setting(only=(False,), help="max_grad_norm is the only scaling of gradients here"),
         },

@@ -99,6 +99,13 @@ RULE = runtime.Rule(
                 only=(),
                 help="pass clip_exp, for a bound of step ** clip_exp, or clip_exp=None for no bound",
             ),
+            "decoupled": runtime.Setting(same_as=("decouple",)),
+            "caution": runtime.Setting(only=(False,), help="use Cautious(ADOPT)"),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
+            ),
         },
     ),
 )

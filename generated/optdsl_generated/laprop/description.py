@@ -88,11 +88,11 @@ RULE = runtime.Rule(
     ),
     followed=runtime.Followed(
         settings={
-            "caution": runtime.Setting(only=(False,), help="CautiousAdamW masks its updates"),
+            "caution": runtime.Setting(only=(False,), help="use Cautious(LaProp)"),
             "corrected_weight_decay": runtime.Setting(
                 only=(False,),
                 matters_with="weight_decay",
-                help="scale weight_decay by lr / max_lr in your schedule",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
             ),
         },
         dropped=("max_lr_snapshot",),

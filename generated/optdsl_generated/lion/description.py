@@ -69,6 +69,11 @@ RULE = runtime.Rule(
                 help="divide weight_decay by the first lr, which is all that it does",
             ),
             "caution": runtime.Setting(only=(False,), help="use CautiousLion"),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
+            ),
         },
     ),
 )

@@ -145,6 +145,7 @@ RULE = runtime.Rule(
     ),
     followed=runtime.Followed(
         settings={
+            "caution": runtime.Setting(only=(False,), help="use Cautious(MARS)"),
             "lr_1d": runtime.Setting(only=(), help="pass lr_1d_factor, which is lr_1d / lr"),
             "mars_type": runtime.Setting(only=("adamw", "lion"), help="the types are 'adamw' and 'lion'"),
             "weight_decouple": runtime.Setting(only=(True,), help="weight_decay is always decoupled"),

@@ -119,7 +119,7 @@ RULE = runtime.Rule(
             "corrected_weight_decay": runtime.Setting(
                 only=(False,),
                 matters_with="weight_decay",
-                help="scale weight_decay by lr / max_lr in your schedule",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
             ),
         },
         dropped=("max_lr_snapshot",),

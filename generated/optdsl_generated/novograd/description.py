@@ -100,6 +100,12 @@ RULE = runtime.Rule(
     ),
     followed=runtime.Followed(
         settings={
+            "decoupled_decay": runtime.Setting(same_as=("weight_decouple",)),
+            "corrected_weight_decay": runtime.Setting(
+                only=(False,),
+                matters_with="weight_decay",
+                help="scale weight_decay by lr / max_lr, as the modifier Corrected in docs/porting.md does",
+            ),
             "adam_debias": runtime.Setting(
                 only=(False,),
                 help="scale lr by sqrt(1 - betas[1] ** step) in your schedule",
