@@ -22,7 +22,7 @@ PASS_THE_CHANGE_ON = ("AdaptiveClip", "Centralized", "Monitored", "OrthoGrad")
 
 
 def can_work(outer, inner):
-    is_twice = outer == inner and outer in ("Hyperball", "Monitored")
+    is_twice = outer == inner and outer in ("Graft", "Hyperball", "Monitored")
     has_no_decay = inner == "Hyperball" and outer in ("Cautious", "CautiousDecay", "Graft")
     return not (is_twice or has_no_decay or (inner in KEEP_WEIGHTS and outer not in PASS_THE_CHANGE_ON))
 

@@ -270,6 +270,7 @@ def test_a_pair_that_cannot_work_is_refused_at_its_line(tmp_path, route, code, b
         (lambda: Graft(SophiaG, SophiaG), "both have the method `update_hessian"),
         (lambda: Cautious(Averaged(SGD)), r"Cautious alters the change of Averaged\(SGD\).*'average'"),
         (lambda: Cautious(optdsl_generated.Rprop), "Cautious needs the hyperparameter 'weight_decay', which Rprop"),
+        (lambda: Graft(Graft(SGD, Muon), AdamW), "'length_eps' cannot name a hyperparameter of AdamW"),
         (lambda: Graft(SGD), "missing a required argument: 'length'"),
     ],
 )

@@ -38,7 +38,12 @@ def read_part(definition: Definition, faults: list[Diagnostic]) -> Part:
         for place, (name, base) in enumerate(zip(arguments, definition.bases, strict=True))
     }
     part = Part(definition, own, _joined(own, list(bases.values())), bases)
-    if refusals := [*_missing_hyperparameters(part), *_clashes(part), *_conditional_calls(part)]:
+    if refusals := [
+        *_missing_hyperparameters(part),
+        *_clashes(part),
+        *_merged_by_prefix(part),
+        *_conditional_calls(part),
+    ]:
         raise SpecError([*faults, *refusals])
     return part
 
@@ -122,6 +127,20 @@ def _clashes(part: Part) -> Iterator[Diagnostic]:
         if name in found:
             yield diagnose(Problem.METHOD_TWICE, span, name=name, first=found[name], second=owner)
         found[name] = owner
+
+
+def _merged_by_prefix(part: Part) -> Iterator[Diagnostic]:
+    """A later base's hyperparameter must not become one with an earlier base's, as under the same modifier twice."""
+    taken, owners = {own.name for own in part.signature.hyperparameters}, dict[str, Base]()
+    for base in part.bases.values():
+        for name in (base.outer_name(own.name) for own in base.part.signature.hyperparameters):
+            if name in taken and name != SHARED_BY_BASES and owners.setdefault(name, base) is not base:
+                advice = f"{owners[name].part.definition.title} has it already; give the bases' arguments other names"
+                what, span = (
+                    f"a hyperparameter of {base.part.definition.title}",
+                    part.definition.function.span(base.calls[0]),
+                )
+                yield diagnose(Problem.BAD_NAME, span, name=name, what=what, advice=advice)
 
 
 def _conditional_calls(part: Part) -> Iterator[Diagnostic]:
