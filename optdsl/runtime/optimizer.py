@@ -1,11 +1,13 @@
 """The class that every generated optimizer extends."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading, saving
@@ -106,6 +108,20 @@ class RuleOptimizer(AtomicOptimizer):
                     "pass it to the constructor",
                     stacklevel=3,
                 )
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` in this. Its range takes up to 0.1 ms, so it is left out while nobody watches."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: "RuleOptimizer", /, *args: Any, **keywords: Any) -> Any:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            has_hooks = has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+            is_observed = has_hooks or torch.autograd.profiler._is_profiler_enabled
+            return (observed if is_observed else func)(self, *args, **keywords)
+
+        return step
 
     @keywords.closure_only
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

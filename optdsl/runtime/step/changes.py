@@ -95,10 +95,9 @@ class TensorChanges:
 
     def look(self, states: States) -> Seen | None:
         """None if anything changed but the gradients' addresses, and which members have one."""
-        gradients = self._gradients()
         if not self._has_looked:
             self._sizes, _, columns = self._gather(states)
-            self._remember(columns, gradients)
+            self._remember(columns, self._gradients())
         try:
             sizes, whole, columns = self._gather(states)
             # A key that was added may hold state in another form, which then replaces ours.
@@ -106,7 +105,7 @@ class TensorChanges:
                 return None
             if not self._takes_gradient:
                 return Seen(whole, columns, array("q"), None)
-            present = None
+            gradients, present = self._gradients(), None  # only now, when the parameters are in the CPU's caches
             if (pointers := self._all_gradients.addresses(gradients)) is None:
                 present = list(map(is_not, gradients, repeat(None)))
                 gradients = list(compress(gradients, present))
