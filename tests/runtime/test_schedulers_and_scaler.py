@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from optdsl import optim
-from optdsl.runtime.c import launcher
+from optdsl.runtime.c.library import _compiled
 from optdsl.testing._company import every_scheduler
 from tests.runtime.helpers import make_params
 from tests.support.same_bits import assert_same_bits
@@ -33,7 +33,7 @@ def test_a_scheduler_steers_ours_as_it_does_torchs_and_loads_no_other_kernel(nam
         scheduler, seen = make(optimizer), set()
         for _ in range(8):
             optimizer.step()
-            seen.add(launcher.compiled.cache_info().misses)
+            seen.add(_compiled.cache_info().misses)
             scheduler.step(*[1.0] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
         assert len(seen) == 1 and getattr(optimizer, "backends_used", {"c"}) == {"c"}
         return params
