@@ -74,7 +74,7 @@ def bytes_moved(optimizer: Any) -> int:
 
 def _torch_steps(rule: str, model: Model) -> tuple[str, dict[str, Contender]]:
     """Those of torch's class of the same name, or else of its AdamW. Each has taken its first."""
-    name = rule if hasattr(torch.optim, rule) else "AdamW"
+    name = rule if hasattr(torch.optim, rule) and rule != "SparseAdam" else "AdamW"  # our gradients are dense
     cls = getattr(torch.optim, name)
     takes = inspect.signature(cls).parameters
     settings = {key: value for key, value in SETTINGS.get(name, {}).items() if key in takes}
