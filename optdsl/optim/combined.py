@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from optdsl.optim._joined_groups import JoinedGroups, as_the_caller_reads
 from optdsl.optim._joined_state import JoinedState
-from optdsl.optim.wrapper._arguments import checked_number, checked_optimizer
+from optdsl.optim.wrapper._arguments import checked_inner, checked_number
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.optim.wrapper.lookahead import Lookahead
 from optdsl.runtime import layers
@@ -43,7 +43,7 @@ class Combined(Delegate):
     def __init__(self, *optimizers: Optimizer, max_grad_norm: float | None = None) -> None:
         if not optimizers:
             raise ValueError("optimizers is empty: Combined needs at least one")
-        self.optimizers = tuple(checked_optimizer(f"optimizers[{i}]", member) for i, member in enumerate(optimizers))
+        self.optimizers = tuple(checked_inner(f"optimizers[{i}]", member) for i, member in enumerate(optimizers))
         for index, member in enumerate(self.optimizers):
             closure = inspect.signature(type(_innermost(member)).step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import SGD, Adagrad, AdamW
 from torch.optim.lr_scheduler import ExponentialLR, LinearLR, OneCycleLR, SequentialLR
 
+from optdsl.optim import SAM
 from optdsl.optim.combined import Combined
 from optdsl.optim.lr_scheduler import OneCycleScheduler
 from optdsl.optim.wrapper import Lookahead
@@ -176,3 +177,9 @@ def test_the_optimizer_must_fit():
         OneCycleScheduler(SGD, 10)
     with pytest.raises(ValueError, match="cycle_momentum"):
         OneCycleScheduler(Adagrad(make_params()), 10)
+
+
+def test_it_drives_sam():
+    optimizer = SAM(torch.optim.SGD([torch.zeros(1)], lr=1.0, momentum=0.9))
+    OneCycleScheduler(optimizer, total_size=10)
+    assert optimizer.base_optimizer.param_groups[0]["lr"] < 1.0

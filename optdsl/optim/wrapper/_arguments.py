@@ -36,15 +36,18 @@ def explaining(spellings: Mapping[str, str]) -> Callable[[Constructor], Construc
 
 def checked_optimizer(name: str, value: object) -> Optimizer:
     if isinstance(value, Optimizer):
-        if getattr(value, "_must_be_outermost", False):
-            kind = type(value).__name__
-            raise ValueError(
-                f"{name} is a {kind}, which must be the outermost layer: write {kind}(...) around the rest"
-            )
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} must be an optimizer, not the class {value.__name__}: pass {value.__name__}(params)")
     raise TypeError(f"{name} must be a torch.optim.Optimizer, not {type(value).__name__}")
+
+
+def checked_inner(name: str, value: object) -> Optimizer:
+    """An optimizer that a layer is to step."""
+    if getattr(optimizer := checked_optimizer(name, value), "_must_be_outermost", False):
+        kind = type(optimizer).__name__
+        raise ValueError(f"{name} is a {kind}, which must be the outermost layer: write {kind}(...) around the rest")
+    return optimizer
 
 
 def checked_number(name: str, value: object, low: float, high: float = math.inf) -> float:

@@ -12,7 +12,7 @@ from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper import _checkpoint
-from optdsl.optim.wrapper._arguments import checked_count, checked_number, checked_optimizer, explaining
+from optdsl.optim.wrapper._arguments import checked_count, checked_inner, checked_number, explaining
 from optdsl.optim.wrapper._checkpoint import Progress
 from optdsl.optim.wrapper._delegate import parts_of
 from optdsl.optim.wrapper._wrapper import Wrapper
@@ -58,7 +58,7 @@ class Lookahead(Wrapper):
 
     @explaining(_OTHER_SPELLINGS)
     def __init__(self, base_optimizer: Optimizer, sync_rate: float = 0.5, sync_period: int = 6) -> None:
-        self.base_optimizer = checked_optimizer("base_optimizer", base_optimizer)
+        self.base_optimizer = checked_inner("base_optimizer", base_optimizer)
         self.sync_rate = sync_rate
         self.sync_period = sync_period
         self._buffers: dict[Tensor, Buffers] = {}

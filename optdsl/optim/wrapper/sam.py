@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optdsl.optim.wrapper import _checkpoint
-from optdsl.optim.wrapper._arguments import Constructor, checked_count, checked_number, checked_optimizer, explaining
+from optdsl.optim.wrapper._arguments import Constructor, checked_count, checked_inner, checked_number, explaining
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.optim.wrapper._wrapper import Wrapper
 from optdsl.runtime import layers
@@ -65,7 +65,7 @@ class SAM(Wrapper):
     @_explaining_a_class
     @explaining({})
     def __init__(self, base_optimizer: Optimizer, rho: float = 0.05, adaptive: bool = False) -> None:
-        self.base_optimizer = checked_optimizer("base_optimizer", base_optimizer)
+        self.base_optimizer = checked_inner("base_optimizer", base_optimizer)
         for part in parts_of(base_optimizer):
             closure = inspect.signature(type(part).step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
