@@ -72,7 +72,8 @@ def ours(name: str, rule: str, model: Model, backend: str, **options: Any) -> tu
 
 def peers(rule: str, model: Model, arguments: argparse.Namespace) -> list[Contender]:
     contenders = []
-    for peer in (peer for peer in PEERS.get(rule, []) if arguments.compiled or not peer.compiles):
+    chosen = (peer for peer in PEERS.get(rule, []) if not arguments.peers or peer.name in arguments.peers)
+    for peer in (peer for peer in chosen if arguments.compiled or not peer.compiles):
         try:
             step = peer.make(rule, model.params)
             contender = Contender(peer.name, step, model.new_gradients, "compiled" if peer.compiles else "peer")
@@ -113,6 +114,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3.0, help="of timing for each case")
     parser.add_argument("--compiled", action="store_true", help="add peers under torch.compile, a minute or so each")
     parser.add_argument("--eager", action="store_true", help="add our eager back end")
+    parser.add_argument("--peers", nargs="+", metavar="NAME", help="only these, as the table names them")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--no-memory", action="store_true", help="skip the extra step that measures peak memory")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/speed"), help="for .json and .png")
