@@ -114,7 +114,7 @@ def test_a_gradient_that_is_the_parameter_itself():
     assert_same_bits(run(alias=True), run(alias=False))
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Lamb"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Lamb"])
 def test_a_nan_stays_in_its_parameter_and_versions_rise(name, together):
     params = [torch.ones(4, 4, requires_grad=True) for _ in range(9)]
     for index, param in enumerate(params):

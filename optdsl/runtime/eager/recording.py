@@ -7,12 +7,12 @@ buffers, and writes a result straight into its tensor if nothing needs the old v
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime.eager.batches import SMALL
 from optdsl.runtime.eager.cohorts import Layout
 
 
@@ -27,6 +27,10 @@ _CASTS = ("to", "float", "bfloat16", "clone")
 _WITH_OUT: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in (*_UNARY, *_BINARY, "where")},
     **{"__eq__": torch.eq, "__and__": torch.bitwise_and, "__or__": torch.bitwise_or, "__rsub__": torch.sub},
+}
+# For many tensors these loop in C++, at a third of the cost of a call from Python.
+_IN_PLACE_ON_LISTS = {
+    getattr(torch, name): getattr(torch, f"_foreach_{name}_") for name in ("add", "sub", "mul", "div")
 }
 
 
@@ -129,25 +133,35 @@ class Replay:
                 free.remove(place)
         calls += [_Call(_copy, [value], to) for to, value in recording.stores.items() if places.get(value) != to]
         self._steps = [
-            (function, _getter([places.get(n, n) for n in operands]), places.get(result, result))
+            _Call(function, [places.get(n, n) for n in operands], places.get(result, result))
             for function, operands, result in calls
         ]
-
         self._memory: dict[int, Tensor] = {}  # of the buffers; fresh pages would cost more than the arithmetic
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def run(self, layout: Layout, inputs: Iterable[Sequence[Tensor]]) -> None:
-        """Update each set of tensors. They are in the order of the stand-ins, have one shape, and do not overlap."""
-        values, first, stop = self._values.copy(), self._inputs[0], self._inputs[-1] + 1
+    def run(self, layout: Layout, columns: Iterable[Sequence[Tensor]]) -> None:
+        """Update tensors of one shape, which do not overlap. There is a column of them for each stand-in."""
+        columns, size = list(columns), layout[0].numel()
+        count = len(columns[0])
+        height = max(min(count, SMALL // size), 1)  # so many go through each call before the next
+        values: list[Sequence[Any]] = [[value] * height for value in self._values]
         for place in self._buffers:
-            if place not in self._memory or len(self._memory[place]) < layout[0].numel():
-                self._memory[place] = values[place].new_empty(layout[0].numel())
-            values[place] = self._memory[place].as_strided(*layout)
-        for values[first:stop] in inputs:
+            if place not in self._memory or len(self._memory[place]) < height * size:
+                self._memory[place] = self._values[place].new_empty(height * size)
+            values[place] = [self._memory[place].as_strided(*layout, row * size) for row in range(height)]
+        for start in range(0, count, height):
+            for place, column in zip(self._inputs, columns, strict=True):
+                values[place] = column[start : start + height]
+            if count - start < height:
+                values = [each[: count - start] for each in values]
             for function, operands, place in self._steps:
-                function(*operands(values), out=values[place])
+                if height > 1 and operands[0] == place and function in _IN_PLACE_ON_LISTS:
+                    _IN_PLACE_ON_LISTS[function](values[place], values[operands[1]])
+                else:
+                    for out, *tensors in zip(values[place], *map(values.__getitem__, operands), strict=True):
+                        function(*tensors, out=out)
 
 
 def _needed(calls: list[_Call], results: Iterable[int]) -> list[_Call]:
@@ -165,7 +179,3 @@ def _homes(calls: list[_Call], stores: dict[int, int], last_use: dict[int, int])
         if result in homes and (ending := [n for n in operands if n in computed and last_use[n] == index]):
             homes[ending[0]] = homes[result]
     return homes
-
-
-def _getter(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))

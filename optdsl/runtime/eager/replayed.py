@@ -1,9 +1,8 @@
 """Steps the cohorts of an elementwise rule by replaying one member's calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from optdsl.interface import STEP_COLUMN
 from optdsl.runtime.backend.runner import Columns, Inputs
@@ -58,7 +57,7 @@ class Replayed:
             elif count < SMALL and len(positions) > 2 and len(replay) > 2 * len(swept):
                 _replay_on_stacks(replay, swept, self._written)
             else:
-                replay.run(layout, zip(*swept.values(), strict=True))
+                replay.run(layout, swept.values())
             for column in scalars.keys() & self._written:
                 torch._foreach_copy_(own[column], [scalars[column]] * len(positions))
         return True
@@ -69,11 +68,11 @@ def _replay_in_pieces(replay: Replay, columns: Columns) -> None:
     for tensors in zip(*columns.values(), strict=True):
         param = tensors[0]
         if not all(strides.same_order(tensor, param) for tensor in tensors):
-            replay.run((param.shape, param.stride()), [tensors])
+            replay.run((param.shape, param.stride()), zip(tensors))
             continue
-        *pieces, last = zip(*(t.as_strided((t.numel(),), (1,)).split(_PIECE) for t in tensors), strict=True)
-        replay.run((pieces[0][0].shape, (1,)), pieces)
-        replay.run((last[0].shape, (1,)), [last])
+        cut = [torch.split(tensor.as_strided((tensor.numel(),), (1,)), _PIECE) for tensor in tensors]
+        replay.run((cut[0][0].shape, (1,)), (pieces[:-1] for pieces in cut))
+        replay.run((cut[0][-1].shape, (1,)), (pieces[-1:] for pieces in cut))
 
 
 def _replay_on_stacks(replay: Replay, columns: Columns, written: list[int]) -> None:
@@ -82,15 +81,11 @@ def _replay_on_stacks(replay: Replay, columns: Columns, written: list[int]) -> N
     (length, *rest), height = params[0].shape, min(len(params), BATCH // params[0].numel())
     stacks = {column: tensors[0].new_zeros(height * length, *rest) for column, tensors in columns.items()}
     results = {column: stacks[column].tensor_split(height) for column in stacks.keys() & written}
-
-    def batches() -> Iterator[list[Tensor]]:
-        for start in range(0, len(params), height):
-            parts = {column: tensors[start : start + height] for column, tensors in columns.items()}
-            for column, part in parts.items():
-                torch.cat(part, out=stacks[column][: len(part) * length])
-            yield list(stacks.values())
-            for column, rows in results.items():
-                torch._foreach_copy_(parts[column], rows[: len(parts[column])])
-
     first = next(iter(stacks.values()))
-    replay.run((first.shape, first.stride()), batches())
+    for start in range(0, len(params), height):
+        parts = {column: tensors[start : start + height] for column, tensors in columns.items()}
+        for column, part in parts.items():
+            torch.cat(part, out=stacks[column][: len(part) * length])
+        replay.run((first.shape, first.stride()), zip(stacks.values()))
+        for column, rows in results.items():
+            torch._foreach_copy_(parts[column], rows[: len(parts[column])])
