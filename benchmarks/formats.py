@@ -1,6 +1,6 @@
-"""Times AdamW's storage formats and fused clipping on GPT-2's shapes, beside torch's fused fp32 step.
+"""Times AdamW's storage formats and fused clipping on GPT-2's shapes, as ratios to torch's fused fp32 step.
 
-python -m benchmarks.formats [--rule AdamW] [--device cuda]
+python -m benchmarks.formats [--rule AdamW] [--formats "bf16, kahan8"] [--workload resnet50 --channels-last] [--device cuda]
 """
 
 import argparse
@@ -31,23 +31,31 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
 }
 
 
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.ndim == 2:
+        return tensor.T.contiguous().T
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rule", default="AdamW")
     parser.add_argument("--workload", default="gpt2", choices=WORKLOADS)
+    parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS, metavar="FORMAT")
+    parser.add_argument("--channels-last", action="store_true", help="for convolutions; matrices are transposed")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--seconds", type=float, default=15.0)
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/formats"))
     arguments = parser.parse_args()
 
     device, backend = arguments.device, "c" if arguments.device.type == "cpu" else "triton"
-    models = {dtype: Model(WORKLOADS[arguments.workload], dtype, device) for dtype in {d for d, _ in FORMATS.values()}}
-    contenders, memory = [], []
-    for name, (dtype, options) in FORMATS.items():
-        contender, optimizer = ours(name, arguments.rule, models[dtype], backend, **options)
-        contenders.append(contender)
-        state = sum(tensor.nbytes for entries in optimizer.state.values() for tensor in entries.values())
-        memory.append(f"  {name:<42}{2 * dtype.itemsize + state / models[dtype].elements:9.2f}")
+    dtypes = {torch.float32, *(FORMATS[name][0] for name in arguments.formats)}
+    place = _channels_last if arguments.channels_last else torch.Tensor.contiguous
+    models = {dtype: Model(WORKLOADS[arguments.workload], dtype, device, place) for dtype in dtypes}
+    contenders = []
+    for name in arguments.formats:
+        dtype, options = FORMATS[name]
+        contenders.append(ours(name, arguments.rule, models[dtype], backend, **options)[0])
 
     model = models[torch.float32]
     theirs = torch.optim.AdamW(model.params, fused=True)
@@ -62,14 +70,8 @@ def main() -> None:
         contender.timed(device)
     race(contenders, device, arguments.seconds)
     case = {"rule": arguments.rule, "workload": arguments.workload, "dtype": ""}
-    rows = [report.row(case, contender, contenders[0], peak=peak_bytes(contender, device)) for contender in contenders]
-    print(
-        report.machine(device),
-        report.table(rows),
-        "\nbytes per parameter: weight, gradient and state",
-        *memory,
-        sep="\n",
-    )
+    rows = [report.row(case, contender, contenders[-2], peak=peak_bytes(contender, device)) for contender in contenders]
+    print(report.machine(device), report.table(rows), sep="\n")
     report.save_json(rows, device, arguments.output)
 
 

@@ -103,6 +103,6 @@ def table(steps: int) -> Problem:
 
 TASKS = {
     "pretrain": Task(pretrain, 3000, {"AdamW": 2e-3, "Lion": 2e-4, "Muon": 5e-3}),
-    "finetune": Task(finetune, 400, {"AdamW": 2e-4, "Lion": 3e-5, "Muon": 1e-3}),
+    "finetune": Task(finetune, 400, {"AdamW": 7e-5, "Lion": 1e-5, "Muon": 3e-4}),
     "table": Task(table, 3000, {"AdamW": 5e-2}),
 }

@@ -1,6 +1,6 @@
 """The shapes of real models' parameters, and gradients that are new tensors at every step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -67,13 +67,19 @@ WORKLOADS: dict[str, list[Shape]] = {
 class Model:
     """Parameters that all contenders step in turn, each with state of its own."""
 
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        dtype: torch.dtype,
+        device: torch.device,
+        place: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.contiguous,
+    ) -> None:
         generator = torch.Generator(device).manual_seed(0)
 
         def draw(scale: float) -> list[torch.Tensor]:
             return [torch.randn(shape, generator=generator, device=device).mul_(scale).to(dtype) for shape in shapes]
 
-        self.params = [torch.nn.Parameter(tensor) for tensor in draw(0.02)]
+        self.params = [torch.nn.Parameter(place(tensor)) for tensor in draw(0.02)]
         self.elements = sum(param.numel() for param in self.params)
         self._gradients = draw(0.01)
         self._pools = [[torch.empty_like(param) for param in self.params] for _ in range(3)]

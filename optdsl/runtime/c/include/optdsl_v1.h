@@ -21,6 +21,8 @@ typedef float real;
 #include "launch.h"
 #include "widths.h"
 #include "formats.h"
+#include "codes.h"
+#include "codes_x86.h"
 #include "tensors.h"
 #include "draws.h"
 #include "reductions.h"

@@ -50,11 +50,21 @@ OD_INLINE uint32_t od_renumbered(const od_tensor tensor, const int32_t place) {
     return (place + (uint32_t)matrix * (tensor.rows - 1) - (uint32_t)col * tensor.rows) * tensor.cols + col;
 }
 
+// A table, since compilers would multiply in the loop.
+#define OD_4_MULTIPLES(k) (k) * OD_GOLDEN, (k + 1) * OD_GOLDEN, (k + 2) * OD_GOLDEN, (k + 3) * OD_GOLDEN
+#define OD_16_MULTIPLES(k) OD_4_MULTIPLES(k), OD_4_MULTIPLES(k + 4), OD_4_MULTIPLES(k + 8), OD_4_MULTIPLES(k + 12)
+#define OD_64_MULTIPLES(k) OD_16_MULTIPLES(k), OD_16_MULTIPLES(k + 16), OD_16_MULTIPLES(k + 32), OD_16_MULTIPLES(k + 48)
+static const uint32_t od_golden_multiples[] OD_ALIGNED = {
+    OD_64_MULTIPLES(0), OD_64_MULTIPLES(64), OD_64_MULTIPLES(128), OD_64_MULTIPLES(192)};
+_Static_assert(sizeof od_golden_multiples == OD_SPAN * sizeof(uint32_t), "one for each element of a span");
+
 // The hash is the same for all of a member's tensors, so the compiler computes it once. Each flips its bits in a way
 // of its own that changes with every step.
 OD_INLINE uint32_t od_random(const od_tensor tensor, const od_span span, const int i, const int bits) {
-    const uint32_t at = (uint32_t)span.at + i, index = tensor.order == OD_RENUMBERED ? od_renumbered(tensor, at) : at;
-    return od_mix(tensor.counter + index * OD_GOLDEN) >> (32 - bits) ^ tensor.flips >> (32 - bits);
+    const uint32_t counter = tensor.order == OD_RENUMBERED
+                                 ? tensor.counter + od_renumbered(tensor, (uint32_t)span.at + i) * OD_GOLDEN
+                                 : tensor.counter + (uint32_t)span.at * OD_GOLDEN + od_golden_multiples[i];
+    return od_mix(counter) >> (32 - bits) ^ tensor.flips >> (32 - bits);
 }
 
 OD_INLINE int od_width(const od_tensor tensor) {
@@ -120,9 +130,10 @@ OD_INLINE void od_open(const od_tensor tensor, const od_span span, const int is_
     if (tensor.order == OD_GATHERED) od_move_all(tensor, span, 0);
     if (type >= OD_SIGNED4) {
         const uint8_t *const scales = od_packed(tensor.extra, span, OD_PACKED_BLOCK);
-        od_unpack(type, tensor.buffer, od_packed(tensor.data, span, 2), scales, span.count);
+        OD_FASTEST(unpack, span.count, type, tensor.buffer, od_packed(tensor.data, span, 2), scales);
     } else if (type >= OD_SIGNED8) {
-        od_decode(type, tensor.buffer, OD_STORED(int8_t, tensor, span), ((float *)tensor.extra)[span.block], span.count);
+        const float scale = ((const float *)tensor.extra)[span.block];
+        OD_FASTEST(decode, span.count, type, tensor.buffer, OD_STORED(int8_t, tensor, span), scale);
     } else if (type == OD_F16) {
         od_load_f16(tensor.buffer, OD_STORED(uint16_t, tensor, span), span.count);
     }
@@ -143,7 +154,11 @@ OD_INLINE void od_put_bf16(const od_tensor tensor, const od_span span, const int
     const uint32_t increment = tensor.rounding == OD_STOCHASTIC ? od_random(tensor, span, i, 16)
                                : tensor.rounding == OD_NEAREST  ? 0x7FFF + (bits >> 16 & 1)
                                                                 : 0x8000;
+#ifdef __AVX512F__  // one masked addition
+    const uint32_t rounded = x != x ? UINT32_MAX : bits + increment;
+#else
     const uint32_t rounded = od_bits(od_or_nan_float(od_float(bits + increment), x));
+#endif
     OD_STORED(uint16_t, tensor, span)[i] = rounded >> 16;
     if (tensor.rounding == OD_KAHAN) OD_REMAINDERS(int16_t, tensor, span)[i] = od_bf16_remainder(bits, rounded);
     if (tensor.rounding == OD_KAHAN8) OD_REMAINDERS(int8_t, tensor, span)[i] = od_bf16_remainder(bits, rounded) >> 8;
@@ -161,18 +176,21 @@ OD_INLINE void od_put(const od_tensor tensor, const od_span span, const int i, c
         if (tensor.rounding == OD_KAHAN8) tensor.noise[i] = od_random(tensor, span, i, 8);
     } else {
         const uint32_t random = od_random(tensor, span, i, OD_DROPPED(tensor.type));
-        tensor.buffer[i] = x;
-        tensor.noise[i] = tensor.type == OD_NONNEGATIVE4 ? od_tilted(random) : random;
+        if (tensor.type == OD_NONNEGATIVE4) {  // its grid is the same under any scale, so it can be rounded here
+            ((od_word *)tensor.buffer)[i] = (od_bits(x) & OD_MAGNITUDE) + od_tilted(random);
+        } else {
+            tensor.buffer[i] = x, tensor.noise[i] = random;
+        }
     }
 }
 
 OD_INLINE void od_close(const od_tensor tensor, const od_span span) {
     if (tensor.type >= OD_SIGNED4) {
         uint8_t *const scales = od_packed(tensor.extra, span, OD_PACKED_BLOCK);
-        od_pack(tensor.type, od_packed(tensor.data, span, 2), scales, tensor.buffer, tensor.noise, span.count);
+        OD_FASTEST(pack, span.count, tensor.type, od_packed(tensor.data, span, 2), scales, tensor.buffer, tensor.noise);
     } else if (tensor.type >= OD_SIGNED8) {
         int8_t *const codes = OD_STORED(int8_t, tensor, span);
-        ((float *)tensor.extra)[span.block] = od_encode(tensor.type, codes, tensor.buffer, tensor.noise, span.count);
+        ((float *)tensor.extra)[span.block] = OD_FASTEST(encode, span.count, tensor.type, codes, tensor.buffer, tensor.noise);
     } else if (tensor.type == OD_F16) {
         uint16_t *const halves = OD_STORED(uint16_t, tensor, span);
         od_store_f16(halves, tensor.buffer, span.count);
