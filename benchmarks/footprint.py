@@ -1,10 +1,10 @@
 """Measures the bytes per parameter that training holds at its peak: weights, gradients, state and temporaries.
 
-python -m benchmarks.footprint [--rules AdamW Lion] [--formats "bf16, kahan8"] [--layers 24] [--width 1024]
+python -m benchmarks.footprint [--rules AdamW Lion] [--formats "bf16, kahan8"] [--layers 24] [--width 768]
 
-The model is a stack of transformer layers, and its batch one token, so activations count for next to nothing. A figure
-is the most that torch's allocator had handed out at any time, from before the model was made until the end of the second
-step, as its profiler recorded that. Stepping in backward holds one gradient at a time, whose share falls with depth.
+The parameters are those of GPT-2's layers, and the loss is their sum, which needs no activations. A figure is the most
+that torch's allocator had handed out at any time, from before they were made to the end of the second step, as its
+profiler recorded that. Stepping in backward holds one gradient at a time, whose share falls with the number of layers.
 """
 
 import argparse
@@ -16,24 +16,21 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.formats import FORMATS
+from benchmarks.workloads import gpt2
 from optdsl import optim
 
 
 def _train(rule: str, dtype: torch.dtype, options: dict[str, Any], layers: int, width: int, in_backward: bool) -> int:
     """Returns the number of parameters."""
-    model = torch.nn.Sequential(
-        *(torch.nn.TransformerEncoderLayer(width, 4, 4 * width, dtype=dtype, device="meta") for _ in range(layers))
-    ).to_empty(device="cpu")
-    for param in model.parameters():
-        torch.nn.init.constant_(param, 1 / width)
-    optimizer = getattr(optim, rule)(model.parameters(), **options)
+    params = [torch.ones(shape, dtype=dtype, requires_grad=True) for shape in list(gpt2(layers, width=width))[2:]]
+    optimizer = getattr(optim, rule)(params, **options)
     if in_backward:
         optim.step_in_backward(optimizer)
     for _ in range(2):
-        model(torch.ones(1, width, dtype=dtype)).sum().backward()
+        torch.stack([param.sum() for param in params]).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    return sum(param.numel() for param in model.parameters())
+    return sum(param.numel() for param in params)
 
 
 def peak_per_parameter(rule: str, form: str, layers: int, width: int, in_backward: bool) -> float:
@@ -51,7 +48,7 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", default=["AdamW", "Lion"])
     parser.add_argument("--formats", nargs="+", default=list(FORMATS)[:-1], choices=FORMATS, metavar="FORMAT")
     parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--width", type=int, default=768)
     arguments = parser.parse_args()
 
     cases = list(itertools.product(arguments.rules, (False, True)))

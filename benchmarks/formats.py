@@ -1,6 +1,6 @@
 """Times AdamW's storage formats and fused clipping on GPT-2's shapes, as ratios to torch's fused fp32 step.
 
-python -m benchmarks.formats [--rule AdamW] [--formats "bf16, kahan8"] [--workload resnet50 --channels-last] [--device cuda]
+python -m benchmarks.formats [--rule AdamW] [--formats "bf16, kahan8"] [--channels-last] [--device cuda]
 """
 
 import argparse

@@ -30,6 +30,10 @@ FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "fp16 state, stochastic": (torch.float32, {"state_dtype": torch.float16, "rounding": "stochastic"}),
     "8-bit state": (torch.float32, {"state_dtype": torch.int8}),
     "bf16, stochastic, 8-bit state": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    "bf16, kahan8": (torch.bfloat16, {"rounding": "kahan8"}),
+    "fp16, kahan8": (torch.float16, {"rounding": "kahan8"}),
+    "4-bit state": (torch.float32, {"state_dtype": "int4"}),
+    "bf16, stochastic, 4-bit state": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": "int4"}),
 }
 # Each rule runs with its defaults, and again with each of these that it has: they give it more state.
 SWITCHES: dict[str, Any] = {"amsgrad": True, "centered": True, "momentum": 0.9}
@@ -41,7 +45,7 @@ BOUNDS: dict[str, dict[str, Any]] = {
     "Prodigy": {"growth_rate": 1.0005},
     "Rprop": {"lr": 1e-4, "step_sizes": (1e-6, 1e-3)},
 }
-SHAPE = (16, 256)  # the smallest that gets 8-bit state
+SHAPE = (16, 256)  # the smallest whose state is coded
 _GRADIENT_SCALE = 1e-4
 _STEPS_BETWEEN_ESTIMATES = 10  # for a further method that takes a gradient
 

@@ -28,6 +28,7 @@ FORMATS = [
     (torch.bfloat16, {"rounding": "kahan"}),
     (torch.float16, {"rounding": "kahan", "state_dtype": torch.float16}),
     (torch.float32, {"state_dtype": torch.int8}),
+    (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int4"}),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Stochastic rounding, remainders and 8-bit state: every built rule in eager, and a sample of them in C.
+"""Stochastic rounding, remainders and codes: every built rule in eager, and a sample of them in C.
 
 A kernel with such formats takes seconds to compile, so an ordinary run gives each rule one format on each back end.
 """
@@ -18,6 +18,7 @@ FORMATS = {
     "stochastic-int8": STOCHASTIC | EIGHT_BITS,
     "kahan": KAHAN,
     "kahan-int8": KAHAN | EIGHT_BITS,
+    "kahan8-int4": {"rounding": "kahan8", "state_dtype": "int4", "dtypes": [torch.bfloat16]},
     "stochastic-fp16": STOCHASTIC | {"dtypes": [torch.float16]},
     "kahan-fp16": KAHAN | {"dtypes": [torch.float16]},
 }
@@ -29,6 +30,8 @@ PAIRS = [
     ("kahan-int8", "stochastic-fp16"),
     ("kahan-fp16", "stochastic-int8"),
     ("stochastic-fp16", "kahan-int8"),
+    ("kahan8-int4", "stochastic-int8"),
+    ("stochastic-int8", "kahan8-int4"),
 ]
 # The checks that a format bears on, divided between the two back ends.
 EAGER_CHECKS = ["dtypes", "non_finite", "resume", "loading"]

@@ -86,8 +86,9 @@ def test_every_rule_resumes_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "wrappers"])
-def test_copies_of_the_weights_resume_with_their_remainders(name, tmp_path):
-    run_on_ranks(2, stop_and_resume, folder=tmp_path, name=name, form="kahan", backend="eager")
+@pytest.mark.parametrize("form", ["kahan", "int4"])
+def test_copies_of_the_weights_resume_with_their_remainders(name, form, tmp_path):
+    run_on_ranks(2, stop_and_resume, folder=tmp_path, name=name, form=form, backend="eager")
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -108,7 +109,7 @@ def test_saved_on_two_ranks_and_loaded_on_one_and_on_three(name, tmp_path):
 
 @pytest.mark.parametrize("broadcast", [False, True])
 @pytest.mark.parametrize(
-    ("name", "form"), [("AdamW", "kahan"), ("AdamW", "int8"), ("Prodigy", None), ("wrappers", None)]
+    ("name", "form"), [("AdamW", "kahan"), ("AdamW", "int8"), ("AdamW", "int4"), ("Prodigy", None), ("wrappers", None)]
 )
 @on_ranks(2)
 def test_a_full_state_dict(name, form, broadcast):
@@ -126,7 +127,7 @@ def test_a_full_state_dict(name, form, broadcast):
     assert_same_bits(snapshot(twin.parameters(), resumed), snapshot(model.parameters(), optimizer))
 
 
-@pytest.mark.parametrize("form", ["kahan", "int8"])
+@pytest.mark.parametrize("form", ["kahan", "int8", "int4"])
 @on_ranks(3)
 def test_load_state_dict_takes_the_file_of_one_process(form):
     _, optimizer = build("AdamW", form)

@@ -25,6 +25,35 @@ def test_small_updates_add_up(dtype, backend):
     assert (descend(dtype, backend, 1000, size=8) == 1).all()
     assert 1 - descend(dtype, backend, 1000, rounding="stochastic").double().mean() == pytest.approx(0.1, rel=0.02)
     assert 1 - descend(dtype, backend, 1000, size=8, rounding="kahan").double() == pytest.approx(0.1, rel=0.02)
+    assert 1 - descend(dtype, backend, 1000, size=8, rounding="kahan8").double() == pytest.approx(0.1, rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("start", [1.0, -1.0])
+def test_updates_below_an_eight_bit_remainder_add_up_and_carry_into_the_weight(dtype, start):
+    moved = start - descend(dtype, "c", 2000, start, update=2**-18, size=512, rounding="kahan8").double()
+    assert moved.mean() == pytest.approx(2000 * 2**-18, rel=0.03)
+
+
+def test_remainders_convert_between_their_widths():
+    def make(rounding):
+        param = torch.linspace(1, 2, 999, dtype=torch.bfloat16)
+        return param, AdamWScheduleFree([param], lr=0.01, rounding=rounding, backend="eager")
+
+    def exact(param, optimizer, rounding):
+        scale, suffix = (1, "") if rounding == "kahan" else (256, "-int8")
+        state = optimizer.state[param]
+        z = state["z"].float().view(torch.int32) + state["z_remainder" + suffix].int() * scale
+        return torch.stack([state["param_remainder" + suffix].int() * scale, z])
+
+    param, saver = make("kahan")
+    param.grad = torch.linspace(-1, 1, 999, dtype=torch.bfloat16)
+    saver.step()
+    (short, between), (long, back) = make("kahan8"), make("kahan")
+    between.load_state_dict(saver.state_dict())
+    back.load_state_dict(between.state_dict())
+    assert torch.equal(exact(long, back, "kahan"), exact(short, between, "kahan8"))
+    assert 0 < (exact(long, back, "kahan") - exact(param, saver, "kahan")).abs().max() < 256
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -76,7 +105,7 @@ def test_the_global_generator_is_left_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan", "kahan8"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_c_and_eager_store_the_same_bits_of_every_kind_of_value(dtype, rounding):
     generator = torch.Generator().manual_seed(0)
@@ -89,7 +118,7 @@ def test_c_and_eager_store_the_same_bits_of_every_kind_of_value(dtype, rounding)
         optimizer = SGD([param], lr=0.37, rounding=rounding, backend=backend)
         for _ in range(3):
             optimizer.step()
-        results.append((param.detach(), optimizer.state[param].get("param_remainder")))
+        results.append((param.detach(), dict(optimizer.state[param])))
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(results[0][0].isnan(), every.isnan())
 
@@ -111,10 +140,11 @@ def test_a_bf16_weight_with_its_remainder_is_the_fp32_weight(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_weight_pruned_under_its_remainder_stays_near_zero(dtype, backend):
+@pytest.mark.parametrize("rounding", ["kahan", "kahan8"])
+def test_a_weight_pruned_under_its_remainder_stays_near_zero(dtype, rounding, backend):
     param = torch.linspace(-1, 1, 512).to(dtype).requires_grad_()
     param.grad = torch.ones_like(param)
-    optimizer = SGD([param], lr=1e-4, rounding="kahan", backend=backend)
+    optimizer = SGD([param], lr=1e-4, rounding=rounding, backend=backend)
     optimizer.step()
     param.data.zero_()
     param.grad.zero_()

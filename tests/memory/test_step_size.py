@@ -51,6 +51,8 @@ def said(cls, dtype, **arguments):
         ("SGD", FP32, {"state_dtype": BF16, "momentum": 0.99}, ["'momentum_buffer'"]),
         ("SophiaG", FP32, {"state_dtype": BF16, "betas": (0.9, 0.99)}, ["'hessian'"]),
         ("RMSprop", FP32, {"state_dtype": INT8, "centered": True}, ["finfo(square_avg).eps"]),
+        ("Lion", FP32, {"state_dtype": "int4"}, ["'exp_avg' in 4 bits", "shorten", "state_dtype=torch.int8"]),
+        ("SGD", FP32, {"state_dtype": "int4", "momentum": 0.999}, ["more than 0.99", "state_dtype=torch.int8"]),
     ],
 )
 def test_unsafe_storage_gets_one_warning(name, dtype, arguments, words):
@@ -68,6 +70,7 @@ def test_unsafe_storage_gets_one_warning(name, dtype, arguments, words):
         ("AdamW", FP32, {"state_dtype": BF16, "betas": (0.8, 0.9)}),
         ("SGD", FP32, {"state_dtype": BF16, "momentum": 0.9}),
         ("RMSprop", FP32, {"state_dtype": INT8}),
+        ("AdamW", BF16, {"rounding": "kahan8", "state_dtype": "int4"}),
         ("Prodigy", BF16, {"rounding": "kahan"}),
         ("Adagrad", FP32, {"state_dtype": INT8}),
         ("Adafactor", BF16, {"rounding": "kahan"}),
@@ -148,8 +151,8 @@ def run_benchmark(monkeypatch, *formats):
 
 
 def test_a_sample_of_the_benchmark_holds(monkeypatch, capsys):
-    run_benchmark(monkeypatch, "bf16", "bf16, kahan", "8-bit state")
-    assert "9 runs, of which 4 gave no warning" in capsys.readouterr().out
+    run_benchmark(monkeypatch, "bf16", "bf16, kahan", "8-bit state", "4-bit state")
+    assert "12 runs, of which 6 gave no warning" in capsys.readouterr().out
 
 
 def test_the_benchmark_fails_without_the_warning(monkeypatch):

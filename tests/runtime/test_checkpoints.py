@@ -119,6 +119,7 @@ FORMATS = {
     "bfloat16": {"rounding": "stochastic"},
     "kahan": {"rounding": "kahan"},
     "int8": {"state_dtype": torch.int8},
+    "int4": {"state_dtype": "int4", "rounding": "kahan8"},
 }
 
 
@@ -137,7 +138,7 @@ def test_a_load_converts_to_the_receivers_storage_format(saver, loader):
     values, exact = reader.state_dict()["state"][0], make("float32", 2).state_dict()["state"][0]
     for key in ("exp_avg", "exp_avg_sq"):
         error = (values[key] - exact[key]).norm() / exact[key].norm()
-        assert error < (0.08 if "int8" in (saver, loader) else 0.005)
+        assert error < (0.35 if "int4" in (saver, loader) else 0.08 if "int8" in (saver, loader) else 0.005)
 
 
 @pytest.mark.parametrize("name", ["Lion", "Prodigy", "AdamWScheduleFree", "Adafactor"])

@@ -8,4 +8,5 @@ FORMATS = {
     "stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "kahan": (torch.bfloat16, {"rounding": "kahan"}),
     "int8": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    "int4": (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int4"}),
 }

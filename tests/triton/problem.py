@@ -10,6 +10,7 @@ from tests.triton import rules
 INTERPRETER = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is for machines without a GPU")
 DEVICES = [pytest.param("cpu", marks=INTERPRETER), pytest.param("cuda", marks=pytest.mark.gpu)]
 CATALOGUE = optdsl_generated.__all__
+TRANSPOSED_SHAPES = [(17, 264), (16, 33, 3, 3), (3, 41, 40)]
 
 
 def find(name):
@@ -24,6 +25,10 @@ def random(shapes, seed, dtype=torch.float32, device="cpu"):
 
 def misaligned(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor.mT.contiguous().mT
 
 
 def parameters(optimizer):

@@ -38,6 +38,8 @@ STORAGE = {
     "bf16 kahan": (torch.bfloat16, {"rounding": "kahan"}),
     "fp16 kahan": (torch.float16, {"rounding": "kahan"}),
     "bf16 8-bit": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    "bf16 4-bit": (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int4"}),
+    "fp16 4-bit": (torch.float16, {"rounding": "kahan8", "state_dtype": "int4"}),
     "fp64 8-bit": (torch.float64, {"state_dtype": torch.int8}),
     "fp64 bf16 state": (torch.float64, {"state_dtype": torch.bfloat16}),
     "fp32 fp64 state": (torch.float32, {"state_dtype": torch.float64}),
@@ -88,8 +90,10 @@ def Reductions(p, g, row_sum: Rows, row_top: Rows, col_sum: Cols, col_top: Cols,
 
 
 @rule
-def Copy(p, g, signed, nonnegative, quadratic):
+def Copy(p, g, signed, nonnegative, quadratic, rooted, root):
     p = p + g
     signed = 0.5 * signed + g
     nonnegative = 0.5 * nonnegative + abs(g)
     quadratic = 0.5 * quadratic + g * g
+    rooted = 0.5 * rooted + g * g
+    root = sqrt(rooted)  # which makes `rooted` a state that bears four bits, as `signed` is

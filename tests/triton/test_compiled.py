@@ -58,6 +58,8 @@ OTHER_CASES = [
     Case("AdamW", "sm_80", "fp16 stochastic"),
     Case("AdamW", "sm_80", "bf16 8-bit", varied=True),
     Case("AdamW", "gfx942", "bf16 8-bit", varied=True),
+    Case("AdamW", "sm_90", "bf16 4-bit", varied=True),
+    Case("AdamW", "gfx942", "bf16 4-bit", varied=True),
     Case("Reductions", "sm_90", shape=(64, 3, 3)),
     WIDE_ADAFACTOR,
 ]
@@ -109,7 +111,7 @@ def test_each_tensor_moves_16_bytes_at_a_time(compiled, case):
 @pytest.mark.parametrize("case", [case for case in NVIDIA if "16" in case.storage], ids=str)
 def test_so_do_16_bit_weights(compiled, case):
     (kernel,) = sweeps(compiled[case])
-    floats = 1 if "8-bit" in case.storage else 3
+    floats = 1 if "-bit" in case.storage else 3
     assert count(kernel, "ld.global.v4.b32") >= floats + 1
     assert count(kernel, "st.global.v4.b32") >= floats
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Lamb, Lion, Prodigy
+from optdsl.optim import SGD, SGLD, AdamW, AdamWScheduleFree, Lamb, Lion, Prodigy
 from optdsl.runtime.triton import kernels, launcher
 from tests.support.same_bits import assert_same_bits
 from tests.support.settings import accepted, other_settings
@@ -15,6 +15,7 @@ from tests.triton.problem import (
     CATALOGUE,
     DEVICES,
     INTERPRETER,
+    TRANSPOSED_SHAPES,
     find,
     give_gradients,
     misaligned,
@@ -22,6 +23,7 @@ from tests.triton.problem import (
     random,
     result,
     train,
+    transposed,
 )
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -75,8 +77,17 @@ def test_every_storage_format_has_the_same_bits(storage, device):
     shapes = [(17, 272), (64, 67), (), (0, 3)]
     ours, theirs = (train(rules.Copy, shapes, each, dtype, **options) for each in (device, None))
     assert_same_bits(result(ours), result(theirs))
-    if options.get("state_dtype") is torch.int8:
-        assert sum(value.dtype.itemsize == 1 for value in result(ours).values()) == 6
+    if "-bit" in storage:
+        assert sum("_scales" in key for key in result(ours)) == 10
+        assert sum("int4" in key for key in result(ours)) == 4 * ("4-bit" in storage)
+
+
+@on_each_device
+@pytest.mark.parametrize(("cls", "storage"), [(AdamW, "bf16 stochastic"), (AdamW, "bf16 4-bit"), (SGLD, "fp16 kahan")])
+def test_transposed_parameters(cls, storage, device):
+    dtype, options = rules.STORAGE[storage]
+    ours = train(cls, TRANSPOSED_SHAPES, device, dtype, steps=1, place=transposed, **options)
+    assert_same_bits(result(ours), result(train(cls, TRANSPOSED_SHAPES, None, dtype, steps=1, **options)))
 
 
 @on_each_device
@@ -119,7 +130,9 @@ def test_transcendental_operations_on_the_same(dtype, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("storage", ["bf16", "fp16", "fp16 stochastic", "bf16 kahan", "fp16 kahan", "bf16 8-bit"])
+@pytest.mark.parametrize(
+    "storage", ["bf16", "fp16", "fp16 stochastic", "bf16 kahan", "fp16 kahan", "bf16 8-bit", "bf16 4-bit"]
+)
 def test_storage_formats_on_the_same(storage, device):
     dtype, options = rules.STORAGE[storage]
     assert_same_bits(*(step_on_edge_values(rules.Copy, each, dtype, 8, **options) for each in (device, None)))
@@ -176,7 +189,7 @@ def test_misaligned_views_give_the_bits_of_aligned_tensors(cls, storage, device)
 
 
 @on_each_device
-@pytest.mark.parametrize("storage", ["fp32", "bf16 8-bit"])
+@pytest.mark.parametrize("storage", ["fp32", "bf16 8-bit", "bf16 4-bit"])
 def test_nothing_around_a_view_is_written(storage, device):
     dtype, options = rules.STORAGE[storage]
     buffer = torch.ones(10_000, dtype=dtype, device=device)

@@ -7,11 +7,12 @@ thread holds. Every fused multiply-add here has a power of two as a factor, so i
 import triton.language as tl
 
 from optdsl.runtime.params import storage
-from optdsl.runtime.triton.jit import helper
+from optdsl.runtime.triton import blocks
+from optdsl.runtime.triton.jit import IS_INTERPRETED, helper
 
 _BLOCK, _PACKED_BLOCK = tl.constexpr(storage.BLOCK), tl.constexpr(storage.PACKED_BLOCK)
 _EXPONENT, _MAGNITUDE, _NAN = map(tl.constexpr, (0x7F800000, 0x7FFFFFFF, 0x7FC00000))
-_SIGN, _ONE = tl.constexpr(-0x80000000), tl.constexpr(0x3F800000)
+_SIGN = tl.constexpr(-0x80000000)
 
 
 @helper
@@ -22,6 +23,12 @@ def _bits(x):
 @helper
 def _float(bits):
     return bits.to(tl.float32, bitcast=True)
+
+
+@helper
+def _saturated(x):
+    """Between 0 and 1, and 0 for NaN, which a GPU does for free. The interpreter's `maximum` would keep NaN."""
+    return tl.minimum(tl.where(x > 0, x, 0.0) if IS_INTERPRETED else tl.maximum(x, 0.0), 1.0)
 
 
 @helper
@@ -67,22 +74,24 @@ def decode(block, span, tensor, FORMAT: tl.constexpr, stored):
 @helper
 def encode(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, value, random):
     """Stores the scale of each row of the span: the power of two above its largest value, if that is finite."""
-    x, zero = _whole(span, value, aligned), tl.full((), FORMAT.zero_bits, tl.int32)
-    groups, has_group = _groups(span, 8)
-    top = tl.max(tl.where(has_group, tl.max(_in_groups(_bits(x) & _EXPONENT, 8), 2), 0), 1, keep_dims=True)
+    x, zero = value, tl.full((), FORMAT.zero_bits, tl.int32)
+    top = tl.max(_bits(x) & tl.where(span.mask, _EXPONENT, 0), 1, keep_dims=True)
     is_finite, scale = top < _EXPONENT, tl.minimum(tl.maximum(top, 39 << 23), 252 << 23) + (1 << 23)
-    # From the row's first thread. For a plain store, Triton would hand the scales to others between two barriers.
-    places = _scale_places(block, span, tensor, tl.int32, _BLOCK) + groups
-    tl.store(places, tl.where(is_finite, scale, _NAN), span.has_row & (groups == 0))
+    places = _scale_places(block, span, tensor, tl.int32, _BLOCK)
+    blocks.store_by_row(places, tl.where(is_finite, scale, _NAN), span.has_row, span.lanes.shape[1] // 8)
 
-    lifted = _bits(tl.fma(tl.abs(x) if FORMAT.is_signed else x, _float((254 << 23) - scale), _float(zero)))
-    increment, most = _bits(random >> 32 - FORMAT.dropped), tl.where(is_finite, _ONE, zero)
+    # A block that is not finite gets 0 throughout, and no zero point is taken from that.
+    inverse = _float(tl.where(is_finite, (254 << 23) - scale, _NAN))
+    lifted = _saturated(tl.fma(tl.abs(x) if FORMAT.is_signed else x, inverse, _float(zero)))
+    rounded, offset = (
+        _bits(lifted) + _bits(random >> 32 - FORMAT.dropped),
+        tl.where(is_finite, zero >> FORMAT.dropped, 0),
+    )
+    code = (rounded >> FORMAT.dropped) - offset
     if FORMAT.is_signed:
-        code = tl.minimum((lifted + increment).to(tl.uint32), most.to(tl.uint32)) - zero.to(tl.uint32) >> FORMAT.dropped
-        code = tl.where(_bits(x) < 0, -_bits(code), _bits(code))
+        code *= _bits(x) >> 31 | 1
     else:  # what is positive stays so: a second moment of zero under a live first moment is a huge step
-        least = tl.maximum(tl.minimum(_bits(x), is_finite.to(tl.int32)), 0)
-        code = tl.maximum((tl.minimum(lifted + increment, most) >> FORMAT.dropped) - (zero >> FORMAT.dropped), least)
+        code = tl.maximum(code, tl.maximum(tl.minimum(_bits(x), is_finite.to(tl.int32)), 0))
     return code
 
 

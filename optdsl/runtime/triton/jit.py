@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice as _libdevice
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+IS_INTERPRETED = tl.constexpr(INTERPRETED)  # the same, for use in a kernel
 Function = Callable[..., Any]
 
 
