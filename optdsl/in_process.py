@@ -19,13 +19,14 @@ from optdsl.build.followed import read_followed
 from optdsl.codegen.package.printer import print_rule
 from optdsl.compiler.diagnostics import SpecError
 from optdsl.compiler.driver import Compiled, compile_rule
-from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, apply_modifier, definition_of
+from optdsl.compiler.frontend.carried import carried_spec
+from optdsl.compiler.frontend.definitions import Decoration, Definition, apply_modifier, definition_of
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.live_scope import live_function
 from optdsl.compiler.frontend.parse import parse_definition, parse_function
 from optdsl.compiler.rule import Rule
 
-__all__ = ["Decoration", "compile_function", "compose", "load_class"]
+__all__ = ["Decoration", "compile_function", "compose", "define_modifier", "load_class", "with_method"]
 
 Function = Callable[..., Any]
 
@@ -84,20 +85,27 @@ copyreg.pickle(_Composed, _reduce_composed)
 _composed: dict[tuple[Any, ...], type] = {}
 
 
-def compose(
-    modifier: Any, function: Function, methods: Sequence[Function], bases: Sequence[Any], named: Mapping[str, Any]
-) -> Any:
+def define_modifier(function: Function) -> Definition:
+    return Definition(live_function(function), is_modifier=True)
+
+
+def with_method(modifier: Definition, function: Function) -> Definition:
+    others = (method for method in modifier.methods if method.node.name != function.__name__)
+    return replace(modifier, methods=(*others, live_function(function)))
+
+
+def compose(modifier: Any, own: Definition, bases: Sequence[Any], named: Mapping[str, Any]) -> Any:
     """The same modifier on the same rules gives the same class."""
-    own = Definition(live_function(function), BARE, tuple(map(live_function, methods)), is_modifier=True)
     given = {name: _carried(modifier, base) for name, base in named.items()}
     applied = apply_modifier(own, [_carried(modifier, base) for base in bases], given, own.function.span())
     bases = (*bases, *(named[name] for name in own.base_arguments[len(bases) :]))
-    key = (modifier, *methods, *bases, *(base._rule for base in bases))  # a later cell may give either a method
+    key = (modifier, bases, carried_spec(applied))  # a later cell may change a helper, or add a method
     if key not in _composed:
-        optimizer = _class_of(lambda: parse_definition(applied))
-        optimizer.__module__, optimizer.__qualname__ = function.__module__, applied.title
-        optimizer.__class__, optimizer._recipe = _Composed, (modifier, bases)
-        _composed[key] = optimizer
+        optimizer = _composed[key] = _class_of(lambda: parse_definition(applied))
+        optimizer.__module__, optimizer.__name__ = modifier.__module__, applied.title
+        optimizer.__class__, optimizer.__qualname__, optimizer._recipe = _Composed, applied.title, (modifier, bases)
+        if module := sys.modules.get(modifier.__module__):  # cloudpickle copies a class that it does not find there
+            setattr(module, applied.title, optimizer)
     return _composed[key]
 
 

@@ -54,8 +54,8 @@ class Problem(Entry):
     )
     METHOD_TWICE = "{first} and {second} both have the method `{name}()`", "an optimizer has one: leave one of them out"
     BASE_WEIGHTS = (
-        "{modifier} alters the change of {base}, whose copy of the weights, '{name}', would fall out of step",
-        "apply the modifier that keeps such a copy last, or take a base that has none",
+        "{modifier} alters the change of {base}, whose state '{name}' follows the weights and would fall out of step",
+        "apply the modifier that keeps such state last, or take a base that has none",
     )
 
     # Names and syntax

@@ -50,8 +50,9 @@ class Modifier:
     """A rule that takes rules. Calling it with their classes compiles them all as one, and gives that class."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._methods: dict[str, Callable[..., Any]] = {}
+        from optdsl.in_process import define_modifier
+
+        self._definition = define_modifier(function)  # now, since its file may be edited before it is applied
         # Pickle finds it by these, as it would have found the function.
         self.__module__, self.__name__ = function.__module__, function.__name__
         self.__qualname__, self.__doc__ = function.__qualname__, function.__doc__
@@ -59,11 +60,13 @@ class Modifier:
     def __call__(self, /, *bases: Any, **named: Any) -> CompiledRule:
         from optdsl.in_process import compose
 
-        return compose(self, self._function, tuple(self._methods.values()), bases, named)  # type: ignore[no-any-return]
+        return compose(self, self._definition, bases, named)  # type: ignore[no-any-return]
 
     def method(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Add a method on the modifier's state. Classes that exist already do not get it."""
-        self._methods[function.__name__] = function
+        from optdsl.in_process import with_method
+
+        self._definition = with_method(self._definition, function)
         return function
 
     def __reduce__(self) -> str:

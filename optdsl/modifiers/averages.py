@@ -4,10 +4,12 @@ from optdsl.lang import Base, Scalar, Tensor, Weights, is_new, lerp, maximum, mo
 
 
 @modifier
-def Averaged(p: Tensor, g: Tensor, base: Base, average: Weights, *, average_decay: float = 0.999) -> None:
+def Averaged(
+    p: Tensor, g: Tensor, base: Base, average: Weights, is_averaging: Scalar, *, lr: float, average_decay: float = 0.999
+) -> None:
     """Keeps an exponential average of the weights. `eval()` puts it in the model, and `train()` takes it out again.
 
-        average = average_decay * average + (1 - average_decay) * p        it starts as p after the first step
+        average = average_decay * average + (1 - average_decay) * p        it starts as p after the first move
 
     Args:
         average_decay: The share of its past that the average keeps in a step.
@@ -30,7 +32,8 @@ def Averaged(p: Tensor, g: Tensor, base: Base, average: Weights, *, average_deca
     assert 0 <= average_decay <= 1
 
     p = p + base(p, g)
-    average = p if is_new(average) else lerp(average, p, 1 - average_decay)
+    average = lerp(average, p, 1 - average_decay) if is_averaging != 0 else p
+    is_averaging = is_averaging != 0 or lr != 0  # Weights may be loaded after a step that only made the state.
 
 
 @Averaged.method

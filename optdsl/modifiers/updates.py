@@ -1,6 +1,6 @@
 """Modifiers that alter the change which a rule would make."""
 
-from optdsl.lang import Base, Scalar, Tensor, cautious, decay, dot, is_new, maximum, modifier, norm, sqrt, sum
+from optdsl.lang import Base, Scalar, Tensor, cautious, decay, dot, maximum, modifier, norm, sqrt, sum
 
 
 @modifier
@@ -92,7 +92,7 @@ def Graft(p: Tensor, g: Tensor, direction: Base, length: Base, *, lr: float, wei
 
 
 @modifier
-def Hyperball(p: Tensor, g: Tensor, base: Base, radius: Scalar, *, lr: float = 0.01) -> None:
+def Hyperball(p: Tensor, g: Tensor, base: Base, radius: Scalar, has_moved: Scalar, *, lr: float = 0.01) -> None:
     """Keeps each matrix at its first norm, and moves it by the share `lr` of that. It takes the place of decay.
 
         u = the base's change at lr = 1, without decay
@@ -122,8 +122,8 @@ def Hyperball(p: Tensor, g: Tensor, base: Base, radius: Scalar, *, lr: float = 0
 
     update = base(p, g, lr=1.0, weight_decay=0.0)
     squares, size = sum(p * p), norm(update)
-    if is_new(radius):
-        radius = sqrt(squares)
+    if has_moved == 0:  # Weights may be loaded after a step that only made the state.
+        radius, has_moved = sqrt(squares), lr != 0
     rate = lr if radius == 0 or size == 0 else lr * radius / size
     # The norm after the move follows from sums before it, which saves a sweep.
     reached = sqrt(maximum(squares + 2 * rate * dot(p, update) + (rate * size) ** 2, 0.0))

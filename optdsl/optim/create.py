@@ -1,5 +1,6 @@
 """From a model and the name of a rule to an optimizer."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,7 +34,8 @@ def create_optimizer(
     Args:
         model: Any module. Shard it first, if it is to be sharded.
         rule: An optimizer class that optdsl has built, or a name from the catalogue in any letter case.
-        fallback: Arguments of that AdamW. It inherits `weight_decay` and the options, but not `lr`.
+        fallback: Arguments of that AdamW. It inherits `weight_decay` and the options, but not `lr`. The key `"rule"`
+            names another class for it, such as `Averaged(AdamW)`.
         overrides: Group keys, by glob pattern of parameter names. A later pattern wins. The key `"fallback"` sends
             parameters to AdamW if it is True, and to the rule if it is False.
         arguments: The rule's hyperparameters and options. `max_grad_norm` clips by the norm of all gradients.
@@ -55,10 +57,12 @@ def create_optimizer(
     traits = layers.traits(empty)
     options = {name: value for name, value in arguments.items() if name in traits.options}
     inherited = {name: value for name, value in options.items() if name not in _NOT_INHERITED}
-    if "weight_decay" in traits.hyperparameters:
+    given = dict(fallback or {})
+    fallback_class = _rule_class(given.pop("rule", "AdamW"))
+    if "weight_decay" in traits.hyperparameters and "weight_decay" in inspect.signature(fallback_class).parameters:
         inherited["weight_decay"] = empty.defaults["weight_decay"]
-    fallback_arguments = inherited | dict(fallback or {})
-    fallback_traits = layers.traits(optdsl_generated.AdamW([{"params": []}], **fallback_arguments))
+    fallback_arguments = inherited | given
+    fallback_traits = layers.traits(fallback_class([{"params": []}], **fallback_arguments))
 
     groups, fallback_groups = assign(model_parameters(model), traits, fallback_traits, overrides or {})
     if not groups and not fallback_groups:
@@ -70,15 +74,21 @@ def create_optimizer(
     limit = options.get("max_grad_norm")
     if not groups:
         warnings.warn(
-            f"{traits.name} gets none of the parameters, so AdamW trains them all, with the arguments in fallback. "
-            'Move some with overrides={pattern: {"fallback": False}}',
+            f"{traits.name} gets none of the parameters, so {fallback_traits.name} trains them all, with the arguments "
+            'in fallback. Move some with overrides={pattern: {"fallback": False}}',
             stacklevel=2,
         )
         fallback_arguments.setdefault("max_grad_norm", limit)
-        return optdsl_generated.AdamW(fallback_groups, **fallback_arguments)
+        return fallback_class(fallback_groups, **fallback_arguments)
+    if hasattr(rule_class, "eval") and not hasattr(fallback_class, "eval"):
+        warnings.warn(
+            f"{traits.name}.eval() will not reach the parameters that go to {fallback_traits.name}. "
+            'Give them a rule that has it too, as in fallback={"rule": Averaged(AdamW)}',
+            stacklevel=2,
+        )
     unclipped = arguments if limit is None else arguments | {"max_grad_norm": None}
     main = layers.settle_chunks(rule_class(groups, **unclipped))
-    return Combined(main, optdsl_generated.AdamW(fallback_groups, **fallback_arguments), max_grad_norm=limit)
+    return Combined(main, fallback_class(fallback_groups, **fallback_arguments), max_grad_norm=limit)
 
 
 class TrainerFactory:
@@ -98,6 +108,8 @@ class TrainerFactory:
 def _rule_class(rule: object) -> Callable[..., layers.RuleOptimizer]:
     if isinstance(rule, str):
         names = {name.lower(): name for name in optdsl_generated.__all__}
+        if "(" in rule:
+            raise ValueError(f"there is no rule {rule!r}: with modifiers, pass the class, without quotes")
         if rule.lower() not in names:
             meant = layers.nearest(rule.lower(), names)
             hint = f"did you mean '{names[meant]}'?" if meant else f"the catalogue has {', '.join(names.values())}"

@@ -100,7 +100,7 @@ FAULTS = [
     ("no-base", modified("»M(p, g, base):\n    p -= g"), "calls no rule"),
     ("base-lacks", modified("M(p, g, base):\n    p += base(p, g, »beta=0.5)"), "B takes lr"),
     ("state-twice", modified("M(p, g, base, »w):\n    p += base(p, g)"), "B and M both"),
-    ("base-weights", modified("M(p, g, base):\n    p += 2 * »base(p, g)"), "'w', would fall out of step"),
+    ("base-weights", modified("M(p, g, base):\n    p += 2 * »base(p, g)"), "'w' follows the weights"),
     ("method-twice", modified("M(p, g, base):\n    p += base(p, g)\n@M.method\ndef »keep(p): pass"), "`keep()`"),
 ]
 # Python itself refuses these, or gives them a meaning, when it runs the file.

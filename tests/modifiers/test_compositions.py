@@ -122,14 +122,11 @@ def test_every_pair_compiles_or_is_refused_for_its_reason(outer):
         rule, reasons = getattr(optim, name)._rule, set()
         if outer in ("Cautious", "CautiousDecay", "Graft", "Hyperball") and "weight_decay" not in rule.hyperparameters:
             reasons.add("base-lacks")
-        if outer not in (*PASS_THE_CHANGE_ON, "Averaged") and any(s.kind == "weights" for s in rule.states.values()):
+        follows_its_path = rule.step.totals or any(state.kind == "weights" for state in rule.states.values())
+        if outer not in (*PASS_THE_CHANGE_ON, "Averaged") and follows_its_path:
             reasons |= {"base-weights", "state-twice", "store-shape"}
         if outer in KEEP_WEIGHTS and rule.has_modes:
             reasons.add("method-twice")
-        if (
-            outer == "ScheduleFree" and "lr" in rule.step.shared_from
-        ):  # a rate for each parameter cannot feed one for all
-            reasons.add("store-shape")
         expression = f"{outer}({name}{', AdamW' * (outer == 'Graft')})"
         if not reasons:
             assert compile_rule(parse_composition(expression, None)).rule.title == expression

@@ -6,6 +6,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import cloudpickle
 import optdsl_generated
 import pytest
 import torch
@@ -191,14 +192,49 @@ def test_a_package_without_specs_says_to_build_it_again(tmp_path):
     assert "until it is built again" in fault.message and fault.span.line == 7
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_composition_is_what_its_names_mean_where_it_stands(tmp_path, route):
+    text = """
+@modifier
+def Scaled(p, g, base):
+    p = p + FACTOR * base(p, g)
+FACTOR = 1.0
+A = B = Scaled(Heavy)
+FACTOR = 2.0
+@Heavy.method
+def forget(p, m):
+    m = 0
+from optdsl.modifiers.monitors import Monitored
+C, D = Scaled(Heavy), Monitored(Heavy)
+"""
+    module = ROUTES[route](write(tmp_path, MOMENTUM + text))
+    classes = module.A, module.B, module.C, module.D
+    assert [stepped(cls, [0.0], [1.0])[0].item() for cls in classes] == [-0.5, -0.5, -1.0, -0.5]
+    assert [hasattr(cls, "forget") for cls in classes] == [False, False, True, True]
+
+
+def test_a_modifier_is_what_its_file_said_when_it_was_imported(tmp_path):
+    text = "def scaled(x):\n    return 2 * x\n@modifier\ndef Mine(p, g, base):\n    p = p + 3 * scaled(base(p, g))"
+    module = import_file(write(tmp_path, text))
+    write(tmp_path, text.replace("2 *", "200 *").replace("3 *", "300 *"))
+    assert stepped(module.Mine(SGD), [0.0], [1.0], lr=1.0)[0].item() == -6.0
+
+
+@pytest.mark.parametrize("heading", ["", "from optdsl.optim import Cautius\n"])
+def test_a_build_reports_a_misspelt_modifier(tmp_path, heading):
+    (fault,) = faults(write(tmp_path, MOMENTUM + heading + "R = Cautius(Heavy)"))
+    assert fault.message == "unknown name 'Cautius'"
+
+
 def test_other_calls_at_the_top_level_are_not_the_compilers(tmp_path):
     text = MOMENTUM + "from functools import partial\nslow = partial(Heavy, lr=0.1)\nmade = Heavy([torch.ones(1)])"
+    text += "\nfrom optdsl.testing import check_optimizer\nreport, kind = check_optimizer(Heavy), type(Heavy)"
     assert built(write(tmp_path, text)).__all__ == ["Heavy"]
 
 
 def test_a_composed_class_is_like_any_other():
     cls = Graft(Muon, length=Cautious(AdamW))
-    assert cls is Graft(Muon, Cautious(AdamW)) and cls.__name__ == "GraftMuonCautiousAdamW"
+    assert cls is Graft(Muon, Cautious(AdamW)) and cls.__name__ == "Graft(Muon, Cautious(AdamW))"
     assert "length_betas: Of Cautious(AdamW). Decay rates" in cls.__doc__ and "arXiv:2002.11803" in cls.__doc__
     assert "Graft(Muon, Cautious(AdamW))" in cls([torch.ones(2, 2)]).explain()
     with pytest.raises(ValueError, match="give those parameters to AdamW"):
@@ -216,8 +252,8 @@ class Subclass(Cautious(Lion)):
 def test_pickles_name_the_expression(tmp_path):
     p, optimizer = stepped(Averaged(Cautious(Lion)), [1.0], [1.0], lr=0.5)
     assert type(copy.deepcopy(optimizer)) is type(optimizer)
-    assert pickle.loads(pickle.dumps(Subclass)) is Subclass
-    (tmp_path / "saved").write_bytes(pickle.dumps(optimizer))
+    assert pickle.loads(pickle.dumps([Subclass, type(optimizer)])) == [Subclass, type(optimizer)]
+    (tmp_path / "saved").write_bytes(cloudpickle.dumps(optimizer))
     code = "import pickle, sys; o = pickle.load(open(sys.argv[1], 'rb')); print(type(o).__qualname__, *o.state)"
     assert python("-c", code, tmp_path / "saved").stdout.startswith(f"Averaged(Cautious(Lion)) {p}")
 
@@ -271,6 +307,7 @@ def test_a_pair_that_cannot_work_is_refused_at_its_line(tmp_path, route, code, b
         (lambda: Cautious(Averaged(SGD)), r"Cautious alters the change of Averaged\(SGD\).*'average'"),
         (lambda: Cautious(optdsl_generated.Rprop), "Cautious needs the hyperparameter 'weight_decay', which Rprop"),
         (lambda: Graft(Graft(SGD, Muon), AdamW), "'length_eps' cannot name a hyperparameter of AdamW"),
+        (lambda: Cautious(optdsl_generated.DAdaptAdam), "alters the change of DAdaptAdam"),
         (lambda: Graft(SGD), "missing a required argument: 'length'"),
     ],
 )

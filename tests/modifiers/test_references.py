@@ -116,6 +116,36 @@ def test_create_optimizer_gives_adamw_what_hyperball_refuses():
     assert optimizer.param_groups[0]["optdsl"] == "Hyperball(AdamW)/1"
 
 
+def test_create_optimizer_warns_until_the_fallback_is_averaged_too():
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 12), torch.nn.Linear(12, 10))
+    with pytest.warns(UserWarning, match="will not reach the parameters that go to AdamW"):
+        optim.create_optimizer(model, Averaged(Hyperball(AdamW)))
+    optimizer = optim.create_optimizer(
+        model, Averaged(Hyperball(AdamW)), fallback={"rule": Averaged(AdamW)}, backend="eager"
+    )
+    model(torch.arange(10)).square().sum().backward()
+    optimizer.step(), optimizer.step()
+    before = [p.detach().clone() for p in model.parameters()]
+    optimizer.eval()
+    assert not any(map(torch.equal, model.parameters(), before))
+
+
+@pytest.mark.parametrize("modifier", [Averaged, Hyperball, ScheduleFree], ids=lambda each: each.__name__)
+def test_weights_may_be_loaded_after_the_step_that_makes_the_state(modifier):
+    def run(makes_state):
+        p = torch.ones(5, 9).double()
+        optimizer = modifier(SGD)([p], lr=0.0, backend="eager")
+        if makes_state:
+            p.grad = torch.zeros_like(p)
+            optimizer.step()
+        p.copy_(noise(p.shape, 0)).grad, optimizer.param_groups[0]["lr"] = noise(p.shape, 1), 0.1
+        optimizer.step(), optimizer.step()
+        getattr(optimizer, "eval", lambda: None)()
+        return p
+
+    assert_close(run(True), run(False))
+
+
 def test_adaptive_clip_steps_in_backward():
     def run(in_backward):
         torch.manual_seed(0)

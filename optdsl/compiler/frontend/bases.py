@@ -23,7 +23,7 @@ def run_part(context: Context, frame: Frame, stored: Sequence[str], run_body: Ru
     """The last values of the variables `stored`, of which the parameter is the first."""
     body = frame.body
     assert body
-    followed = [base for base in body.bases().values() if base.weights]
+    followed = [base for base in body.bases().values() if base.followers]
     frame.variables |= body.bases() | {base.path: frame.variables[stored[0]] for base in followed}
     frame.stored = (*stored, *(base.path for base in followed))
     outer_seed = context.draws.seed
@@ -37,7 +37,7 @@ def run_part(context: Context, frame: Frame, stored: Sequence[str], run_body: Ru
         raise AlreadyReportedError
     for base, path in zip(followed, last[len(stored) :], strict=True):
         if path != last[0] and POISON not in (path, last[0]):
-            _refuse_weights(context, body, base)
+            _refuse_if_followed(context, body, base)
     return last[: len(stored)]
 
 
@@ -67,9 +67,9 @@ def call_base(
         context.faults[faults_before:] = [replace(f, help=f.help + note) for f in context.faults[faults_before:]]
     caller.variables |= dict(zip(base.variables.values(), states, strict=True))
     new = context.semantics.number(new)
-    if base.weights:
+    if base.followers:
         if caller.variables[base.path] != old:
-            _refuse_weights(context, caller.body, base)
+            _refuse_if_followed(context, caller.body, base)
         caller.variables[base.path] = new
     change = find_change(context.builder, old, new, states)
     context.whole_steps[frozenset((old, change))] = new
@@ -95,7 +95,11 @@ def _frame(context: Context, body: Body, parameter: Symbol, gradient: Symbol) ->
     return Frame(body.function.scope, variables, body=body)
 
 
-def _refuse_weights(context: Context, body: Body, base: Base) -> None:
-    fields = {"modifier": body.function.node.name, "base": base.part.definition.title, "name": base.weights[0].name}
+def _refuse_if_followed(context: Context, body: Body, base: Base) -> None:
+    """Shared state follows the path if there are totals, from which it estimates a rate. Otherwise it is a clock."""
+    state = base.followers[0]
+    if state.kind == "shared" and not any(s.op is op.TOTAL for s in context.builder.statements.values()):
+        return
+    fields = {"modifier": body.function.node.name, "base": base.part.definition.title, "name": state.name}
     if (fault := diagnose(Problem.BASE_WEIGHTS, body.function.span(base.calls[0]), **fields)) not in context.faults:
         context.faults.append(fault)

@@ -1,6 +1,7 @@
 """Finds what a file defines: rules, modifiers, and modifiers applied to rules. Nothing is run."""
 
 import ast
+import builtins
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -80,21 +81,27 @@ def apply_modifier(
     return applied
 
 
-def statement_definition(node: ast.stmt, scope: FileScope) -> tuple[str, Definition] | None:
-    """What a statement at the top level defines, with its name."""
-    match node:
-        case ast.FunctionDef():
-            found = _decorated(Function(node, scope))
-            if found is None:
-                _require_owner(node, scope)
-            return (node.name, found) if found else None
-        case (
-            ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() as call)
-            | ast.AnnAssign(target=ast.Name(id=name), value=ast.Call() as call)
-        ) if not name.startswith("_"):
-            found = find_definition(call, scope.seen_from(node))
-            return (name, found) if found else None
-    return None
+def statement_definitions(node: ast.stmt, scope: FileScope) -> Iterator[tuple[str, Definition]]:
+    """What a statement at the top level defines, by name."""
+    if isinstance(node, ast.FunctionDef):
+        if found := _decorated(Function(node, scope)):
+            yield node.name, found
+        else:
+            _require_owner(node, scope)
+    elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        for name, call in (pair for target in targets for pair in _named_calls(target, node.value)):
+            if found := find_definition(call, scope.seen_from(node)):
+                yield name, found
+
+
+def _named_calls(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.Call]]:
+    match target, value:
+        case ast.Name(id=name), ast.Call() as call if not name.startswith("_"):
+            yield name, call
+        case ((ast.Tuple(elts=names) | ast.List(elts=names)), (ast.Tuple(elts=items) | ast.List(elts=items))):
+            for pair in zip(names, items, strict=False):
+                yield from _named_calls(*pair)
 
 
 def find_definition(node: ast.expr, scope: Scope, depth: int = 0) -> Definition | None:
@@ -104,11 +111,30 @@ def find_definition(node: ast.expr, scope: Scope, depth: int = 0) -> Definition 
     if not isinstance(node, ast.Call):
         return definition_of(_quietly(node, scope), depth)
     modifier = find_definition(node.func, scope, depth + 1)
+    if modifier is None:
+        _refuse_misspelling(node, scope, depth)
     if modifier is None or modifier.is_rule:
         return None
     given = [_base(arg, scope, depth) for arg in node.args]
     named = {keyword.arg or "**": _base(keyword.value, scope, depth) for keyword in node.keywords}
     return apply_modifier(modifier, given, named, scope.source.span(node))
+
+
+def _refuse_misspelling(call: ast.Call, scope: Scope, depth: int) -> None:
+    """A call on nothing but rules, of a name that running the file would not find either."""
+    name, statements = ast.unparse(call.func), scope.source.tree.body
+    stars = [s.module or "" for s in statements if isinstance(s, ast.ImportFrom) and s.names[0].name == "*"]
+    try:
+        is_unknown = isinstance(call.func, ast.Name) and scope.lookup(name) is MISSING and not hasattr(builtins, name)
+        is_unknown &= all(module.startswith("optdsl.") for module in stars)
+    except FaultError as fault:
+        is_unknown = str(fault.fields.get("what")).endswith("from 'optdsl.optim'")
+    except SpecError:
+        return
+    arguments = (*call.args, *(keyword.value for keyword in call.keywords))
+    if is_unknown and arguments and all(find_definition(argument, scope, depth + 1) for argument in arguments):
+        advice = "a modifier comes from optdsl.optim, from this file or from a file beside it"
+        raise SpecError([diagnose(Problem.UNKNOWN_NAME, scope.source.span(call.func), name=name, advice=advice)])
 
 
 def definition_of(value: Value, depth: int = 0) -> Definition | None:
@@ -152,12 +178,12 @@ def _decorated(function: Function) -> Definition | None:
         assert isinstance(scope, FileScope)
         if _is_ours(decorator, "rule", scope):  # it is compiled where it stands, and a modifier where it is applied
             function = Function(function.node, scope.seen_from(function.node))
-            return Definition(function, _decoration(decorator, function), _methods(function))
+            return Definition(function, _decoration(decorator, function), _methods(function, scope))
         if _is_ours(decorator, "modifier", scope):
             if isinstance(decorator, ast.Call):
                 reason = "`modifier` takes no arguments"
                 raise SpecError([diagnose(Problem.DECORATOR, function.span(decorator), reason=reason)])
-            return Definition(function, BARE, _methods(function), is_modifier=True)
+            return Definition(function, BARE, _methods(function, scope), is_modifier=True)
     return None
 
 
@@ -173,10 +199,10 @@ def _owners(node: ast.stmt) -> list[ast.Attribute]:
     return [each for each in decorators if isinstance(each, ast.Attribute) and each.attr == "method"]
 
 
-def _methods(owner: Function) -> tuple[Function, ...]:
+def _methods(owner: Function, asker: FileScope) -> tuple[Function, ...]:
     body, name, found = owner.scope.source.tree.body, owner.node.name, []
     for node in body[body.index(owner.node) + 1 :]:
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef) and asker.has_run(node):
             if name in (ast.unparse(decorator.value) for decorator in _owners(node)):
                 found.append(Function(node, owner.scope))
             elif node.name == name and node.decorator_list:

@@ -40,7 +40,7 @@ class Files:
     def module(self, dotted: str, folder: Path, level: int = 0) -> Value:
         if level == 0 and (dotted == "optdsl.lang" or dotted.startswith("optdsl.lang.")):
             return Namespace(dotted, self.language)
-        if level == 0 and dotted in ("optdsl.optim", "optdsl.modifiers"):
+        if level == 0 and (dotted == "optdsl.optim" or f"{dotted}.".startswith("optdsl.modifiers.")):
             return Namespace(dotted, self.catalogue)
         if level == 0 and dotted == "optdsl":
             return Namespace(dotted, lambda name: self.module(f"optdsl.{name}", folder))
@@ -101,6 +101,9 @@ class FileScope:
         seen = copy.copy(self)
         seen._horizon = self._positions[statement]
         return seen
+
+    def has_run(self, statement: ast.stmt) -> bool:
+        return self._positions[statement] < self._horizon
 
     def lookup(self, name: str, before: int | None = None) -> Value:
         if (name, before) in self._resolving:  # files that import it from each other

@@ -34,21 +34,23 @@ class LiveScope:
         cells = dict(zip(self._function.__code__.co_freevars, self._function.__closure__ or (), strict=True))
         if name in cells:
             with suppress(ValueError):  # the enclosing function has not assigned it yet
-                return live_value(cells[name].cell_contents)
+                return live_value(cells[name].cell_contents, self.source)
         if name in self._function.__globals__:
-            return live_value(self._function.__globals__[name])
+            return live_value(self._function.__globals__[name], self.source)
         # The decorator runs before the rest of the file does, so helpers further down exist only as text.
         return FileScope(self.source, Files()).lookup(name)
 
 
-def live_function(function: Callable[..., Any]) -> Function:
+def live_function(function: Callable[..., Any], known: Source | None = None) -> Function:
+    """`known` is a file as it was when Python ran it, which it may no longer be."""
     function = inspect.unwrap(function)  # so that another decorator is reported where the author wrote it
     name = getattr(function, "__name__", repr(function))
     if not isinstance(function, FunctionType) or name == "<lambda>" or inspect.iscoroutinefunction(function):
         raise SpecError([diagnose(Problem.SIGNATURE, Span(name), reason="a rule or helper is a plain `def`")])
     code = function.__code__
     linecache.checkcache(code.co_filename)
-    source = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)), code.co_filename)
+    present = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    source = known if known and known.path == code.co_filename else _parse(present, code.co_filename)
     for node in ast.walk(source.tree):
         if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
             continue
@@ -56,10 +58,12 @@ def live_function(function: Callable[..., Any]) -> Function:
             parameters = inspect.signature(function).parameters.values()
             defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
             return Function(node, LiveScope(function, source), defaults)
+    if known:  # its module has been reloaded
+        return live_function(function)
     raise SpecError([diagnose(Problem.NO_SOURCE, Span(code.co_filename, code.co_firstlineno), name=name)])
 
 
-def live_value(thing: object) -> Value:
+def live_value(thing: object, known: Source | None = None) -> Value:
     if thing is None or isinstance(thing, bool | str):
         return thing
     if isinstance(thing, numbers.Real):
@@ -84,5 +88,5 @@ def live_value(thing: object) -> Value:
     if isinstance(thing, FunctionType):
         if name == "<lambda>" or str(thing.__module__).partition(".")[0] in library.FAMILIAR_MODULES:
             return Foreign("`lambda`" if name == "<lambda>" else f"`{thing.__module__}.{name}`")
-        return live_function(thing)
+        return live_function(thing, known)
     return Foreign(f"a Python object of type {type(thing).__name__}")

@@ -9,7 +9,7 @@ from optdsl.compiler.diagnostics import Diagnostic, Span, SpecError, diagnose
 from optdsl.compiler.frontend.carried import carried_spec
 from optdsl.compiler.frontend.composition import joined_docstring, read_part
 from optdsl.compiler.frontend.context import Context
-from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, statement_definition
+from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, statement_definitions
 from optdsl.compiler.frontend.draws import SEED, default_seed
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.inference import infer_states
@@ -35,8 +35,8 @@ def parse_file(path: Path, files: Files) -> list[Rule]:
     rules, faults = [], list[Diagnostic]()
     for node in scope.source.tree.body:
         try:
-            if (found := statement_definition(node, scope)) and found[1].is_rule:
-                rules.append(replace(parse_definition(found[1], found[0]), place=scope.source.name_span(node)))
+            found = [parse_definition(each, name) for name, each in statement_definitions(node, scope) if each.is_rule]
+            rules += [replace(rule, place=scope.source.name_span(node)) for rule in found]
         except SpecError as error:
             faults += error.diagnostics
     if faults:

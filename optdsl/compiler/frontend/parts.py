@@ -56,8 +56,10 @@ class Base:
         return {state.name: f"{self.argument}.{state.name}" for state in self.part.signature.states}
 
     @property
-    def weights(self) -> list[State]:
-        return [state for state in self.part.signature.states if state.kind == "weights"]
+    def followers(self) -> list[State]:
+        """State that may count on the base's own steps being taken."""
+        states = self.part.signature.states
+        return [state for kind in ("weights", "shared") for state in states if state.kind == kind]
 
     @property
     def path(self) -> str:
@@ -67,7 +69,7 @@ class Base:
     @property
     def assigns(self) -> list[str]:
         """The variables that a call changes."""
-        return [*self.variables.values(), *[self.path] * bool(self.weights)]
+        return [*self.variables.values(), *[self.path] * bool(self.followers)]
 
 
 @dataclass(frozen=True)
