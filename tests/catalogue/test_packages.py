@@ -20,6 +20,7 @@ from tests.catalogue.problem import (
     train,
 )
 from tests.catalogue.timm_optim import timm_optim
+from tests.support.sample import SAMPLED_RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:::adopt.adopt")  # It calls deprecated parts of torch.
 
@@ -347,8 +348,12 @@ def test_arguments_and_defaults(name):
         assert required or ours[argument].default == theirs[argument].default, argument
 
 
-@pytest.mark.parametrize("backend", ["eager", "c"])
-@pytest.mark.parametrize(("name", "kwargs"), CASES, ids=case_id)
+# Each case is another float64 kernel, so C takes a sample. Every rule's float32 kernel is compared below.
+@pytest.mark.parametrize(
+    ("name", "kwargs", "backend"),
+    [(*case, "eager") for case in CASES] + [(*case, "c") for case in CASES if case[0] in SAMPLED_RULES],
+    ids=case_id,
+)
 def test_results_and_state(name, kwargs, backend):
     reference = REFERENCES[name]
     theirs, expected = run_reference(name, kwargs)
