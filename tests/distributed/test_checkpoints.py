@@ -1,5 +1,7 @@
 """`torch.distributed.checkpoint`: exact resumes, other numbers of ranks, and full state dicts."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.fsdp import fully_shard
 
 from optdsl.optim import AdamW, Combined, Lamb, Lookahead, Muon, Scout
 from tests.distributed.problem import (
@@ -18,6 +21,7 @@ from tests.distributed.problem import (
     ONE_OF_EACH_SHAPE,
     assert_same_path,
     feed,
+    mesh,
     network,
     rule,
     sharded,
@@ -136,3 +140,23 @@ def test_load_state_dict_takes_the_file_of_one_process(form):
     feed(single.parameters(), saver, BEFORE)
     optimizer.load_state_dict(saver.state_dict())
     assert_same_bits(snapshot([], optimizer), snapshot([], saver))
+
+
+@on_ranks(3)
+def test_an_empty_shard_of_packed_codes_steps_saves_and_loads():
+    def run(place, backend, saved=None):
+        torch.manual_seed(0)
+        layer = place(torch.nn.Linear(2051, 2, bias=False, dtype=torch.bfloat16))  # two rows for three ranks
+        optimizer = AdamW(layer.parameters(), backend=backend, **FORMATS["int4"][1])
+        if saved:
+            optimizer.load_state_dict(saved)
+        else:
+            feed(layer.parameters(), optimizer, BEFORE)
+        return snapshot([] if saved else layer.parameters(), optimizer)
+
+    for backend in ("c", "eager"):
+        expected = run(lambda layer: layer, backend)
+        assert "exp_avg-int4" in expected["optimizer"]["state"][0]
+        assert_same_bits(run(partial(fully_shard, mesh=mesh()), backend), expected)
+        loaded = run(partial(fully_shard, mesh=mesh()), backend, expected["optimizer"])
+        assert_same_bits(loaded["optimizer"], expected["optimizer"])

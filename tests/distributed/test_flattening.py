@@ -125,13 +125,14 @@ def test_a_wrapper_resumes_from_fsdp1s_checkpoint(use_orig_params):
 
 
 @BOTH_FORMS
+@pytest.mark.parametrize(("state_dtype", "key"), [("int8", "exp_avg_int8"), ("int4", "exp_avg-int4")])
 @on_ranks(2)
-def test_narrow_vectors_resume_from_fsdp1s_checkpoint(use_orig_params):
-    pairs = resumed_through_fsdp1(partial(AdamW, state_dtype=torch.int8, narrow_vectors=True), use_orig_params)
+def test_narrow_vectors_resume_from_fsdp1s_checkpoint(use_orig_params, state_dtype, key):
+    pairs = resumed_through_fsdp1(partial(AdamW, state_dtype=state_dtype, narrow_vectors=True), use_orig_params)
     assert all("exp_avg" in entry for entry in get_optimizer_state_dict(*pairs[0])["state"].values())
     before = torch.cat([param.detach() for param in pairs[0][0].parameters()])
     for model, optimizer in pairs:
-        assert any("exp_avg_int8" in entry for entry in optimizer.state_dict()["state"].values())
+        assert any(key in entry for entry in optimizer.state_dict()["state"].values())
         train(model, optimizer, range(4, 8))
     expected, resumed = (torch.cat([param.detach() for param in model.parameters()]) for model, _ in pairs)
     assert_same_path([resumed], [expected], [before], 0.01)

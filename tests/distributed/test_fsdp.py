@@ -108,9 +108,7 @@ def test_an_elementwise_rule_has_the_single_process_bits(form, backend):
         assert optimizer.backends_used == {backend}
         results.append(snapshot(model.parameters(), optimizer))
     assert_same_bits(*results)
-    assert any(tensor.dtype is torch.int8 for tensor in results[0]["optimizer"]["state"][2].values()) == (
-        form == "int8"
-    )
+    assert ("exp_avg_scales" in results[0]["optimizer"]["state"][2]) == ("state_dtype" in options)
 
 
 @on_ranks(4)

@@ -57,7 +57,7 @@ def test_a_scheduled_run_resumes_and_copies_bit_for_bit(dtype, make):
     assert_same(train(duplicate, range(5, 12)), expected)
 
 
-@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan", "kahan8"])
 @pytest.mark.parametrize("wrap", [Lookahead, Scout])
 def test_updates_below_one_ulp_keep_their_share(wrap, rounding):
     param = torch.ones(4000, dtype=torch.bfloat16, requires_grad=True)

@@ -147,7 +147,8 @@ def store_packed(block, span, tensor, FORMAT: tl.constexpr, aligned: tl.constexp
         lifted = tl.maximum(size, _bits(tl.abs(_float(bits)) + _float(top - (2 << 23))) - (1 << 23))
         code = lifted + _bits(increment) - (top - (3 << 23)) >> 22 | bits >> 28 & 8
     else:
-        code = tl.maximum(_bits(rounded) - (top - (7 << 23)), 0) >> 22
+        least = top - (7 << 23)
+        code = tl.maximum(_bits(rounded), least) - least >> 22
     words = tl.where(exponent < 255, tl.sum(code << (4 * tl.arange(0, GROUP))[None, None, :], 2), 0)
     places = _word_places(span, tensor, groups, aligned)
     tl.store(places, words.to(places.dtype.element_ty), has_group)

@@ -77,9 +77,8 @@ def to_bfloat16_at_random(x, random):
 def from_bfloat16_with_remainder(stored, remainder):
     # A weight that was set to zero or infinity from outside must not become NaN.
     high, low = stored.to(tl.uint32), remainder.to(tl.int32)
-    size = high & 0x7FFF
-    low = tl.where(size >= 0x7F80, 0, tl.where(size == 0, tl.maximum(low, 0), low))
-    return _float((high << 16) + _bits(low))
+    size = (high << 16 & 0x7FFF0000).to(tl.int32)
+    return _float((high << 16) + _bits(tl.where((size + low >= 0) & (size < _EXPONENT), low, 0)))
 
 
 @helper
