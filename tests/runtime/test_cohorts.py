@@ -130,3 +130,10 @@ def test_stacks_agree_to_rounding_in_narrower_types(name, dtype, tolerance, toge
     cls, params = getattr(optim, name), of_shapes(SHAPES[:-1], dtype)
     torch.testing.assert_close(train(cls, params), train_one_by_one(cls, params), rtol=tolerance, atol=1e-6)
     assert together == {"Mapped"}
+
+
+@pytest.mark.parametrize("modifier", ["Monitored", "Averaged", "Cautious"])
+def test_a_modified_rule_takes_the_same_steps(modifier, together):
+    cls, params = getattr(optim, modifier)(optim.AdamW), of_shapes(SHAPES[:-1], torch.float64)
+    torch.testing.assert_close(train(cls, params), train_one_by_one(cls, params), rtol=1e-9, atol=1e-12)
+    assert together

@@ -1,7 +1,7 @@
 """Applies a rule's eager function to a bucket: loads, the function, then stores."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,13 +12,15 @@ from optdsl.runtime.backend.stages import run_stages
 from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
 from optdsl.runtime.eager.chunked import make_update
-from optdsl.runtime.eager.mapped import Mapped
-from optdsl.runtime.eager.replayed import Replayed
 from optdsl.runtime.eager.update import Update
 from optdsl.runtime.params import draws, formats, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Method, TorchCode, Values
+
+if TYPE_CHECKING:
+    from optdsl.runtime.eager.mapped import Mapped
+    from optdsl.runtime.eager.replayed import Replayed
 
 
 class EagerRunner(Runner):
@@ -105,11 +107,13 @@ class EagerRunner(Runner):
 
     def _run_cohorts(self) -> list[int]:
         """Step the members that have enough others like them. Returns the positions of the rest."""
+        from optdsl.runtime.eager import mapped, replayed  # here, so that importing optdsl stays quick
+
         if self._cohorts is None:
             written = [stored.column for stored in self._written] + [STEP_COLUMN] * self.work.method.counts
             arguments = self.members, self.inputs.columns, written
-            self._cohorts = Replayed(*arguments) if self._can_cut else Mapped(self.work, *arguments)
-        if isinstance(self._cohorts, Replayed):
+            self._cohorts = replayed.Replayed(*arguments) if self._can_cut else mapped.Mapped(self.work, *arguments)
+        if isinstance(self._cohorts, replayed.Replayed):
             return self._cohorts.run(self.inputs, self._run_whole)
         return self._cohorts.run(self.inputs, partial(self._load, start=0))
 

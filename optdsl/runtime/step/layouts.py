@@ -4,13 +4,15 @@ from array import array
 from collections.abc import Callable
 from itertools import compress
 from operator import add, attrgetter, eq, ge, mul
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.c.snapshot import Snapshot
 from optdsl.runtime.params import strides
+
+if TYPE_CHECKING:
+    from optdsl.runtime.c.snapshot import Snapshot
 
 
 class Layout(NamedTuple):
@@ -80,5 +82,7 @@ class Layouts:
         """For tensors that are known to match."""
         found = array("q", map(Tensor.data_ptr, tensors) if self._has_addresses else ())
         if self._is_quick:
+            from optdsl.runtime.c.snapshot import Snapshot  # here, so that importing optdsl stays quick
+
             self._snapshot = Snapshot.take(tensors, found)
         return found
