@@ -93,7 +93,8 @@ def assert_whole_or_nothing(stack, steps, act):
     outcome(-1)  # the first run compiles
     (nothing, _), (whole, events) = outcome(None), outcome(-1)
     seen = set()
-    for at in range(1, events - 3, 1 + events // MOMENTS):
+    # The stores are a short stretch at the end, which an even sample may miss.
+    for at in (*range(1, events - 3, 1 + events // MOMENTS), events - 40, events - 20):
         found, finished = outcome(at)
         assert finished is None or at > finished, "the interrupt was lost"
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
