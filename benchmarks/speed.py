@@ -41,9 +41,8 @@ def check_result(rule: str, model: Model, backend: str, **options: Any) -> None:
         ends.append(torch.cat([param.detach().double().flatten() for param in params]))
     start = torch.cat([param.detach()[:256].double().flatten() for param in chosen])
     is_coarse = chosen[0].dtype.itemsize == 2 or "state_dtype" in options or optimizer._rule.step.has_torch_code
-    allowed = (0.1 if is_coarse else 1e-3) * (ends[1] - start).norm() + 2 * torch.finfo(
-        chosen[0].dtype
-    ).eps * start.norm()
+    share = 0.25 if options.get("state_dtype") == "int4" else 0.1 if is_coarse else 1e-3  # 4-bit codes are 40% apart
+    allowed = share * (ends[1] - start).norm() + 2 * torch.finfo(chosen[0].dtype).eps * start.norm()
     if not (ends[0] - ends[1]).norm() <= allowed:
         raise SystemExit(
             f"{rule} on {backend} is {(ends[0] - ends[1]).norm():.2e} from float64; there is no point timing it"

@@ -27,7 +27,7 @@ def make(name, params, **options):
 
 
 @backends
-@pytest.mark.parametrize(("name", "form"), [(RULES[i % 6], form) for i, form in enumerate([*FORMATS, *FORMATS][:12])])
+@pytest.mark.parametrize(("name", "form"), [(RULES[(i + i // 6) % 6], form) for i, form in enumerate([*FORMATS] * 2)])
 def test_a_run_resumes_bit_for_bit(name, form, backend):
     dtype, options = FORMATS[form]
     options = options | {"backend": backend, "max_grad_norm": 1.0} | ({"rank": 32} if name in RULES[3:] else {})
