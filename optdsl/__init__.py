@@ -1,3 +1,3 @@
 """A compiler for PyTorch optimizers."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

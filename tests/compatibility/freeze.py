@@ -7,7 +7,6 @@ Run it once for each release. `--replace` is for a version that has not been pub
 
 import argparse
 import copy
-import importlib.metadata
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 import optdsl_generated
 import torch
 
-from optdsl import optim
+from optdsl import __version__, optim
 from tests.compatibility import interface, packages, pickles, problem, sharded, wrappers
 from tests.compatibility.problem import after, before, train, weights
 
@@ -60,7 +59,7 @@ def write(release):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replace", action="store_true")
-    release = problem.FROZEN / importlib.metadata.version("optdsl")
+    release = problem.FROZEN / __version__
     if not parser.parse_args().replace and release.exists():
         parser.error(f"{release} exists: raise the version, or pass --replace if this one is not published")
     with tempfile.TemporaryDirectory() as temporary:

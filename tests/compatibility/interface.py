@@ -10,7 +10,7 @@ from pathlib import Path
 import optdsl
 from optdsl.compiler import operations
 from optdsl.compiler.levels import Domain
-from optdsl.runtime import v1
+from optdsl.runtime import v1, v2
 from optdsl.runtime.c import launcher
 from optdsl.runtime.eager import ops
 
@@ -48,6 +48,7 @@ def _printed_in_c():
 def write(release):
     parts = {
         "v1": v1.__all__,
+        "v2": v2.__all__,
         "triton.v1": import_module("optdsl.runtime.triton.v1").__all__,  # not at the top: Triton is optional
         "eager.ops": _defined_in(ops),
         "Frame": dir(v1.Frame({})),

@@ -11,11 +11,16 @@ from tests.compatibility import problem
 from tests.compatibility.problem import after, before, weights
 from tests.compatibility.releases import import_frozen
 
-SPECS = {"user_optimizers": "user_rules.py", "further_optimizers": "further_rules.py"}
+SPECS = {
+    "user_optimizers": "user_rules.py",
+    "further_optimizers": "further_rules.py",
+    "matrix_optimizers": "matrix_rules.py",
+}
 # Shapes and arguments, by package and rule. Files of earlier releases depend on them: add, and change nothing.
 RULES = {
     "user_optimizers": problem.USER_RULES,
     "further_optimizers": {"Conditions": (problem.SMALL, {}), "Stacks": (problem.MATRICES, {})},
+    "matrix_optimizers": dict.fromkeys(("Factors", "Draws", "MeasuredDraws"), (problem.MATRICES, {})),
 }
 
 
@@ -35,7 +40,7 @@ def build(release, package):
 
 
 def write(release):
-    torch.save(build(release, "further_optimizers"), release / "further.pt")
+    torch.save(build(release, "further_optimizers") | build(release, "matrix_optimizers"), release / "further.pt")
     (release / "specs").mkdir()
-    for name in SPECS.values():
+    for name in (*SPECS.values(), "matrix_rules.followed.toml"):
         shutil.copyfile(Path(__file__).with_name(name), release / "specs" / name)

@@ -21,6 +21,12 @@ def _combined(params):
     return optim.Combined(first, optim.SGD(params[2:], 0.1, momentum=0.9, backend="c"), max_grad_norm=1.0)
 
 
+def _modified(params):
+    """A pickle names each modifier's module, so this has one from each."""
+    cls = optim.Monitored(optim.ScheduleFree(optim.Centralized(optim.CautiousDecay(optim.SGD))))
+    return cls(params, lr=0.01, weight_decay=0.1, backend="c")
+
+
 def _kahan(wrapper):
     return SMALL, torch.bfloat16, lambda params: wrapper(_adamw(params, rounding="kahan"), 0.5, PERIOD)
 
@@ -38,6 +44,9 @@ _OPTIMIZERS = {
     "Scout kahan": _kahan(optim.Scout),
     "Combined": (SMALL, torch.float32, _combined),
     "OneCycleScheduler": (SMALL, torch.float32, _adamw),
+    "4 bits and kahan8": (CODED, torch.bfloat16, lambda p: _adamw(p, state_dtype="int4", rounding="kahan8")),
+    "SAM": (SMALL, torch.float32, lambda p: optim.SAM(_adamw(p), 0.1, adaptive=True)),
+    "modifiers": (SMALL, torch.float32, _modified),
 }
 
 

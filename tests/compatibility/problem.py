@@ -33,6 +33,8 @@ def train(optimizer, params, steps, scheduler=None):
     for step in steps:
         for place, param in enumerate(params):
             param.grad = gradient(param, place, step)
+        if isinstance(optimizer, optim.SAM):
+            optimizer.first_step()
         optimizer.step()
         if scheduler:
             scheduler.step()
@@ -64,6 +66,12 @@ def _combined(params, backend):
     return optim.Combined(first, optim.SGD(params[2:], 0.01, momentum=0.9, backend=backend), max_grad_norm=1.0)
 
 
+def _modified(params, backend):
+    """Every modifier that has state, but `ScheduleFree`, which is among the pickles."""
+    cls = optim.Monitored(optim.Averaged(optim.Hyperball(optim.Graft(optim.Lion, optim.Cautious(optim.AdamW)))))
+    return cls(params, backend=backend)
+
+
 ADAMW = _stored("AdamW")
 # Shapes, dtype, and how to make the optimizer. Each runs under a OneCycleScheduler.
 FORMATS = {
@@ -82,6 +90,16 @@ FORMATS = {
     "Lookahead": (SMALL, torch.float32, lambda *args: optim.Lookahead(ADAMW(*args), 0.5, 3)),
     "Scout": (SMALL, torch.float32, lambda *args: optim.Scout(ADAMW(*args), 0.1, 3)),
     "Combined": (SMALL, torch.float32, _combined),
+    "kahan8": (SMALL, torch.bfloat16, _stored("AdamW", rounding="kahan8")),
+    "kahan8 float16": (SMALL, torch.float16, _stored("SGDScheduleFree", rounding="kahan8")),
+    "4 bits": (CODED, torch.bfloat16, _stored("AdamW", state_dtype="int4", rounding="stochastic")),
+    "4 bits, odd rows": ([(17, 259)], torch.bfloat16, _stored("Adam", state_dtype="int4", rounding="kahan8")),
+    "narrow vectors": ([(4500,)], torch.float32, _stored("AdamW", state_dtype="int8", narrow_vectors=True)),
+    "equal chunks": (MATRICES, torch.float32, _stored("Lamb", chunks=2)),
+    "unequal chunks": (MATRICES[:1], torch.float32, _stored("NovoGrad", chunks=(1, 3))),
+    "low rank": (MATRICES, torch.float32, _stored("APOLLO", rank=2, update_proj_gap=3)),
+    "SAM": (SMALL, torch.float32, lambda *args: optim.SAM(ADAMW(*args), 0.1)),
+    "modifiers": (MATRICES, torch.float32, _modified),
 }
 
 

@@ -29,6 +29,8 @@ CASES = {
     "Prodigy": (_UNEVEN, torch.float64, lambda p: optim.Prodigy(p, d0=1e-3, backend="c")),
     "Scout kahan": (_UNEVEN, torch.bfloat16, lambda p: optim.Scout(_adamw(p, rounding="kahan"), 0.5, PERIOD)),
     "Combined": (_UNEVEN, torch.float32, _combined),
+    "4 bits and kahan8": (CODED, torch.bfloat16, lambda p: _adamw(p, state_dtype="int4", rounding="kahan8")),
+    "matrix state": (SMALL[:1], torch.float64, lambda p: optim.Monitored(optim.Kron)(p, lr=0.01, backend="c")),
 }
 
 

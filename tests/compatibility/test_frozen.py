@@ -7,7 +7,7 @@ from tests.compatibility.releases import assert_near, assert_same_values, frozen
 from tests.support.same_bits import assert_same_bits
 
 # Their products are in bfloat16, and so depend on the CPU.
-WITH_PRODUCTS = ("Muon", "NorMuon")
+WITH_PRODUCTS = ("AdaMuon", "GramMuon", "Muon", "NorMuon", "Scion")
 
 
 def resumed(run):

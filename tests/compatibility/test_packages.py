@@ -3,11 +3,13 @@
 import inspect
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from optdsl.runtime import v1
+from optdsl.optim import Monitored
+from optdsl.runtime import v1, v2
 from optdsl.runtime.eager import ops
 from tests.compatibility import problem
 from tests.compatibility.interface import names_in_c
@@ -21,14 +23,15 @@ PACKAGE_OF = {name: package for package, rules in RULES.items() for name in rule
 # For each part of the interface: the files of a package that use it, and how they spell a use.
 USES = {
     "v1": ("*.py", r"(?<!\.)\bruntime\.(\w+)"),
+    "v2": ("*.py", r"(?<!\.)\bruntime\.(\w+)"),
     "triton.v1": ("*_triton.py", r"\bops\.(\w+)"),
     "eager.ops": ("*_eager.py", r"\bops\.(\w+)"),
     "Frame": ("*_eager.py", r"\bframe\.(\w+)"),
     "optdsl_v1.h": ("*.c", r"\b(?:od|OD)_\w+"),
 }
-# The compiler cannot emit these, so no package depends on them. `Value` is an alias for annotations, and the three
+# The compiler cannot emit these, so no package depends on them. `Value` is an alias for annotations, and the
 # fields are what `Frame`'s own methods read.
-NEVER_EMITTED = {"eager.ops": {"Value"}, "Frame": {"shape", "dtype", "device"}}
+NEVER_EMITTED = {"eager.ops": {"Value"}, "Frame": {"shape", "dtype", "device", "indices", "failures"}}
 
 
 def assert_runs_as_recorded(module, name, run, backend):
@@ -54,8 +57,19 @@ def test_a_spec_under_this_compiler(release, name, run):
     assert_runs_as_recorded(import_frozen(release, f"specs/{SPECS[PACKAGE_OF[name]]}"), name, run, "eager")
 
 
+@pytest.mark.parametrize(("release", "name", "run"), [c for c in recorded("further.pt") if "Draws" in c.id])
+def test_a_built_rule_as_a_base(release, name, run):
+    monitored = Monitored(getattr(import_frozen(release, PACKAGE_OF[name]), name))
+    assert_runs_as_recorded(SimpleNamespace(**{name: monitored}), name, run, "eager")
+    assert monitored([torch.ones(2, 2)], momentum=0.25).defaults["beta"] == 0.25
+
+
+def interface(release):
+    return json.loads((release / "interface.json").read_text(encoding="utf-8"))
+
+
 def promised(release, part):
-    names = set(json.loads((release / "interface.json").read_text(encoding="utf-8"))[part])
+    names = set(interface(release)[part])
     assert names
     return names - NEVER_EMITTED.get(part, set())
 
@@ -79,14 +93,16 @@ def offered(part):
         return set(dir(pytest.importorskip("optdsl.runtime.triton.v1")))
     if part == "Frame":
         return {*dir(v1.Frame), *inspect.signature(v1.Frame).parameters}
-    return set(dir({"v1": v1, "eager.ops": ops}[part]))
+    return set(dir({"v1": v1, "v2": v2, "eager.ops": ops}[part]))
 
 
-@pytest.mark.parametrize("part", USES)
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.parametrize(
+    ("release", "part"), [pytest.param(r, part, id=f"{r.name}-{part}") for r in RELEASES for part in interface(r)]
+)
 class TestTheInterface:
     def test_the_frozen_packages_use_every_name(self, release, part):
-        names = used(release, part, SPECS)
+        # A name that the compiler has stopped emitting is still run by an earlier release's package.
+        names = {name for each in RELEASES[: RELEASES.index(release) + 1] for name in used(each, part, SPECS)}
         assert promised(release, part) - names == set()
         assert names & NEVER_EMITTED.get(part, set()) == set()
 
@@ -96,6 +112,6 @@ class TestTheInterface:
 
 def test_a_name_that_no_package_uses_is_found():
     release = problem.FROZEN / "0.1.0"
-    unused = {part: promised(release, part) - used(release, part, ["user_optimizers"]) for part in USES}
+    unused = {part: promised(release, part) - used(release, part, ["user_optimizers"]) for part in interface(release)}
     assert "load_lead" in unused["triton.v1"] and "pow" in unused["eager.ops"]
     assert "indicator" in unused["Frame"] and "od_both" in unused["optdsl_v1.h"]
