@@ -69,8 +69,19 @@ StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared", "
 Code = Literal["signed", "nonnegative", "quadratic"]
 # What a rule does with an element state, which decides whether four bits can hold it: see `proofs/roles.py`.
 Role = Literal[
-    "average", "denominator", "reshaped", "slow", "sum", "extreme", "replaced", "untraced", "compared", "unrooted"
+    "average",
+    "denominator",
+    "reshaped",
+    "slow",
+    "sum",
+    "extreme",
+    "replaced",
+    "untraced",
+    "compared",
+    "unrooted",
+    "divided",
 ]
+PACKED_ROLES: tuple[Role, ...] = ("average", "denominator", "reshaped")  # those that bear four bits
 ValueKind = Literal["number", "bool", "string", "none", "tuple"]
 
 _KINDS: dict[type, ValueKind] = {bool: "bool", str: "string", tuple: "tuple", type(None): "none"}

@@ -77,7 +77,8 @@ class Plan:
     rule: Rule
     variants: Variants
     staging: Stages
-    stages: tuple[Stage, ...]  # the last that sweeps over elements stores those, and the very last all other state
+    stages: tuple[Stage, ...]
+    storing: int  # the stage that counts the step and stores the elements; the last stage stores all smaller state
     numbers: tuple[Symbol, ...]  # after the runtime's own
     slots: tuple[Symbol, ...]  # after the runtime's own
     scratch: Mapping[Symbol, Guard]

@@ -59,6 +59,9 @@ class _Planner:
         self._slots = {s.symbol: i for i, s in enumerate(s for s in method.statements if s.op is op.FACT)}
         self._scratch: dict[Symbol, int] = {}
         self._scratch_guards: Needs = {}
+        stored = (name for name, when in self._variants.stored.items() if when)
+        has_elements = any(method[method.inputs[name]].level.domain is Domain.ELEMENTS for name in stored)
+        self._storing = min(self._staging.storing, self._last) if has_elements else self._last
         self._exports: list[Needs] = [{} for _ in range(self._last + 1)]  # what a stage leaves for another phase
 
     def plan(self) -> Plan:
@@ -66,7 +69,9 @@ class _Planner:
         stages = tuple(self._stage(index, block) for index, block in enumerate(torch_blocks))
         numbers, slots = tuple(self._numbers), tuple(self._slots)
         scratch = {symbol: self._scratch_guards[symbol] for symbol in self._scratch}
-        return Plan(self._rule, self._variants, self._staging, stages, numbers, slots, scratch, self._columns)
+        return Plan(
+            self._rule, self._variants, self._staging, stages, self._storing, numbers, slots, scratch, self._columns
+        )
 
     def _made_at_end_of(self, stage: int) -> list[Statement]:
         statements = (self._method[symbol] for symbol in self._live if self._staging.ready[symbol] == stage + 1)
@@ -149,7 +154,7 @@ class _Planner:
         # Large domains first, because they say which small values they need.
         sweeps = [self._sweep(stage, domain, reductions) for domain in reversed(Domain)]
         scalars = self._block(self._writes(stage, None), self._staging.arrives, partial(self._read, stage, None))
-        if stage == self._last and self._method.name == "step":  # it also counts the step
+        if stage == self._storing and self._method.name == "step":  # it counts the step, which keys the rounding
             scalars = replace(scalars, when=self._variants.guards.always)
         running = tuple(sweep for sweep in reversed(sweeps) if sweep.block.when)
         return Stage(scalars, running, tuple(total.symbol for total in totals), torch_block)
@@ -176,7 +181,7 @@ class _Planner:
         method = self._method
         exports = self._exports[stage].items()
         writes = [self._kept(symbol, when, domain) for symbol, when in exports if method[symbol].level.domain is domain]
-        storing = min(self._staging.storing, self._last) if domain is Domain.ELEMENTS else self._last
+        storing = self._storing if domain is Domain.ELEMENTS else self._last
         for name, when in self._variants.stored.items() if stage == storing else ():
             is_swept = name in self._columns and name not in method.sizes
             if when and is_swept and method[method.inputs[name]].level.domain is domain:

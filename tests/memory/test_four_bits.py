@@ -9,8 +9,8 @@ from benchmarks import footprint
 from optdsl import optim
 from optdsl.build.project import compile_specs
 from optdsl.compiler.proofs.roles import state_roles
+from optdsl.interface import PACKED_ROLES
 from optdsl.optim import SGD, AdamW
-from optdsl.runtime.params.storage import PACKED_ROLES
 from tests.compatibility.releases import RELEASES, import_frozen
 from tests.support.same_bits import assert_same_bits
 from tests.support.spec_text import ROUTES, write
@@ -77,11 +77,11 @@ def test_which_state_gets_four_bits_is_a_part_of_the_checkpoints_format():
         "ADOPT APOLLO Adam AdamAtan2 AdamP AdamW CautiousAdamW DAdaptAdam GaLore LaProp Lamb": "exp_avg exp_avg_sq",
         "MARS NAdam NAdamW NVLamb Prodigy RAdam RaLars SparseAdam": "exp_avg exp_avg_sq",
         "ASGD Adadelta Adafactor Adagrad CAME Dion GaLoreAdafactor Kron MADGRAD NorMuon Rprop SGDScheduleFree SGLD": "",
-        "SOAP Scion StableAdamW TAdam": "",
+        "Adamax SOAP Scion SophiaG StableAdamW TAdam Yogi": "",
         "AdEMAMix": "exp_avg_fast exp_avg_sq",
         "AdaBelief": "exp_avg_var",
         "AdaMuon": "v_buffer",
-        "AdafactorBigVision Adamax CautiousLion Lion SophiaG Yogi": "exp_avg",
+        "AdafactorBigVision CautiousLion Lion": "exp_avg",
         "AdamMini": "m",
         "AdamWScheduleFree GrokAdamW RAdamScheduleFree": "exp_avg_sq",
         "Adan": "exp_avg exp_avg_sq exp_avg_diff",
@@ -93,6 +93,18 @@ def test_which_state_gets_four_bits_is_a_part_of_the_checkpoints_format():
         for name in names.split():
             states = getattr(optim, name)._rule.states
             assert " ".join(key for key, state in states.items() if state.role in PACKED_ROLES) == packed, name
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adamax", "Yogi"])
+def test_small_gradients_beside_large_ones_take_no_huge_steps(name):
+    param = torch.zeros(64, 64)
+    optimizer = getattr(optim, name)([param], lr=1e-3, state_dtype="int4", backend="eager")
+    for step in range(20):
+        param.grad = torch.randn(64, 64, generator=torch.Generator().manual_seed(step)) + 0.5
+        param.grad[:, :8] *= 0.01
+        before = param.clone()
+        optimizer.step()
+        assert (param - before)[:, :8].abs().max() < 4e-3
 
 
 def test_keys_and_shapes_and_what_explain_says():

@@ -34,8 +34,8 @@ def test_small_state_is_read_as_it_was_and_stored_last(tmp_path, backend):
         update = p.grad / (1 + moved + count)
         expected, moved = expected - 0.1 * update, moved + update.norm(dim=-1, keepdim=True)
         seen = seen.maximum(expected.amax(0, keepdim=True))
-    found = [p, *(optimizer.state[p][name] for name in ("moved", "seen", "most"))]
-    torch.testing.assert_close(found, [expected, moved, seen, moved.max()])
+    found = [p, *(optimizer.state[p][name] for name in ("moved", "seen", "most", "count"))]
+    torch.testing.assert_close(found, [expected, moved, seen, moved.max(), torch.tensor(6.0).double()])
 
 
 def test_a_reduction_that_fills_an_element_state_still_cuts(tmp_path):
@@ -53,6 +53,16 @@ def test_all_such_reductions_join_the_last_sweep():
 def test_triton_equals_c(tmp_path, device):
     for cls in (Monitored(Averaged(Graft(Lion, AdamW))), import_file(write(tmp_path, BY_ROWS)).R):
         torch.testing.assert_close(*(result(train(cls, [(5, 67)], where)) for where in (device, None)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("state_dtype", [None, "int4"])
+def test_monitoring_changes_no_random_rounding(device, state_dtype):
+    options = {"dtype": torch.bfloat16, "rounding": "stochastic", "state_dtype": state_dtype}
+    plain = result(train(AdamW, [(16, 256)], **options))
+    for where in (None, device) if state_dtype is None else (None,):
+        monitored = result(train(Monitored(AdamW), [(16, 256)], where, **options))
+        assert_same_bits({key: monitored[key] for key in plain}, plain)
 
 
 @pytest.mark.parametrize("device", DEVICES)

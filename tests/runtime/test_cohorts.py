@@ -137,3 +137,15 @@ def test_a_modified_rule_takes_the_same_steps(modifier, together):
     cls, params = getattr(optim, modifier)(optim.AdamW), of_shapes(SHAPES[:-1], torch.float64)
     torch.testing.assert_close(train(cls, params), train_one_by_one(cls, params), rtol=1e-9, atol=1e-12)
     assert together
+
+
+def test_stacks_are_taken_under_autocast_to_the_other_16_bit_type():
+    def run(is_cast):
+        params = [torch.full((8, 8), 1.0 + index, dtype=torch.bfloat16) for index in range(9)]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        with torch.autocast("cpu", torch.float16, enabled=is_cast):
+            optim.Lamb(params, lr=0.1, backend="eager", rounding="nearest").step()
+        return params
+
+    assert all(map(torch.equal, run(True), run(False)))

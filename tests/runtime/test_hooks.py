@@ -31,3 +31,12 @@ def test_the_profiler_has_torchs_range():
     with torch.profiler.profile() as profile:
         optimizer.step()
     assert [event.name for event in profile.events()].count("Optimizer.step#Lion.step") == 1
+
+
+def test_a_hook_that_is_registered_after_compiling_runs():
+    optimizer, calls = Lion(make_params()), []
+    step = torch.compile(optimizer.step, backend="eager")
+    step()
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    step()
+    assert calls == [1]

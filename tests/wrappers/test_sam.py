@@ -339,3 +339,10 @@ def test_a_compiled_step():
 def test_the_example():
     example = doctest.DocTestParser().get_doctest(SAM.__doc__, {"SAM": SAM, "torch": torch}, "SAM", None, None)
     assert doctest.DocTestRunner().run(example) == (0, 4)
+
+
+def test_gradients_that_were_zeroed_in_place_are_computed_anew():
+    w = torch.tensor([3.0, -4.0], requires_grad=True)
+    w.grad = torch.zeros(2)
+    SAM(torch.optim.SGD([w], lr=0.1), rho=5.0).step(lambda: w.square().sum().backward())
+    torch.testing.assert_close(w.detach(), torch.tensor([1.8, -2.4]))

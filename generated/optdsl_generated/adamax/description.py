@@ -13,7 +13,7 @@ RULE = runtime.Rule(
     matrix_view=False,
     hyperparameters={"lr": ("number",), "betas": ("tuple",), "eps": ("number",), "weight_decay": ("number",)},
     states={
-        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg": runtime.State("elements", "signed", role="divided"),
         "exp_inf": runtime.State("elements", "nonnegative", role="unrooted"),
     },
     methods=(

@@ -19,7 +19,7 @@ RULE = runtime.Rule(
         "bs": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed", role="reshaped"),
+        "exp_avg": runtime.State("elements", "signed", role="divided"),
         "hessian": runtime.State("elements", "quadratic", role="unrooted"),
     },
     methods=(

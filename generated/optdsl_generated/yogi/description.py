@@ -21,7 +21,7 @@ RULE = runtime.Rule(
         "eps": ("number",),
     },
     states={
-        "exp_avg": runtime.State("elements", "signed", role="average"),
+        "exp_avg": runtime.State("elements", "signed", role="divided"),
         "exp_avg_sq": runtime.State("elements", "quadratic", role="untraced"),
     },
     methods=(

@@ -101,11 +101,11 @@ class _Printer:
         counts = plan.method.name == "step"
         lines = []
         for read in block.reads:
-            is_count = counts and plan.method[read.symbol].op is op.STEP
+            is_count = counts and stage <= plan.storing and plan.method[read.symbol].op is op.STEP
             lines.append(self._load(block, read, "double", self._scalar_place(read) + " + 1" * is_count))
         stores = [(write, f"{self._scalar_place(write)} = {expressions.use(write.symbol)};") for write in block.writes]
         lines += self._arithmetic(block, expressions, "double", stores, indent=4)
-        lines += ["od_count_step(member);"] * (counts and stage == len(plan.stages) - 1)
+        lines += ["od_count_step(member);"] * (counts and stage == plan.storing)
         return Function(f"od_scalars_{stage}", self._conditions.text(block.when), {"body": lines})
 
     def sweep(self, stage: int, sweep: Sweep) -> Function:

@@ -23,8 +23,7 @@ def print_triton(plan: Plan, names: Names) -> str:
     kernels = []
     for index, stage in enumerate(plan.stages):
         if stage.scalars.when:
-            counts = plan.method.name == "step" and index == len(plan.stages) - 1
-            kernels.append(_kernel(f"scalars_{index}", _Scalars(plan, names, stage.scalars).body(counts)))
+            kernels.append(_kernel(f"scalars_{index}", _Scalars(plan, names, stage.scalars).body(index)))
         for sweep in stage.sweeps:
             kernels.append(_kernel(f"sweep_{index}_{sweep.domain.name.lower()}", _Sweep(plan, names, sweep).body()))
     return wrap_python(render("triton/templates/method.py.j2", kernels=kernels))
@@ -77,10 +76,12 @@ class _Printer:
 
 
 class _Scalars(_Printer):
-    def body(self, counts: bool) -> list[str]:
+    def body(self, stage: int) -> list[str]:
+        is_uncounted = self._plan.method.name == "step" and stage <= self._plan.storing
+        counts = is_uncounted and stage == self._plan.storing
         method, lines = self._plan.method, []
         for read in self._block.reads:
-            is_count = method.name == "step" and method[read.symbol].op is op.STEP
+            is_count = is_uncounted and method[read.symbol].op is op.STEP
             lines.append(self._load(read, f"ops.{_scalar_memory(read)}(block, {read.index})" + " + 1" * is_count))
         stores = [(write, f"ops.store_{_scalar_memory(write)}(block, {write.index}") for write in self._block.writes]
         lines += self._arithmetic(stores, indent=8)

@@ -6,9 +6,10 @@ from typing import TypeAlias
 from sympy import Symbol
 
 from optdsl.compiler import operations as op
+from optdsl.compiler.levels import Domain
 from optdsl.compiler.proofs.carries import Decay, state_carries
 from optdsl.compiler.rule import Method, Rule, Statement
-from optdsl.interface import SLOWEST_PACKED_DECAY, Code, Role
+from optdsl.interface import PACKED_ROLES, SLOWEST_PACKED_DECAY, Code, Role
 
 # For each value that depends on a state: the power of the state that it goes as, or None if it goes as no one power.
 _Powers: TypeAlias = dict[Symbol, float | None]
@@ -36,7 +37,28 @@ def state_roles(rule: Rule, codes: Mapping[str, Code]) -> dict[str, Role]:
             roles[name] = "slow"
         else:
             roles[name] = _role_of_average(rule, name, is_signed=codes[name] == "signed")
-    return roles
+    packed = [name for name, role in roles.items() if role in PACKED_ROLES]
+    finer = [name for name in roles if name not in packed]
+    return roles | {name: "divided" for name in packed if _is_divided(rule, name, finer, packed)}
+
+
+def _is_divided(rule: Rule, name: str, finer: list[str], packed: list[str]) -> bool:
+    """Its noise goes with its block's largest value. A packed divisor has a floor to match; a finer one has none."""
+    step = rule.step
+    feeding = step.ancestors(step.results[rule.parameter])
+
+    def reached_by(names: list[str]) -> set[Symbol]:
+        reached = {step.inputs[each] for each in names}
+        for statement in feeding:
+            if statement.level.domain is Domain.ELEMENTS and reached.intersection(statement.args):
+                reached.add(statement.symbol)
+        return reached
+
+    own, unguarded = reached_by([name]), reached_by(finer) - reached_by([each for each in packed if each != name])
+    reciprocals = {s.symbol for s in feeding if s.op is op.DIV and s.args[1] in unguarded}
+    quotients = (s.args[0] in own for s in feeding if s.symbol in reciprocals)
+    products = (own.intersection(s.args) and reciprocals.intersection(s.args) - own for s in feeding if s.op is op.MUL)
+    return any(quotients) or any(products)
 
 
 def _default(rule: Rule, method: Method, decay: Decay) -> float:

@@ -106,7 +106,8 @@ class SAM(Wrapper):
         losses = []
         try:
             with torch.enable_grad():
-                if all(param.grad is None for param in layers.parameters_of(self)):
+                are_none = all(param.grad is None for param in layers.parameters_of(self))
+                if are_none or layers.has_only_zero_gradients(self):  # as after `zero_grad(set_to_none=False)`
                     losses.append(closure())
                 self.first_step(zero_grad=True)
                 losses.append(closure())

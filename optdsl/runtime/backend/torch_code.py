@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -54,6 +54,11 @@ def run_for_member(method: Method, code: TorchCode, member: Member, read: Callab
     return results
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
 def _run_on_whole(
     method: Method, code: TorchCode, member: Member, values: Values, kind: type[Frame], failures: list[Tensor]
 ) -> Values:
@@ -62,9 +67,8 @@ def _run_on_whole(
     frame = kind(values, view, storage.arithmetic_dtype(member.dtype), member.device, failures=failures)
     frame.state = {name: values[state_key(name)] for name in active(code.loads, member.variant)}
     has_factors = code.stores or code.decomposes is not never
-    can_autocast = torch.amp.autocast_mode.is_autocast_available(member.device.type)
     with (
-        torch.autocast(member.device.type, enabled=False) if can_autocast else nullcontext(),
+        without_autocast(member.device),
         decompositions.full_precision(member.device) if has_factors else nullcontext(),
     ):
         code.function(member.variant, frame)

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 
 from optdsl import interface
-from optdsl.interface import Code, Role
+from optdsl.interface import PACKED_ROLES, Code
 from optdsl.runtime.options import INT4, ROUNDINGS, GroupOptions, StateDtypes
 from optdsl.runtime.params import shapes
 from optdsl.runtime.params.dtensor import Sharding
@@ -24,7 +24,6 @@ FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 CODES: dict[Code, tuple[int, int]] = {"signed": (20, 127), "nonnegative": (19, 255), "quadratic": (20, 255)}
 PACKED_CODES: tuple[Code, ...] = ("signed", "nonnegative")
 PACKED_DROPPED = 22  # both keep one bit of the mantissa
-PACKED_ROLES: tuple[Role, ...] = ("average", "denominator", "reshaped")
 REMAINDER_DTYPES = {"kahan": torch.int16, "kahan8": torch.int8}
 ABSENT = -1  # the format number of a tensor that a variant does not have
 

@@ -25,6 +25,7 @@ _ROLES: dict[Role | None, str] = {
     "untraced": "the compiler cannot tell how fast it forgets its past",
     "compared": "it goes into a difference or another statistic, which would measure its rounding noise",
     "unrooted": "it is never negative, and the code for such state suits only a value whose root is taken",
+    "divided": "it is divided by a state that keeps 8 bits, and a small value of that would magnify its noise",
     None: "its package was built before the compiler judged this",
 }
 

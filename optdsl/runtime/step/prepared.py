@@ -11,6 +11,7 @@ import torch
 from optdsl.runtime import commit
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, as_float64
 from optdsl.runtime.backend.stages import OneProcess, run_stages
+from optdsl.runtime.backend.torch_code import without_autocast
 from optdsl.runtime.distributed.between import ManyProcesses
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import state
@@ -155,7 +156,8 @@ class PreparedStep:
         totals = run_stages(self._rule, self._method, [r for r in runners if not isinstance(r, EagerRunner)], between)
         for runner in runners:
             if isinstance(runner, EagerRunner):
-                runner.run_in_batches()
+                with without_autocast(runner.work.device):  # it refuses to join tensors of the other 16-bit type
+                    runner.run_in_batches()
         return totals
 
     def finish(self) -> None:

@@ -3,7 +3,7 @@
 Their results hang on no sign or order that a decomposition is free to choose.
 """
 
-# ruff: noqa: N802, F841
+# ruff: noqa: N802
 
 from optdsl.lang import (
     Inferred,

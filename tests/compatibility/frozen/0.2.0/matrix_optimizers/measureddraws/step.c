@@ -61,6 +61,7 @@ static void od_scalars_1(const od_member member) {
     member.slots[4] = random_count;
     // > p = p + change / (1 + length)
     member.slots[7] = REAL(1.0) + length;
+    od_count_step(member);
 }
 #undef REAL
 
@@ -132,7 +133,6 @@ static void od_scalars_2(const od_member member) {
     // > length = norm(change)
     const double new_length = od_sqrt(sum_change_squared);
     *od_scalar(member, 6) = new_length;
-    od_count_step(member);
 }
 #undef REAL
 

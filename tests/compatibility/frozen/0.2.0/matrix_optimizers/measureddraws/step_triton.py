@@ -71,6 +71,7 @@ def scalars_1(tables, LAYOUT: tl.constexpr):
     ops.store_slot(block, 4, random_count)
     # > p = p + change / (1 + length)
     ops.store_slot(block, 7, 1.0 + length)
+    ops.count_step(block)
 
 
 @ops.kernel
@@ -137,4 +138,3 @@ def scalars_2(tables, LAYOUT: tl.constexpr):
     # > length = norm(change)
     new_length = ops.sqrt(sum_change_squared)
     ops.store_scalar(block, 6, new_length)
-    ops.count_step(block)
