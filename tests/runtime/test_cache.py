@@ -193,7 +193,7 @@ def test_a_compiler_that_cannot_tune_for_this_cpu(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("variable", "value"), [("PATH", ""), ("CC", "no-such-compiler"), ("CC", "'cc")])
 def test_no_compiler_gives_one_warning(home, monkeypatch, variable, value):
     monkeypatch.delenv("CC")
-    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.setattr(toolchain, "_zig", list)
     monkeypatch.setenv(variable, value)
     optimizer = Lion(make_params())
     with pytest.warns(RuntimeWarning, match="no C compiler") as caught:
@@ -229,7 +229,7 @@ def test_the_next_compiler_is_tried_if_one_fails(home, tmp_path, monkeypatch):
     script(tmp_path / "cc", "echo 'error: no developer tools were found' >&2; exit 1")
     script(tmp_path / "gcc", f'PATH={shlex.quote(os.environ["PATH"])} exec {os.environ["CC"]} "$@"')
     monkeypatch.delenv("CC")
-    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.setattr(toolchain, "_zig", list)
     monkeypatch.setenv("PATH", str(tmp_path))
     step()
     assert home.compilations == 1

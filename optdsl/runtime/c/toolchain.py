@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from optdsl.runtime.backend.runner import UnavailableError
@@ -56,6 +57,7 @@ def _zig_folders(temporary: Path) -> dict[str, str]:
     return {"ZIG_GLOBAL_CACHE_DIR": str(lasting / "zig"), "ZIG_LOCAL_CACHE_DIR": str(temporary / "zig")}
 
 
+@cache  # `find_spec` takes the import lock, which a Ctrl-C in a later step could leave held
 def _zig() -> list[list[str]]:
     """The compiler of the `compiler` extra, which is not on PATH."""
     spec = importlib.util.find_spec("ziglang")
