@@ -55,6 +55,7 @@ def test_portable_code_gives_the_same_bits(compiler, dtype, options, monkeypatch
     assert expected["param"].isnan().sum() == 3
 
 
+@pytest.mark.sampled
 @needs_avx2_gcc
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 def test_every_sweep_over_elements_is_vectorised(name, tmp_path):

@@ -27,6 +27,7 @@ def test_a_new_spec_is_clean():
     assert "28 bytes per parameter" in succeed("explain", "my_rule.py")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 def test_a_copy_of_any_rule_is_clean_and_has_its_mathematics(name):
     succeed("new", "Copy", "--like", name, "-o", "mine.py")

@@ -45,6 +45,7 @@ def test_in_c(name, form):
     assert_passes(getattr(optim, name), "c", checks=C_CHECKS, **FORMATS[form])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "form"), sorted({(name, form) for name in RULES for _, form in share(name, PAIRS)}))
 def test_in_eager(name, form):
     assert_passes(getattr(optim, name), "eager", checks=EAGER_CHECKS, **FORMATS[form])

@@ -10,6 +10,7 @@ from tests.contract.suite import IS_EXHAUSTIVE, RULES, assert_passes
 OF_A_BACK_END = ["missing_gradients", "closure", "layouts", "dtypes", "version_counter", "non_finite", "resume"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RULES)
 def test_in_c(name):
     # Each dtype is another kernel. The 16-bit ones are among the storage formats.

@@ -44,6 +44,7 @@ def compare(name, shard=sharded, *, tolerance=1e-9, split=True, **options):
     return optimizer, reference
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 @on_ranks(2)
 def test_every_rule_gives_the_single_process_result(name):

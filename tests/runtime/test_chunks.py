@@ -52,6 +52,7 @@ def both_ways(cls, shape, keys, backend, dtype=torch.float64, steps=3, **options
     return [*apart(param, **keys), other], [*pieces, twin], chunked
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["eager", "c"])
 @pytest.mark.parametrize("name", NOT_ELEMENTWISE)
 def test_chunks_equal_separate_parameters(name, backend, monkeypatch):

@@ -23,3 +23,4 @@ _ONE_OF_EACH_KIND = [
     "SGLD",  # draws
 ]
 SAMPLED_RULES = sorted(optdsl_generated.__all__ if IS_EXHAUSTIVE else _ONE_OF_EACH_KIND)
+LEFT_OUT = frozenset(optdsl_generated.__all__) - set(SAMPLED_RULES)  # of the tests that are marked `sampled`

@@ -47,6 +47,7 @@ def movement(optimizer):
     return {i: found[f"weights of parameter {i}"].double() - start.double() for i, start in enumerate(starts)}
 
 
+@pytest.mark.sampled
 @on_each_device
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_every_rule_and_method(name, device):
