@@ -1,6 +1,6 @@
 """Checks that every storage format moves the weights as far along float32's path as float32 does, or warns.
 
-python -m benchmarks.step_size [--rules AdamW Lion] [--formats "bf16, kahan"] [--steps 10000]
+python -m benchmarks.step_size [--rules AdamW Lion] [--formats "bf16, kahan"] [--steps 10000] [--spread 1]
 
 All runs of a rule start from the same weights and get the same gradients: a lasting drift, and as much noise. A
 figure is the part of a run's move that lies along float32's move, over the length of that. A star marks a warning.
@@ -74,10 +74,12 @@ def _exact_in_16_bits(values: torch.Tensor) -> torch.Tensor:
     return values.half().bfloat16().float()
 
 
-def gradients(steps: int) -> torch.Tensor:
+def gradients(steps: int, spread: float = 1.0) -> torch.Tensor:
+    """The columns' sizes lie evenly on a logarithmic scale, in random order. `spread` is the largest over the least."""
     generator = torch.Generator().manual_seed(1)
     drift, noise = torch.randn(SHAPE, generator=generator), torch.randn(steps, *SHAPE, generator=generator)
-    return _exact_in_16_bits(noise.add_(drift).mul_(_GRADIENT_SCALE))
+    sizes = spread ** (torch.randperm(SHAPE[1], generator=generator) / (SHAPE[1] - 1))
+    return _exact_in_16_bits(noise.add_(drift).mul_(_GRADIENT_SCALE * sizes))
 
 
 def _move(name: str, given: torch.Tensor, dtype: torch.dtype, arguments: dict[str, Any]) -> tuple[torch.Tensor, int]:
@@ -110,9 +112,10 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", default=optdsl_generated.__all__, choices=optdsl_generated.__all__)
     parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--spread", type=float, default=1.0, help="the ratio of the columns' largest and least gradients")
     arguments = parser.parse_args()
 
-    given, results = gradients(arguments.steps), []
+    given, results = gradients(arguments.steps, arguments.spread), []
     print(*(f"{number}: {form}" for number, form in enumerate(arguments.formats, 1)), sep="\n")
     print(" " * 26, *(f"{number + 1:<7}" for number in range(len(arguments.formats))))
     for name in arguments.rules:

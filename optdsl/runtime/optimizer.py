@@ -118,8 +118,9 @@ class RuleOptimizer(AtomicOptimizer):
         def step(self: "RuleOptimizer", /, *args: Any, **keywords: Any) -> Any:
             has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
             has_hooks = has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            # A compiled step would keep the branch that it first took.
-            is_observed = has_hooks or torch.autograd.profiler._is_profiler_enabled or torch.compiler.is_compiling()
+            # A closure may register a hook, and a compiled step would keep the branch that it first took.
+            may_get_hooks = args or keywords or torch.compiler.is_compiling()
+            is_observed = has_hooks or may_get_hooks or torch.autograd.profiler._is_profiler_enabled
             return (observed if is_observed else func)(self, *args, **keywords)
 
         return step

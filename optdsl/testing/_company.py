@@ -152,7 +152,7 @@ def _require_flat(run: Run) -> None:
         for _ in range(_WINDOW):
             run.apply()
         objects, size = (new - old for new, old in zip(measure(generation), before, strict=True))
-        if objects < _WINDOW / 2 and size <= 0:
+        if abs(objects) < _WINDOW / 2 and size <= 0:  # a fall is the work of something else, and could hide a leak
             return
     raise FailedError(
         f"each step leaves {objects / _WINDOW:.1f} more objects and {size / _WINDOW:.0f} more bytes of state"

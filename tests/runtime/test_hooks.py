@@ -25,6 +25,12 @@ def test_a_hook_runs_once_in_each_step_while_it_is_registered(kind):
     assert counts == [1 if "pre" in kind else 2]
 
 
+def test_a_hook_that_the_closure_registers_runs_after_that_step():
+    optimizer, calls = Lion(make_params()), []
+    optimizer.step(lambda: optimizer.register_step_post_hook(lambda *_: calls.append(1)))
+    assert calls == [1]
+
+
 def test_the_profiler_has_torchs_range():
     optimizer = Lion(make_params())
     optimizer.step()

@@ -82,6 +82,21 @@ def test_a_negated_view_at_the_same_address(which, backend):
     torch.testing.assert_close(run(torch._neg_view), run(torch.neg))
 
 
+@pytest.mark.parametrize("cls", [optim.AdamW, optim.Lamb])
+def test_a_negated_view_among_tensors_that_eager_steps_together(cls):
+    def run(negate):
+        optimizer = cls(params := [torch.ones(8, 8) for _ in range(8)], backend="eager")
+        for param in params:
+            param.grad = torch.arange(64.0).view(8, 8)
+        for _ in range(2):
+            optimizer.step()
+        params[0].data = negate(params[0].data)
+        optimizer.step()
+        return params[0].resolve_neg()
+
+    torch.testing.assert_close(run(torch._neg_view), run(torch.neg))
+
+
 @pytest.mark.parametrize("kept", [0, 64, 96 * 64 * 4 - 4])
 def test_a_gradient_whose_storage_has_shrunk(kept, backend):
     optimizer = optim.SGD((model := layer()).parameters(), 0.1, backend=backend)

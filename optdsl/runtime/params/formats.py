@@ -168,6 +168,12 @@ def _unpack(code: Code, data: Tensor, scales: Tensor, shape: Shape) -> Tensor:
     return _unblocked(share * scale[..., None], shape)
 
 
+def packed_codes_at(data: Tensor, cols: int, indices: Tensor) -> Tensor:
+    """The 4-bit codes of some elements, which are numbered along rows of `cols`."""
+    rows, within = indices // cols, indices % cols
+    return data.reshape(-1, data.shape[-1])[rows, within // 2] >> within % 2 * 4 & 15
+
+
 def _pack(code: Code, value: Tensor, data: Tensor, scales: Tensor, random: Tensor | None) -> None:
     """The scale follows the largest value after rounding, so a block does not change scale with every small update."""
     if not data.numel():

@@ -10,7 +10,7 @@ from optdsl.runtime.options import INT4
 from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Format, Stored
-from optdsl.runtime.rule.description import Method, Values, active, always, never
+from optdsl.runtime.rule.description import Method, Rule, Values, active, always, never
 from optdsl.runtime.rule.hyperparameters import Answers
 
 TOLERANCE = 0.04  # the share of float32's distance by which a format may differ without a warning
@@ -24,14 +24,14 @@ class StorageWarning:
 
     def __init__(self) -> None:
         self.chunks_settled = 0  # how many of the first parameters are known to have the chunks that they need
-        self._is_given = False
+        self.is_given = False
         self._has_asked_for_chunks = False
 
     def check(self, method: Method, members: Iterable[Member], answers: Answers) -> None:
         """Call it when a method is prepared for these members, before it stores."""
         members = list(members)
         self._ask_for_chunks(members)
-        if self._is_given:
+        if self.is_given:
             return
         kinds = {(member.group, member.variant, id(member.stored)): member for member in members}.values()
         found = [text for member in kinds for text in _hazards(method, member, answers.of_group(member.group))]
@@ -41,8 +41,11 @@ class StorageWarning:
                 "to store it as codes."
             )
         if found:
-            warnings.warn(f"{members[0].rule.name}: {HEADING}. {' '.join(dict.fromkeys(found))}", stacklevel=2)
-            self._is_given = True
+            self.give(members[0].rule, found)
+
+    def give(self, rule: Rule, hazards: list[str]) -> None:
+        warnings.warn(f"{rule.name}: {HEADING}. {' '.join(dict.fromkeys(hazards))}", stacklevel=3)
+        self.is_given = True
 
     def _ask_for_chunks(self, members: list[Member]) -> None:
         unsettled = (m for m in members if m.options.chunks is None and m.index >= self.chunks_settled)

@@ -62,6 +62,11 @@ def has_address(tensor: torch.Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda)
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether it is sure to have some to look at, as a meta tensor and some subclasses have not."""
+    return type(tensor) in PLAIN_TYPES and not tensor.is_meta
+
+
 def has_lost_storage(tensor: torch.Tensor) -> bool:
     """FSDP and offloading free a tensor's storage and keep its shape."""
     if not has_address(tensor) or not tensor.numel():

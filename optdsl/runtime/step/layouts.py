@@ -22,18 +22,18 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
+    is_neg: bool
     device: torch.device
     is_conj: bool
-    is_neg: bool
     is_zero: bool
 
 
 # One for each field. Mapping unbound methods over a list keeps the loop over tensors in C.
 _READERS: tuple[Callable[[Any], Any], ...] = (
-    *(type, attrgetter("dtype"), attrgetter("shape"), Tensor.stride, attrgetter("device")),
-    *(Tensor.is_conj, Tensor.is_neg, Tensor._is_zerotensor),
+    *(type, attrgetter("dtype"), attrgetter("shape"), Tensor.stride, Tensor.is_neg),
+    *(attrgetter("device"), Tensor.is_conj, Tensor._is_zerotensor),
 )
-_LAZY = Layout._fields.index("is_conj")
+_LAZY = Layout._fields.index("is_conj")  # negation is lazy too, but torch cannot write a list that has one
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -50,7 +50,7 @@ class Layouts:
         self._is_quick = has_addresses and has_kernel  # eager needs no compiler
         self._snapshot: Snapshot | None = None
         self._fields = list(zip(_READERS, zip(*expected, strict=True), strict=False))
-        # torch's own operations understand lazy views, so eager need only notice when one has gone.
+        # torch's own operations understand these lazy views, so eager need only notice when one has gone.
         if not has_kernel and not any(any(values) for _, values in self._fields[_LAZY:]):
             del self._fields[_LAZY if may_move or not has_addresses else _LAZY - 1 :]  # an address names its device
         # A storage that shrinks seldom keeps its address. Only kernels need certainty.

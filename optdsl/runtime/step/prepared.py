@@ -1,6 +1,7 @@
 """Buckets made ready to run: their new state, their runners, and what tells whether they still fit the optimizer."""
 
 from collections import ChainMap
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -15,6 +16,7 @@ from optdsl.runtime.backend.torch_code import without_autocast
 from optdsl.runtime.distributed.between import ManyProcesses
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import state
+from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.bucketing import Bucket, Bucketing, takes_part
@@ -113,6 +115,10 @@ class PreparedStep:
                 self._written += whole[index] if whole[index] is columns[index] else whole[index] + columns[index]
         tensors.clear()  # letting go is cheapest now, before the kernels sweep these objects out of the CPU's caches
 
+    def members(self) -> Iterator[Member]:
+        """Those of the current or the last step."""
+        return (member for runner in self._runners for member in runner.members)
+
     def _is_joint(self, wave: int) -> bool:
         """Whether some stage needs results of other parameters or ranks."""
         return self._has_totals or bool(self._ranks and self._ranks.joins(wave))
@@ -168,6 +174,6 @@ class PreparedStep:
     def hand_over_state(self, states: States) -> None:
         """Give the optimizer the state that this step made."""
         state.hand_over(self.new_state, states)
-        for member in (member for runner in self._runners for member in runner.members) if self.new_state else ():
+        for member in self.members() if self.new_state else ():
             member.new = frozenset()
         self.new_state = {}

@@ -21,6 +21,7 @@ from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets
+from optdsl.runtime.step.floor import FloorWatch
 from optdsl.runtime.step.prepared import PreparedBucket, PreparedStep, Tensors
 from optdsl.runtime.step.timing import Counts, count_along, read_counts
 
@@ -65,6 +66,7 @@ class Stepper:
         self._process_group = process_group
         self._first_index = first_index
         self._warning = warning
+        self._floor = FloorWatch(warning) if warning and method.counts and method.takes_gradient else None
         self._reader = Reader(rule, method)
         self._aligner = GradientAligner(rule.name)
         self.guard = RuleGuard(rule, method, process_group, TAG)
@@ -86,6 +88,8 @@ class Stepper:
             if skip is None and policy.skip is not None and bool(policy.skip):
                 self._finish(prepared)
                 return Outcome([], norm)
+            if self._floor:
+                self._floor.count_step(prepared.members(), states)
 
             totals = prepared.run(factor, skip)
 
@@ -93,7 +97,7 @@ class Stepper:
             commit.hold_signals()
             prepared.hand_over_state(states)
             if counts and self._method.counts:
-                count_along(counts, (member for each in prepared.running for member in each.bucket.members), states)
+                count_along(counts, prepared.members(), states)
             if self._method.update_shared and prepared.has_members_anywhere:
                 self._update_shared(groups, answers.of_group(0) | shared | totals)
             self._finish(prepared)
