@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", default=optdsl_generated.__all__, choices=optdsl_generated.__all__)
     parser.add_argument("--formats", nargs="+", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--spread", type=float, default=1.0, help="the ratio of the columns' largest and least gradients")
+    parser.add_argument("--spread", type=float, default=1.0, help="the columns' largest gradient over their least")
     arguments = parser.parse_args()
 
     given, results = gradients(arguments.steps, arguments.spread), []

@@ -146,7 +146,8 @@ def _require_flat(run: Run) -> None:
         return sys.getallocatedblocks(), sum(tensor.nbytes for tensor in state)
 
     run.step(2)
-    # Python's own free lists look like a leak until they are full. Only a full collection, which is slow, empties them.
+    gc.collect()  # a leak would draw on Python's free lists unseen, and only a full collection, which is slow, empties them
+    # While they fill again they look like a leak, so it takes several windows to fail.
     for generation in [0] * _QUICK_WINDOWS + [2] * _THOROUGH_WINDOWS:
         before = measure(generation)
         for _ in range(_WINDOW):

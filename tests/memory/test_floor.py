@@ -119,7 +119,9 @@ def test_sampled_codes_are_those_that_a_load_decodes():
     shape, form = (5, 37), Format(torch.uint8, "stochastic", "nonnegative", is_packed=True)
     codes = torch.randint(256, (5, 19), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     values = formats.load(form, codes, torch.full((5, 1), 127, dtype=torch.uint8), torch.float32, shape)
-    assert torch.equal(formats.packed_codes_at(codes, 37, torch.arange(5 * 37)), values.unique(return_inverse=True)[1].flatten())
+    assert torch.equal(
+        formats.packed_codes_at(codes, 37, torch.arange(5 * 37)), values.unique(return_inverse=True)[1].flatten()
+    )
 
 
 @pytest.mark.parametrize(("spread", "count"), [(2, 0), (1000, 1)])

@@ -20,7 +20,7 @@ _NOT_PROVED = Carry(decays=(None,))  # for a package that was built before the c
 
 
 class StorageWarning:
-    """An optimizer's one warning about its storage, and its one about stacks. It reads no tensor, so waits for none."""
+    """An optimizer's one warning about its storage, and its one about stacks."""
 
     def __init__(self) -> None:
         self.chunks_settled = 0  # how many of the first parameters are known to have the chunks that they need
@@ -28,7 +28,7 @@ class StorageWarning:
         self._has_asked_for_chunks = False
 
     def check(self, method: Method, members: Iterable[Member], answers: Answers) -> None:
-        """Call it when a method is prepared for these members, before it stores."""
+        """Call it when a method is prepared for these members, before it stores. It reads no tensor."""
         members = list(members)
         self._ask_for_chunks(members)
         if self.is_given:
