@@ -146,7 +146,7 @@ def _require_flat(run: Run) -> None:
         return sys.getallocatedblocks(), sum(tensor.nbytes for tensor in state)
 
     run.step(2)
-    gc.collect()  # a leak would draw on Python's free lists unseen, and only a full collection, which is slow, empties them
+    gc.collect()  # empties Python's free lists, on which a leak would draw unseen; only a full collection does
     # While they fill again they look like a leak, so it takes several windows to fail.
     for generation in [0] * _QUICK_WINDOWS + [2] * _THOROUGH_WINDOWS:
         before = measure(generation)
