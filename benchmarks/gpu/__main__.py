@@ -7,6 +7,7 @@ make gpu ARGS=--rehearse                   the same on the CPU, in Triton's inte
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -67,4 +68,6 @@ def main(words: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGHUP):  # workers have sessions of their own, so only unwinding ends them
+        signal.signal(number, signal.default_int_handler)
     sys.exit(main())

@@ -37,6 +37,17 @@ def test_a_rehearsal(tmp_path):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_its_workers_end_with_it(tmp_path):
+    arguments = ["--rehearse", "--workers", "1", "--output", tmp_path / "report.md"]
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.gpu", *arguments], cwd=ROOT) as run:
+        while run.poll() is None and not (tmp_path / "report.md").exists():
+            time.sleep(0.05)
+        (worker,) = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+        run.terminate()
+    assert not Path("/proc", worker).exists()
+
+
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit):

@@ -98,7 +98,38 @@ def test_sparse_gradients():
         param.grad = gradient.to_sparse(1)
         optimizer.step()
 
-    assert len(said(optimizer, param, uneven(), step=step)) == 1
+    (message,) = said(optimizer, param, uneven(), step=step)
+    assert "'table'" in message and "shape" not in message  # the step sees only the rows that were hit
+
+
+@pytest.mark.parametrize("cls", [optim.SparseAdam, optim.AdamW])
+def test_rarely_hit_rows_are_silent(cls):
+    optimizer, param = start((4000, 64), cls)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(FIRST_LOOK):
+        rows = torch.randint(len(param), (1, 32), generator=generator)
+        values = torch.randn(32, 64, generator=generator)
+        gradient = torch.sparse_coo_tensor(rows, values, param.shape, check_invariants=True)
+        param.grad = gradient if cls is optim.SparseAdam else gradient.to_dense()
+        optimizer.step()
+    assert param.any(1).sum() > len(param) / 2
+
+
+@pytest.mark.parametrize("age", [1, 2, 5])
+def test_young_state_is_silent(age):
+    optimizer, param = start((128, 131))
+    said(optimizer, param, 1.0, steps=FIRST_LOOK - 1 - age)
+    optimizer.state.clear()
+    assert said(optimizer, param, 1.0, steps=age + 1) == []
+
+
+def test_nan_is_not_blamed_on_the_format():
+    optimizer, param = start()
+    assert said(optimizer, param, torch.nan, steps=1) + said(optimizer, param, 1.0) == []
+
+
+def test_an_average_that_starts_from_one_square_is_silent():
+    assert said(*start((64, 256), optim.ADOPT), 1.0) == []
 
 
 def test_looks_grow_rare(monkeypatch):

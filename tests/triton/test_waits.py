@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from optdsl.optim import AdamW, Lookahead, Prodigy, Scout
+from optdsl.runtime.backend import frame
 from optdsl.runtime.distributed import collectives
 from tests.support.formats import FORMATS
 from tests.support.settings import accepted, other_settings
@@ -57,6 +58,11 @@ def test_every_rule(index, name, launches):  # noqa: F811
         params = on_meta(accepted(cls, [(64, 64), (5,)]), dtype)
         optimizer = cls(params, backend=backend, max_grad_norm=1.0, **options, **other_settings(cls))
         assert waits_of(optimizer, 1 + bool(cls._rule.step.timed), rules.further_methods(cls)) == set()
+
+
+@pytest.mark.parametrize("value", [3.4028235e38, -3.4028235e38, 3.5e38, -1e300, torch.inf])
+def test_a_number_that_is_filled_in_rounds_as_a_copied_one(value):
+    assert frame.constant(value, torch.float32, None) == torch.tensor(value, dtype=torch.float64).float()
 
 
 @pytest.mark.parametrize("wrapper", [Lookahead, Scout])

@@ -304,10 +304,12 @@ def test_graph_capture_is_refused_before_the_base_steps(wrap, monkeypatch):
 def test_a_period_does_not_wait_for_the_gpu(wrap):
     param = torch.randn(100, device="cuda", requires_grad=True)
     optimizer = wrap(SGD([param], lr=0.1), 0.1, 3)
+    param.grad = torch.randn_like(param)
+    for _ in range(6):  # each kernel's first launch waits for its self-check
+        optimizer.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(3):
-            param.grad = torch.randn_like(param)
             optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")

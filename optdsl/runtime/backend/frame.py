@@ -1,6 +1,5 @@
 """What a generated eager function reads and writes for one parameter."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,7 @@ from optdsl.runtime.rule.description import Values
 def constant(value: float, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
     """A number, filled in on the device. Copying it there, as `torch.tensor` and `torch.where` would, waits."""
     if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:  # which `full` refuses
-        value = math.inf if value > 0 else -math.inf
+        value = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()  # the largest, or infinity
     return torch.full((), value, dtype=dtype, device=device)
 
 

@@ -12,7 +12,8 @@ from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Rule, States
 
 FIRST_LOOK = 128  # steps; an average of fewer squares is uneven by chance
-_SAMPLE = 4096  # elements of each parameter
+_SAMPLE = 512  # blocks of each parameter
+_RANGE = 14  # of the code, in the gradient
 _FEWEST_ON_FLOOR = 16  # fewer, among the handful of rows that a batch hits, prove nothing
 _STRIDE = 2654435761  # a prime, so that the sample keeps to no row or column
 
@@ -45,16 +46,29 @@ def _hazards(member: Member, entries: dict[str, Any]) -> Iterator[str]:
         if on_floor >= _FEWEST_ON_FLOOR and on_floor > TOLERANCE * moving:
             yield (
                 f"The state '{stored.name}' in {stored.format} rests on its lowest code in {on_floor / moving:.0%} "
-                f"of {member}. Those elements' gradients are far below their neighbours', so they take shorter "
+                f"of {member.label}. Those elements' gradients are far below their neighbours', so they take shorter "
                 "steps: pass state_dtype=torch.int8, for all or in a group of its own."
             )
 
 
 def _count(rule: Rule, codes: torch.Tensor, gradient: torch.Tensor) -> list[int]:
-    """How many sampled elements have both a gradient and the lowest code, and how many have a gradient."""
+    """How many sampled elements are held back by the lowest code, and how many have a gradient."""
     if not (gradient.numel() and strides.has_values(gradient)):
         return [0, 0]
-    indices = torch.arange(_SAMPLE, device=gradient.device) * _STRIDE % gradient.numel()
-    is_moving = gradient[torch.unravel_index(indices, gradient.shape)] != 0
-    is_lowest = formats.packed_codes_at(codes, storage.swept_shape(rule, gradient.shape)[-1], indices) == 0
-    return torch.stack([is_lowest & is_moving, is_moving]).sum(1).tolist()
+    cols = storage.swept_shape(rule, gradient.shape)[-1]
+    indices, is_inside = _sample_blocks(gradient.numel() // cols, cols, gradient.device)
+    size = gradient[torch.unravel_index(indices, gradient.shape)].abs()
+    is_moving = (size != 0) & is_inside
+    is_lowest = formats.packed_codes_at(codes, cols, indices) == 0
+    is_lowest &= ~is_lowest.all(1, keepdim=True)  # such a block holds zeros or NaN
+    # An average of few squares, as in a new or rarely hit row, is low by chance. Then the next gradient seldom is.
+    is_small = size < size.amax(1, keepdim=True) / _RANGE
+    return torch.stack([is_lowest & is_small & is_moving, is_moving]).sum((1, 2)).tolist()
+
+
+def _sample_blocks(rows: int, cols: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The numbers of some blocks' elements, a block to a row, and a mask. A short block repeats its last element."""
+    per_row = -(-cols // storage.PACKED_BLOCK)
+    blocks = torch.arange(min(_SAMPLE, rows * per_row), device=device)[:, None] * _STRIDE % (rows * per_row)
+    within = blocks % per_row * storage.PACKED_BLOCK + torch.arange(storage.PACKED_BLOCK, device=device)
+    return blocks // per_row * cols + within.clamp(max=cols - 1), within < cols
