@@ -1,5 +1,6 @@
 """What a generated eager function reads and writes for one parameter."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
