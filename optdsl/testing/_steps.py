@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from optdsl.interface import SCALE_SUFFIX
+from optdsl.runtime.params.formats import NAN_PACKED_SCALE
 from optdsl.testing._closeness import require_close
 from optdsl.testing._subject import Run, Subject, gradient_for
 from optdsl.testing._verdicts import (
@@ -206,14 +208,21 @@ def _require_refused_parameter(subject: Subject, make: Callable[[list[Parameter]
     _require_clean_refusal(run)
 
 
+def _holds_non_finite(run: Run, param: Tensor) -> bool:
+    state = run.state_of(param)
+    scales = tensors_in([value for key, value in state.items() if str(key).endswith(SCALE_SUFFIX)])
+    if any(each.dtype is torch.uint8 and (each == NAN_PACKED_SCALE).any() for each in scales):
+        return True
+    return not all(tensor.isfinite().all() for tensor in tensors_in([param, state]))
+
+
 def non_finite(subject: Subject) -> None:
     """NaN and infinity are not hidden. Zero weights, zero gradients and `lr=0` give finite results."""
     for value in (math.nan, math.inf):
         with subject.case(f"{value} in a gradient"):
             run = _poisoned(subject.run(), value)
             if math.isnan(value):
-                kept = tensors_in([run.params[0], run.state_of(run.params[0])])
-                require(not all(tensor.isfinite().all() for tensor in kept), "it left no trace in weights or state")
+                require(_holds_non_finite(run, run.params[0]), "it left no trace in weights or state")
             if subject.has_backends and run.backends_used != {"eager"}:
                 eager = _poisoned(subject.run(backend="eager"), value)
                 found, expected = ([[p.isnan(), p.isinf()] for p in each.params] for each in (run, eager))

@@ -49,3 +49,8 @@ def test_in_c(name, form):
 @pytest.mark.parametrize(("name", "form"), sorted({(name, form) for name in RULES for _, form in share(name, PAIRS)}))
 def test_in_eager(name, form):
     assert_passes(getattr(optim, name), "eager", checks=EAGER_CHECKS, **FORMATS[form])
+
+
+def test_nan_may_show_in_4_bit_state_alone():
+    """Lion's sign keeps it from the weights, and 4-bit state is all integers."""
+    assert_passes(optim.Lion, "c", checks=["non_finite"], **FORMATS["kahan8-int4"])

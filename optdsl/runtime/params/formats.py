@@ -18,6 +18,7 @@ _EXPONENT = 0x7F800000
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SMALLEST_SCALE, _LARGEST_SCALE = 40 << 23, 253 << 23  # powers of two whose reciprocals are normal too
 _SMALLEST_PACKED_SCALE = 27  # as an exponent; beside its smallest code every subnormal number is lost
+NAN_PACKED_SCALE = 255
 
 
 def mix(x: Tensor) -> Tensor:
@@ -164,7 +165,7 @@ def _unpack(code: Code, data: Tensor, scales: Tensor, shape: Shape) -> Tensor:
         share = torch.where(codes < 8, size, -size)
     else:
         share = _float((codes << PACKED_DROPPED) + (120 << 23))
-    scale = torch.where(scales == 255, torch.nan, _float(scales.int() << 23))
+    scale = torch.where(scales == NAN_PACKED_SCALE, torch.nan, _float(scales.int() << 23))
     return _unblocked(share * scale[..., None], shape)
 
 
@@ -191,6 +192,6 @@ def _pack(code: Code, value: Tensor, data: Tensor, scales: Tensor, random: Tenso
         codes = (lifted + increment >> PACKED_DROPPED) - 2 * (top - 3) | bits >> 28 & 8
     else:
         codes = ((size + increment >> PACKED_DROPPED) - 2 * (top - 7)).clamp(min=0)
-    codes = codes * (top < 255)
+    codes = codes * (top < NAN_PACKED_SCALE)
     data.copy_(_unblocked(codes[..., ::2] | codes[..., 1::2] << 4, data.shape))
     scales.copy_(top.squeeze(-1))
