@@ -53,6 +53,7 @@ def test_the_docstring_has_its_sections_and_explains_each_argument(name):
     assert documented == [argument.arg for argument in RULES[name].args.kwonlyargs]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RULES)
 def test_the_example_runs(name):
     cls = getattr(optim, name)

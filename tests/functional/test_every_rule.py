@@ -23,6 +23,7 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.sampled
 @RULES
 @pytest.mark.parametrize(
     ("dtype", "varied"), [(torch.float64, False), (torch.float32, True), (torch.bfloat16, False)], ids=str

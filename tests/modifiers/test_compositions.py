@@ -91,6 +91,7 @@ def test_equals_plain_torch(tree):
             assert (p - expected).norm() <= 1e-9 * (expected - noise(p.shape, 0)).norm()
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("tree", sample()[:: 1 if IS_EXHAUSTIVE else 2], ids=title)
 def test_passes_the_contract(tree):
     assert_passes(ours(tree), "c", dtypes=[torch.float32])

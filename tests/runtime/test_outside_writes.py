@@ -51,6 +51,7 @@ def test_state_that_is_assigned_under_its_spec_name_replaces_the_codes(backend):
 WRAPPED = {"Lookahead": lambda p: optim.Lookahead(optim.AdamW(p)), "Scout": lambda p: optim.Scout(optim.AdamW(p))}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*optdsl_generated.__all__, *WRAPPED])
 def test_weights_that_are_loaded_after_the_state_was_asked_for_are_kept(name):
     def run(loads_first):

@@ -71,6 +71,7 @@ def test_every_rule_and_method(name, device):
         assert_same_bits(ours, theirs)
 
 
+@pytest.mark.halved
 @on_each_device
 @pytest.mark.parametrize("storage", rules.STORAGE)
 def test_every_storage_format_has_the_same_bits(storage, device):
@@ -256,6 +257,7 @@ def test_a_grad_scaler_unscales_and_skips_inside_the_kernels(cls, device):
     assert_same_bits(result(optimizer), result(train(cls, SHAPES, device)))
 
 
+@pytest.mark.halved
 @on_each_device
 @pytest.mark.filterwarnings("ignore:.*unsuitable storage")
 @pytest.mark.parametrize(
