@@ -40,7 +40,6 @@ if IS_EXHAUSTIVE:
     EAGER_CHECKS = C_CHECKS = None
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(("name", "form"), [(name, form) for name in SAMPLED_RULES for form, _ in share(name, PAIRS)])
 def test_in_c(name, form):
     assert_passes(getattr(optim, name), "c", checks=C_CHECKS, **FORMATS[form])

@@ -92,7 +92,7 @@ def test_equals_plain_torch(tree):
 
 
 @pytest.mark.halved
-@pytest.mark.parametrize("tree", sample()[:: 1 if IS_EXHAUSTIVE else 2], ids=title)
+@pytest.mark.parametrize("tree", sample(), ids=title)
 def test_passes_the_contract(tree):
     assert_passes(ours(tree), "c", dtypes=[torch.float32])
 
