@@ -1,7 +1,6 @@
 """Applies a rule's eager function to a bucket: loads, the function, then stores."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,11 +15,7 @@ from optdsl.runtime.eager.update import Update
 from optdsl.runtime.params import draws, formats, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
-from optdsl.runtime.rule.description import Method, TorchCode, Values
-
-if TYPE_CHECKING:
-    from optdsl.runtime.eager.mapped import Mapped
-    from optdsl.runtime.eager.replayed import Replayed
+from optdsl.runtime.rule.description import TorchCode, Values
 
 
 class EagerRunner(Runner):
@@ -41,8 +36,6 @@ class EagerRunner(Runner):
         is_uniform &= work.method.identity_slot is None
         self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
         self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
-        self._has_cohorts = work.device.type == "cpu" and _can_have_cohorts(work.method, members)
-        self._cohorts: Replayed | Mapped | None = None
         has_handover = work.device.type == "cpu" and len(work.method.stages) > 1
         self._as_floats = frozenset(work.method.slots if has_handover else ())
         self._updates: list[Update] = []
@@ -85,8 +78,8 @@ class EagerRunner(Runner):
         That is for members that need nothing of other parameters or ranks.
         """
         packs: dict[tuple[Any, ...], batches.Pack] = {}
-        for position in self._run_cohorts() if self._has_cohorts else range(len(self.members)):
-            member, tensors = self.members[position], self._tensors(position)
+        for position, member in enumerate(self.members):
+            tensors = self._tensors(position)
             count = tensors[PARAMETER_COLUMN].numel()
             is_small = self._can_join and count < batches.SMALL
             is_large = self._can_cut and count > batches.BATCH and member.first_element is not None
@@ -105,21 +98,6 @@ class EagerRunner(Runner):
         for pack in packs.values():
             self._run_pack(pack)
 
-    def _run_cohorts(self) -> list[int]:
-        """Step the members that have enough others like them. Returns the positions of the rest."""
-        from optdsl.runtime.eager import mapped, replayed  # here, so that importing optdsl stays quick
-
-        if self._cohorts is None:
-            written = [stored.column for stored in self._written] + [STEP_COLUMN] * self.work.method.counts
-            arguments = self.members, self.inputs.columns, written
-            self._cohorts = replayed.Replayed(*arguments) if self._can_cut else mapped.Mapped(self.work, *arguments)
-        if isinstance(self._cohorts, replayed.Replayed):
-            return self._cohorts.run(self.inputs, self._run_whole)
-        return self._cohorts.run(self.inputs, partial(self._load, start=0))
-
-    def _run_whole(self, member: Member, tensors: Tensors) -> None:
-        self._store_scalars(self._run_elements(member, tensors, 0), tensors)
-
     def _run_elements(self, member: Member, tensors: Tensors, start: int) -> Update:
         update = self._load(member, tensors, start)
         run_stages(self.work.rule, self.work.method, [update])
@@ -127,7 +105,8 @@ class EagerRunner(Runner):
         return update
 
     def _run_pack(self, pack: batches.Pack) -> None:
-        self._run_whole(pack.member, joined := pack.join())
+        joined = pack.join()
+        self._store_scalars(self._run_elements(pack.member, joined, 0), joined)
         pack.scatter(joined, [column for stored in self._written for column in stored.columns])
 
     def _here(self, value: Any) -> Any:
@@ -207,14 +186,6 @@ class EagerRunner(Runner):
         device = self.members[0].scalar_device
         terms = self._squares if key == GRADIENT_SQUARES else [update.total(key) for update in self._updates]
         return torch.stack([as_float64(term, device) for term in terms]).sum()
-
-
-def _can_have_cohorts(method: Method, members: list[Member]) -> bool:
-    """Whether members' updates differ only in their tensors, and are stored by a plain copy."""
-    forms = members[0].stored
-    is_copied = not any(stored.extra_key or stored.format.rounding == "stochastic" for stored in forms)
-    is_alike = not (method.identity_slot or method.has_torch_code or members[0].chunking or members[0].dtype.is_complex)
-    return is_copied and is_alike and not any(member.shares_memory for member in members)
 
 
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
