@@ -18,12 +18,12 @@ _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_D
 
 _IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
 # A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
-_ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0}
+_ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0, "transposed": False}
 GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
     *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable"),
-    *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim"),
+    *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim", "transposed"),
 )
 
 
@@ -49,6 +49,7 @@ class GroupOptions(NamedTuple):
     narrow_vectors: bool = False
     chunks: Any = None
     chunk_dim: int = 0
+    transposed: bool = False
 
 
 def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +72,8 @@ def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
 
 
 def check_group_options(options: GroupOptions) -> GroupOptions:
-    _require_one_of("maximize", options.maximize, (False, True))
-    _require_one_of("narrow_vectors", options.narrow_vectors, (False, True))
+    for name in ("maximize", "narrow_vectors", "transposed"):
+        _require_one_of(name, getattr(options, name), (False, True))
     if isinstance(options.state_dtype, str):
         _require_one_of("state_dtype", options.state_dtype, tuple(_DTYPES_BY_NAME))
     elif not isinstance(options.state_dtype, StateDtypes):

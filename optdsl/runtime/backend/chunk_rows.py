@@ -11,7 +11,7 @@ from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import Columns, Inputs
 from optdsl.runtime.backend.tables import spaced
 from optdsl.runtime.commit import outside_inference_mode
-from optdsl.runtime.params import dtensor, storage
+from optdsl.runtime.params import storage
 from optdsl.runtime.params.member import Member
 
 
@@ -24,7 +24,7 @@ def obstacle(member: Member) -> str | None:
     runs = member.runs()
     if not math.prod(chunking.shape):
         return "its chunks have no elements here"
-    if math.prod(chunking.shape[: chunking.dim]) > 1 or not dtensor.local(member.param).is_contiguous():
+    if math.prod(chunking.shape[: chunking.dim]) > 1 or not member.local_param.is_contiguous():
         return "a chunk is not one stretch of memory"
     if len({run.variant for run in runs}) > 1:
         return "its chunks differ in their variant"

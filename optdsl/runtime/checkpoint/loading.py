@@ -71,17 +71,23 @@ def check(rule: Rule, saved: Any, groups: Groups, options: Mapping[str, Any]) ->
 
 
 def _check_state(member: Member, entries: Any, their_group: Mapping[str, Any]) -> _Incoming:
-    is_blocked = TAG not in their_group and translation.may_have_blocks(member)
-    if entries and not is_blocked and any(stored.domain != "elements" for stored in member.stored):
-        _check_chunks(member, their_group)
+    # Another library's file says nothing of chunks, and its elementwise state fits any.
+    has_own_state = any(stored.domain != "elements" for stored in member.stored)
+    if entries and (TAG in their_group or (has_own_state and not translation.may_have_blocks(member))):
+        _check_view(member, their_group)
     if TAG not in their_group:
         entries = translation.translate_state(member, entries, their_group)
     return _Incoming(member, entries, _forms(member, entries, _is_ours(their_group)), _copy_extras(member, entries))
 
 
-def _check_chunks(member: Member, their_group: Mapping[str, Any]) -> None:
-    """For state that each chunk has for itself. Elementwise state fits any chunks."""
+def _check_view(member: Member, their_group: Mapping[str, Any]) -> None:
+    """Refuse to go on with another idea of what the parameter is: a load sets neither `chunks` nor `transposed`."""
     ours, theirs = member.options, group_options(member.rule, their_group)
+    if member.rule.sees_axes and len(member.shape) > 1 and bool(ours.transposed) != bool(theirs.transposed):
+        raise ValueError(
+            f"{member.rule.name}: the state of {member} was saved with transposed={theirs.transposed}, "
+            f"and its group has transposed={ours.transposed}: make the optimizer as the saved one was made"
+        )
     try:
         is_same = chunking_of(member, theirs.chunks, theirs.chunk_dim) == member.chunking
     except (TypeError, ValueError):
@@ -89,7 +95,8 @@ def _check_chunks(member: Member, their_group: Mapping[str, Any]) -> None:
     if not is_same:
         raise ValueError(
             f"{member.rule.name}: the state of {member} was saved with chunks={theirs.chunks!r} along axis "
-            f"{theirs.chunk_dim}, and its group has chunks={ours.chunks!r} along axis {ours.chunk_dim}"
+            f"{theirs.chunk_dim}, and its group has chunks={ours.chunks!r} along axis {ours.chunk_dim}: "
+            "make the optimizer as the saved one was made"
         )
 
 

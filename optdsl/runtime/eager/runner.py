@@ -48,7 +48,13 @@ class EagerRunner(Runner):
 
     def _tensors(self, position: int) -> Tensors:
         tensors = {column: items[position] for column, items in self.inputs.columns.items()}
-        if self.members[position].dtype.is_complex:
+        if (member := self.members[position]).is_transposed:
+            columns = {
+                GRADIENT_COLUMN,
+                *(c for each in member.stored if each.domain == "elements" for c in each.columns),
+            }
+            tensors |= {column: member.oriented(tensors[column]) for column in columns & tensors.keys()}
+        if member.dtype.is_complex:
             return {c: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for c, t in tensors.items()}
         return tensors
 

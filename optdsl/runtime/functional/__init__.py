@@ -14,6 +14,8 @@ from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.rule.description import Method, Rule
 from optdsl.runtime.rule.hyperparameters import REQUIRED, Reader
 
+_OPTIONS = ("chunks", "chunk_dim", "transposed")
+
 
 @dataclass(frozen=True)
 class Functional:
@@ -35,7 +37,7 @@ class Functional:
         defaults = {name: parameters[name].default for name in rule.hyperparameters}
         settings = {name: REQUIRED if value is inspect.Parameter.empty else value for name, value in defaults.items()}
         settings.setdefault("maximize", False)
-        allowed = dict.fromkeys((*settings, *(name for name in ("chunks", "chunk_dim") if name not in rule.group_keys)))
+        allowed = dict.fromkeys((*settings, *(name for name in _OPTIONS if name not in rule.group_keys)))
         for name in given.keys() - allowed:
             raise TypeError(f"{rule.name}.functional takes {', '.join(allowed)}, not '{name}'")
         settings |= {name: _frozen(value) for name, value in given.items()}

@@ -74,7 +74,7 @@ def _gradient(member: Member, grad: Any) -> Tensor:
         fault = f"is a {type(grad).__name__}, not a tensor"
     elif grad.layout is not torch.strided:
         fault = "is sparse"
-    elif grad.shape != member.shape:
+    elif grad.shape != member.stored_shape:
         fault = f"has shape {tuple(grad.shape)}"
     elif not (grad.is_complex() if member.dtype.is_complex else grad.is_floating_point()):
         fault = f"has dtype {grad.dtype}, and the tensor {member.dtype}"

@@ -60,6 +60,7 @@ def _frame(method: Method, member: Member, gradient: Tensor, state: State, value
     shape = shapes.viewed(member.real_shape, rule.matrix_view)
 
     def elements(tensor: Tensor) -> Tensor:
+        tensor = member.oriented(tensor)
         return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).to(dtype).reshape(shape)
 
     frame = Frame(values | member.facts, shape, dtype, member.device, elements(member.param), elements(gradient))
@@ -84,8 +85,8 @@ def _results(member: Member, frame: Frame, state: State, shared: Values) -> tupl
     def in_storage(value: Tensor, dtype: torch.dtype) -> Tensor:
         value = value.to(dtype, copy=True)  # never an alias of an input, nor a spread view
         if member.dtype.is_complex:
-            return torch.view_as_complex(value.reshape(*member.shape, 2).contiguous())
-        return value.reshape(member.shape)
+            value = torch.view_as_complex(value.reshape(*member.shape, 2).contiguous())
+        return member.oriented(value.reshape(member.shape))  # type: ignore[no-any-return]
 
     new: dict[str, Any] = {**state, "step": as_float64(frame.step, torch.device("cpu"))}
     latest = frame.state | frame.new

@@ -47,6 +47,7 @@ def _fault(member: Member, key: str, value: Any) -> str | None:
     device = member.device if stored.domain else member.scalar_device
     if value.layout is not torch.strided:
         return "is sparse"
+    shape = member.stored_shape if stored.domain == "elements" else shape
     if value.shape != shape:
         return f"has shape {tuple(value.shape)}, not {shape}"
     if not (value.is_complex() if dtype.is_complex else value.is_floating_point()):

@@ -50,6 +50,12 @@ class Chunking:
             raise ValueError(f"has {length} indices along chunk_dim={dim}, which chunks={chunks!r} does not {verb}")
         return cls(shape, dim % len(shape), tuple(runs), isinstance(chunks, str))
 
+    def transposed(self) -> "Chunking":
+        """The same cuts, in a tensor whose last two axes have changed places."""
+        axes = [*range(len(self.shape))]
+        axes[-2:] = axes[-2:][::-1]
+        return replace(self, shape=tuple(self.shape[axis] for axis in axes), dim=axes[self.dim])
+
     @property
     def count(self) -> int:
         return sum(run.count for run in self.runs)

@@ -86,9 +86,11 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
 def chunking_of(member: Member, chunks: Any, dim: int) -> Chunking | None:
     """None also where chunks would change nothing."""
     try:
-        chunking = Chunking.of(member.shape, chunks, dim)
+        chunking = Chunking.of(member.stored_shape, chunks, dim)
     except ValueError as error:
         raise ValueError(f"{member.rule.name}: {member} {error}") from None
+    if chunking and member.is_transposed:
+        chunking = chunking.transposed()
     return None if member.rule.is_elementwise else chunking
 
 

@@ -55,14 +55,30 @@ class Member:
 
     def __post_init__(self) -> None:
         self.is_dormant = is_dormant(self.param)
-        self.shape: Shape = (0,) if isinstance(self.param, UninitializedParameter) else tuple(self.param.shape)
-        self.dtype = self.param.dtype
-        self.device = self.param.device
-        self.sharding = None if self.is_dormant else Sharding.of(self.param)
-        self.local_shape: Shape = tuple(dtensor.local(self.param).shape) if self.sharding else self.shape
+        # Its shapes and its sharding are then those of the transpose, which is what the rule sees.
+        self.is_transposed = self.rule.sees_axes and bool(self.options.transposed) and not self.is_dormant
+        seen = self.oriented(self.param)
+        self.shape: Shape = (0,) if isinstance(seen, UninitializedParameter) else tuple(seen.shape)
+        self.dtype = seen.dtype
+        self.device = seen.device
+        self.sharding = None if self.is_dormant else Sharding.of(seen)
+        self.local_shape: Shape = tuple(dtensor.local(seen).shape) if self.sharding else self.shape
 
     def __str__(self) -> str:
-        return f"{self.label} of shape {self.shape}"
+        return f"{self.label} of shape {self.stored_shape}"
+
+    def oriented(self, value: Any) -> Any:
+        """A tensor that is stored as the parameter is, as the rule sees it; or the other way round."""
+        return value.mT if self.is_transposed and isinstance(value, torch.Tensor) and value.ndim > 1 else value
+
+    @property
+    def stored_shape(self) -> Shape:
+        return tuple(self.param.shape) if self.is_transposed else self.shape
+
+    @property
+    def local_param(self) -> torch.Tensor:
+        """This rank's part of the parameter, as the rule sees it."""
+        return self.oriented(dtensor.local(self.param))  # type: ignore[no-any-return]
 
     @property
     def label(self) -> str:
@@ -84,9 +100,9 @@ class Member:
     @cached_property
     def transposition(self) -> tuple[int, int] | None:
         """As `strides.transposition`, if kernels can follow it. They number such a parameter's elements in 32 bits."""
-        if self.param.is_contiguous() or self.sharding or self.dtype.is_complex or self.numel >= 2**31:
+        if self.sharding or self.dtype.is_complex or self.numel >= 2**31 or self.local_param.is_contiguous():
             return None
-        return strides.transposition(self.param)
+        return strides.transposition(self.local_param)
 
     @property
     def real_shape(self) -> Shape:
@@ -178,8 +194,10 @@ class Member:
         return self.sharding.only(()) if self.gathers_chunks else self.sharding.along_first_axis()
 
     def local_gradient(self) -> Any:
-        gradient = self.param.grad
-        return self.sharding.part_of(gradient) if self.sharding and gradient is not None else gradient
+        """This rank's part of the gradient, as it is stored."""
+        if (gradient := self.param.grad) is None or not self.sharding:
+            return gradient
+        return self.oriented(self.sharding.part_of(self.oriented(gradient)))
 
 
 def is_dormant(param: torch.Tensor) -> bool:

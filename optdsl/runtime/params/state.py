@@ -40,6 +40,13 @@ def _all_keys(stored: Stored) -> tuple[str, ...]:
     return keys_of(stored.key and stored.name)
 
 
+def oriented(member: Member, stored: Stored, entries: Entries) -> Entries:
+    """`entries` with this state as the rule sees it, or back. Element state is stored as its parameter is."""
+    if not member.is_transposed or stored.domain != "elements":
+        return entries
+    return {**entries, **{key: member.oriented(entries[key]) for key in stored.keys.values() if key in entries}}
+
+
 def find(wanted: Stored, entries: Entries) -> Stored | None:
     """The form in which `entries` hold this state, if they do."""
     if wanted.key is None:  # the parameter, of which state holds at most a remainder
@@ -81,6 +88,7 @@ def local_types(member: Member, stored: Stored) -> dict[str, tuple[Shape, torch.
 
 
 def check(member: Member, found: Stored, entries: Entries) -> None:
+    entries = oriented(member, found, entries)
     for key, (shape, dtype) in storage.tensor_types(member.rule, found, member.shape, member.dtype).items():
         if _is_elsewhere(member, found) and getattr(entries.get(key), "shape", None) == (0, *shape):
             continue
@@ -130,6 +138,7 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     if any(key in entries and key not in stored.keys.values() for key in _all_keys(stored)):
         return False
     device, sharding = member.device if stored.domain else member.scalar_device, member.sharding_of_state(stored)
+    entries = oriented(member, stored, entries)
     for key, (shape, dtype) in _types(member, stored).items():
         value = entries.get(key)
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
@@ -140,7 +149,7 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
         if strides.overlaps_itself(part) or strides.has_lost_storage(part):
             return False
         is_like_param = stored.domain == "elements" and shape == member.shape and not (sharding or stored.format.code)
-        if is_like_param and _lies_otherwise(value, member.param):
+        if is_like_param and _lies_otherwise(value, member.local_param):
             return False
     return True
 
@@ -163,7 +172,7 @@ def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
 
 def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
     """Zeros. Element state lies in memory as the parameter does, but for codes, whose blocks follow rows."""
-    param, entries = dtensor.local(member.param), {}
+    param, entries = member.local_param, {}
     for key, (shape, dtype) in local_types(member, stored).items():
         if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):
             entries[key] = torch.zeros_like(param, dtype=dtype)
@@ -173,13 +182,13 @@ def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
             )
     if sharding := member.sharding_of_state(stored):
         whole_types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
-        return {key: sharding.wrap(part, whole_types[key][0]) for key, part in entries.items()}
-    return entries
+        entries = {key: sharding.wrap(part, whole_types[key][0]) for key, part in entries.items()}
+    return dict(oriented(member, stored, entries))
 
 
 def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> dict[str, torch.Tensor]:
     """New tensors in the form `wanted`, with the values that `entries` hold in the form `found`."""
-    converted = create(member, wanted)
+    converted, entries = create(member, wanted), oriented(member, found, entries)
     sharding = member.sharding_of_state(wanted)
 
     def source(key: str) -> Any:
@@ -193,7 +202,7 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
     sources = {key: source(key) for key in found.keys.values()}
     if _is_elsewhere(member, wanted):
         return converted
-    targets = {key: dtensor.local(tensor) for key, tensor in converted.items()}
+    targets = {key: dtensor.local(tensor) for key, tensor in oriented(member, wanted, converted).items()}
     if found.key is None:
         (remainder,), (target,) = sources.values(), targets.values()
         target.copy_(formats.as_remainder(remainder, target.dtype))

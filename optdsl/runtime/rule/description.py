@@ -290,6 +290,12 @@ class Rule:
         return not (has_own_state or has_stages or set(facts) - {"eps", "tiny", "max", "min"})
 
     @cached_property
+    def sees_axes(self) -> bool:
+        """Whether it can tell a matrix from its transpose."""
+        facts = {fact.name for method in self.methods for fact in method.facts.values()}
+        return self.matrix_view or self.sweeps_last_axes or bool(facts & {"shape", "rows", "cols"})
+
+    @cached_property
     def has_modes(self) -> bool:
         return "train" in self.by_name and "eval" in self.by_name
 

@@ -118,7 +118,7 @@ def _inspect(
     member: Member, method: Method, entries: Mapping[str, Any], missing: list[Missing]
 ) -> dict[int, torch.Tensor]:
     """Returns the local tensors that the step will use as they are, by column. The others join `missing`."""
-    param = dtensor.local(member.param)
+    param = member.local_param
     tensors = {PARAMETER_COLUMN: param}
     if strides.has_lost_storage(param):
         raise RuntimeError(f"{member.rule.name}: {member} has no storage: it was freed")
@@ -127,7 +127,8 @@ def _inspect(
     missing += (own := find_missing(member, entries))
     for stored in (*member.stored, state.STEP):
         if entries and all(stored is not each.wanted for each in own):
-            tensors |= {column: dtensor.local(entries[key]) for column, key in stored.keys.items()}
+            seen = state.oriented(member, stored, entries)
+            tensors |= {column: dtensor.local(seen[key]) for column, key in stored.keys.items()}
     return tensors
 
 
@@ -153,7 +154,7 @@ def _checked_gradient(member: Member) -> torch.Tensor:
             f"{member.rule.name}: the gradient of {member} is sparse; use a dense one, such as that of "
             "nn.Embedding(sparse=False), or a rule that takes it, as the manual's page on options lists"
         )
-    if gradient.shape != member.shape:
+    if gradient.shape != member.stored_shape:
         fault = f"has shape {tuple(gradient.shape)}"
     elif gradient.device != member.device:
         fault = f"is on {gradient.device}, and the parameter on {member.device}"
@@ -163,7 +164,7 @@ def _checked_gradient(member: Member) -> torch.Tensor:
         fault = f"has dtype {gradient.dtype}, and the parameter {member.dtype}"
     elif dtensor.is_sharded(gradient) != (member.sharding is not None):
         fault = "must be a DTensor exactly if the parameter is"
-    elif strides.has_lost_storage(part := member.local_gradient()):
+    elif strides.has_lost_storage(part := member.oriented(member.local_gradient())):
         fault = "has no storage: it was freed"
     elif part.shape != member.local_shape:
         fault = f"has a local shard of shape {tuple(part.shape)}, and the parameter one of {member.local_shape}"

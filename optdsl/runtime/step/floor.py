@@ -42,7 +42,8 @@ def _hazards(member: Member, entries: dict[str, Any]) -> Iterator[str]:
         is_denominator = stored.format.is_packed and stored.format.code == "nonnegative" and stored.is_swept
         if not is_denominator or stored.key not in entries:
             continue
-        on_floor, moving = _count(member.rule, dtensor.local(entries[stored.key]), member.local_gradient())
+        tensors = dtensor.local(entries[stored.key]), member.local_gradient()
+        on_floor, moving = _count(member.rule, *map(member.oriented, tensors))
         if on_floor >= _FEWEST_ON_FLOOR and on_floor > TOLERANCE * moving:
             yield (
                 f"The state '{stored.name}' in {stored.format} rests on its lowest code in {on_floor / moving:.0%} "

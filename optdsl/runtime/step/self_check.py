@@ -94,6 +94,7 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
     sample = replace(sample, stored=tuple(stored for stored in sample.stored if stored.is_swept), origin=0)
+    sample.options = sample.options._replace(transposed=False)  # the trial tensors are made as the rule sees them
     members = [_member(work, sample, index, shape) for index, shape in enumerate(trials)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):
