@@ -28,6 +28,10 @@ class Followed:
     reshaped: tuple[str, ...] = ()  # state that is flat there, lacks axes of length 1, or is one number for all
     dropped: tuple[str, ...] = ()  # keys of a checkpoint's groups and state that have no bearing on later steps
     swapped_if_tall: tuple[str, ...] = ()  # two states that change names there where rows outnumber columns
+    opt_in: tuple[str, ...] = ()  # hyperparameters that some groups set there, and that are None in the others
+    needs_calls: Mapping[str, int] = field(
+        default_factory=dict
+    )  # methods, each with the most steps before its first call
 
 
 def split_item(target: str) -> tuple[str, int | None]:

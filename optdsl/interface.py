@@ -20,7 +20,7 @@ OPTIONS = {
     "maximize": ("bool", "False"),
     "max_grad_norm": ("float | None", "None"),
     "state_dtype": ("torch.dtype | str | None", "None"),
-    "rounding": ("str", '"nearest"'),
+    "rounding": ("str | None", "None"),
     "rounding_seed": ("int", "0"),
     "narrow_vectors": ("bool", "False"),
     "chunks": ("int | str | runtime.Items | None", "None"),
@@ -58,6 +58,12 @@ RUNTIME_SLOTS = ("gradient_squares",)
 
 # The key of a parameter's count among the values that time a variant. It is no identifier, so no spec has it.
 COUNT = "step count"
+
+# The hyperparameter of a rule that draws random numbers.
+SEED = "seed"
+
+# The further method that a step runs for each parameter that has state and no gradient.
+WITHOUT_GRADIENT = "step_without_gradient"
 
 # The most of its past that a signed average in 4 bits can keep. The slower it is, the more rounding noise it gathers.
 SLOWEST_PACKED_DECAY = 0.99
@@ -140,3 +146,4 @@ class Carry:
     # The factors that the old value may be multiplied by: the key of a hyperparameter, a constant, or None if unknown.
     decays: tuple[str | float | None, ...] = ()
     is_extreme: bool = False  # a running maximum or minimum that does not decay
+    follows: tuple[str, ...] = ()  # of an extreme: the other states that it is computed from

@@ -6,6 +6,7 @@ from optdsl.lang import (
     Matrix,
     Rows,
     Tensor,
+    amax,
     clip_rms,
     decay,
     is_new,
@@ -42,7 +43,7 @@ def GaLoreAdafactor(
     clip_threshold: float = 1.0,
     decay_rate: float = -0.8,
     weight_decay: float = 0.0,
-    rank: int | None = None,
+    rank: int | None = 128,
     update_proj_gap: int = 200,
     scale: float = 1.0,
 ) -> None:
@@ -58,7 +59,8 @@ def GaLoreAdafactor(
         clip_threshold: The root mean square to which an update is clipped.
         decay_rate: Power of the step count that gives the newest gradient's share.
         weight_decay: Decoupled weight decay.
-        rank: The number of directions. With `None`, and for a vector, nothing is projected.
+        rank: The number of directions. With `None`, and for a vector, nothing is projected. If only groups are given
+            a rank, the other groups have `None`.
         update_proj_gap: Steps between decompositions.
         scale: Factor on a projected update.
 
@@ -73,7 +75,7 @@ def GaLoreAdafactor(
 
     Reference:
         Zhao et al. 2024, "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection", arXiv:2403.03507.
-        Follows galore-torch, and without `rank` the `Adafactor` of transformers, both with `scale_parameter` and
+        Follows galore-torch, and with `rank=None` the `Adafactor` of transformers, both with `scale_parameter` and
         `relative_step` off. Those factor the last two axes, and here a parameter has one row per output channel.
     """
     assert lr >= 0 and len(eps) == 2 and eps[0] > 0 and eps[1] >= 0 and weight_decay >= 0
@@ -92,8 +94,10 @@ def GaLoreAdafactor(
     else:
         is_tall = p.shape[0] >= p.shape[1]
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
-            u, _, vh = svd(g, maximum(rank, 1))  # the bound shows the compiler that the means divide by a count
-            projection = vh.mT if is_tall else u
+            u, values, vh = svd(g, maximum(rank, 1))  # the bound shows the compiler that the means divide by a count
+            vectors = vh.mT if is_tall else u
+            # A gradient of zeros has no directions, and leaves the old ones.
+            projection = vectors if is_new(projection) else projection if amax(values, dim=-1) == 0 else vectors
         low = projection.mT @ (g.mT if is_tall else g)
         low_rank_sq_row, low_rank_sq_col, direction = factored(low_rank_sq_row, low_rank_sq_col, low, share, eps[0])
         direction = clip_rms(direction, clip_threshold)

@@ -5,6 +5,7 @@ from optdsl.lang import (
     Matrix,
     Scalar,
     Tensor,
+    amax,
     decay,
     ema,
     is_new,
@@ -45,9 +46,11 @@ def projected_back(low: Tensor, projection: Tensor, on_right: bool) -> Tensor:
     return low.mT @ projection.mT if on_right else projection @ low
 
 
-def leading_vectors(g: Matrix, rank: int, on_right: bool) -> Tensor:
-    u, _, vh = svd(g, rank)  # of `g` and never of its transpose: the moments outlive a basis, so its signs matter
-    return vh.mT if on_right else u
+def leading_vectors(g: Matrix, rank: int, on_right: bool, old: Tensor, is_first: bool) -> Tensor:
+    """A gradient of zeros has no directions, and leaves the `old` ones."""
+    u, values, vh = svd(g, rank)  # of `g` and never of its transpose: the moments outlive a basis, so its signs matter
+    vectors = vh.mT if on_right else u
+    return vectors if is_first else old if amax(values, dim=-1) == 0 else vectors
 
 
 @rule
@@ -66,12 +69,12 @@ def GaLore(
     eps: float = 1e-6,
     weight_decay: float = 0.0,
     correct_bias: bool = True,
-    rank: int | None = None,
+    rank: int | None = 128,
     update_proj_gap: int = 200,
     scale: float = 1.0,
     proj_type: str = "std",
 ) -> None:
-    """AdamW within the leading singular directions of the gradient, for the matrices of groups that have a `rank`.
+    """AdamW within the leading singular directions of the gradient.
 
         P = the first `rank` singular vectors of g        now and then
         p = (p - lr * scale * P @ adam(P.T @ g)) * (1 - lr * weight_decay)
@@ -82,7 +85,8 @@ def GaLore(
         eps: Added to the root of the second moment.
         weight_decay: Decoupled weight decay.
         correct_bias: Correct both moments for their start at zero.
-        rank: The number of directions, such as 128. With `None`, and for vectors, the rule is AdamW.
+        rank: The number of directions. With `None`, and for vectors, the rule is AdamW. If only groups are given a
+            rank, the other groups have `None`.
         update_proj_gap: Steps between two choices of the directions.
         scale: A factor on projected updates.
         proj_type: The side that is cut to `rank`: "std" is the shorter, "reverse_std" the longer, or "left" or "right".
@@ -108,7 +112,7 @@ def GaLore(
     if rank is not None and p.ndim > 1:
         on_right = shortens_rows(p, proj_type)
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
-            projection = leading_vectors(g, rank, on_right)
+            projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
         low = projected(g, projection, on_right)
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
         update = scale * projected_back(direction, projection, on_right)
@@ -141,7 +145,7 @@ def APOLLO(
     eps: float = 1e-6,
     weight_decay: float = 0.0,
     correct_bias: bool = True,
-    rank: int | None = None,
+    rank: int | None = 128,
     update_proj_gap: int = 200,
     scale: float = 1.0,
     proj_type: str = "std",
@@ -149,7 +153,7 @@ def APOLLO(
     scale_type: str = "channel",
     project_back: bool = False,
 ) -> None:
-    """The gradient, with each channel scaled as Adam scales a small random sketch of it. For groups that have a `rank`.
+    """The gradient, with each channel scaled as Adam scales a small random sketch of it.
 
         r = P.T @ g                                    P is drawn anew now and then
         u = g * |adam(r)| / |r|                        for each channel
@@ -162,7 +166,8 @@ def APOLLO(
         eps: Added to the root of the second moment.
         weight_decay: Decoupled weight decay.
         correct_bias: Correct both moments for their start at zero.
-        rank: The size of the sketch, such as 128. With `None`, and for vectors, the rule is AdamW.
+        rank: The size of the sketch. With `None`, and for vectors, the rule is AdamW. If only groups are given a
+            rank, the other groups have `None`.
         update_proj_gap: Steps between two projections.
         scale: Its root is a factor on scaled updates.
         proj_type: The side that is cut to `rank`: "std" is the shorter, "reverse_std" the longer, or "left" or "right".
@@ -193,9 +198,10 @@ def APOLLO(
         on_right = shortens_rows(p, proj_type)
         side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
         if is_new(projection) or (step - 1) % update_proj_gap == 0:
-            projection = (
-                leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
-            )
+            if proj == "svd":
+                projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
+            else:
+                projection = randn(side, size) / sqrt(maximum(size, 1))
         low = projected(g, projection, on_right)
         low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
         gains = gain(direction, low, scale_type == "channel")

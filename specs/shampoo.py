@@ -164,7 +164,7 @@ def Shampoo(
     decoupled_weight_decay: bool = False,
     inverse_exponent_override: int = 0,
     start_preconditioning_step: int = 25,
-    preconditioning_compute_steps: int = 1000,
+    preconditioning_compute_steps: int = 100,
     statistics_compute_steps: int = 1,
     no_preconditioning_for_layers_with_dim_gt: int = 8192,
     graft_type: int = 1,
@@ -179,7 +179,8 @@ def Shampoo(
         m = beta1 * m + u * |graft(g)| / |u|
         p = p - lr * m
 
-    The roots are the identity until the first refresh, so lower `preconditioning_compute_steps` for a short run.
+    The roots are the identity until the first refresh. Step `start_preconditioning_step` has one, unless it is the
+    first: one gradient says too little.
 
     Args:
         lr: Learning rate.
@@ -211,7 +212,8 @@ def Shampoo(
         Gupta et al. 2018, arXiv:1802.09568, with the grafting of Anil et al. 2020, "Scalable Second Order Optimization
         for Deep Learning", arXiv:2002.09018. Follows `pytorch_optimizer.ScalableShampoo` with `use_svd=True` and
         `shape_interpretation=False`. That cuts a side above 512 into blocks, for which there is `chunks`, and keeps a
-        factor for each axis of a convolution, which here is a matrix with one row per output channel.
+        factor for each axis of a convolution, which here is a matrix with one row per output channel. It refreshes
+        every 1,000 steps by default, and not at the start, so that it is the simpler rule until then.
     """
     assert lr >= 0 and weight_decay >= 0 and diagonal_eps >= 0 and matrix_eps >= 0 and inverse_exponent_override >= 0
     assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
@@ -230,7 +232,7 @@ def Shampoo(
             share = 1 if beta2 == 1 else 1 - beta2
             left_factor = beta2 * left_factor + share * (g @ g.mT)
             right_factor = beta2 * right_factor + share * (g.mT @ g)
-        if step % preconditioning_compute_steps == 0:
+        if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1:
             power = inverse_exponent_override if inverse_exponent_override > 0 else 4
             left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
         update = left_root @ g @ right_root

@@ -24,6 +24,8 @@ def SophiaG(
         p = p * (1 - lr * weight_decay) - lr * clamp(m / (rho * bs * h + 1e-15), -1, 1)
         h = beta2 * h + (1 - beta2) * g^2        in update_hessian() only
 
+    Without a curvature it steps by the momentum's sign, so it refuses to go on after 20 steps without that call.
+
     Args:
         lr: Learning rate: the farthest that a weight moves in a step.
         betas: Decay rates of the momentum and of the curvature.

@@ -11,6 +11,13 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+@pytest.fixture(autouse=True)
+def _one_default_seed(request, monkeypatch):
+    """Most tests compare two optimizers, which must then draw the same numbers."""
+    if not request.node.get_closest_marker("own_seeds"):
+        monkeypatch.setattr("optdsl.runtime.optimizer.next_seed", lambda: 0)
+
+
 def pytest_collection_modifyitems(config, items):
     from tests.support.sample import tests_left_out  # after the settings above
 

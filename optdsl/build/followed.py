@@ -59,6 +59,7 @@ def _inherited(rule: Rule, base: Rule) -> Followed:
         settings={name: setting for name, setting in theirs.settings.items() if still_holds(name, setting)},
         absent={name: hint for name, hint in theirs.absent.items() if name not in changed},
         dropped=tuple(name for name in theirs.dropped if name not in changed),
+        opt_in=tuple(name for name in theirs.opt_in if name not in changed),
     )
 
 
@@ -93,7 +94,14 @@ def _followed(rule: Rule, table: Any) -> Followed:
         reshaped=_texts((*place, "reshaped"), table.get("reshaped", [])),
         dropped=_texts((*place, "dropped"), table.get("dropped", [])),
         swapped_if_tall=_texts((*place, "swapped_if_tall"), table.get("swapped_if_tall", [])),
+        opt_in=_texts((*place, "opt_in"), table.get("opt_in", [])),
+        needs_calls=read("needs_calls", _count),
     )
+    for name in followed.opt_in:
+        optional = [own.name for own in rule.hyperparameters if "none" in own.kinds]
+        _require_among((*place, "opt_in"), name, optional, "a hyperparameter that may be None")
+    for name in followed.needs_calls:
+        _require_among((*place, "needs_calls"), name, [each.name for each in rule.methods[1:]], "a further method")
     if len(followed.swapped_if_tall) not in (0, 2):
         raise _EntryError((*place, "swapped_if_tall"), "must name two states")
     for key, listed in (("reshaped", followed.reshaped), ("swapped_if_tall", followed.swapped_if_tall)):
@@ -148,6 +156,12 @@ def _table(place: Place, value: Any, keys: Collection[str] | None = None) -> dic
 def _text(place: Place, value: Any) -> str:
     if not isinstance(value, str):
         raise _EntryError(place, "must be a string")
+    return value
+
+
+def _count(place: Place, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise _EntryError(place, "must be a whole number from 1")
     return value
 
 

@@ -37,6 +37,12 @@ def Averaged(
 
 
 @Averaged.method
+def step_without_gradient(p: Tensor, average: Weights, *, average_decay: float) -> None:
+    """Follow a weight that stands still. `step()` does this for each parameter that has no gradient."""
+    average = lerp(average, p, 1 - average_decay)
+
+
+@Averaged.method
 def eval(p: Tensor, average: Weights) -> None:
     """Exchange the parameters for their average."""
     p, average = average, p

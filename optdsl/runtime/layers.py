@@ -3,7 +3,7 @@
 A function that takes an optimizer takes the one that reads the gradients, inside any wrappers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
 from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals, outside_inference_mode
 from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
+from optdsl.runtime.distributed.engines import drop_copies_of_weights
 from optdsl.runtime.distributed.gradients import gradient_squares
 from optdsl.runtime.distributed.instances import Instances
 from optdsl.runtime.distributed.needs import Needs
@@ -25,7 +26,7 @@ from optdsl.runtime.options import Options
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.params.member import is_dormant
-from optdsl.runtime.params.strides import sharing_memory
+from optdsl.runtime.params.strides import refuse_common_elements, sharing_memory
 from optdsl.runtime.rule.keywords import closure_only
 from optdsl.runtime.rule.near_misses import nearest
 from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weights
@@ -65,8 +66,10 @@ __all__ = [
     "match",
     "nearest",
     "outside_inference_mode",
+    "overwrite",
     "parameters_of",
     "prepare_undo",
+    "refuse_common_elements",
     "scaled_gradients",
     "settle_chunks",
     "sharing_memory",
@@ -88,12 +91,20 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+@torch.no_grad()
+def overwrite(values: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """Put values in parameters, so that the next forward pass uses them."""
+    for param, value in values.items():
+        param.copy_(value)
+    drop_copies_of_weights(any(map(dtensor.is_sharded, values)))
+
+
 def traits(optimizer: RuleOptimizer) -> Traits:
     return find_traits(optimizer._rule, optimizer.defaults)
 
 
 def settle_chunks(optimizer: RuleOptimizer) -> RuleOptimizer:
-    """Say that its present parameters are whole on purpose where they have no `chunks`, so that none is warned of.
+    """Say that its present parameters are whole on purpose where they have no `chunks`, so that none is refused.
 
     `chunks=1` says the same, but a flattened distributed checkpoint fails on a group's key that is not saved.
     """

@@ -1,7 +1,6 @@
 """The class that every generated optimizer extends."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -9,6 +8,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from optdsl.interface import SEED, WITHOUT_GRADIENT
 from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
@@ -16,13 +16,16 @@ from optdsl.runtime.distributed.engine_guard import blaming_flattening
 from optdsl.runtime.functional import Functional
 from optdsl.runtime.options import Options, check_max_grad_norm, take_group_defaults
 from optdsl.runtime.params.describe import check_groups, check_last_group
+from optdsl.runtime.params.draws import next_seed
 from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.rule import group_keys, keywords
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.display import ClassLatex
+from optdsl.runtime.step.awaited import AwaitedCalls
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket
 from optdsl.runtime.step.explain import explain
+from optdsl.runtime.step.idle import IdleSteps
 from optdsl.runtime.step.per_parameter import PerParameter
 from optdsl.runtime.step.sharing import share_state
 from optdsl.runtime.step.sparse import make_stepper
@@ -52,6 +55,8 @@ class RuleOptimizer(AtomicOptimizer):
         self.max_grad_norm = options.pop("max_grad_norm", None)
         check_max_grad_norm(self.max_grad_norm)
         defaults = take_group_defaults(hyperparameters, options)
+        if rule.lacks_seed(defaults):
+            defaults[SEED] = next_seed()
         self._options = Options(**options)
         self._start_afresh()
         check_groups(rule, [{**defaults, "params": []}])
@@ -65,6 +70,10 @@ class RuleOptimizer(AtomicOptimizer):
         self._storage_warning = warning = StorageWarning()
         self._steppers = {m.name: make_stepper(rule, m, self._chooser, group, warning=warning) for m in rule.methods}
         self._per_parameter: PerParameter | None = None  # while `step_in_backward` is installed
+        self._idle_steps = (
+            IdleSteps(self._steppers[WITHOUT_GRADIENT], rule) if WITHOUT_GRADIENT in self._steppers else None
+        )
+        self._awaited = AwaitedCalls(rule)
         self._last_step: list[Bucket] = []
         self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers
         self.backends_used = set()
@@ -88,25 +97,24 @@ class RuleOptimizer(AtomicOptimizer):
             with blaming_flattening(rule, self.param_groups[count:]):
                 check_last_group(rule, self.param_groups)
             group_keys.check_last(rule, self.param_groups)
+            self._refuse_misplaced_options(param_group)
         except BaseException:
             del self.param_groups[count:]
             if given is not None:
                 param_group.clear()
                 param_group.update(given)
             raise
-        self._warn_of_misplaced_options(param_group)
         if self._per_parameter:
             self._per_parameter.on_new_parameters()
 
-    def _warn_of_misplaced_options(self, group: dict[str, Any]) -> None:
+    def _refuse_misplaced_options(self, group: dict[str, Any]) -> None:
         """ZeRO copies the constructor's arguments into each group, so only another value is a mistake."""
-        own = {"max_grad_norm": self.max_grad_norm, "backend": self._options.backend}
-        for name in own.keys() & group.keys() - self._rule.hyperparameters.keys():
-            if group[name] != own[name]:
-                warnings.warn(
-                    f"{self._rule.name}: {name}={group[name]!r} has no effect in a parameter group; "
-                    "pass it to the constructor",
-                    stacklevel=3,
+        own = {name: getattr(self._options, name) for name in ("backend", "use_triton", "process_group")}
+        for name, value in (own | {"max_grad_norm": self.max_grad_norm}).items():
+            if name not in self._rule.group_keys and group.get(name) not in (None, value):
+                raise ValueError(
+                    f"{self._rule.name}: {name}={group[name]!r} is in a parameter group, but holds for a whole "
+                    "optimizer: pass it to the constructor, or give that group an optimizer of its own in Combined"
                 )
 
     @staticmethod
@@ -143,6 +151,8 @@ class RuleOptimizer(AtomicOptimizer):
     def _step_all(self) -> None:
         self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
+        if self._awaited.methods:
+            self._awaited.count_step(self.state)
         factor = 1.0 if self._gradient_factor is None else self._gradient_factor
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = scale.double().reciprocal().reshape(()) * factor
@@ -154,6 +164,9 @@ class RuleOptimizer(AtomicOptimizer):
             in_backward.end_step()
             if self._last_step:  # these had no hook, as a lazy module's have none at first
                 in_backward.on_new_parameters()
+        if self._idle_steps:
+            stepped = self._last_step + (in_backward.buckets() if in_backward else [])
+            self._idle_steps.run(self.param_groups, self.state, stepped, policy.skip)
 
     def _require_train_mode(self) -> None:
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
@@ -168,6 +181,7 @@ class RuleOptimizer(AtomicOptimizer):
         def run() -> None:
             if mode is None or self.param_groups[0]["train_mode"] != mode:
                 self._steppers[name].run(self.param_groups, self.state)
+                self._awaited.methods.pop(name, None)
                 for group in self.param_groups if mode is not None else ():
                     group["train_mode"] = mode
 

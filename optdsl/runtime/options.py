@@ -16,7 +16,7 @@ INT4: torch.dtype = torch.int4  # type: ignore[attr-defined, unused-ignore]  # n
 STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, INT4)
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_DTYPES}  # YAML reads None as text too
 
-_IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+_IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": None, "rounding_seed": 0}
 # A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
 _ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0, "transposed": False}
 GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
@@ -44,7 +44,7 @@ class GroupOptions(NamedTuple):
 
     maximize: bool
     state_dtype: torch.dtype | StateDtypes | None
-    rounding: str
+    rounding: str | None  # None is "stochastic", with float32 for the state that its noise would harm
     rounding_seed: int
     narrow_vectors: bool = False
     chunks: Any = None
@@ -68,6 +68,8 @@ def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
     given = {name: value if name in own else group.get(name, value) for name, value in GROUP_DEFAULTS.items()}
     if isinstance(text := given["state_dtype"], str):
         given["state_dtype"] = _DTYPES_BY_NAME.get(text.removeprefix("torch."), text)
+    if isinstance(given["rounding"], str) and given["rounding"] == "None":
+        given["rounding"] = None
     return GroupOptions(**given)
 
 
@@ -78,7 +80,7 @@ def check_group_options(options: GroupOptions) -> GroupOptions:
         _require_one_of("state_dtype", options.state_dtype, tuple(_DTYPES_BY_NAME))
     elif not isinstance(options.state_dtype, StateDtypes):
         _require_one_of("state_dtype", options.state_dtype, STATE_DTYPES)
-    _require_one_of("rounding", options.rounding, ROUNDINGS)
+    _require_one_of("rounding", options.rounding, (None, *ROUNDINGS))
     if not isinstance(options.rounding_seed, numbers.Integral):
         raise ValueError(f"rounding_seed must be a whole number, but rounding_seed={options.rounding_seed!r}")
     chunks = options.chunks

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from optdsl.interface import SEED
 from optdsl.testing._verdicts import SkippedError, describe, require, snapshot
 
 Factory = Callable[..., Optimizer]
@@ -117,6 +118,10 @@ class Subject:
         if "backend" in overrides:
             kwargs.pop("use_triton", None)
         optimizer = self._factory(params, **kwargs)
+        for leaf in innermost(optimizer) if isinstance(optimizer, Optimizer) else ():
+            # Two runs are compared, and by default each optimizer has random numbers of its own.
+            for group in (leaf.defaults, *leaf.param_groups) if hasattr(leaf, "_rule") and SEED not in kwargs else ():
+                group.update({SEED: 0} if type(group.get(SEED)) is int else {})
         if callable(train := getattr(optimizer, "train", None)):
             train()
         return optimizer

@@ -103,7 +103,7 @@ RULE = runtime.Rule(
             carries={
                 "exp_avg": runtime.Carry(("beta1",)),
                 "exp_avg_var": runtime.Carry(("beta2",)),
-                "max_exp_avg_var": runtime.Carry((), is_extreme=True),
+                "max_exp_avg_var": runtime.Carry((), is_extreme=True, follows=("exp_avg", "exp_avg_var")),
             },
         ),
     ),

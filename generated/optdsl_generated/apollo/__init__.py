@@ -13,7 +13,7 @@ from .description import RULE
 
 
 class APOLLO(runtime.RuleOptimizer):
-    """The gradient, with each channel scaled as Adam scales a small random sketch of it. For groups that have a `rank`.
+    """The gradient, with each channel scaled as Adam scales a small random sketch of it.
 
         r = P.T @ g                                    P is drawn anew now and then
         u = g * |adam(r)| / |r|                        for each channel
@@ -26,7 +26,8 @@ class APOLLO(runtime.RuleOptimizer):
         eps: Added to the root of the second moment.
         weight_decay: Decoupled weight decay.
         correct_bias: Correct both moments for their start at zero.
-        rank: The size of the sketch, such as 128. With `None`, and for vectors, the rule is AdamW.
+        rank: The size of the sketch. With `None`, and for vectors, the rule is AdamW. If only groups are given a
+            rank, the other groups have `None`.
         update_proj_gap: Steps between two projections.
         scale: Its root is a factor on scaled updates.
         proj_type: The side that is cut to `rank`: "std" is the shorter, "reverse_std" the longer, or "left" or "right".
@@ -48,7 +49,7 @@ class APOLLO(runtime.RuleOptimizer):
         the Hugging Face Trainer gives the authors' class. With `project_back` it follows `pytorch_optimizer.APOLLO`,
         whose updates have low rank where the paper's do not. A convolution is a matrix with one row per output channel.
 
-    Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, and several optimizers in one run too.
+    Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: give independent runs different seeds.
     """
 
     _rule = RULE
@@ -61,21 +62,21 @@ class APOLLO(runtime.RuleOptimizer):
         eps: runtime.Number = 1e-06,
         weight_decay: runtime.Number = 0.0,
         correct_bias: bool = True,
-        rank: runtime.Number | None = None,
+        rank: runtime.Number | None = 128,
         update_proj_gap: runtime.Number = 200,
         scale: runtime.Number = 1.0,
         proj_type: str = "std",
         proj: str = "random",
         scale_type: str = "channel",
         project_back: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         use_triton: bool | None = None,
         backend: str = "auto",
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

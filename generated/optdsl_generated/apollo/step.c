@@ -9,25 +9,23 @@
 static void od_scalars_0(const od_member member) {
     const double step = *od_scalar(member, 3) + 1;
     const double update_proj_gap = member.numbers[16];
-    const int projection_is_new = member.slots[8] != 0;
+    const int projection_is_new = member.slots[5] != 0;
     const double seed = member.numbers[23];
     const double identity = member.slots[9];
     // > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    if (!IF_IS_TIMED) member.slots[5] = od_either(
+    if (!IF_IS_TIMED) member.slots[6] = od_either(
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
-    // > projection = (
-    // >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
-    // > )
+    // > projection = randn(side, size) / sqrt(maximum(size, 1))
     const double random_stream = od_mod(
         identity
             + (od_mod(od_floordiv(seed, REAL(1.0)), REAL(16777213.0)) + od_floordiv(step, REAL(16777213.0)))
                 * REAL(7368787.0),
         REAL(16777213.0)
     );
-    if (!IF_PROJ_IS_SVD) member.slots[6] = random_stream;
+    if (!IF_PROJ_IS_SVD) member.slots[7] = random_stream;
     const double random_count = od_mod(step, REAL(16777213.0));
-    if (!IF_PROJ_IS_SVD) member.slots[7] = random_count;
+    if (!IF_PROJ_IS_SVD) member.slots[8] = random_count;
 }
 #undef REAL
 
@@ -80,7 +78,7 @@ static void od_sweep_1_elements_combine(const od_member member, const int od_dom
 #define REAL(x) ((double)(x))
 static void od_scalars_2(const od_member member) {
     const double step = IF_CORRECT_BIAS ? *od_scalar(member, 3) + 1 : 0;
-    const double last_norm = IF_RANK_PROJECTION_CONDITION ? *od_scalar(member, 14) : 0;
+    const double last_norm = IF_LOW_RANK_AVG_CONDITION ? *od_scalar(member, 14) : 0;
     const double lr = member.numbers[6];
     const double weight_decay = member.numbers[8];
     const double betas_0 = member.numbers[11];
@@ -89,8 +87,8 @@ static void od_scalars_2(const od_member member) {
     const double sum_low_times_gains_squared = member.slots[4];
     const double sum_update_squared = member.slots[10];
     // > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
-    if (!IF_RANK_PROJECTION_CONDITION) member.slots[11] = REAL(1.0) - betas_0;
-    if (!IF_RANK_PROJECTION_CONDITION) member.slots[12] = REAL(1.0) - betas_1;
+    if (!IF_LOW_RANK_AVG_CONDITION) member.slots[11] = REAL(1.0) - betas_0;
+    if (!IF_LOW_RANK_AVG_CONDITION) member.slots[12] = REAL(1.0) - betas_1;
     // > if project_back: ...
     // > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
     // > length = norm(update)
@@ -100,7 +98,7 @@ static void od_scalars_2(const od_member member) {
         last_norm > REAL(0.0), od_minimum(REAL(1.01) * (last_norm + REAL(1e-08)) / length, REAL(1.0)), REAL(1.0)
     );
     // > update, last_norm = update * (limit * sqrt(scale)), length * limit
-    if (IF_RANK_PROJECTION_CONDITION) member.slots[13] = limit * od_sqrt(scale);
+    if (IF_LOW_RANK_AVG_CONDITION) member.slots[13] = limit * od_sqrt(scale);
     // > if rank is not None and p.ndim > 1: ...
     const double new_last_norm = length * limit;
     // > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
@@ -113,7 +111,7 @@ static void od_scalars_2(const od_member member) {
         )
     );
     member.slots[15] = REAL(1.0) - lr * weight_decay;
-    if (IF_RANK_PROJECTION_CONDITION) *od_scalar(member, 14) = new_last_norm;
+    if (IF_LOW_RANK_AVG_CONDITION) *od_scalar(member, 14) = new_last_norm;
     od_count_step(member);
 }
 #undef REAL
@@ -137,35 +135,35 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real decay_factor = member.slots[15];  // = 1 - lr * weight_decay
     OD_EACH_ROW(row, tile) {
         const real transpose_gains = (
-            IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_PROJECTION_CONDITION ? od_scratch(member, 2)[row] : 0
+            IF_ON_RIGHT && !IF_PROJECT_BACK && IF_LOW_RANK_AVG_CONDITION ? od_scratch(member, 2)[row] : 0
         );
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
-            od_open(od_gradient_tensor, span, (IF_ON_RIGHT && !IF_PROJECT_BACK) || !IF_RANK_PROJECTION_CONDITION);
-            od_open(od_exp_avg_tensor, span, !IF_RANK_PROJECTION_CONDITION);
-            od_open(od_exp_avg_sq_tensor, span, !IF_RANK_PROJECTION_CONDITION);
+            od_open(od_gradient_tensor, span, (IF_ON_RIGHT && !IF_PROJECT_BACK) || !IF_LOW_RANK_AVG_CONDITION);
+            od_open(od_exp_avg_tensor, span, !IF_LOW_RANK_AVG_CONDITION);
+            od_open(od_exp_avg_sq_tensor, span, !IF_LOW_RANK_AVG_CONDITION);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             const real *const od_in_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = (
-                    (IF_ON_RIGHT && !IF_PROJECT_BACK) || !IF_RANK_PROJECTION_CONDITION
+                    (IF_ON_RIGHT && !IF_PROJECT_BACK) || !IF_LOW_RANK_AVG_CONDITION
                     ? od_get(od_gradient_tensor, span, i) * od_gradient_factor
                     : 0
                 );
-                const real exp_avg = !IF_RANK_PROJECTION_CONDITION ? od_get(od_exp_avg_tensor, span, i) : 0;
-                const real exp_avg_sq = !IF_RANK_PROJECTION_CONDITION ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
+                const real exp_avg = !IF_LOW_RANK_AVG_CONDITION ? od_get(od_exp_avg_tensor, span, i) : 0;
+                const real exp_avg_sq = !IF_LOW_RANK_AVG_CONDITION ? od_get(od_exp_avg_sq_tensor, span, i) : 0;
                 // = matmul(transpose(low * gains), transpose(projection_1))
                 const real low_projected_back_case = (
-                    IF_ON_RIGHT && IF_PROJECT_BACK && IF_RANK_PROJECTION_CONDITION ? od_in_0[i] : 0
+                    IF_ON_RIGHT && IF_PROJECT_BACK && IF_LOW_RANK_AVG_CONDITION ? od_in_0[i] : 0
                 );
                 // = matmul(projection_1, low * gains)
                 const real projection_projected_back_case = (
-                    !IF_ON_RIGHT && IF_PROJECT_BACK && IF_RANK_PROJECTION_CONDITION ? od_in_1[i] : 0
+                    !IF_ON_RIGHT && IF_PROJECT_BACK && IF_LOW_RANK_AVG_CONDITION ? od_in_1[i] : 0
                 );
                 const real g_times_gains = (
-                    !IF_ON_RIGHT && !IF_PROJECT_BACK && IF_RANK_PROJECTION_CONDITION ? od_in_3[i] : 0
+                    !IF_ON_RIGHT && !IF_PROJECT_BACK && IF_LOW_RANK_AVG_CONDITION ? od_in_3[i] : 0
                 );
                 // > if project_back: ...
                 // > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
@@ -183,19 +181,19 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > if rank is not None and p.ndim > 1: ...
                 // > update, last_norm = update * (limit * sqrt(scale)), length * limit
                 const real update_2 = (
-                    IF_RANK_PROJECTION_CONDITION
+                    IF_LOW_RANK_AVG_CONDITION
                     ? update_1 * limit_times_sqrt_scale
                     : exp_avg_1 / (od_sqrt(exp_avg_sq_1) + eps)
                 );
                 // > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
                 const real new_p = (p - p_factor * update_2) * decay_factor;
                 od_put(od_parameter_tensor, span, i, new_p);
-                if (!IF_RANK_PROJECTION_CONDITION) od_put(od_exp_avg_tensor, span, i, exp_avg_1);
-                if (!IF_RANK_PROJECTION_CONDITION) od_put(od_exp_avg_sq_tensor, span, i, exp_avg_sq_1);
+                if (!IF_LOW_RANK_AVG_CONDITION) od_put(od_exp_avg_tensor, span, i, exp_avg_1);
+                if (!IF_LOW_RANK_AVG_CONDITION) od_put(od_exp_avg_sq_tensor, span, i, exp_avg_sq_1);
             }
             od_close(od_parameter_tensor, span);
-            if (!IF_RANK_PROJECTION_CONDITION) od_close(od_exp_avg_tensor, span);
-            if (!IF_RANK_PROJECTION_CONDITION) od_close(od_exp_avg_sq_tensor, span);
+            if (!IF_LOW_RANK_AVG_CONDITION) od_close(od_exp_avg_tensor, span);
+            if (!IF_LOW_RANK_AVG_CONDITION) od_close(od_exp_avg_sq_tensor, span);
         }
     }
 }
@@ -203,13 +201,13 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if ((!IF_PROJ_IS_SVD && IF_RANK_PROJECTION_CONDITION && IF_PROJECTION_IS_NEW_PROJECTION_CONDITION) || (IF_RANK_PROJECTION_CONDITION && !IF_IS_TIMED)) od_run_scalars(
+        if ((!IF_PROJ_IS_SVD && IF_LOW_RANK_AVG_CONDITION && IF_PROJECTION_CONDITION) || (IF_LOW_RANK_AVG_CONDITION && !IF_IS_TIMED)) od_run_scalars(
             launch, od_scalars_0
         );
-        if (IF_RANK_PROJECTION_CONDITION) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
+        if (IF_LOW_RANK_AVG_CONDITION) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
     }
     if (stage == 1) {
-        if (!IF_PROJECT_BACK && IF_RANK_PROJECTION_CONDITION) od_run_sweep(
+        if (!IF_PROJECT_BACK && IF_LOW_RANK_AVG_CONDITION) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_1_elements, od_sweep_1_elements_combine
         );
     }

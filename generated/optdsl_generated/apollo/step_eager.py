@@ -18,7 +18,7 @@
 #         eps: float = 1e-6,
 #         weight_decay: float = 0.0,
 #         correct_bias: bool = True,
-#         rank: int | None = None,
+#         rank: int | None = 128,
 #         update_proj_gap: int = 200,
 #         scale: float = 1.0,
 #         proj_type: str = "std",
@@ -35,10 +35,10 @@
 #             on_right = shortens_rows(p, proj_type)
 #             side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
-#                 projection = (
-#                     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size,
-#                         1))
-#                 )
+#                 if proj == "svd":
+#                     projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
+#                 else:
+#                     projection = randn(side, size) / sqrt(maximum(size, 1))
 #             low = projected(g, projection, on_right)
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
 #             gains = gain(direction, low, scale_type == "channel")
@@ -68,10 +68,11 @@ class Variant(NamedTuple):
     proj_is_svd: bool
     scale_type_is_channel: bool
     project_back: bool
-    rank_projection_condition: bool
+    low_rank_avg_condition: bool
     correct_bias: bool
     is_timed: bool
-    projection_is_new_projection_condition: bool
+    projection_is_new: bool
+    projection_condition: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
@@ -87,10 +88,11 @@ def variant_of(values: runtime.Values) -> Variant:
         proj_is_svd=bool(values["proj_is_svd"]),
         scale_type_is_channel=bool(values["scale_type_is_channel"]),
         project_back=bool(values["project_back"]),
-        rank_projection_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
+        low_rank_avg_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
         correct_bias=bool(values["correct_bias"]),
         is_timed=False,
-        projection_is_new_projection_condition=False,
+        projection_is_new=False,
+        projection_condition=False,
     )
 
 
@@ -98,7 +100,8 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
         is_timed=True,
-        projection_is_new_projection_condition=bool(
+        projection_is_new=bool(values["projection_is_new"]),
+        projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
         ),
     )
@@ -159,7 +162,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     p = frame.parameter
     g = frame.gradient
     step = frame.step
-    if not variant.rank_projection_condition:
+    if not variant.low_rank_avg_condition:
         exp_avg = frame.state["exp_avg"]
         exp_avg_sq = frame.state["exp_avg_sq"]
     else:
@@ -171,28 +174,22 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     betas_1 = frame.values["betas_1"]
     update_proj_gap = frame.values["update_proj_gap"]
     scale = frame.values["scale"]
-    if variant.rank_projection_condition and not variant.is_timed:
+    if variant.low_rank_avg_condition and not variant.is_timed:
         projection_is_new = frame.values["projection_is_new"]
     seed = frame.values["seed"]
     identity = frame.values["identity"]
-    if variant.rank_projection_condition:
+    if variant.low_rank_avg_condition:
         frame.values["g"] = g
-    if variant.rank_projection_condition and not variant.is_timed:
+    if variant.low_rank_avg_condition and not variant.is_timed:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-        frame.values["projection_is_new_projection_condition"] = ops.either(
+        frame.values["projection_condition"] = ops.either(
             projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0
         )
     if (
-        (not variant.proj_is_svd and variant.rank_projection_condition and not variant.is_timed)
-        or (
-            not variant.proj_is_svd
-            and variant.rank_projection_condition
-            and variant.projection_is_new_projection_condition
-        )
+        (not variant.proj_is_svd and variant.low_rank_avg_condition and not variant.is_timed)
+        or (not variant.proj_is_svd and variant.low_rank_avg_condition and variant.projection_condition)
     ):
-        # > projection = (
-        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
-        # > )
+        # > projection = randn(side, size) / sqrt(maximum(size, 1))
         random_stream = ops.mod(
             identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
             16777213.0
@@ -200,38 +197,38 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         frame.values["random_stream"] = random_stream
         random_count = ops.mod(step, 16777213.0)
         frame.values["random_count"] = random_count
-    if not variant.rank_projection_condition:
+    if not variant.low_rank_avg_condition:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         exp_avg_1 = betas_0 * exp_avg + (1.0 - betas_0) * g
         exp_avg_sq_1 = betas_1 * exp_avg_sq + (1.0 - betas_1) * (g * g)
     yield
-    if variant.on_right and variant.project_back and variant.rank_projection_condition:
+    if variant.on_right and variant.project_back and variant.low_rank_avg_condition:
         # = matmul(transpose(low * gains), transpose(projection_1))
         low_projected_back_case = frame.values["low_projected_back_case"]
-    if not variant.on_right and variant.project_back and variant.rank_projection_condition:
+    if not variant.on_right and variant.project_back and variant.low_rank_avg_condition:
         # = matmul(projection_1, low * gains)
         projection_projected_back_case = frame.values["projection_projected_back_case"]
-    if variant.project_back and variant.rank_projection_condition:
+    if variant.project_back and variant.low_rank_avg_condition:
         sum_low_times_gains_squared = frame.values["sum_low_times_gains_squared"]
-    if variant.on_right and not variant.project_back and variant.rank_projection_condition:
+    if variant.on_right and not variant.project_back and variant.low_rank_avg_condition:
         transpose_gains = frame.values["transpose_gains"]
-    if not variant.on_right and not variant.project_back and variant.rank_projection_condition:
+    if not variant.on_right and not variant.project_back and variant.low_rank_avg_condition:
         g_times_gains = frame.values["g_times_gains"]
-    if not variant.project_back and variant.rank_projection_condition:
+    if not variant.project_back and variant.low_rank_avg_condition:
         # > update = g * gains.mT if on_right else g * gains
         update = g * transpose_gains if variant.on_right else g_times_gains
         # > length = norm(update)
         frame.values["sum_update_squared"] = ops.sum(update * update, None)
-    if variant.project_back and variant.rank_projection_condition:
+    if variant.project_back and variant.low_rank_avg_condition:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         update_1 = scale * (low_projected_back_case if variant.on_right else projection_projected_back_case)
-    if not variant.project_back and variant.rank_projection_condition:
+    if not variant.project_back and variant.low_rank_avg_condition:
         # > if project_back: ...
         update_1 = update
     yield
-    if not variant.project_back and variant.rank_projection_condition:
+    if not variant.project_back and variant.low_rank_avg_condition:
         sum_update_squared = frame.values["sum_update_squared"]
-    if variant.rank_projection_condition:
+    if variant.low_rank_avg_condition:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         # > length = norm(update)
         length = ops.sqrt(sum_low_times_gains_squared) if variant.project_back else ops.sqrt(sum_update_squared)
@@ -242,7 +239,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     else:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         update_2 = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
-    if variant.rank_projection_condition:
+    if variant.low_rank_avg_condition:
         # > if rank is not None and p.ndim > 1: ...
         # > update, last_norm = update * (limit * sqrt(scale)), length * limit
         new_last_norm = length * limit
@@ -261,7 +258,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         * (1.0 - lr * weight_decay)
     )
     frame.new_parameter = new_p
-    if not variant.rank_projection_condition:
+    if not variant.low_rank_avg_condition:
         frame.new["exp_avg"] = exp_avg_1
         frame.new["exp_avg_sq"] = exp_avg_sq_1
     else:
@@ -272,77 +269,82 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
     g = frame.values["g"]
-    if (
-        (variant.on_right and not variant.scale_type_is_channel)
-        or not variant.is_timed
-        or variant.projection_is_new_projection_condition
-    ):
+    if (variant.on_right and not variant.scale_type_is_channel) or not variant.is_timed or variant.projection_condition:
         rows = frame.values["rows"]
     if (
         (not variant.on_right and not variant.scale_type_is_channel)
         or not variant.is_timed
-        or variant.projection_is_new_projection_condition
+        or variant.projection_condition
     ):
         cols = frame.values["cols"]
-    if not variant.is_timed or variant.projection_is_new_projection_condition:
+    if not variant.is_timed or variant.projection_condition:
         rank = frame.values["rank"]
-    if not variant.is_timed or not variant.projection_is_new_projection_condition:
+    if (
+        (variant.proj_is_svd and not variant.projection_is_new)
+        or not variant.is_timed
+        or not variant.projection_condition
+    ):
         projection = frame.state["projection"]
     low_rank_avg = frame.state["low_rank_avg"]
     low_rank_avg_sq = frame.state["low_rank_avg_sq"]
     eps = frame.values["eps"]
     betas_0 = frame.values["betas_0"]
     betas_1 = frame.values["betas_1"]
+    if variant.proj_is_svd and not variant.is_timed:
+        projection_is_new = frame.values["projection_is_new"] != 0
     if not variant.is_timed:
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
-        projection_is_new_projection_condition = frame.values["projection_is_new_projection_condition"] != 0
-    if (
-        (not variant.proj_is_svd and not variant.is_timed)
-        or (not variant.proj_is_svd and variant.projection_is_new_projection_condition)
-    ):
+        projection_condition = frame.values["projection_condition"] != 0
+    if (not variant.proj_is_svd and not variant.is_timed) or (not variant.proj_is_svd and variant.projection_condition):
         random_stream = frame.values["random_stream"]
         random_count = frame.values["random_count"]
         # > side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
         side = cols if variant.on_right else rows
         size = ops.minimum(rank, ops.minimum(rows, cols))
-    if not variant.is_timed or variant.projection_is_new_projection_condition:
-        # > projection = (
-        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
-        # > )
+    if not variant.is_timed or variant.projection_condition:
+        # > projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
         leading_vectors_svd_input = ops.minimum(ops.minimum(cols, rows), rank)
-    if (
-        (variant.proj_is_svd and not variant.is_timed)
-        or (variant.proj_is_svd and variant.projection_is_new_projection_condition)
-    ):
+    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
         leading_vectors_part_input = frame.svd(g, leading_vectors_svd_input)
     if (
         (not variant.on_right and variant.proj_is_svd and not variant.is_timed)
-        or (not variant.on_right and variant.proj_is_svd and variant.projection_is_new_projection_condition)
+        or (not variant.on_right and variant.proj_is_svd and variant.projection_condition)
     ):
         u = leading_vectors_part_input[0]
     if (
+        (variant.proj_is_svd and not variant.is_timed)
+        or (variant.proj_is_svd and not variant.projection_is_new and variant.projection_condition)
+    ):
+        values_1 = leading_vectors_part_input[1]
+    if (
         (variant.on_right and variant.proj_is_svd and not variant.is_timed)
-        or (variant.on_right and variant.proj_is_svd and variant.projection_is_new_projection_condition)
+        or (variant.on_right and variant.proj_is_svd and variant.projection_condition)
     ):
         vh = leading_vectors_part_input[2]
+    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
+        vectors = ops.transpose(vh) if variant.on_right else u
     if (
         (variant.proj_is_svd and not variant.is_timed)
-        or (variant.proj_is_svd and variant.projection_is_new_projection_condition)
+        or (variant.proj_is_svd and not variant.projection_is_new and variant.projection_condition)
     ):
-        projection_2 = ops.transpose(vh) if variant.on_right else u
-    if (
-        (not variant.proj_is_svd and not variant.is_timed)
-        or (not variant.proj_is_svd and variant.projection_is_new_projection_condition)
-    ):
+        leading_vectors_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
+    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
+        projection_2 = (
+            (vectors if variant.projection_is_new else leading_vectors_case)
+            if variant.is_timed
+            else ops.where(projection_is_new, vectors, leading_vectors_case)
+        )
+    if (not variant.proj_is_svd and not variant.is_timed) or (not variant.proj_is_svd and variant.projection_condition):
+        # > projection = randn(side, size) / sqrt(maximum(size, 1))
         projection_2 = ops.div(
             ops.normal(frame.uniform_matrix(random_stream, random_count, 0.0, side, leading_vectors_svd_input)),
             ops.sqrt(ops.maximum(size, 1.0))
         )
     if variant.is_timed:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-        projection_1 = projection_2 if variant.projection_is_new_projection_condition else projection
+        projection_1 = projection_2 if variant.projection_condition else projection
     else:
-        projection_1 = ops.where(projection_is_new_projection_condition, projection_2, projection)
+        projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projected(g, projection, on_right)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
     # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
@@ -376,7 +378,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.values["transpose_gains"] = ops.transpose(gains)
     if not variant.on_right and not variant.project_back:
         frame.values["g_times_gains"] = g * gains
-    if not variant.is_timed or variant.projection_is_new_projection_condition:
+    if not variant.is_timed or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1
     frame.new["low_rank_avg_sq"] = low_rank_avg_sq_1

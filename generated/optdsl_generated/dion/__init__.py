@@ -41,7 +41,7 @@ class Dion(runtime.RuleOptimizer):
         Ahn et al. 2025, "Dion: Distributed Orthonormalized Updates", arXiv:2504.05295. Follows `dion_simple.py` in
         microsoft/dion, and also takes a convolution's filters, as a matrix with one row per output channel.
 
-    Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, and several optimizers in one run too.
+    Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: give independent runs different seeds.
     """
 
     _rule = RULE
@@ -54,14 +54,14 @@ class Dion(runtime.RuleOptimizer):
         weight_decay: runtime.Number = 0.01,
         rank: runtime.Number = 768,
         epsilon: runtime.Number = 1e-08,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         use_triton: bool | None = None,
         backend: str = "auto",
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

@@ -11,7 +11,7 @@ from .description import RULE
 
 
 class GaLore(runtime.RuleOptimizer):
-    """AdamW within the leading singular directions of the gradient, for the matrices of groups that have a `rank`.
+    """AdamW within the leading singular directions of the gradient.
 
         P = the first `rank` singular vectors of g        now and then
         p = (p - lr * scale * P @ adam(P.T @ g)) * (1 - lr * weight_decay)
@@ -22,7 +22,8 @@ class GaLore(runtime.RuleOptimizer):
         eps: Added to the root of the second moment.
         weight_decay: Decoupled weight decay.
         correct_bias: Correct both moments for their start at zero.
-        rank: The number of directions, such as 128. With `None`, and for vectors, the rule is AdamW.
+        rank: The number of directions. With `None`, and for vectors, the rule is AdamW. If only groups are given a
+            rank, the other groups have `None`.
         update_proj_gap: Steps between two choices of the directions.
         scale: A factor on projected updates.
         proj_type: The side that is cut to `rank`: "std" is the shorter, "reverse_std" the longer, or "left" or "right".
@@ -52,7 +53,7 @@ class GaLore(runtime.RuleOptimizer):
         eps: runtime.Number = 1e-06,
         weight_decay: runtime.Number = 0.0,
         correct_bias: bool = True,
-        rank: runtime.Number | None = None,
+        rank: runtime.Number | None = 128,
         update_proj_gap: runtime.Number = 200,
         scale: runtime.Number = 1.0,
         proj_type: str = "std",
@@ -62,7 +63,7 @@ class GaLore(runtime.RuleOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

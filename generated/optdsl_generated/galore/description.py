@@ -95,8 +95,8 @@ RULE = runtime.Rule(
                 "rows": runtime.Fact("rows"),
                 "cols": runtime.Fact("cols"),
                 "ndim": runtime.Fact("ndim"),
-                "projection_condition": None,
                 "projection_is_new": runtime.IsNew("projection"),
+                "projection_condition": None,
                 "one_minus_betas_0": None,
                 "one_minus_betas_1": None,
                 "p_factor": None,
@@ -135,6 +135,7 @@ RULE = runtime.Rule(
                             "eps": lambda v: v.update_condition,
                             "betas_0": lambda v: v.update_condition,
                             "betas_1": lambda v: v.update_condition,
+                            "projection_is_new": lambda v: v.update_condition and not v.is_timed,
                             "projection_condition": lambda v: v.update_condition and not v.is_timed,
                         },
                         writes={
@@ -142,7 +143,7 @@ RULE = runtime.Rule(
                             "projection_projected_back_case": lambda v: not v.on_right and v.update_condition,
                         },
                         loads={
-                            "projection": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and not v.projection_condition),
+                            "projection": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and not v.projection_is_new) or (v.update_condition and not v.projection_condition),
                             "low_rank_avg": lambda v: v.update_condition,
                             "low_rank_avg_sq": lambda v: v.update_condition,
                         },
@@ -190,5 +191,5 @@ RULE = runtime.Rule(
             },
         ),
     ),
-    followed=runtime.Followed(settings={"no_deprecation_warning": runtime.Setting()}),
+    followed=runtime.Followed(settings={"no_deprecation_warning": runtime.Setting()}, opt_in=("rank",)),
 )

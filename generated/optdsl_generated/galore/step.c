@@ -9,9 +9,9 @@
 static void od_scalars_0(const od_member member) {
     const double step = *od_scalar(member, 3) + 1;
     const double update_proj_gap = member.numbers[16];
-    const int projection_is_new = member.slots[5] != 0;
+    const int projection_is_new = member.slots[4] != 0;
     // > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    member.slots[4] = od_either(projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0));
+    member.slots[5] = od_either(projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0));
 }
 #undef REAL
 

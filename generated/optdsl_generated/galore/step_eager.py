@@ -17,7 +17,7 @@
 #         eps: float = 1e-6,
 #         weight_decay: float = 0.0,
 #         correct_bias: bool = True,
-#         rank: int | None = None,
+#         rank: int | None = 128,
 #         update_proj_gap: int = 200,
 #         scale: float = 1.0,
 #         proj_type: str = "std",
@@ -29,7 +29,7 @@
 #         if rank is not None and p.ndim > 1:
 #             on_right = shortens_rows(p, proj_type)
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
-#                 projection = leading_vectors(g, rank, on_right)
+#                 projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
 #             low = projected(g, projection, on_right)
 #             low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
 #             update = scale * projected_back(direction, projection, on_right)
@@ -51,6 +51,7 @@ class Variant(NamedTuple):
     update_condition: bool
     correct_bias: bool
     is_timed: bool
+    projection_is_new: bool
     projection_condition: bool
 
 
@@ -67,6 +68,7 @@ def variant_of(values: runtime.Values) -> Variant:
         update_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
         correct_bias=bool(values["correct_bias"]),
         is_timed=False,
+        projection_is_new=False,
         projection_condition=False,
     )
 
@@ -75,6 +77,7 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
         is_timed=True,
+        projection_is_new=bool(values["projection_is_new"]),
         projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
         ),
@@ -194,7 +197,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         rows = frame.values["rows"]
         cols = frame.values["cols"]
         rank = frame.values["rank"]
-    if not variant.is_timed or not variant.projection_condition:
+    if not variant.is_timed or not variant.projection_is_new or not variant.projection_condition:
         projection = frame.state["projection"]
     low_rank_avg = frame.state["low_rank_avg"]
     low_rank_avg_sq = frame.state["low_rank_avg_sq"]
@@ -202,21 +205,30 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     betas_0 = frame.values["betas_0"]
     betas_1 = frame.values["betas_1"]
     if not variant.is_timed:
+        projection_is_new = frame.values["projection_is_new"] != 0
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_condition = frame.values["projection_condition"] != 0
     if not variant.is_timed or variant.projection_condition:
-        # > projection = leading_vectors(g, rank, on_right)
+        # > projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
         leading_vectors_part_input = frame.svd(g, ops.minimum(ops.minimum(cols, rows), rank))
     if (not variant.on_right and not variant.is_timed) or (not variant.on_right and variant.projection_condition):
         u = leading_vectors_part_input[0]
+    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+        values_1 = leading_vectors_part_input[1]
     if (variant.on_right and not variant.is_timed) or (variant.on_right and variant.projection_condition):
         vh = leading_vectors_part_input[2]
     if not variant.is_timed or variant.projection_condition:
-        projection_2 = ops.transpose(vh) if variant.on_right else u
-    if variant.is_timed:
+        vectors = ops.transpose(vh) if variant.on_right else u
+    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+        leading_vectors_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
+    if variant.is_timed and variant.projection_condition:
+        projection_2 = vectors if variant.projection_is_new else leading_vectors_case
+    if not variant.is_timed:
+        projection_2 = ops.where(projection_is_new, vectors, leading_vectors_case)
+    else:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         projection_1 = projection_2 if variant.projection_condition else projection
-    else:
+    if not variant.is_timed:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projected(g, projection, on_right)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)

@@ -16,9 +16,9 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
     update_proj_gap = ops.number(block, 16)
-    projection_is_new = ops.slot(block, 5) != 0
+    projection_is_new = ops.slot(block, 4) != 0
     # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    ops.store_slot(block, 4, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
+    ops.store_slot(block, 5, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
 
 
 @ops.kernel

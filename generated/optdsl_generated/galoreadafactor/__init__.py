@@ -23,7 +23,8 @@ class GaLoreAdafactor(runtime.RuleOptimizer):
         clip_threshold: The root mean square to which an update is clipped.
         decay_rate: Power of the step count that gives the newest gradient's share.
         weight_decay: Decoupled weight decay.
-        rank: The number of directions. With `None`, and for a vector, nothing is projected.
+        rank: The number of directions. With `None`, and for a vector, nothing is projected. If only groups are given
+            a rank, the other groups have `None`.
         update_proj_gap: Steps between decompositions.
         scale: Factor on a projected update.
 
@@ -38,7 +39,7 @@ class GaLoreAdafactor(runtime.RuleOptimizer):
 
     Reference:
         Zhao et al. 2024, "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection", arXiv:2403.03507.
-        Follows galore-torch, and without `rank` the `Adafactor` of transformers, both with `scale_parameter` and
+        Follows galore-torch, and with `rank=None` the `Adafactor` of transformers, both with `scale_parameter` and
         `relative_step` off. Those factor the last two axes, and here a parameter has one row per output channel.
     """
 
@@ -52,7 +53,7 @@ class GaLoreAdafactor(runtime.RuleOptimizer):
         clip_threshold: runtime.Number = 1.0,
         decay_rate: runtime.Number = -0.8,
         weight_decay: runtime.Number = 0.0,
-        rank: runtime.Number | None = None,
+        rank: runtime.Number | None = 128,
         update_proj_gap: runtime.Number = 200,
         scale: runtime.Number = 1.0,
         *,
@@ -61,7 +62,7 @@ class GaLoreAdafactor(runtime.RuleOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

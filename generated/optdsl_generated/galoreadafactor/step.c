@@ -10,12 +10,12 @@ static void od_scalars_0(const od_member member) {
     const double step = *od_scalar(member, 3) + 1;
     const double decay_rate = member.numbers[11];
     const double update_proj_gap = member.numbers[14];
-    const int projection_is_new = member.slots[9] != 0;
+    const int projection_is_new = member.slots[7] != 0;
     // > share = step**decay_rate
     const double share = od_pow(step, decay_rate);
     member.slots[6] = share;
     // > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    if (!IF_NDIM_BELOW_2 && !IF_IS_TIMED) member.slots[7] = od_either(
+    if (!IF_NDIM_BELOW_2 && !IF_IS_TIMED) member.slots[8] = od_either(
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
 }
@@ -66,7 +66,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (IF_NDIM_BELOW_2) member.slots[8] = od_combine(OD_SUM, member, od_domain, 0);
+    if (IF_NDIM_BELOW_2) member.slots[9] = od_combine(OD_SUM, member, od_domain, 0);
     if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_combine_cols(OD_SUM, member, 9, 4);
 }
 
@@ -222,7 +222,7 @@ static void od_scalars_3(const od_member member) {
     const double weight_decay = member.numbers[9];
     const double clip_threshold = member.numbers[10];
     const double decay_rate = member.numbers[11];
-    const double sum_vector_squared = member.slots[8];
+    const double sum_vector_squared = member.slots[9];
     const double numel = member.slots[4];
     const double sum_normalised_squared = member.slots[10];
     // > share = step**decay_rate

@@ -18,7 +18,7 @@
 #         clip_threshold: float = 1.0,
 #         decay_rate: float = -0.8,
 #         weight_decay: float = 0.0,
-#         rank: int | None = None,
+#         rank: int | None = 128,
 #         update_proj_gap: int = 200,
 #         scale: float = 1.0,
 #     ) -> None:
@@ -38,8 +38,11 @@
 #         else:
 #             is_tall = p.shape[0] >= p.shape[1]
 #             if is_new(projection) or (step - 1) % update_proj_gap == 0:
-#                 u, _, vh = svd(g, maximum(rank, 1))  # the bound shows the compiler that the means divide by a count
-#                 projection = vh.mT if is_tall else u
+#                 u, values, vh = svd(g, maximum(rank, 1))  # the bound shows the compiler that the means divide by a
+#                     count
+#                 vectors = vh.mT if is_tall else u
+#                 # A gradient of zeros has no directions, and leaves the old ones.
+#                 projection = vectors if is_new(projection) else projection if amax(values, dim=-1) == 0 else vectors
 #             low = projection.mT @ (g.mT if is_tall else g)
 #             low_rank_sq_row, low_rank_sq_col, direction = factored(low_rank_sq_row, low_rank_sq_col, low, share,
 #                 eps[0])
@@ -61,6 +64,7 @@ class Variant(NamedTuple):
     rank_is_none: bool
     ndim_below_2: bool
     is_timed: bool
+    projection_is_new: bool
     projection_condition: bool
 
 
@@ -71,6 +75,7 @@ def variant_of(values: runtime.Values) -> Variant:
         rank_is_none=bool(values["rank_is_none"]),
         ndim_below_2=bool(values["ndim"] < 2.0),
         is_timed=False,
+        projection_is_new=False,
         projection_condition=False,
     )
 
@@ -79,6 +84,7 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
         is_timed=True,
+        projection_is_new=bool(values["projection_is_new"]),
         projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
         ),
@@ -226,7 +232,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     rows = frame.values["rows"]
     cols = frame.values["cols"]
     rank = frame.values["rank"]
-    if not variant.is_timed or not variant.projection_condition:
+    if not variant.is_timed or not variant.projection_is_new or not variant.projection_condition:
         projection = frame.state["projection"]
     low_rank_sq_row = frame.state["low_rank_sq_row"]
     low_rank_sq_col = frame.state["low_rank_sq_col"]
@@ -234,24 +240,34 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     clip_threshold = frame.values["clip_threshold"]
     share = frame.values["share"]
     if not variant.is_timed:
+        projection_is_new = frame.values["projection_is_new"] != 0
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_condition = frame.values["projection_condition"] != 0
     lead_1 = frame.values["lead_1"]
-    # > u, _, vh = svd(g, maximum(rank, 1))
+    # > u, values, vh = svd(g, maximum(rank, 1))
     u_svd_input = ops.minimum(ops.minimum(cols, rows), ops.maximum(rank, 1.0))
     if not variant.is_timed or variant.projection_condition:
         u_part_input = frame.svd(g, u_svd_input)
     if (not variant.is_tall and not variant.is_timed) or (not variant.is_tall and variant.projection_condition):
         u = u_part_input[0]
+    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+        values_1 = u_part_input[1]
     if (variant.is_tall and not variant.is_timed) or (variant.is_tall and variant.projection_condition):
         vh = u_part_input[2]
     if not variant.is_timed or variant.projection_condition:
-        # > projection = vh.mT if is_tall else u
-        projection_2 = ops.transpose(vh) if variant.is_tall else u
-    if variant.is_timed:
+        # > vectors = vh.mT if is_tall else u
+        vectors = ops.transpose(vh) if variant.is_tall else u
+    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+        # > projection = vectors if is_new(projection) else projection if amax(values, dim=-1) == 0 else vectors
+        projection_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
+    if variant.is_timed and variant.projection_condition:
+        projection_2 = vectors if variant.projection_is_new else projection_case
+    if not variant.is_timed:
+        projection_2 = ops.where(projection_is_new, vectors, projection_case)
+    else:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         projection_1 = projection_2 if variant.projection_condition else projection
-    else:
+    if not variant.is_timed:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projection.mT @ (g.mT if is_tall else g)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.is_tall else g)

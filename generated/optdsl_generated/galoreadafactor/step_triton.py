@@ -18,13 +18,13 @@ def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_NDIM_B
     decay_rate = ops.number(block, 11)
     if not IF_NDIM_BELOW_2 and not IF_IS_TIMED:
         update_proj_gap = ops.number(block, 14)
-        projection_is_new = ops.slot(block, 9) != 0
+        projection_is_new = ops.slot(block, 7) != 0
     # > share = step**decay_rate
     share = ops.pow(step, decay_rate)
     ops.store_slot(block, 6, share)
     if not IF_NDIM_BELOW_2 and not IF_IS_TIMED:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-        ops.store_slot(block, 7, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
+        ops.store_slot(block, 8, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
 
 
 @ops.kernel
@@ -223,7 +223,7 @@ def scalars_3(tables, LAYOUT: tl.constexpr, IF_NDIM_BELOW_2: tl.constexpr, IF_RA
         clip_threshold = ops.number(block, 10)
         decay_rate = ops.number(block, 11)
     if IF_NDIM_BELOW_2:
-        sum_vector_squared = ops.slot(block, 8)
+        sum_vector_squared = ops.slot(block, 9)
     if IF_RANK_IS_NONE or IF_NDIM_BELOW_2:
         numel = ops.slot(block, 4)
     if IF_RANK_IS_NONE and not IF_NDIM_BELOW_2:

@@ -50,7 +50,7 @@ class Kron(runtime.RuleOptimizer):
         with one row per output channel. It also counts the steps since the last fit, so while the probability falls,
         its fits come as often but in other steps. Here a gradient of zeros leaves the factors alone.
 
-    Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, and several optimizers in one run too.
+    Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: give independent runs different seeds.
     """
 
     _rule = RULE
@@ -68,14 +68,14 @@ class Kron(runtime.RuleOptimizer):
         momentum_into_precond_update: bool = True,
         precond_lr: runtime.Number = 0.1,
         precond_init_scale: runtime.Number = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         use_triton: bool | None = None,
         backend: str = "auto",
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

@@ -33,7 +33,7 @@ class SGLD(runtime.RuleOptimizer):
     Reference:
         Welling and Teh 2011, "Bayesian Learning via Stochastic Gradient Langevin Dynamics".
 
-    Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, and several optimizers in one run too.
+    Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: give independent runs different seeds.
     """
 
     _rule = RULE
@@ -44,14 +44,14 @@ class SGLD(runtime.RuleOptimizer):
         lr: runtime.Number = 0.001,
         weight_decay: runtime.Number = 0.0,
         temperature: runtime.Number = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         use_triton: bool | None = None,
         backend: str = "auto",
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

@@ -18,7 +18,8 @@ class Shampoo(runtime.RuleOptimizer):
         m = beta1 * m + u * |graft(g)| / |u|
         p = p - lr * m
 
-    The roots are the identity until the first refresh, so lower `preconditioning_compute_steps` for a short run.
+    The roots are the identity until the first refresh. Step `start_preconditioning_step` has one, unless it is the
+    first: one gradient says too little.
 
     Args:
         lr: Learning rate.
@@ -50,7 +51,8 @@ class Shampoo(runtime.RuleOptimizer):
         Gupta et al. 2018, arXiv:1802.09568, with the grafting of Anil et al. 2020, "Scalable Second Order Optimization
         for Deep Learning", arXiv:2002.09018. Follows `pytorch_optimizer.ScalableShampoo` with `use_svd=True` and
         `shape_interpretation=False`. That cuts a side above 512 into blocks, for which there is `chunks`, and keeps a
-        factor for each axis of a convolution, which here is a matrix with one row per output channel.
+        factor for each axis of a convolution, which here is a matrix with one row per output channel. It refreshes
+        every 1,000 steps by default, and not at the start, so that it is the simpler rule until then.
     """
 
     _rule = RULE
@@ -65,7 +67,7 @@ class Shampoo(runtime.RuleOptimizer):
         decoupled_weight_decay: bool = False,
         inverse_exponent_override: runtime.Number = 0,
         start_preconditioning_step: runtime.Number = 25,
-        preconditioning_compute_steps: runtime.Number = 1000,
+        preconditioning_compute_steps: runtime.Number = 100,
         statistics_compute_steps: runtime.Number = 1,
         no_preconditioning_for_layers_with_dim_gt: runtime.Number = 8192,
         graft_type: runtime.Number = 1,
@@ -78,7 +80,7 @@ class Shampoo(runtime.RuleOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

@@ -28,19 +28,21 @@ def scalars_0(
     if not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         graft_type = ops.number(block, 12)
     if not IF_IS_TIMED:
+        start_preconditioning_step = ops.number(block, 13)
         preconditioning_compute_steps = ops.number(block, 14)
         statistics_compute_steps = ops.number(block, 15)
     if not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         # > assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
-        ops.store_slot(block, 7, graft_type == 4.0)
+        ops.store_slot(block, 8, graft_type == 4.0)
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         # > simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
-        ops.store_slot(block, 8, 1.0 - beta2)
+        ops.store_slot(block, 9, 1.0 - beta2)
     if not IF_IS_TIMED:
         # > if step % statistics_compute_steps == 0: ...
         ops.store_slot(block, 5, ops.mod(step, statistics_compute_steps) == 0.0)
-        # > if step % preconditioning_compute_steps == 0: ...
+        # > if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1: ...
         ops.store_slot(block, 6, ops.mod(step, preconditioning_compute_steps) == 0.0)
+        ops.store_slot(block, 7, step == start_preconditioning_step)
 
 
 @ops.kernel
@@ -64,9 +66,9 @@ def sweep_0_elements(
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         beta2 = ops.number(block, 11)
     if not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
-        graft_type_is_4 = ops.slot(block, 7) != 0
+        graft_type_is_4 = ops.slot(block, 8) != 0
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
-        one_minus_beta2 = ops.slot(block, 8)
+        one_minus_beta2 = ops.slot(block, 9)
     if not IF_GRAFT_TYPE_IS_0:
         lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
@@ -124,11 +126,11 @@ def scalars_2(
     IF_GRAFT_TYPE_IS_2: tl.constexpr,
     IF_GRAFT_TYPE_IS_3: tl.constexpr,
     IF_MOVING_AVERAGE_FOR_MOMENTUM: tl.constexpr,
-    IF_START_PRECONDITIONING_STEP_VELOCITY_COND: tl.constexpr,
+    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON: tl.constexpr,
     IF_UPDATE_CONDITION: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
-    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
         step = ops.scalar(block, 3) + 1
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
@@ -137,29 +139,29 @@ def scalars_2(
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
         beta2 = ops.number(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
     ):
         graft_type = ops.number(block, 12)
-    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
         start_preconditioning_step = ops.number(block, 13)
     if not IF_GRAFT_TYPE_IS_0 and IF_UPDATE_CONDITION:
-        sum_simple_squared = ops.slot(block, 9)
-        sum_update_squared = ops.slot(block, 10)
+        sum_simple_squared = ops.slot(block, 10)
+        sum_update_squared = ops.slot(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
     ):
         # > assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
-        ops.store_slot(block, 7, graft_type == 4.0)
+        ops.store_slot(block, 8, graft_type == 4.0)
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
         # > simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
-        ops.store_slot(block, 8, 1.0 - beta2)
+        ops.store_slot(block, 9, 1.0 - beta2)
     if IF_UPDATE_CONDITION:
         # > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
         ops.store_slot(
             block,
-            11,
+            12,
             ops.real(block, 1.0)
                 if IF_GRAFT_TYPE_IS_0
                 else ops.div(ops.sqrt(sum_simple_squared), ops.sqrt(sum_update_squared) + ops.real(block, 1e-16))
@@ -167,17 +169,17 @@ def scalars_2(
     # > penalty, weight = 0 if decoupled_weight_decay else weight_decay, 1 - beta1 if
     # >     moving_average_for_momentum else 1
     penalty = ops.real(block, 0.0) if IF_DECOUPLED_WEIGHT_DECAY else weight_decay
-    ops.store_slot(block, 12, penalty)
+    ops.store_slot(block, 13, penalty)
     weight = 1.0 - beta1 if IF_MOVING_AVERAGE_FOR_MOMENTUM else ops.real(block, 1.0)
-    ops.store_slot(block, 13, weight)
+    ops.store_slot(block, 14, weight)
     # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
-    ops.store_slot(block, 14, penalty == 0.0)
-    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+    ops.store_slot(block, 15, penalty == 0.0)
+    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
-        ops.store_slot(block, 15, step < start_preconditioning_step)
+        ops.store_slot(block, 16, step < start_preconditioning_step)
     # > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if nesterov else
     # >     velocity)
-    ops.store_slot(block, 16, 1.0 - lr * (weight_decay - penalty))
+    ops.store_slot(block, 17, 1.0 - lr * (weight_decay - penalty))
     ops.count_step(block)
 
 
@@ -193,7 +195,7 @@ def sweep_2_elements(
     IF_GRAFT_TYPE_IS_2: tl.constexpr,
     IF_GRAFT_TYPE_IS_3: tl.constexpr,
     IF_NESTEROV: tl.constexpr,
-    IF_START_PRECONDITIONING_STEP_VELOCITY_COND: tl.constexpr,
+    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON: tl.constexpr,
     IF_UPDATE_CONDITION: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
@@ -201,13 +203,13 @@ def sweep_2_elements(
     if (
         IF_GRAFT_TYPE_IS_2
         or IF_GRAFT_TYPE_IS_3
+        or IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
         or not IF_UPDATE_CONDITION
-        or IF_START_PRECONDITIONING_STEP_VELOCITY_COND
     ):
         gradient__at = ops.tensor(block, 2, FORMAT_2)
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum__at = ops.tensor(block, 4, FORMAT_4)
-    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
         graft_momentum__at = ops.tensor(block, 6, FORMAT_6)
     if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
         graft_squares__at = ops.tensor(block, 8, FORMAT_8)
@@ -215,31 +217,31 @@ def sweep_2_elements(
         scratch__0 = ops.scratch(block, 0)
     lr = ops.number(block, 2)
     if (
-        (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
-        or (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
+        (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+        or (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
+        or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
         or (IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
-        or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
     ):
         diagonal_eps = ops.number(block, 4)
     beta1 = ops.number(block, 9)
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
         beta2 = ops.number(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
     ):
-        graft_type_is_4 = ops.slot(block, 7) != 0
+        graft_type_is_4 = ops.slot(block, 8) != 0
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
-        one_minus_beta2 = ops.slot(block, 8)
+        one_minus_beta2 = ops.slot(block, 9)
     if IF_UPDATE_CONDITION:
         # = where(graft_type == 0, 1, sqrt(sum(simple**2)) / (sqrt(sum(update**2)) + 1e-16))
-        update_factor = ops.slot(block, 11)
-    penalty = ops.slot(block, 12)
-    weight = ops.slot(block, 13)
-    penalty_is_0 = ops.slot(block, 14) != 0
-    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
-        step_velocity_condition = ops.slot(block, 15) != 0  # = step < start_preconditioning_step
-    decay_factor = ops.slot(block, 16)  # = 1 - lr * (weight_decay - penalty)
+        update_factor = ops.slot(block, 12)
+    penalty = ops.slot(block, 13)
+    weight = ops.slot(block, 14)
+    penalty_is_0 = ops.slot(block, 15) != 0
+    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+        velocity_condition = ops.slot(block, 16) != 0  # = step < start_preconditioning_step
+    decay_factor = ops.slot(block, 17)  # = 1 - lr * (weight_decay - penalty)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -248,12 +250,12 @@ def sweep_2_elements(
                 if (
                     IF_GRAFT_TYPE_IS_2
                     or IF_GRAFT_TYPE_IS_3
+                    or IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                     or not IF_UPDATE_CONDITION
-                    or IF_START_PRECONDITIONING_STEP_VELOCITY_COND
                 ):
                     g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum = ops.load(block, span, momentum__at, FORMAT_4, aligned)
-                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
                     graft_momentum = ops.load(block, span, graft_momentum__at, FORMAT_6, aligned)
                 if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
                     graft_squares = ops.load(block, span, graft_squares__at, FORMAT_8, aligned)
@@ -268,13 +270,13 @@ def sweep_2_elements(
                         else beta2 * graft_squares + one_minus_beta2 * g_squared
                     )
                 if (
-                    (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
-                    or (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
+                    (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+                    or (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
+                    or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
                     or (IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
-                    or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
                 ):
                     graft_case = ops.div(g, ops.sqrt(squares) + diagonal_eps)
-                if not IF_UPDATE_CONDITION or IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON or not IF_UPDATE_CONDITION:
                     simple = (
                         graft_case
                         if IF_GRAFT_TYPE_IS_2
@@ -288,26 +290,26 @@ def sweep_2_elements(
                 update_1 = update * update_factor if IF_UPDATE_CONDITION else simple
                 # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
                 penalty_times_p = penalty * p
-                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
                     simple_1 = ops.where(penalty_is_0, simple, simple + penalty_times_p)
                 update_2 = ops.where(penalty_is_0, update_1, update_1 + penalty_times_p)
                 # > velocity = momentum = beta1 * momentum + weight * update
                 velocity_1 = beta1 * momentum + weight * update_2
-                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
                     # > velocity = graft_momentum = beta1 * graft_momentum + weight * simple
                     velocity = beta1 * graft_momentum + weight * simple_1
                 # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
                 velocity_2 = (
-                    ops.where(step_velocity_condition, velocity, velocity_1)
-                    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND
+                    ops.where(velocity_condition, velocity, velocity_1)
+                    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                     else velocity_1
                 )
-                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
-                    new_graft_momentum = ops.where(step_velocity_condition, velocity, graft_momentum)
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+                    new_graft_momentum = ops.where(velocity_condition, velocity, graft_momentum)
                 if IF_NESTEROV:
                     update_3 = (
-                        ops.where(step_velocity_condition, simple_1, update_2)
-                        if IF_START_PRECONDITIONING_STEP_VELOCITY_COND
+                        ops.where(velocity_condition, simple_1, update_2)
+                        if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                         else update_2
                     )
                 # > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if
@@ -316,7 +318,7 @@ def sweep_2_elements(
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, momentum__at, FORMAT_4, aligned, velocity_1)
-                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
                     ops.store(block, span, graft_momentum__at, FORMAT_6, aligned, new_graft_momentum)
                 if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
                     ops.store(block, span, graft_squares__at, FORMAT_8, aligned, squares)

@@ -17,6 +17,8 @@ class SophiaG(runtime.RuleOptimizer):
         p = p * (1 - lr * weight_decay) - lr * clamp(m / (rho * bs * h + 1e-15), -1, 1)
         h = beta2 * h + (1 - beta2) * g^2        in update_hessian() only
 
+    Without a curvature it steps by the momentum's sign, so it refuses to go on after 20 steps without that call.
+
     Args:
         lr: Learning rate: the farthest that a weight moves in a step.
         betas: Decay rates of the momentum and of the curvature.
@@ -55,7 +57,7 @@ class SophiaG(runtime.RuleOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

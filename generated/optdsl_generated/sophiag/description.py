@@ -118,4 +118,5 @@ RULE = runtime.Rule(
             carries={"hessian": runtime.Carry(("betas_1",))},
         ),
     ),
+    followed=runtime.Followed(needs_calls={"update_hessian": 20}),
 )

@@ -125,7 +125,7 @@ RULE = runtime.Rule(
             carries={
                 "exp_avg": runtime.Carry((None,)),
                 "exp_avg_sq": runtime.Carry(("beta2",)),
-                "max_exp_avg_sq": runtime.Carry((), is_extreme=True),
+                "max_exp_avg_sq": runtime.Carry((), is_extreme=True, follows=("exp_avg_sq",)),
             },
         ),
     ),

@@ -28,7 +28,7 @@ class Sharpness(runtime.RuleOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         state_dtype: torch.dtype | str | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         rounding_seed: int = 0,
         narrow_vectors: bool = False,
         chunks: int | str | runtime.Items | None = None,

@@ -191,8 +191,8 @@ RULE = runtime.Rule(
             ),
             carries={
                 "squares": runtime.Carry((1.0,)),
-                "highest": runtime.Carry((), is_extreme=True),
-                "lowest": runtime.Carry((), is_extreme=True),
+                "highest": runtime.Carry((), is_extreme=True, follows=("previous", "slow")),
+                "lowest": runtime.Carry((), is_extreme=True, follows=("previous", "slow")),
             },
         ),
         runtime.Method(

@@ -106,7 +106,8 @@ class _Describer:
     def _carry(self, carried: Carried) -> Call:
         keys = {symbol: self._names[symbol] for symbol in self._plan.numbers}
         decays = tuple(keys.get(decay) if isinstance(decay, Symbol) else decay for decay in carried.decays)
-        return Call("runtime.Carry", decays, **({"is_extreme": True} if carried.is_extreme else {}))
+        extreme = {"is_extreme": True, "follows": carried.follows} if carried.is_extreme else {}
+        return Call("runtime.Carry", decays, **extreme)
 
     def _limits(self) -> dict[str, Code]:
         facts = (s for s in map(self._method.__getitem__, self._plan.slots) if s.op is op.FACT)

@@ -23,8 +23,8 @@ from optdsl.followed import FOLLOWED_SUFFIX, Followed
 from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS, RUNTIME_INTERFACE
 
 _SEED_NOTE = (
-    "Its random numbers follow from `seed`, not from torch's generator: give independent runs different seeds, "
-    "and several optimizers in one run too."
+    "Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: "
+    "give independent runs different seeds."
 )
 
 

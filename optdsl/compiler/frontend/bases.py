@@ -11,10 +11,10 @@ from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, diagnose
 from optdsl.compiler.frontend.change import find_change
 from optdsl.compiler.frontend.context import Context, Frame
-from optdsl.compiler.frontend.draws import SEED
 from optdsl.compiler.frontend.parts import Base, Body
 from optdsl.compiler.frontend.values import POISON, Value, describe
 from optdsl.compiler.problems import Problem
+from optdsl.interface import SEED
 
 RunBody = Callable[[Context, Frame, list[ast.stmt]], Value]
 

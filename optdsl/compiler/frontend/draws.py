@@ -11,15 +11,14 @@ from optdsl.compiler.frontend.values import Setting, Value
 from optdsl.compiler.levels import Domain, Level
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Hyperparameter
-from optdsl.interface import DRAW_KEYS
+from optdsl.interface import DRAW_KEYS, SEED
 
-SEED = "seed"
 _SEED_FACTOR = 7_368_787.0  # spreads neighbouring seeds over the keys
 
 
 def default_seed(span: Span) -> Hyperparameter:
-    """What a rule that draws takes, unless it has a `seed` of its own."""
-    return Hyperparameter(SEED, ("number",), "int", True, 0, span)
+    """What a rule that draws takes, unless it has a `seed` of its own. The runtime replaces None by a number."""
+    return Hyperparameter(SEED, ("number",), "int | None", True, None, span)
 
 
 class Draws:

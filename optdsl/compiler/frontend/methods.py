@@ -13,14 +13,13 @@ from optdsl.compiler.diagnostics import FaultError, SpecError, diagnose
 from optdsl.compiler.frontend.bases import run_part
 from optdsl.compiler.frontend.builder import Builder, Number
 from optdsl.compiler.frontend.context import Context, Frame
-from optdsl.compiler.frontend.draws import SEED
 from optdsl.compiler.frontend.parts import Body, Signature
 from optdsl.compiler.frontend.statements import run_body
 from optdsl.compiler.frontend.values import POISON, Setting, Value
 from optdsl.compiler.levels import Axis, Domain, Level, Varies
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Assignment, Method
-from optdsl.interface import StateKind
+from optdsl.interface import SEED, StateKind
 
 _ELEMENTS = levels.over(Domain.ELEMENTS)
 _STATE_LEVELS: dict[StateKind, Level] = {

@@ -10,7 +10,7 @@ from optdsl.compiler.frontend.carried import carried_spec
 from optdsl.compiler.frontend.composition import joined_docstring, read_part
 from optdsl.compiler.frontend.context import Context
 from optdsl.compiler.frontend.definitions import BARE, Decoration, Definition, statement_definitions
-from optdsl.compiler.frontend.draws import SEED, default_seed
+from optdsl.compiler.frontend.draws import default_seed
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.inference import infer_states
 from optdsl.compiler.frontend.live_scope import live_function
@@ -20,7 +20,7 @@ from optdsl.compiler.frontend.signature import check_arguments
 from optdsl.compiler.frontend.values import Function
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
-from optdsl.interface import OPTIONS
+from optdsl.interface import OPTIONS, SEED
 
 # What an optimizer already has, and a further method would replace.
 _TAKEN_METHODS = (

@@ -18,6 +18,7 @@ class Carried(NamedTuple):
 
     decays: tuple[Decay, ...]  # the factors that the old value may be multiplied by: 1.0 for a plain sum
     is_extreme: bool  # a running maximum or minimum that does not decay
+    follows: tuple[str, ...] = ()  # of an extreme: the other states that it is computed from
 
 
 class _Path(NamedTuple):
@@ -37,7 +38,9 @@ def state_carries(method: Method) -> dict[str, Carried]:
     for name, found in _paths_to_results(method, ("elements", "matrix")).items():
         decays = sorted({path.decay for path in found if path.how == "changed"}, key=str)
         if decays or _EXTREME in found:
-            carries[name] = Carried(tuple(decays), _EXTREME in found)
+            sources = method.ancestors(method.results[name]) if _EXTREME in found else ()
+            follows = sorted({s.detail.name for s in sources if s.op is op.STATE} - {name})
+            carries[name] = Carried(tuple(decays), _EXTREME in found, tuple(follows))
     return carries
 
 

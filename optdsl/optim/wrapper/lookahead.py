@@ -99,7 +99,7 @@ class Lookahead(Wrapper):
         """Synchronise now, at this rate. The default goes back to the slow weights. Periods end when they would."""
         rate = checked_number("sync_rate", sync_rate, 0, 1)
         self._refuse_on_slow_weights("sync_params")
-        self._guard.warn_between_steps(self.param_groups, "sync_params")
+        self._guard.refuse_between_steps(self.param_groups, "sync_params")
         if not self._is_training():
             raise RuntimeError("sync_params() cannot run in eval mode, whose weights are others: call train() first")
         self._buffers = self._fitted_buffers(start_new=False)
@@ -108,18 +108,18 @@ class Lookahead(Wrapper):
     @contextmanager
     def slow_weights(self) -> Iterator[None]:
         """Put the slow weights in the model for the length of a `with` block, then restore the fast ones exactly."""
-        self._guard.warn_between_steps(self.param_groups, "slow_weights")
+        self._guard.refuse_between_steps(self.param_groups, "slow_weights")
         buffers = self._fitted_buffers(start_new=False)
         fast = {param: param.detach().clone() for param in buffers}
         was_training = self._is_training()
         was_showing, self._showing_slow_weights = self._showing_slow_weights, True
         try:
-            _overwrite({param: own["slow"] for param, own in buffers.items()})
+            layers.overwrite({param: own["slow"] for param, own in buffers.items()})
             yield
         finally:
             if self._is_training() != was_training:  # the fast weights belong to the mode that they were taken in
                 self.train() if was_training else self.eval()
-            _overwrite(fast)
+            layers.overwrite(fast)
             self._showing_slow_weights = was_showing
 
     def extra_repr(self) -> str:
@@ -163,6 +163,11 @@ class Lookahead(Wrapper):
         self._refuse_on_slow_weights("step")
         self._check_engine()
         buffers = self._fitted_buffers(start_new=True)
+        if len(buffers) != len(self._buffers):
+            labelled = [
+                (param, f"parameter {i}") for i, param in enumerate(layers.parameters_of(self)) if param in buffers
+            ]
+            layers.refuse_common_elements(type(self).__name__, labelled)
         count, ends_period = self._steps_since_sync + 1, (self._steps + 1) % self.sync_period == 0
         observing = self._observing_pass(count, ends_period)
         for name in filter(None, (observing, "synchronise" if ends_period else None)):
@@ -259,9 +264,3 @@ def _is_zero(lr: Any) -> bool:
 def _is_trained(param: Tensor) -> bool:
     # A gradient may yet come from the closure, or be set by hand on a tensor that autograd does not follow.
     return (param.requires_grad or param.grad is not None) and not isinstance(param, UninitializedParameter)
-
-
-@torch.no_grad()
-def _overwrite(values: dict[Tensor, Tensor]) -> None:
-    for param, value in values.items():
-        param.copy_(value)

@@ -203,15 +203,11 @@ class SAM(Wrapper):
         moved = [param for param in layers.parameters_of(self) if param.grad is not None]
         self._originals = {param: param.detach().clone() for param in moved}
         self._passes.run_on_groups("ascend", groups, self._steps)
-        torch.clear_autocast_cache()  # within one autocast block, a forward pass would reuse the old weights' casts
 
-    @torch.no_grad()
     def _restore(self) -> None:
         layers.hold_signals()
-        for param, original in (self._originals or {}).items():
-            param.copy_(original)
+        layers.overwrite(self._originals or {})
         self._originals = None
-        torch.clear_autocast_cache()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _finish(self) -> None:

@@ -1,8 +1,8 @@
-"""Decompositions that never raise. What cannot be decomposed, even in float64, has NaN for its results."""
+"""Decompositions that report a failure and go on. What fails in float64 too has NaN for its results."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from optdsl.runtime.params.shapes import Shape
 Results = tuple[Tensor, ...]
 OnFailure = Callable[[Tensor], None]  # takes a mask over the input's leading axes
 
+_LIBRARIES = re.compile("cusolver|hipsolver|rocsolver|magma", re.IGNORECASE)
+_MOST_ON_DEVICE = 128  # matrices in one call: cuSOLVER's workspace is a megabyte or more for each, however small
+
 
 @dataclass(frozen=True)
 class Decomposition:
@@ -21,6 +24,7 @@ class Decomposition:
 
     function: Callable[[Tensor], Results]
     shapes: tuple[Shape, ...]
+    scaled: int  # the place of the one result that grows with the input
 
 
 def eigh(side: int) -> Decomposition:
@@ -28,12 +32,12 @@ def eigh(side: int) -> Decomposition:
         values, vectors = torch.linalg.eigh(x)
         return values.unsqueeze(-2), vectors
 
-    return Decomposition(function, ((1, side), (side, side)))
+    return Decomposition(function, ((1, side), (side, side)), 0)
 
 
 def qr(rows: int, cols: int) -> Decomposition:
     rank = min(rows, cols)
-    return Decomposition(lambda x: tuple(torch.linalg.qr(x)), ((rows, rank), (rank, cols)))
+    return Decomposition(lambda x: tuple(torch.linalg.qr(x)), ((rows, rank), (rank, cols)), 1)
 
 
 def svd(rows: int, cols: int, rank: int) -> Decomposition:
@@ -41,7 +45,7 @@ def svd(rows: int, cols: int, rank: int) -> Decomposition:
         u, values, vh = torch.linalg.svd(x, full_matrices=False)
         return u[..., :rank], values[..., None, :rank], vh[..., :rank, :]
 
-    return Decomposition(function, ((rows, rank), (1, rank), (rank, cols)))
+    return Decomposition(function, ((rows, rank), (1, rank), (rank, cols)), 1)
 
 
 def decompose(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
@@ -82,11 +86,35 @@ def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:
 
 def _attempt(how: Decomposition, x: Tensor) -> Results:
     """Nothing, if it fails. Some libraries say so only by their results."""
+    scale = _scale(x)
     try:
-        results = how.function(x)
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        return ()
-    return () if any(math.isnan(r.detach().sum()) and r.isnan().any() for r in results) else results
+        results = list(_in_batches(how, x / scale))
+    except RuntimeError as error:
+        # torch makes a LinAlgError of only one of the statuses of a GPU's library.
+        if isinstance(error, torch.linalg.LinAlgError) or _LIBRARIES.search(str(error)):  # type: ignore[attr-defined]
+            return ()
+        raise
+    results[how.scaled] = results[how.scaled] * scale
+    return () if any(math.isnan(r.detach().sum()) and r.isnan().any() for r in results) else tuple(results)
+
+
+def _scale(x: Tensor) -> Tensor:
+    """For each matrix, a power of four near its largest value, so that dividing by it or by its root is exact.
+
+    cuSOLVER squares the values as they are, and from 1e-24 down gives vectors that are not orthogonal, with no error.
+    """
+    if not x.numel():
+        return x.new_ones(())
+    largest = x.detach().abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    mantissa, exponent = torch.frexp(largest)
+    return largest / (mantissa * (4 - 2 * (exponent & 1)))
+
+
+def _in_batches(how: Decomposition, x: Tensor) -> Results:
+    if x.is_cpu or x.shape[:-2].numel() <= _MOST_ON_DEVICE:
+        return how.function(x)
+    parts = zip(*map(how.function, torch.split(x.flatten(0, -3), _MOST_ON_DEVICE)), strict=True)
+    return tuple(torch.cat(each).unflatten(0, x.shape[:-2]) for each in parts)  # type: ignore[no-untyped-call]
 
 
 class _DecomposeStack(torch.autograd.Function):
@@ -107,19 +135,3 @@ class _DecomposeStack(torch.autograd.Function):
 
 
 decompose_stack: Callable[[Tensor, Decomposition, OnFailure], Results] = _DecomposeStack.apply
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 products in float32, whatever the program allows for its model. TF32 corrupts factors."""
-    settings: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if (allowed := settings.fp32_precision) in ("none", "ieee"):
-        yield
-        return
-    settings.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = "none"  # it may only have inherited its value, and must then go on doing so
-        if settings.fp32_precision != allowed:
-            settings.fp32_precision = allowed

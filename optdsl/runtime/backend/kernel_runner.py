@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from array import array
+from collections.abc import Iterable
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -55,6 +56,7 @@ class KernelRunner(Runner):
         self._matrices = MatrixState(self.members, inputs.columns) if self.work.rule.matrix_states else None
         for column in () if self.pointers else range(self.work.rule.column_count):
             tensors = None if self._matrices and column in self._matrices.columns else inputs.columns.get(column)
+            self._require_reach(tensors or ())
             if tensors and chunks:
                 self.pointers += chunks.pointers(inputs.columns, column)
             else:
@@ -65,6 +67,14 @@ class KernelRunner(Runner):
         inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
         if inputs.gradient_pointers:
             self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = inputs.gradient_pointers
+
+    def _require_reach(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Every address in a table passes this, but a later step's gradients, which are compared with the first's."""
+        for tensor in tensors:
+            if tensor.device != self.work.device:
+                raise RuntimeError(
+                    f"{self.work.rule.name}: a tensor on {tensor.device} cannot go to a kernel on {self.work.device}"
+                )
 
     def run_stage(self, index: int, totals: Values) -> None:
         inputs, method = self.inputs, self.work.method

@@ -20,6 +20,7 @@ _functorch: Any = getattr(torch._C, "_functorch", None)
 _CAN_UNWRAP = all(hasattr(_functorch, name) for name in ("maybe_current_level", "_unwrap_batched", "_add_batch_dim"))
 
 _KERNEL: ContextVar[Kernel | None] = ContextVar("kernel", default=None)
+_IS_GUARDED = ContextVar("is_guarded", default=False)
 
 
 @contextmanager
@@ -30,6 +31,36 @@ def offered_to(kernel: Kernel) -> Iterator[None]:
         yield
     finally:
         _KERNEL.reset(token)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 products keep float32's precision, whatever the program allows for its model: TF32 corrupts factors.
+
+    torch's setting is only read, since other threads depend on it.
+    """
+    settings: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if settings.fp32_precision in ("none", "ieee"):
+        yield
+        return
+    token = _IS_GUARDED.set(True)
+    try:
+        yield
+    finally:
+        _IS_GUARDED.reset(token)
+
+
+def needs_guard(dtype: torch.dtype) -> bool:
+    """Whether torch would drop bits of a product that must keep them."""
+    return dtype is torch.float32 and not torch.compiler.is_compiling() and _IS_GUARDED.get()
+
+
+def _guarded_product(y: Tensor, z: Tensor) -> Tensor:
+    if y.is_cpu:
+        return (y.double() @ z.double()).float()
+    # Most GPUs are slow in float64. TF32 holds the high bits of a value exactly, and the rest well enough.
+    y_high, z_high = ((x.detach().view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for x in (y, z))
+    return y_high @ z_high + ((y - y_high) @ z_high + y_high @ (z - z_high))
 
 
 def _kernel_for(y: Tensor, z: Tensor) -> Kernel | None:
@@ -57,6 +88,8 @@ def matmul(y: Tensor, z: Tensor) -> Tensor:
     kernel = _kernel_for(y, z) if working is dtype else None
     if kernel and (result := _on_stacks(lambda y, z: kernel(None, y, z, 0.0, 1.0), y, z)) is not None:
         return result
+    if needs_guard(dtype):
+        return _guarded_product(y.to(dtype), z.to(dtype))
     return (y.to(working) @ z.to(working)).to(dtype)
 
 
@@ -75,7 +108,7 @@ def add_product(a: Any, x: Tensor, b: Any, y: Tensor, z: Tensor, fused: Fused = 
     # With a factor of 0, torch would pass over a NaN in that term.
     has_numbers = all(type(factor) is float and factor != 0 for factor in (a, b))
     is_alike = x.dtype == y.dtype == z.dtype and y.shape[:-2] == z.shape[:-2] and y.ndim >= 2
-    if not (has_numbers and is_alike and x.shape == (*y.shape[:-1], z.shape[-1])):
+    if needs_guard(x.dtype) or not (has_numbers and is_alike and x.shape == (*y.shape[:-1], z.shape[-1])):
         product = matmul(y, z)
         return a * x + (product if type(b) is float and b == 1 else b * product)  # type: ignore[no-any-return]
     if (working := _working_dtype(x.dtype, x)) is x.dtype:

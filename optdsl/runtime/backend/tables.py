@@ -206,7 +206,9 @@ def _identify(method: Method, member: Member, slots: "array[float]") -> None:
     width = len(RUNTIME_SLOTS) + len(method.slots)
     place = len(RUNTIME_SLOTS) + [*method.slots].index(method.identity_slot or "")
     origins = spaced(member.origin, math.prod(member.real_shape), member.count)
-    slots[place - member.count * width :: width] = array("d", (draws.identity(member.index, at) for at in origins))
+    slots[place - member.count * width :: width] = array(
+        "d", (draws.identity(member.noise_index, at) for at in origins)
+    )
 
 
 class _Layout(NamedTuple):

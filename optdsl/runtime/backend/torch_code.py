@@ -1,6 +1,5 @@
 """Runs the matrix work between two stages: on whole matrices, and on many of one shape at once."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from optdsl.runtime.backend import decompositions, products
 from optdsl.runtime.backend.decompositions import Decomposition, Results
+from optdsl.runtime.backend.failures import report
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.params import dtensor, shapes, storage
@@ -47,7 +47,7 @@ def run_for_member(method: Method, code: TorchCode, member: Member, read: Callab
             values[key] = dtensor.whole(sharding.wrap(part, shapes.domain_shape(view, domain))).to(member.device)
     failures: list[Tensor] = []
     results = _run_on_whole(method, code, member, values, Frame, failures)
-    _warn_of(failures, [member], 0)
+    _report(failures, [member], 0)
     for key, value in results.items():
         if sharding := member.sharding_of(domain_of(method, key)):
             results[key] = sharding.part_of(value.contiguous()).to(member.device)
@@ -69,7 +69,7 @@ def _run_on_whole(
     has_factors = code.stores or code.decomposes is not never
     with (
         without_autocast(member.device),
-        decompositions.full_precision(member.device) if has_factors else nullcontext(),
+        products.full_precision(member.device) if has_factors else nullcontext(),
     ):
         code.function(member.variant, frame)
     results = {state_key(name): frame.new[name] for name in active(code.stores, member.variant)}
@@ -107,16 +107,13 @@ def run_on_stack(
         else:
             own = {key: value[places] for key, value in stacked.items()}
             results = torch.vmap(run, in_dims=(0, None, 0))(own, StackFrame, torch.empty(stop - start, 0))
-        _warn_of(failures, runs, start)
+        _report(failures, runs, start)
         yield places, results
 
 
-def _warn_of(failures: list[Tensor], runs: Sequence[Member], start: int) -> None:
+def _report(failed: list[Tensor], runs: Sequence[Member], start: int) -> None:
     """Each failure is a mask whose first axis is over the matrices of `runs`, from `start` on. They are cleared."""
-    if not failures:
-        return
-    names = [run.label for run in runs for _ in range(run.count)]
-    for name in dict.fromkeys(names[start + place] for mask in failures for place in mask.nonzero()[:, 0].tolist()):
-        message = f"{runs[0].rule.name}: a decomposition for {name} failed, also in float64, so its results are NaN"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    failures.clear()
+    members = [run for run in runs for _ in range(run.count)] if failed else []
+    for place in (place for mask in failed for place in mask.nonzero()[:, 0].tolist()):
+        report(members[start + place])
+    failed.clear()

@@ -78,9 +78,11 @@ def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:
 def _in_row_shards(member: Member, held: torch.Tensor) -> torch.Tensor:
     """Matrix state as a DTensor. torch takes a plain tensor to be the same on all ranks, and would save only one's."""
     assert member.sharding
+    if member.holds_matrices == (held.ndim > 2 and held.shape[0] == 0 and 0 not in member.shape):
+        raise RuntimeError(f"{member.rule.name}: the factors of {member} are not on the rank that should have them")
     whole = held.contiguous() if member.holds_matrices else held.new_empty(held.shape[1:])
     whole = moved_to(whole, member.sharding.mesh.device_type)
     if member.owner is not None:
         dist.broadcast(whole, group=member.sharding.mesh.get_group(member.sharding.only_cut), group_src=member.owner)
     rows = member.sharding.along_first_axis()
-    return rows.wrap(rows.part_of(whole), tuple(whole.shape))
+    return rows.wrap_here(rows.part_of(whole).to(held.device), tuple(whole.shape))

@@ -1,18 +1,20 @@
 """Refuses, before a weight moves, the work that an engine would make wrong without a word."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engines import Engine
 from optdsl.runtime.distributed.needs import Needs, RuleNeeds
+from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 
 _CLIPS = "clips by the norm of all gradients (max_grad_norm)"
 CLIPPING = Needs(whole_model=_CLIPS, whole_steps=_CLIPS)
+_MOST_PARAMETERS = 10_007  # on one rank, as far as their random numbers are to differ from the next rank's
 _FSDP2 = "Shard with FSDP2 (torch.distributed.fsdp.fully_shard), where this is exact"
 
 
@@ -34,11 +36,11 @@ class EngineGuard:
             self._warn_of_ignored_parameters(groups, needs)
             self._passed = key
 
-    def warn_between_steps(self, groups: Groups, method: str) -> None:
+    def refuse_between_steps(self, groups: Groups, method: str) -> None:
         """For a method that changes weights, and that the user calls."""
         if engines.is_given_to_deepspeed(groups):
-            self._warn(
-                f"{self._name}.{method}() does not change the model's weights under DeepSpeed, "
+            raise RuntimeError(
+                f"{self._name}.{method}() cannot change the model's weights under DeepSpeed, "
                 f"which gives the optimizer copies of them. {_FSDP2}"
             )
 
@@ -51,11 +53,10 @@ class EngineGuard:
             reason, fault = needs.whole_steps, "calls step() once for each parameter group, or each part of one"
         elif needs.own_gradients and engine.copies:
             reason, fault = needs.own_gradients, "gives the optimizer gradients only within step()"
+        elif needs.own_weights and engine.copies:
+            reason, fault = needs.own_weights, "gives the optimizer copies of the weights"
         elif needs.whole_model and not all(map(engine.is_whole_over, self._process_groups or [None])):
             reason, fault = needs.whole_model, self._fault_of_sums()
-            if not engine.flattens and not engine.replicas:  # each rank is a sound optimizer of its own share
-                self._warn(f"{self._name} {reason}, but {engine.name} {fault}. Each rank goes on with its own share")
-                return
         else:
             return
         clipping = ", or leave clipping to the engine" if needs is CLIPPING else ""
@@ -92,12 +93,30 @@ class RuleGuard(EngineGuard):
         super().__init__(rule.name, process_group)
         self._rule, self._method, self._tag_key = rule, method, tag_key
         self._needs = RuleNeeds(rule, method)
+        self._all_params: Sequence[Any] = ()
+
+    @property
+    def process_group(self) -> Any:
+        """The ranks that hold the model's other parameters: the user's group, or else the engine's."""
+        return self._process_groups[0]
+
+    def tell_ranks_apart(self, members: list[Member]) -> None:
+        """Each rank counts its parameters from 0, and different parameters must not draw the same random numbers."""
+        if self.process_group is None:
+            return
+        places = {id(param): place for place, param in enumerate(self._all_params)}
+        first = self.process_group.rank() * _MOST_PARAMETERS
+        for member in members:
+            member.noise_offset = places.get(id(member.param), first + member.index) - member.index
 
     def check(self, groups: Groups, answers: Answers) -> None:
         """Call it whenever the method is prepared."""
         self._passed, caller = None, engines.calling_engine()
+        if caller and self.process_group is None:
+            self._process_groups = (caller.process_group,)
+        self._all_params = caller.all_params if caller else ()
         if caller is None and not self._method.counts:
-            self.warn_between_steps(groups, self._method.name)
+            self.refuse_between_steps(groups, self._method.name)
         for number, holders in enumerate(held := engines.fsdp_engines(groups)):
             for engine in holders | {caller} if caller else holders:
                 self._compare(self._needs.of(answers.of_group(number)), engine)

@@ -1,11 +1,11 @@
 """Finds the training engine that stands between a model and its optimizer, and says what it hides from a rule.
 
 FSDP1 marks the parameters that it takes over. DeepSpeed's buffers and `ZeroRedundancyOptimizer`'s shares have no mark,
-but those engines call `step()` themselves, so they are on the call stack. Nothing of an engine's is changed.
+but those engines call `step()` themselves, so they are on the call stack.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -19,6 +19,7 @@ from optdsl.runtime.rule.description import Groups
 _ZERO_REDUNDANCY = "torch.distributed.optim.zero_redundancy_optimizer"
 _GATHERING = ("torch.distributed.fsdp.", "torch.distributed.checkpoint.state_dict")
 _fsdp_wrappers = Instances(("torch.distributed.fsdp", "FullyShardedDataParallel"))
+_fsdp2_modules = Instances(("torch.distributed.fsdp", "FSDPModule"))
 _deepspeed_wrappers = Instances(("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
 
 
@@ -33,6 +34,9 @@ class Engine:
     shards: frozenset[int] | None = frozenset()  # the other ranks that hold the rest of the model, if they are known
     replicas: frozenset[int] = frozenset()  # the other ranks that hold the same part as this one
     all_groups: Groups = field(default=(), compare=False)  # where `param_groups` has only one of them at a time
+    # Where each rank steps whole parameters of its own: the group of those ranks, and all of their parameters.
+    process_group: Any = field(default=None, compare=False)
+    all_params: Sequence[torch.Tensor] = field(default=(), compare=False)
 
     def is_whole_over(self, process_group: Any) -> bool:
         """Whether a sum over the ranks of `process_group` has each element of the model once."""
@@ -49,7 +53,9 @@ def calling_engine() -> Engine | None:
     for frame in _callers():
         module = frame.f_globals.get("__name__") or ""
         if module == _ZERO_REDUNDANCY and frame.f_code.co_name == "_local_step":
-            return Engine("ZeroRedundancyOptimizer", shards=_other_ranks(frame.f_locals["self"].process_group))
+            zero = frame.f_locals["self"]
+            group, params = zero.process_group, [param for each in zero.param_groups for param in each["params"]]
+            return Engine("ZeroRedundancyOptimizer", shards=_other_ranks(group), process_group=group, all_params=params)
         if module.startswith("deepspeed.") and (engine := _deepspeed(frame.f_locals)):
             return engine
     return None
@@ -60,6 +66,17 @@ def is_given_to_deepspeed(groups: Groups) -> bool:
     own = set(map(id, groups))
     theirs = (getattr(getattr(each, "optimizer", None), "param_groups", ()) for each in _deepspeed_wrappers)
     return any(id(group) in own for each in theirs for group in each)
+
+
+def drop_copies_of_weights(are_sharded: bool) -> None:
+    """Call it after writing to weights between steps, so that the next forward pass sees the new ones.
+
+    Autocast keeps its casts until its block ends. FSDP2 keeps what it has gathered for the root module until a
+    backward pass, and a validation has none.
+    """
+    torch.clear_autocast_cache()
+    for module in _fsdp2_modules if are_sharded else ():
+        module.reshard()
 
 
 def fsdp_engines(groups: Groups) -> list[set[Engine]]:

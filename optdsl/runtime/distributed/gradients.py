@@ -12,7 +12,8 @@ import torch
 
 from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.distributed.collectives import PresenceCheck, Ranks
-from optdsl.runtime.params import dtensor, storage
+from optdsl.runtime.params import dtensor, storage, strides
+from optdsl.runtime.params.member import Member
 
 _CPU_PIECE = 1 << 18  # elements
 
@@ -66,10 +67,10 @@ def _aligned(params: list[Any]) -> Iterator[tuple[Any, torch.Tensor]]:
     for (mesh, pending, _), alike in batches.items():
         parts = [dtensor.local(param.grad) for param in alike]
         flat = torch.cat([part.reshape(-1) for part in parts])
-        summed = dtensor.whole(dtensor.Sharding(mesh, pending).wrap(flat, tuple(flat.shape)))
+        summed = dtensor.whole(dtensor.Sharding(mesh, pending).wrap(flat, tuple(flat.shape))).to(flat.device)
         pieces = summed.split_with_sizes([part.numel() for part in parts])
         for param, part, piece in zip(alike, parts, pieces, strict=True):
-            yield param, dtensor.Sharding(mesh, param.placements).wrap(piece.view(part.shape), tuple(param.shape))
+            yield param, dtensor.Sharding(mesh, param.placements).wrap_here(piece.view(part.shape), tuple(param.shape))
 
 
 def gradient_squares(params: Sequence[Any]) -> list[torch.Tensor]:
@@ -91,3 +92,14 @@ def gradient_squares(params: Sequence[Any]) -> list[torch.Tensor]:
         total = torch.as_tensor(OneProcess().add_up([terms])[0], dtype=torch.float64)
         sums.append(Ranks(sharding.mesh, cuts).all_reduce(total, "sum"))
     return sums
+
+
+def with_zero_gradients(asked: list[Member], members: list[Member]) -> list[Member]:
+    """Those of `asked` whose gradients are zero on all ranks. `members` are the same on every rank. The host waits."""
+    parts = {member: member.local_gradient() for member in asked}
+    moves = {member: not strides.has_values(part) or bool(part.any()) for member, part in parts.items()}
+    for mesh in dict.fromkeys(member.sharding.mesh for member in asked if member.sharding):
+        alike = [member for member in members if member.sharding and member.sharding.mesh == mesh]
+        flags = torch.tensor([moves.get(member, False) for member in alike], dtype=torch.float64, device="cpu")
+        moves |= zip(alike, map(bool, Ranks.all_of(mesh).all_reduce(flags, "max")), strict=True)
+    return [member for member in asked if not moves[member]]

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from optdsl.runtime.backend import failures
 from optdsl.runtime.backend.matrix_state import Stack
+from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_stack
 from optdsl.runtime.distributed.collectives import moved_to
 from optdsl.runtime.distributed.reductions import Positions
@@ -22,6 +24,7 @@ from optdsl.runtime.params import owners, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, TorchCode, Values, active, state_key, state_name
 
+_FAILED = "has failed"  # the key of a result that tells the other ranks of a failed decomposition
 _ALIGNMENT = 8  # bytes, so that any value in a message can be read in place
 
 
@@ -94,12 +97,17 @@ class _Batch:
     def run(self) -> None:
         inputs = [self._values(owned, self._code.reads, only_cut=True) for owned in self._owned]
         results = [self._values(owned, self._code.writes, only_cut=False) for owned in self._owned]
+        for owned, values in zip(self._owned, results, strict=True):
+            values += [self._value(member, _FAILED) for member in owned if self._code.decomposes(member.variant)]
         gathered = self._swap(self._read_parts(inputs), self._all_parts(inputs[self._rank]))
         computed = self._compute(gathered, results[self._rank])
         del gathered
         for (_, value), part in self._swap(computed, self._own_parts(results)).places.items():
             runner, position = self._positions[value.member]
-            runner.write([(position, value.key, part.to(value.member.device))])
+            if value.key != _FAILED:
+                runner.write([(position, value.key, part.to(value.member.device))])
+            elif part:
+                failures.report(value.member)
 
     def _values(self, members: list[Member], keys: Any, *, only_cut: bool) -> list[_Value]:
         values = (self._value(member, key) for member in members for key in active(keys, member.variant))
@@ -163,6 +171,8 @@ class _Batch:
             alike.setdefault((member.shape, member.stored, member.variant, *numbers), []).append((member, inputs))
         for member, outputs in chain.from_iterable(map(self._run_alike, alike.values())):
             runner, position = self._positions[member]
+            if self._code.decomposes(member.variant):
+                outputs[_FAILED] = as_float64(failures.has_failed(member), self._device)
             for key, result in outputs.items():
                 if state_name(key):  # it stays here
                     runner.write([(position, key, result)])

@@ -22,6 +22,7 @@ class Needs:
     whole_model: str = ""  # its sums reach all parameters, on all ranks
     whole_steps: str = ""  # `step()` is called once for each step of the model
     own_gradients: str = ""  # the parameters have their gradients between steps
+    own_weights: str = ""  # the parameters are the model's own
 
 
 class _Unknown:
@@ -93,6 +94,7 @@ class RuleNeeds:
             sums,
             sums or shares,
             f"reads the gradients in {later[0]}()" if later else "",
+            "puts its result in the model in eval()" if rule.has_modes else "",
         )
 
     def _beyond_elements(self, values: Values, variant: Variant) -> str:

@@ -33,7 +33,7 @@ class _RunUpdate:
         }
         if method.identity_slot:
             origins = tensors[_INDICES].flatten(1)[:, :1].sum(1)
-            self.stacked[method.identity_slot] = draws.identity(run.index, origins).double()
+            self.stacked[method.identity_slot] = draws.identity(run.noise_index, origins).double()
         self.matrices: Values = {}  # new values of matrix state
 
     def compute(self, index: int, keys: list[str], stores: list[str]) -> Values:

@@ -137,7 +137,7 @@ class EagerRunner(Runner):
         for stored in member.stored[1:]:
             frame.state[stored.name] = self._load_stored(stored, tensors, frame)
         if slot := self.work.method.identity_slot:
-            values[slot] = float(draws.identity(member.index))
+            values[slot] = float(draws.identity(member.noise_index))
             frame.indices = draws.element_indices(member, frame.parameter, start)
         if GRADIENT_COLUMN in tensors:
             gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)

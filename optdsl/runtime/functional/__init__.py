@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.interface import SEED
 from optdsl.runtime.functional import state as functional_state
 from optdsl.runtime.functional.apply import apply
 from optdsl.runtime.params.describe import check_groups
+from optdsl.runtime.params.storage import REMAINDER_DTYPES
 from optdsl.runtime.rule.description import Method, Rule
 from optdsl.runtime.rule.hyperparameters import REQUIRED, Reader
 
-_OPTIONS = ("chunks", "chunk_dim", "transposed")
+_OPTIONS = ("chunks", "chunk_dim", "transposed", "rounding", "rounding_seed")
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,13 @@ class Functional:
         for name in given.keys() - allowed:
             raise TypeError(f"{rule.name}.functional takes {', '.join(allowed)}, not '{name}'")
         settings |= {name: _frozen(value) for name, value in given.items()}
+        if rule.lacks_seed(settings):  # a pure function cannot depend on which others have been made
+            settings[SEED] = 0
         for name, value in settings.items():
             if value is REQUIRED and name != "lr":
                 raise TypeError(f"{rule.name} needs a value for '{name}'")
+        if "rounding" not in rule.group_keys and settings.get("rounding") in REMAINDER_DTYPES:
+            raise ValueError(f"{rule.name}.functional keeps no remainders: rounding must be 'stochastic' or 'nearest'")
         # The assertions may mention `lr`, so without one they wait for the first step.
         if settings.get("lr") is not REQUIRED:
             check_groups(rule, [{**settings, "params": []}])

@@ -1,16 +1,18 @@
 """Checks the arguments of one call of the functional form, and runs the method on the tensors that take part."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from optdsl.interface import WITHOUT_GRADIENT
 from optdsl.runtime.functional import state as functional_state
 from optdsl.runtime.functional.pure import run_pure
 from optdsl.runtime.functional.state import IN_EVAL_MODE, State
 from optdsl.runtime.params import dtensor, strides
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.refusals import refuse_defaults
 from optdsl.runtime.rule.description import Method, Rule
 from optdsl.runtime.rule.hyperparameters import REQUIRED, Reader
 
@@ -39,6 +41,9 @@ def apply(
         is_in_that_mode = mode == ("eval" if in_eval else "train")
         if (grad is not None if method.takes_gradient else state) and not is_in_that_mode:
             members.append(member)
+            member.new = frozenset() if state else frozenset({"step"})
+    if is_step:
+        refuse_defaults(method, members, chunks_settled=0)
 
     # Every tensor's state has a copy of the rule's Shared state, also that of a tensor with no gradient in this step.
     shared = next(({name: state[name] for name in rule.shared_states} for state in states if state), {})
@@ -55,6 +60,10 @@ def apply(
         elif mode == "train":
             del state[IN_EVAL_MODE]
         new_tensors[member.index], new_states[member.index] = tensor, state
+    idle_method = rule.by_name.get(WITHOUT_GRADIENT) if is_step else None
+    for index in (index for index, grad in enumerate(grads) if idle_method and grad is None and states[index]):
+        one = [keys[index]], [tensors[index]], [None], [new_states[index]]
+        (new_tensors[index],), (new_states[index],) = apply(rule, cast(Method, idle_method), group, *one)
     return new_tensors, new_states
 
 

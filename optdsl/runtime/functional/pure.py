@@ -12,9 +12,10 @@ from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.backend.stages import run_stages
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.functional.state import State
-from optdsl.runtime.params import draws, shapes, storage
+from optdsl.runtime.params import draws, formats, shapes, storage
 from optdsl.runtime.params.describe import timed_variants
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Method, Rule, Values
 
 
@@ -82,8 +83,8 @@ def _frame(method: Method, member: Member, gradient: Tensor, state: State, value
 
 
 def _results(member: Member, frame: Frame, state: State, shared: Values) -> tuple[Tensor, State]:
-    def in_storage(value: Tensor, dtype: torch.dtype) -> Tensor:
-        value = value.to(dtype, copy=True)  # never an alias of an input, nor a spread view
+    def in_storage(value: Tensor, stored: Stored) -> Tensor:
+        value = _rounded(member, stored, value, frame.step)
         if member.dtype.is_complex:
             value = torch.view_as_complex(value.reshape(*member.shape, 2).contiguous())
         return member.oriented(value.reshape(member.shape))  # type: ignore[no-any-return]
@@ -93,12 +94,21 @@ def _results(member: Member, frame: Frame, state: State, shared: Values) -> tupl
     for stored in member.stored[1:]:
         value = latest[stored.name]
         if stored.domain == "elements":
-            new[stored.name] = in_storage(value, stored.format.dtype)
+            new[stored.name] = in_storage(value, stored)
         elif stored.domain:
-            new[stored.name] = value.to(stored.format.dtype).clone(memory_format=torch.contiguous_format)
+            new[stored.name] = _rounded(member, stored, value, frame.step).contiguous()
         else:
             new[stored.name] = as_float64(value, member.scalar_device).clone()
     for name in member.rule.shared_states:
         new[name] = as_float64(shared.get(name, 0.0), member.scalar_device).clone()
     parameter = frame.parameter if frame.new_parameter is None else frame.new_parameter
-    return in_storage(parameter, member.dtype.to_real()), new
+    return in_storage(parameter, member.stored[0]), new
+
+
+def _rounded(member: Member, stored: Stored, value: Tensor, step: float) -> Tensor:
+    """In its storage format, and never an alias of an input. Gradients pass through the rounding unchanged."""
+    if (noise := draws.rounding_noise(member, stored, value, step)) is not None:
+        value = value.float()
+        rounded = formats.round_at_random(exact := value.detach(), stored.format.dtype, noise)
+        value = torch.where(exact.isfinite(), rounded + (value - exact), value)
+    return value.to(stored.format.dtype, copy=True)

@@ -49,6 +49,7 @@ def describe(
                 member.stored = forms.setdefault(member.stored, member.stored)  # so that identity tells equality
             member.facts, member.variant, member.stored = sample.facts, sample.variant, sample.stored
             member.chunking, member.views = sample.chunking, sample.views
+            member.wide_states = sample.wide_states
             member.owner = None if member.chunking else owners.get(id(param))
             if strides.overlaps_itself(dtensor.local(param)):
                 raise ValueError(f"{rule.name}: {member} overlaps itself in memory, as `expand` does; clone it")
@@ -59,6 +60,7 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
     rule = member.rule
     member.chunking = chunking_of(member, member.options.chunks, member.options.chunk_dim)
     check_parameter(member, needs_axes=False)
+    member.wide_states = _wide_states(member, method, group, values)
     # The sizes come first, since a fact may be a limit of the format that a matrix of that size gets.
     known = [shapes.facts(rule, method, shape, member.dtype) for shape in member.seen_shapes()]
     member.views = tuple(View(facts, None, matrix_sizes(method, values | facts)) for facts in known)
@@ -81,6 +83,16 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
     if rule.has_modes and method.name in ("train", "eval"):
         # The count stands still, so each switch would draw the same bits and push the weights the same way.
         member.stored = tuple(map(storage.without_random_rounding, member.stored))
+
+
+def _wide_states(member: Member, method: Method, group: Mapping[str, Any], values: Values) -> frozenset[str]:
+    """The state that default options keep in float32. The step decides, so that all methods find it alike."""
+    rule, options = member.rule, member.options
+    if member.dtype is not torch.bfloat16 or options.rounding or options.state_dtype or not rule.step.is_delicate:
+        return frozenset()
+    values = values if method is rule.step else Reader(rule, rule.step).read([dict(group)]).of_group(0)
+    facts = shapes.facts(rule, rule.step, member.seen_shapes()[0], torch.float32)
+    return rule.step.delicate_states(rule.step.variant_of(values | facts))
 
 
 def chunking_of(member: Member, chunks: Any, dim: int) -> Chunking | None:
@@ -144,18 +156,20 @@ def _outline(method: Method, variant: Variant) -> tuple[Any, ...]:
     return tuple(active(method.mentions, variant)), tuple(method.stored(variant)), *between
 
 
-def check_groups(rule: Rule, groups: Groups, *, assertions: bool = True, first_index: int = 0) -> list[Member]:
+def check_groups(
+    rule: Rule, groups: Groups, *, assertions: bool = True, first_index: int = 0, owners: Owners | None = None
+) -> list[Member]:
     """Run every method's checks on the groups and their parameters. Returns the members as the step sees them."""
     members = []
     for method in reversed(rule.methods):
         answers = Reader(rule, method).read(groups, assertions=assertions)
         with torch.no_grad():
-            members = list(describe(rule, method, groups, answers, first_index))
+            members = list(describe(rule, method, groups, answers, first_index, owners))
     return members
 
 
 def check_last_group(rule: Rule, groups: Groups) -> None:
     """For a group that has just been added. Those before it agree with each other, so one of them stands for all."""
-    check_groups(rule, groups[-1:], first_index=sum(len(group["params"]) for group in groups[:-1]))
+    check_groups(rule, groups[-1:], first_index=sum(len(group["params"]) for group in groups[:-1]), owners={})
     for name in (name for method in rule.methods for name in method.shared_from):
         hyperparameters.check_agreement(rule, name, {0: groups[0][name], len(groups) - 1: groups[-1][name]})

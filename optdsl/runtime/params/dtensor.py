@@ -84,7 +84,16 @@ class Sharding:
             self.mesh, tuple(each if each.is_replicate() else _module().Shard(0) for each in self.placements)
         )
 
+    def wrap_here(self, part: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """A DTensor whose local part is where `part` is. Under CPU offload, that is not the mesh's device."""
+        if part.device.type in (self.mesh.device_type, "meta"):
+            return self.wrap(part, shape)
+        wrapped = torch.empty_like(self.wrap(part.to("meta"), shape), device=part.device)
+        local(wrapped).copy_(part)
+        return wrapped
+
     def wrap(self, part: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """A DTensor on the mesh's device, as a collective needs it."""
         stride = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
         dtensor = _module().DTensor
         wrapped: torch.Tensor = dtensor.from_local(

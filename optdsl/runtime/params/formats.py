@@ -66,12 +66,12 @@ def store(form: Format, value: Tensor, data: Tensor, extra: Tensor | None, rando
         assert extra is not None
         _store_with_remainder(value.float(), data, extra, random)
     elif form.rounding == "stochastic" and random is not None:
-        data.copy_(_round_at_random(value.float(), form.dtype, random))
+        data.copy_(round_at_random(value.float(), form.dtype, random))
     else:
         data.copy_(value.float() if form.dtype.itemsize == 2 else value)
 
 
-def _round_at_random(value: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:
+def round_at_random(value: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:
     if dtype is torch.bfloat16:
         rounded = (value.view(torch.int32) + _high(random, 16) & -0x10000).view(torch.float32)
     else:  # below fp16's normal range the spacing is even, as it is in the first binade above it

@@ -20,17 +20,15 @@ _NOT_PROVED = Carry(decays=(None,))  # for a package that was built before the c
 
 
 class StorageWarning:
-    """An optimizer's one warning about its storage, and its one about stacks."""
+    """An optimizer's one warning about its storage."""
 
     def __init__(self) -> None:
         self.chunks_settled = 0  # how many of the first parameters are known to have the chunks that they need
         self.is_given = False
-        self._has_asked_for_chunks = False
 
     def check(self, method: Method, members: Iterable[Member], answers: Answers) -> None:
         """Call it when a method is prepared for these members, before it stores. It reads no tensor."""
         members = list(members)
-        self._ask_for_chunks(members)
         if self.is_given:
             return
         kinds = {(member.group, member.variant, id(member.stored)): member for member in members}.values()
@@ -46,18 +44,6 @@ class StorageWarning:
     def give(self, rule: Rule, hazards: list[str]) -> None:
         warnings.warn(f"{rule.name}: {HEADING}. {' '.join(dict.fromkeys(hazards))}", stacklevel=3)
         self.is_given = True
-
-    def _ask_for_chunks(self, members: list[Member]) -> None:
-        unsettled = (m for m in members if m.options.chunks is None and m.index >= self.chunks_settled)
-        stacks = [m for m in unsettled if m.rule.matrix_view and len(m.shape) == 3]
-        if stacks and not self._has_asked_for_chunks and "chunks" not in stacks[0].rule.group_keys:
-            warnings.warn(
-                f"{stacks[0].rule.name}: {stacks[0]} has three axes, and is taken as one matrix. "
-                'If it is a stack of matrices, such as experts, give its group chunks="each". '
-                "If it is a convolution, chunks=1 says so.",
-                stacklevel=2,
-            )
-            self._has_asked_for_chunks = True
 
 
 def _hazards(method: Method, member: Member, values: Values) -> Iterator[str]:

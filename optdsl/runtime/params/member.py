@@ -41,6 +41,7 @@ class Member:
     facts: Values = field(default_factory=dict)
     variant: Variant = None
     stored: tuple[Stored, ...] = ()  # the parameter, then the state of this variant
+    wide_states: frozenset[str] = frozenset()  # in float32, although the parameter has 16 bits
     wave: int = 0  # see `step/waves.py`
     shares_memory: bool = False  # with another member, so that the order of their updates matters
     new: frozenset[str] = frozenset()  # state that the coming step creates
@@ -49,6 +50,7 @@ class Member:
     views: tuple[View, ...] = ()  # one for each run of chunks, or for the whole
     timed: tuple[Variant, ...] = ()  # the same, if the count is known and picks the variant: see `step/timing.py`
     owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
+    noise_offset: int = 0  # from `index` to a number that no parameter on another rank has
     # These two differ from their defaults only in what `runs` returns.
     count: int = 1  # how many parameters it stands for
     origin: int = 0  # the index of the first one's first element in the whole parameter
@@ -116,17 +118,23 @@ class Member:
         return bool(self.owner == self.sharding.mesh.get_local_rank(self.sharding.only_cut))
 
     @property
+    def noise_index(self) -> int:
+        """What tells its random numbers from those of other parameters."""
+        return self.index + self.noise_offset
+
+    @property
     def identity(self) -> int:
         """The parameter's share of the key for stochastic rounding."""
         seed = int(self.options.rounding_seed)
-        return ((seed ^ seed >> 32) * 0x2C1B3C6D + (self.index + 1) * 0x297A2D39) & 0xFFFFFFFF
+        return ((seed ^ seed >> 32) * 0x2C1B3C6D + (self.noise_index + 1) * 0x297A2D39) & 0xFFFFFFFF
 
     def stored_state(self, name: str) -> Stored:
+        options = self.options._replace(state_dtype=torch.float32) if name in self.wide_states else self.options
         if name in self.rule.matrix_states:
             own = self._matrix_shapes(name)
             shape = self.chunking.state_shape(own) if self.chunking else own[0]
-            return storage.stored_matrix(self.rule, name, shape, self.dtype, self.options)
-        stored = storage.stored_state(self.rule, name, self.shape, self.dtype, self.sharding, self.options)
+            return storage.stored_matrix(self.rule, name, shape, self.dtype, options)
+        stored = storage.stored_state(self.rule, name, self.shape, self.dtype, self.sharding, options)
         if self.chunking and stored.domain != "elements":
             return replace(stored, shape=self.chunking.state_shape(self.own_shapes(stored)))
         return stored

@@ -28,6 +28,15 @@ class Missing(NamedTuple):
     found: Stored | None  # the form that it is in now, if it exists
 
 
+class SpareCounts(dict[torch.device, torch.Tensor]):
+    """A count on each device, to show a method in place of the parameters' own."""
+
+    def __missing__(self, device: torch.device) -> torch.Tensor:
+        with outside_inference_mode():
+            self[device] = torch.zeros((), dtype=torch.float64, device="cpu" if device.type == "mps" else device)
+        return self[device]
+
+
 @cache
 def keys_of(name: str | None) -> tuple[str, ...]:
     """Every key that the state `name`, or with None the parameter, can have in any storage format."""
@@ -154,11 +163,14 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
     return True
 
 
-def is_unused(stored: Stored, entries: Entries) -> bool:
-    """Whether this is state that `share_memory` made, and that no step of any process has started yet."""
-    tensors = [entries.get(key) for key in (*stored.keys.values(), "step")]
-    is_shared = stored.key and all(_is_in_shared_memory(tensor) for tensor in tensors)
-    return bool(is_shared) and not any(tensor.any() for tensor in reversed(tensors))  # type: ignore[union-attr]
+def is_unused(stored: Stored, entries: Entries, may_be: bool = False) -> bool:
+    """Whether this state was made, and no step has started it yet.
+
+    Looking waits for a GPU, so it is done only if the caller knows that it `may_be`, or `share_memory` made the state.
+    """
+    tensors: list[Any] = [entries.get(key) for key in ("step", *stored.keys.values())]
+    is_suspect = stored.key and all(map(torch.is_tensor if may_be else _is_in_shared_memory, tensors))
+    return bool(is_suspect) and not any(dtensor.local(tensor).any() for tensor in tensors)
 
 
 def _is_in_shared_memory(value: Any) -> bool:
@@ -182,7 +194,7 @@ def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
             )
     if sharding := member.sharding_of_state(stored):
         whole_types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
-        entries = {key: sharding.wrap(part, whole_types[key][0]) for key, part in entries.items()}
+        entries = {key: sharding.wrap_here(part, whole_types[key][0]) for key, part in entries.items()}
     return dict(oriented(member, stored, entries))
 
 

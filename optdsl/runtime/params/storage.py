@@ -121,8 +121,8 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype.to_real(), torch.float32)
 
 
-def _float_format(dtype: torch.dtype, rounding: str) -> Format:
-    return Format(dtype, rounding if dtype.itemsize == 2 else "nearest")
+def _float_format(dtype: torch.dtype, rounding: str | None) -> Format:
+    return Format(dtype, (rounding or "stochastic") if dtype.itemsize == 2 else "nearest")
 
 
 def stored_parameter(rule: Rule, dtype: torch.dtype, options: GroupOptions) -> Stored:

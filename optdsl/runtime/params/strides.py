@@ -1,6 +1,7 @@
 """Questions about where a tensor's elements lie in memory."""
 
 from collections.abc import Iterable
+from itertools import combinations
 from typing import TypeVar
 
 import torch
@@ -89,3 +90,22 @@ def sharing_memory(tensors: Iterable[tuple[torch.Tensor, Owner]]) -> list[Owner]
         if (device, start + length) > furthest:
             furthest, furthest_owner = (device, start + length), owner
     return found
+
+
+def refuse_common_elements(subject: str, params: list[tuple[torch.Tensor, str]]) -> None:
+    """For an optimizer that keeps a copy of each parameter, and writes it back. `params` come with their labels."""
+    suspects = sorted(set(sharing_memory((tensor, index) for index, (tensor, _) in enumerate(params))))
+    for (first, label), (second, other) in combinations(map(params.__getitem__, suspects), 2):
+        # Columns of one buffer interleave, and have no element in common.
+        if sharing_memory([(first, 0), (second, 1)]) and (
+            (is_dense(first) and is_dense(second)) or torch.isin(_addresses(first), _addresses(second)).any()
+        ):
+            raise ValueError(
+                f"{subject}: {label} and {other} share memory, so writing one's weights back would undo the other's. "
+                "Make them one Parameter: after load_state_dict(assign=True), tie the weights again"
+            )
+
+
+def _addresses(tensor: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(reach(tensor), device="cpu").as_strided(tensor.shape, tensor.stride())
+    return tensor.data_ptr() + places * tensor.element_size()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from optdsl.followed import Followed
-from optdsl.interface import Carry, Code, Fact, Question, Role, StateKind, ValueKind, state_column
+from optdsl.interface import SEED, Carry, Code, Fact, Question, Role, StateKind, ValueKind, state_column
 
 Variant = Any  # a named tuple of bools, defined by each method
 When = Callable[[Variant], bool]
@@ -193,6 +193,22 @@ class Method:
     def torch_codes(self) -> tuple[TorchCode, ...]:
         return tuple(stage.torch_code for stage in self.stages if stage.torch_code)
 
+    @cached_property
+    def is_delicate(self) -> bool:
+        """Whether some variant has `delicate_states`."""
+        return bool(self.reads_limits) or any(carry.is_extreme for carry in (self.carries or {}).values())
+
+    def delicate_states(self, variant: Variant) -> frozenset[str]:
+        """Those that 16 bits do not suit: a running extreme, what it follows, and any whose `finfo` is read."""
+        mentioned, carries = active(self.mentions, variant), (self.carries or {}).items()
+        extremes = [(name, *carry.follows) for name, carry in carries if carry.is_extreme and name in mentioned]
+        return frozenset(self.facts[key].state for key in active(self.reads_limits, variant)).union(*extremes)
+
+    @cached_property
+    def decomposes_at_times(self) -> bool:
+        """Whether it keeps what a decomposition gives for the steps that take none."""
+        return any(code.decomposes not in (never, always) for code in self.torch_codes)
+
     def decomposes(self, variant: Variant) -> bool:
         return any(code.decomposes(variant) for code in self.torch_codes)
 
@@ -288,6 +304,10 @@ class Rule:
         has_own_state = any(state.kind in ("rows", "cols", "scalar", "matrix") for state in self.states.values())
         has_stages = any(len(method.stages) > 1 for method in self.methods)
         return not (has_own_state or has_stages or set(facts) - {"eps", "tiny", "max", "min"})
+
+    def lacks_seed(self, hyperparameters: Mapping[str, Any]) -> bool:
+        """Whether it draws random numbers, and has been left to choose their seed."""
+        return self.hyperparameters.get(SEED) == ("number",) and hyperparameters[SEED] is None
 
     @cached_property
     def sees_axes(self) -> bool:

@@ -87,9 +87,12 @@ def with_hints(rule: Rule, params: Any) -> Any:
     As in torch, a dict that the caller holds must be the group, since writing to it sets the rate. One that only the
     list holds is replaced there, so that `params[0]` is still the group.
     """
-    if not rule.followed.absent or isinstance(params, torch.Tensor | Set) or not isinstance(params, Iterable):
+    is_wanted = rule.followed.absent or rule.followed.opt_in  # which needs a list, to look at it before torch does
+    if not is_wanted or isinstance(params, torch.Tensor | Set) or not isinstance(params, Iterable):
         return params
     groups = params if type(params) is list else list(params)
+    if not rule.followed.absent:
+        return groups
     if groups and not isinstance(groups[0], dict):
         groups = [{"params": list(groups)}]
     for index in range(len(groups)):

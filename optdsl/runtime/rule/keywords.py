@@ -34,10 +34,22 @@ def guard_constructor(cls: Any) -> None:
             args = (group_keys.with_hints(cls._rule, args[0]), *args[1:])
         elif "params" in keywords:
             keywords["params"] = group_keys.with_hints(cls._rule, keywords["params"])
+        groups = args[0] if args else keywords.get("params")
+        for name in cls._rule.followed.opt_in:
+            if name not in (*keywords, *names[: len(args)]) and any(_sets(group, name) for group in _listed(groups)):
+                keywords[name] = None
         constructor(self, *args, **keywords)
 
     guarded.__signature__ = signature  # type: ignore[attr-defined]  # `getfullargspec` does not unwrap
     cls.__init__ = guarded
+
+
+def _listed(params: Any) -> list[Any]:
+    return params if isinstance(params, list) else []  # anything else is an error, which the constructor reports
+
+
+def _sets(group: Any, name: str) -> bool:
+    return isinstance(group, dict) and group.get(name) is not None
 
 
 def _translate(rule: Rule, names: list[str], by_position: Collection[str], given: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
 from optdsl.runtime.backend import chunk_rows
 from optdsl.runtime.backend.runner import RunnerMaker, Work
+from optdsl.runtime.distributed.gradients import with_zero_gradients
 from optdsl.runtime.eager.runner import EagerRunner
 from optdsl.runtime.params import dtensor, state, strides
 from optdsl.runtime.params.member import Member
@@ -67,9 +68,15 @@ def sort_into_buckets(
     present = (
         m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)
     )
-    tensors = {member: _inspect(member, method, states.get(member.param, {}), missing) for member in present}
+    uncounted = {key for key, count in counts.items() if count == 0} if method.decomposes_at_times else ()
+    tensors = {m: _inspect(m, method, states.get(m.param, {}), missing, id(m.param) in uncounted) for m in present}
     for member in members if counts else ():
         member.time(variants_at(method, member, answers, counts[id(member.param)], member.new))
+    if counts and method.counts and method.decomposes_at_times:
+        # Zeros have no directions to start from. So these get their state, and start with their first real gradient.
+        starting = [m for m in tensors if "step" in m.new and m.param.grad is not None and method.decomposes(m.variant)]
+        for member in with_zero_gradients(starting, members):
+            del tensors[member]
     only_read = {GRADIENT_COLUMN} if method.counts else {GRADIENT_COLUMN, state.STEP.column}
     written = ((t, m) for m, columns in tensors.items() for column, t in columns.items() if column not in only_read)
     overlapping = set(strides.sharing_memory(written))
@@ -115,7 +122,7 @@ def _formats(swept: list[Stored], gradient_dtype: torch.dtype | None, order: Ord
 
 
 def _inspect(
-    member: Member, method: Method, entries: Mapping[str, Any], missing: list[Missing]
+    member: Member, method: Method, entries: Mapping[str, Any], missing: list[Missing], is_uncounted: bool
 ) -> dict[int, torch.Tensor]:
     """Returns the local tensors that the step will use as they are, by column. The others join `missing`."""
     param = member.local_param
@@ -124,7 +131,7 @@ def _inspect(
         raise RuntimeError(f"{member.rule.name}: {member} has no storage: it was freed")
     if method.takes_gradient:
         tensors[GRADIENT_COLUMN] = param if member.param.grad is None else _checked_gradient(member)
-    missing += (own := find_missing(member, entries))
+    missing += (own := find_missing(member, entries, is_uncounted))
     for stored in (*member.stored, state.STEP):
         if entries and all(stored is not each.wanted for each in own):
             seen = state.oriented(member, stored, entries)
@@ -132,11 +139,11 @@ def _inspect(
     return tensors
 
 
-def find_missing(member: Member, entries: Mapping[str, Any]) -> list[Missing]:
+def find_missing(member: Member, entries: Mapping[str, Any], is_uncounted: bool = False) -> list[Missing]:
     """The state that a step cannot use as it is, checked. It notes in `member.new` which of that is yet to start."""
     missing = []
     for stored in (*member.stored, state.STEP):
-        is_unused = bool(entries) and state.is_unused(stored, entries)
+        is_unused = bool(entries) and state.is_unused(stored, entries, is_uncounted)
         if (stored.keys or entries) and (is_unused or not entries or not state.is_ready(member, stored, entries)):
             is_reset = entries.get(stored.name, True) is None  # assigned beside the codes that it replaces
             if found := None if is_reset and stored.format.code else state.find(stored, entries):

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.options import Options, StateDtypes
 from optdsl.runtime.params import dtensor, formats, state
-from optdsl.runtime.params.storage import REMAINDER_DTYPES, Format, remainder_key
+from optdsl.runtime.params.storage import Format, remainder_key
 from optdsl.runtime.rule.description import Groups, Rule, States, Values
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.stepper import Stepper
@@ -32,7 +31,7 @@ class Passes:
         # With the base's seed, a pass would draw the bits that have just rounded the weight, and be biased.
         self._seed_offset = depth * _SEED_STRIDE
         self._hyperparameters = tuple(rule.hyperparameters)
-        self._counts: dict[torch.device, torch.Tensor] = {}
+        self._counts = state.SpareCounts()
         self._has_compiled: set[str] = set()
 
     def compile(self, name: str, base: Optimizer, buffers: AllBuffers, at_random: bool, **arguments: Any) -> None:
@@ -64,12 +63,12 @@ class Passes:
         shown = [
             {
                 **{own: group[own] for own in (*self._hyperparameters, "params", "param_names") if own in group},
-                "rounding": "nearest" if group.get("rounding") in (None, "nearest") else "stochastic",
+                "rounding": "nearest" if group.get("rounding") == "nearest" else "stochastic",
                 "rounding_seed": (group.get("rounding_seed") or 0) + self._seed_offset,
             }
             for group in groups
         ]
-        states = {param: {"step": self._count_on(param.device)} for group in groups for param in group["params"]}
+        states = {param: {"step": self._counts[param.device]} for group in groups for param in group["params"]}
         for count in self._counts.values():
             count.fill_(key)
         with torch.no_grad():
@@ -81,11 +80,11 @@ class Passes:
         keyed = []
         for group in base.param_groups:
             seed = (group.get("rounding_seed") or 0) + self._seed_offset
-            is_random = at_random or group.get("rounding") in ("stochastic", *REMAINDER_DTYPES)
+            is_random = at_random or group.get("rounding") != "nearest"
             for param in group["params"]:
                 if (own := buffers.get(param)) is None or param in states:
                     continue
-                states[param] = entries = {**own, "step": self._count_on(param.device)}
+                states[param] = entries = {**own, "step": self._counts[param.device]}
                 rounding = "stochastic" if is_random else "nearest"
                 if (remainder := _remainder(base, group, param)) is not None:
                     rounding = group["rounding"]
@@ -96,13 +95,6 @@ class Passes:
             options = {"rounding": rounding, "rounding_seed": seed, "state_dtype": StateDtypes(dtypes)}
             groups.append({**arguments, **options, "params": [param for _, param in alike]})
         return groups, states
-
-    def _count_on(self, device: torch.device) -> torch.Tensor:
-        if device not in self._counts:
-            with outside_inference_mode():
-                place = "cpu" if device.type == "mps" else device
-                self._counts[device] = torch.zeros((), dtype=torch.float64, device=place)
-        return self._counts[device]
 
 
 def buffer_dtype(group: Mapping[str, Any], param: torch.Tensor) -> torch.dtype:

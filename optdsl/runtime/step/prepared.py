@@ -85,6 +85,10 @@ class PreparedStep:
             return None
         if self._idle and any(takes_part(self._method, param, states) for param in self._idle):
             return None
+        return self.look(states)
+
+    def look(self, states: States) -> Tensors | None:
+        """This step's tensors, or None if one has changed."""
         states, tensors = ChainMap(self.new_state, states) if self.new_state else states, []
         for prepared in self._buckets:
             if (seen := prepared.changes.look(states)) is None:

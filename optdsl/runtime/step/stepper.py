@@ -1,5 +1,6 @@
 """Runs one method of a rule over parameter groups. `Stepper.run` is the whole step."""
 
+from collections import ChainMap
 from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -8,15 +9,18 @@ import torch
 
 from optdsl.runtime import commit
 from optdsl.runtime.backend import capture
+from optdsl.runtime.backend.failures import Failures
 from optdsl.runtime.backend.frame import Frame
 from optdsl.runtime.backend.runner import as_float64
 from optdsl.runtime.checkpoint.outline import TAG
+from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engine_guard import RuleGuard
 from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.params.owners import Owners
+from optdsl.runtime.params.refusals import refuse_defaults
 from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values, never
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
@@ -63,7 +67,6 @@ class Stepper:
     ) -> None:
         """`first_index` is the number of the optimizer's parameters that come before those that this is shown."""
         self._rule, self._method, self._chooser = rule, method, chooser
-        self._process_group = process_group
         self._first_index = first_index
         self._warning = warning
         self._floor = FloorWatch(warning) if warning and method.counts and method.takes_gradient else None
@@ -91,16 +94,23 @@ class Stepper:
             if self._floor:
                 self._floor.count_step(prepared.members(), states)
 
-            totals = prepared.run(factor, skip)
+            failures = Failures(ChainMap(prepared.new_state, states)) if self._method.has_torch_code else None
+            with failures.undone() if failures else nullcontext():
+                totals = prepared.run(factor, skip)
 
             # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
             commit.hold_signals()
             prepared.hand_over_state(states)
+            failed = failures.params if failures else ()
             if counts and self._method.counts:
-                count_along(counts, prepared.members(), states)
+                count_along(counts, (m for m in prepared.members() if id(m.param) not in failed), states)
             if self._method.update_shared and prepared.has_members_anywhere:
                 self._update_shared(groups, answers.of_group(0) | shared | totals)
             self._finish(prepared)
+            if not self._method.counts:  # it may be called between two forward passes
+                engines.drop_copies_of_weights(are_sharded=bool(prepared.sharded))
+            if failed:
+                self.forget()  # state that this step was to start is new in the next
             return Outcome([each.bucket for each in prepared.running], norm)
 
     def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
@@ -127,7 +137,13 @@ class Stepper:
         answers = self._reader.read(groups)
         self.guard.check(groups, answers)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, self.owners))
-        return sort_into_buckets(self._method, members, states, answers, self._chooser, reserved, counts)
+        self.guard.tell_ranks_apart(members)
+        bucketing = sort_into_buckets(self._method, members, states, answers, self._chooser, reserved, counts)
+        if self._warning and self._method.counts:
+            waiting = (each.member for each in bucketing.missing)
+            present = dict.fromkeys((*(member for bucket in bucketing.buckets for member in bucket.members), *waiting))
+            refuse_defaults(self._method, present, self._warning.chunks_settled)
+        return bucketing
 
     def forget(self) -> None:
         self._prepared, self._for_other_counts = None, []
@@ -156,8 +172,8 @@ class Stepper:
             bucketing = self._sort(groups, states, last.absent(groups, states, answers) if last else (), counts)
             if self._warning:
                 self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
-            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self._process_group)
-            tensors = prepared.find_tensors(groups, states, answers)
+            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self.guard.process_group)
+            tensors = prepared.look(states)
             assert tensors is not None
         if self._method.has_torch_code:
             self._refuse_capture_of_decompositions(tensors)
