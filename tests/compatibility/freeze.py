@@ -1,4 +1,4 @@
-"""Writes this release's checkpoints, pickles, specs and built packages, which every later release must load and run.
+"""Writes this release's checkpoints, pickles and specs, which every later release must load and run.
 
     python -m tests.compatibility.freeze [--replace]
 
@@ -15,7 +15,7 @@ import optdsl_generated
 import torch
 
 from optdsl import __version__, optim
-from tests.compatibility import interface, packages, pickles, problem, sharded, wrappers
+from tests.compatibility import packages, pickles, problem, sharded, wrappers
 from tests.compatibility.problem import after, before, train, weights
 
 
@@ -49,10 +49,10 @@ def write(release):
         "rules": {name: record_rule(name) for name in optdsl_generated.__all__},
         "formats": {name: record_format(*case) for name, case in problem.FORMATS.items()},
         "functional": {name: record_functional(name) for name in problem.FUNCTIONAL},
-        "package": packages.build(release, "user_optimizers"),
+        "package": packages.record("user_rules.py"),
     }
     torch.save(runs, release / "runs.pt")
-    for job in (packages, interface, wrappers, pickles, sharded):
+    for job in (packages, wrappers, pickles, sharded):
         job.write(release)
 
 
@@ -63,9 +63,10 @@ def main():
     if not parser.parse_args().replace and release.exists():
         parser.error(f"{release} exists: raise the version, or pass --replace if this one is not published")
     with tempfile.TemporaryDirectory() as temporary:
-        write(draft := Path(temporary) / release.name)
+        (draft := Path(temporary) / release.name).mkdir()
+        write(draft)
         shutil.rmtree(release, ignore_errors=True)
-        shutil.copytree(draft, release, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(draft, release)
     print(f"Wrote {release}")
 
 

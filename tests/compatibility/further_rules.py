@@ -1,4 +1,4 @@
-"""A user's specs for the parts of the runtime interface that those of user_rules.py do not reach.
+"""A user's specs for the parts of the language that those of user_rules.py do not reach.
 
 They have no flags, so one run executes every line that is built from them, and each term moves the weights visibly.
 """

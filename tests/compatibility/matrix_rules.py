@@ -1,4 +1,4 @@
-"""A user's specs for what interface 2 adds: decompositions, matrix state, draws, timed branches and modifiers.
+"""A user's specs with decompositions, matrix state, draws, timed branches and modifiers.
 
 Their results hang on no sign or order that a decomposition is free to choose.
 """

@@ -1,26 +1,20 @@
-"""Freezes a user's specs, the packages built from them, and the results of the second package."""
+"""Freezes a user's specs, and the results of the packages that are built from them."""
 
 import shutil
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from tests.compatibility import problem
 from tests.compatibility.problem import after, before, weights
-from tests.compatibility.releases import import_frozen
+from tests.support.spec_text import build, import_file
 
-SPECS = {
-    "user_optimizers": "user_rules.py",
-    "further_optimizers": "further_rules.py",
-    "matrix_optimizers": "matrix_rules.py",
-}
-# Shapes and arguments, by package and rule. Files of earlier releases depend on them: add, and change nothing.
+# Shapes and arguments, by spec and rule. Files of earlier releases depend on them: add, and change nothing.
 RULES = {
-    "user_optimizers": problem.USER_RULES,
-    "further_optimizers": {"Conditions": (problem.SMALL, {}), "Stacks": (problem.MATRICES, {})},
-    "matrix_optimizers": dict.fromkeys(("Factors", "Draws", "MeasuredDraws"), (problem.MATRICES, {})),
+    "user_rules.py": problem.USER_RULES,
+    "further_rules.py": {"Conditions": (problem.SMALL, {}), "Stacks": (problem.MATRICES, {})},
+    "matrix_rules.py": dict.fromkeys(("Factors", "Draws", "MeasuredDraws"), (problem.MATRICES, {})),
 }
 
 
@@ -31,16 +25,15 @@ def _record(cls, shapes, arguments):
     return {"first": first, "later": problem.use(optimizer, params, after())}
 
 
-def build(release, package):
+def record(spec):
     """Returns the run of each rule."""
-    specs = Path(__file__).with_name(SPECS[package])
-    subprocess.run([sys.executable, "-m", "optdsl", "build", specs, "-o", release / package], check=True)
-    built = import_frozen(release, package)
-    return {name: _record(getattr(built, name), *case) for name, case in RULES[package].items()}
+    with tempfile.TemporaryDirectory() as temporary:
+        built = import_file(build([Path(__file__).with_name(spec)], Path(temporary)) / "__init__.py")
+        return {name: _record(getattr(built, name), *case) for name, case in RULES[spec].items()}
 
 
 def write(release):
-    torch.save(build(release, "further_optimizers") | build(release, "matrix_optimizers"), release / "further.pt")
+    torch.save(record("further_rules.py") | record("matrix_rules.py"), release / "further.pt")
     (release / "specs").mkdir()
-    for name in (*SPECS.values(), "matrix_rules.followed.toml"):
+    for name in (*RULES, "matrix_rules.followed.toml"):
         shutil.copyfile(Path(__file__).with_name(name), release / "specs" / name)

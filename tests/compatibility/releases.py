@@ -1,7 +1,5 @@
 """Reads what each release left in frozen/, and compares with it."""
 
-import importlib.util
-import sys
 from collections.abc import Mapping
 
 import pytest
@@ -25,17 +23,6 @@ def recorded(file, kind=None):
 
 def frozen(file, kind=None):
     return pytest.mark.parametrize(("release", "name", "run"), recorded(file, kind))
-
-
-def import_frozen(release, path):
-    """A package or a file of `release`, under a name that no other release's has."""
-    file = release / path / "__init__.py" if (release / path).is_dir() else release / path
-    name = f"{path}_{release.name}".replace(".", "_").replace("/", "_")
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
 
 
 def assert_same_values(found, saved, path=""):

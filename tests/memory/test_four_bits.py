@@ -11,7 +11,6 @@ from optdsl.build.project import compile_specs
 from optdsl.compiler.proofs.roles import state_roles
 from optdsl.interface import PACKED_ROLES
 from optdsl.optim import SGD, AdamW
-from tests.compatibility.releases import RELEASES, import_frozen
 from tests.support.same_bits import assert_same_bits
 from tests.support.spec_text import ROUTES, write
 
@@ -243,21 +242,6 @@ def test_a_damaged_file_is_refused_and_changes_nothing(key, value, words):
     with pytest.raises(ValueError, match=f"'{key}'.*{words}"):
         optimizer.load_state_dict(damaged)
     assert_same_bits(optimizer.state_dict(), saved)
-
-
-def test_a_package_of_the_first_release_keeps_eight_bits_and_says_so():
-    cls, states = import_frozen(RELEASES[0], "user_optimizers").Elementwise, []
-    for state_dtype in ("int8", "int4"):
-        optimizer = cls([param := noise(0)], decay=0.1, state_dtype=state_dtype, backend="eager")
-        param.grad = noise(1)
-        if state_dtype == "int4":
-            with pytest.warns(UserWarning, match="stays in 8 bits.*optdsl build"):
-                optimizer.step()
-        else:
-            optimizer.step()
-        states.append(optimizer.state[param])
-    assert_same_bits(*states)
-    assert "keeps 8 bits: its package was built before" in optimizer.explain()
 
 
 def test_the_new_keys_take_no_name_from_a_spec(tmp_path):

@@ -9,7 +9,6 @@ import torch
 from benchmarks import step_size
 from optdsl import optim
 from optdsl.runtime.params.hazards import StorageWarning
-from tests.compatibility.releases import RELEASES, import_frozen
 from tests.support.spec_text import ROUTES, write
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -125,11 +124,6 @@ def test_a_users_rule_is_judged_by_what_it_does(route, tmp_path):
     assert "finfo(p).eps" in said(cls, BF16, rounding="kahan", state_dtype=FP32, floored=True)[0]
     assert said(cls, BF16, rounding="kahan", state_dtype=FP32) == []
     assert said(cls, FP32, state_dtype=BF16) == []
-
-
-def test_a_package_without_the_proofs_is_taken_to_have_slow_averages():
-    cls = import_frozen(RELEASES[0], "user_optimizers").Elementwise
-    assert "stalls" in said(cls, FP32, state_dtype=BF16, decay=0.1)[0]
 
 
 @pytest.mark.parametrize("shape", [(16, 256), (4096,)], ids=str)

@@ -10,8 +10,6 @@ import torch
 
 from optdsl import optim
 from optdsl.runtime.params import draws
-from tests.compatibility import problem
-from tests.compatibility.releases import import_frozen
 from tests.runtime.test_stacks import Iterated
 from tests.support.same_bits import assert_same_bits
 from tests.support.settings import fixed_noise, soon
@@ -90,13 +88,6 @@ def test_on_triton(name, cut):
 def test_chunks_of_other_ranks_and_types(shape, keys, dtype, backend):
     for cls in (optim.Lamb, optim.NovoGrad):
         torch.testing.assert_close(*both_ways(cls, shape, keys, backend, dtype)[:2], rtol=1e-9, atol=1e-12)
-
-
-@pytest.mark.parametrize("backend", ["eager", "c"])
-@pytest.mark.parametrize("name", ["Shaped", "Products"])
-def test_a_package_of_the_first_release_takes_them_through_its_groups(name, backend):
-    cls = getattr(import_frozen(problem.FROZEN / "0.1.0", "user_optimizers"), name)
-    torch.testing.assert_close(*both_ways(cls, *CUTS["sizes"][:2], backend)[:2], rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.filterwarnings("ignore:.*unsuitable storage")

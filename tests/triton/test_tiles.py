@@ -12,8 +12,6 @@ from optdsl.lang import Rows, rule, sum
 from optdsl.runtime.backend.tables import tilings_of
 from optdsl.runtime.step import backend_choice, stepper
 from optdsl.runtime.triton import kernels, launcher, runner, tiles
-from tests.compatibility.problem import FROZEN
-from tests.compatibility.releases import import_frozen
 from tests.support.formats import FORMATS
 from tests.support.same_bits import assert_same_bits
 from tests.support.settings import soon
@@ -118,22 +116,6 @@ ODD_SHAPES = [(1030, 1, 1), (260, 3, 3), (3, 2, 132), (70, 8), (600, 1), (1, 116
 def test_sums_and_maxima_in_each_shape_of_span(device, launched, unchecked):
     reduce_whole_numbers(device, ODD_SHAPES)
     assert spans(launched) == {(1, True), (4, True), (128, True), (8, False), (1, False), (512, False), (128, False)}
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("package", "name"), [("user_optimizers", "Shaped"), ("further_optimizers", "Stacks")])
-def test_so_are_those_of_the_first_releases_packages(package, name, device, launched, unchecked):
-    """They sum columns in memory, and load the value of a matrix once for a tile."""
-    cls = getattr(import_frozen(FROZEN / "0.1.0", package), name)
-
-    def run(backend, device):
-        optimizer = cls(random([(260, 3, 3), (2, 33, 130)], 0, device=device), lr=0.1, backend=backend)
-        give_gradients(optimizer, 0)
-        optimizer.step()
-        return movement(optimizer)
-
-    assert_close(run("triton", device), run("c", "cpu"), 1e-5)
-    assert spans(launched) == {(4, True), (128, False)}
 
 
 @pytest.mark.parametrize("device", DEVICES)
