@@ -17,14 +17,16 @@ from typing import Any
 
 from optdsl.build.followed import read_followed
 from optdsl.codegen.package.printer import print_rule
-from optdsl.compiler.diagnostics import SpecError
+from optdsl.compiler.diagnostics import Span, SpecError, diagnose
 from optdsl.compiler.driver import Compiled, compile_rule
 from optdsl.compiler.frontend.carried import carried_spec
 from optdsl.compiler.frontend.definitions import Decoration, Definition, apply_modifier, definition_of
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.live_scope import live_function
 from optdsl.compiler.frontend.parse import parse_definition, parse_function
+from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
+from optdsl.interface import CARRIED_SPEC
 
 __all__ = ["Decoration", "compile_function", "compose", "define_modifier", "load_class", "with_method"]
 
@@ -116,11 +118,13 @@ def _carried(modifier: Any, base: Any) -> Definition:
             f"{modifier.__name__} takes the classes of rules that optdsl compiled, not {given}. "
             f"Arguments come after: {modifier.__name__}(Rule)(params, lr=...)"
         )
-    rule = vars(base)["_rule"]
-    folder = Path(sys.modules[rule.package].__path__[0])
-    if found := definition_of(Files().carried(folder, rule.name)):
+    return _carried_in(Path(sys.modules[vars(base)["_rule"].package].__path__[0]))
+
+
+def _carried_in(folder: Path) -> Definition:
+    if found := definition_of(Files().carried(folder)):
         return found
-    raise ValueError(f"{rule.name} cannot be a base, as its package in {folder} carries no spec: build it again")
+    raise SpecError([diagnose(Problem.NO_RULE, Span(str(folder / CARRIED_SPEC)))])
 
 
 def load_class(compiled: Compiled) -> Any:

@@ -182,16 +182,6 @@ def test_a_rule_of_a_built_package_is_a_base_without_its_spec(tmp_path, define, 
     assert stepped(cls, [0.0], [1.0])[0].tolist() == [-1.0] and cls._rule.name == "Cautious(Twice(Heavy))"
 
 
-def test_a_package_without_specs_says_to_build_it_again(tmp_path):
-    spec = write(tmp_path, MOMENTUM)
-    package = build([spec], tmp_path / "old")
-    (package / "heavy" / "spec.txt").unlink()
-    with pytest.raises(ValueError, match=r"Heavy cannot be a base.*build it again"):
-        Cautious(import_file(package / "__init__.py").Heavy)
-    (fault,) = faults(write(tmp_path, TWICE + "from old import Heavy\nR = Twice(Heavy)", "new.py"))
-    assert "until it is built again" in fault.message and fault.span.line == 7
-
-
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_composition_is_what_its_names_mean_where_it_stands(tmp_path, route):
     text = """

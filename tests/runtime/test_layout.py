@@ -22,8 +22,7 @@ ORDER = [
     ["step"],
     ["base"],
     ["optimizer"],
-    ["v2", "layers", "__init__"],
-    ["v1"],
+    ["exports", "layers", "__init__"],
 ]
 RANK = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
 

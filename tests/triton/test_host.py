@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
 from optdsl.runtime.step import backend_choice
-from optdsl.runtime.triton import launcher, runner, v1
+from optdsl.runtime.triton import launcher, ops, runner
 from tests.support.settings import accepted
 from tests.triton import graphs, rules
 from tests.triton.problem import CATALOGUE, INTERPRETER, find, parameters, train
@@ -123,8 +123,10 @@ def test_offsets_past_two_to_the_31(monkeypatch):
 @INTERPRETER
 def test_the_self_check_reaches_the_vectorised_loop_in_the_narrowest_format(monkeypatch):
     monkeypatch.setattr(backend_choice.BackendChooser, "_proved", set())
-    stop_row = v1.stop_row
-    monkeypatch.setattr(v1, "stop_row", lambda block, aligned: block.first_row if aligned else stop_row(block, aligned))
+    stop_row = ops.stop_row
+    monkeypatch.setattr(
+        ops, "stop_row", lambda block, aligned: block.first_row if aligned else stop_row(block, aligned)
+    )
     with pytest.raises(RuntimeError, match="self-check"):
         train(Lion, [(64, 64)], "cpu", torch.bfloat16, state_dtype=torch.int8)
 

@@ -1,4 +1,4 @@
-"""Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.v2`."""
+"""Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.exports`."""
 
 from dataclasses import astuple
 from functools import reduce

@@ -20,7 +20,7 @@ from optdsl.compiler.proofs.carries import moments
 from optdsl.compiler.proofs.roles import state_roles
 from optdsl.compiler.rule import Rule, State
 from optdsl.followed import FOLLOWED_SUFFIX, Followed
-from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS, RUNTIME_INTERFACE
+from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS
 
 _SEED_NOTE = (
     "Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: "
@@ -131,7 +131,6 @@ def _print_class(rule: Rule) -> str:
         rule=rule,
         docstring="\n\n".join(filter(None, (rule.step.docstring, _SEED_NOTE * rule.draws))),
         ours=ours,
-        interface=RUNTIME_INTERFACE,
         arguments=[*arguments, *positional, *["*"] * bool(by_keyword), *by_keyword],
         hyperparameters=own,
         options=list(options),

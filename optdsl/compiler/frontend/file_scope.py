@@ -70,12 +70,10 @@ class Files:
     def _built_rule(self, package: Path, name: str) -> Value:
         if (folder := packages.rule_folder(package, name)) is None:
             return MISSING
-        return self.carried(folder, name)
+        return self.carried(folder)
 
-    def carried(self, folder: Path, name: str) -> Value:
+    def carried(self, folder: Path) -> Value:
         """The rule in one folder of a built package."""
-        if not (folder / CARRIED_SPEC).is_file():
-            return Foreign(f"'{name}', whose package carries no spec until it is built again,")
         scope = self.open(folder / CARRIED_SPEC)
         return scope.lookup(packages.defined_last(scope.source.tree))
 

@@ -22,7 +22,7 @@ def constant(value: float, dtype: torch.dtype, device: torch.device | None) -> t
 
 @dataclass(slots=True)
 class Frame:
-    """The inputs and the results of a generated eager function. Its fields are part of runtime interface 1."""
+    """The inputs and the results of a generated eager function."""
 
     values: Values  # hyperparameters and facts, and what is handed over between stages
     shape: Shape = ()

@@ -16,7 +16,6 @@ from optdsl.runtime.rule.hyperparameters import Answers
 TOLERANCE = 0.04  # the share of float32's distance by which a format may differ without a warning
 HEADING = "unsuitable storage"  # in each warning, for filters
 _LONG_VECTOR = 1_000_000  # elements
-_NOT_PROVED = Carry(decays=(None,))  # for a package that was built before the compiler described this
 
 
 class StorageWarning:
@@ -63,7 +62,7 @@ def _hazards(method: Method, member: Member, values: Values) -> Iterator[str]:
     for stored in member.stored[1:]:
         is_weights = member.rule.states[stored.name].kind == "weights"
         if stored.name in written and not is_weights and _is_narrow(stored.format):
-            carry = _NOT_PROVED if method.carries is None else method.carries.get(stored.name, Carry())
+            carry = method.carries.get(stored.name, Carry())
             yield from _state_hazards(member, stored, carry, values, rounds_to_nearest)
     if method.counts and member.options.state_dtype is INT4:
         yield from _four_bit_hazards(method, member, values)
@@ -89,17 +88,12 @@ def _state_hazards(member: Member, stored: Stored, carry: Carry, values: Values,
 def _four_bit_hazards(method: Method, member: Member, values: Values) -> Iterator[str]:
     for stored in member.stored[1:]:
         form, role = stored.format, member.rule.states[stored.name].role
-        if form.code and stored.is_swept and role is None:
-            yield (
-                "Its state stays in 8 bits, because its package was built before the compiler judged which state "
-                "bears 4: run `optdsl build` again, or pass state_dtype=torch.int8."
-            )
-        elif form.is_packed and role == "reshaped":
+        if form.is_packed and role == "reshaped":
             yield (
                 f"The state '{stored.name}' in {form} goes through a sign, a norm or the like, where its rounding "
                 "noise does not average out and can shorten the steps: pass state_dtype=torch.int8."
             )
-        elif form.is_packed and role == "average" and (carry := (method.carries or {}).get(stored.name)):
+        elif form.is_packed and role == "average" and (carry := method.carries.get(stored.name)):
             decays = (values[each] if isinstance(each, str) else each for each in carry.decays)
             if any(isinstance(decay, float) and abs(decay) > SLOWEST_PACKED_DECAY for decay in decays):
                 yield (
@@ -109,7 +103,7 @@ def _four_bit_hazards(method: Method, member: Member, values: Values) -> Iterato
 
 
 def _is_extreme(member: Member, stored: Stored) -> bool:
-    carries = (method.carries.get(stored.name) for method in member.rule.methods if method.carries)
+    carries = (method.carries.get(stored.name) for method in member.rule.methods)
     return any(carry.is_extreme for carry in carries if carry)
 
 

@@ -46,7 +46,7 @@ class State:
     kind: StateKind
     code: Code
     is_moment: bool = False  # of matrix state: an oblong average, which obeys `state_dtype`
-    role: Role | None = None  # of element state; None: the package does not say
+    role: Role | None = None  # of element state
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Method:
     slots: Mapping[str, Fact | IsNew | Identity | None]  # None: left by one phase for another
     scratch: Mapping[str, Scratch]
     stages: tuple[Stage, ...]
-    carries: Mapping[str, Carry] | None = None  # by element state; None: the package does not say
+    carries: Mapping[str, Carry]  # by element state
     weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
     reads_limits: Mapping[str, When] = field(default_factory=dict)  # by the key of a fact from `finfo`
     timed: Callable[[Variant, Values], Variant] | None = None  # the variant for a known count; see `step/timing.py`

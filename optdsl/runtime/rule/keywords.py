@@ -3,13 +3,12 @@
 The signatures stay as they were generated, so editors and type checkers still know exactly what a class takes.
 """
 
-import ast
 import functools
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
-from optdsl.interface import OPTIONS, RESERVED_GROUP_KEYS
+from optdsl.interface import RESERVED_GROUP_KEYS
 from optdsl.runtime.rule import group_keys, settings
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.near_misses import nearest
@@ -65,10 +64,8 @@ def _translate(rule: Rule, names: list[str], by_position: Collection[str], given
                 elif target in keywords or target in by_position:
                     faults.append(f"{name} is {target} here, which was given too")
                 keywords[target] = value
-        elif name not in OPTIONS:
+        else:
             raise TypeError(_unknown(rule, name, names))
-        elif value != ast.literal_eval(OPTIONS[name][1]):
-            faults.append(f"this package was built before {name} was an argument: build it again")
     if any(faults):
         raise ValueError(f"{rule.name}: " + ". ".join(filter(None, faults)))
     return keywords

@@ -14,7 +14,7 @@ from optdsl.runtime.step.explain_groups import explain_groups
 from optdsl.runtime.step.stepper import Stepper
 
 _MOST_NAMED = 8
-_ROLES: dict[Role | None, str] = {
+_ROLES: dict[Role, str] = {
     "average": "it is an average that the step is linear in, so its rounding errors cancel",
     "denominator": "it is an average whose root divides the step, which the rounding of its code is made for",
     "reshaped": "it is an average, so its rounding errors fade, but the step is not linear in it",
@@ -26,7 +26,6 @@ _ROLES: dict[Role | None, str] = {
     "compared": "it goes into a difference or another statistic, which would measure its rounding noise",
     "unrooted": "it is never negative, and the code for such state suits only a value whose root is taken",
     "divided": "it is divided by a state that keeps 8 bits, and a small value of that would magnify its noise",
-    None: "its package was built before the compiler judged this",
 }
 
 
@@ -67,7 +66,7 @@ def _reasons_for_bits(member: Member) -> Iterator[str]:
     for stored in member.stored if member.options.state_dtype is INT4 else ():
         if stored.format.code:
             role = member.rule.states[stored.name].role
-            reason = _ROLES[role] if stored.is_swept else "it is a matrix of another shape, which is never packed"
+            reason = _ROLES[role] if role else "it is a matrix of another shape, which is never packed"
             yield f"      {stored.name} {'gets 4' if stored.format.is_packed else 'keeps 8'} bits: {reason}"
 
 

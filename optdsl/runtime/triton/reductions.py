@@ -68,26 +68,6 @@ def finish_cols(HOW: tl.constexpr, block, by_tile, lanes, LAYOUT: tl.constexpr):
         tl.store(places, _along(HOW, lanes, 0), has_col)
 
 
-@helper
-def add_to_cols(HOW: tl.constexpr, block, row, span, by_tile, terms):
-    """For packages that were built before `finish_cols`: it keeps the running results in memory."""
-    neutral = tl.full((), 0.0 if HOW == SUM else float("-inf"), block.zero.dtype)
-    places, terms, mask = (
-        by_tile + block.cols_part + span.col + span.lanes,
-        tl.where(span.mask, terms, neutral),
-        span.mask,
-    )
-    if len(block.lead.shape) == 0:  # not a stack
-        terms, mask = _along(HOW, terms, 0), span.has_col
-    # Spread before comparing: the interpreter spreads a scalar condition in its operands' type, which is no mask.
-    is_later = tl.full((1, 1), 0, tl.int64) + block.first_row < row
-    result = _join(HOW, tl.load(places, mask & is_later, neutral), terms)
-    # The thread that writes a column's result need not be the only one that reads it.
-    tl.debug_barrier()
-    tl.store(places, result, mask)
-    tl.debug_barrier()
-
-
 @kernel
 def gradient_squares(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr):
     block = blocks.tile(tables, LAYOUT)

@@ -1,4 +1,4 @@
-"""Version 1 of what built Triton kernels import. They outlive the compiler that wrote them, so it never shrinks."""
+"""What generated Triton kernels import."""
 
 from optdsl.runtime.triton.arithmetic import (
     abs,
@@ -45,7 +45,6 @@ from optdsl.runtime.triton.jit import kernel
 from optdsl.runtime.triton.reductions import (
     AMAX,
     SUM,
-    add_to_cols,
     add_to_lanes,
     finish_cols,
     finish_rows,
@@ -70,7 +69,6 @@ __all__ = [
     "GRADIENT_FACTOR",
     "SUM",
     "abs",
-    "add_to_cols",
     "add_to_lanes",
     "atan2",
     "bfloat16",

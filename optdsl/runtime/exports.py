@@ -1,4 +1,4 @@
-"""Version 2 of what built packages import: version 1, and descriptions that say more. It never shrinks."""
+"""What generated classes, descriptions and eager functions import as `runtime`."""
 
 from optdsl.followed import Followed, Setting
 from optdsl.interface import Carry, Fact, Question
