@@ -1,4 +1,4 @@
-"""Compiles a running function or modifier into a class, by way of the same package that `optdsl build` writes."""
+"""Compiles a running function, a modifier or a carried spec, by way of the same files that `optdsl build` writes."""
 
 import atexit
 import copyreg
@@ -23,12 +23,21 @@ from optdsl.compiler.frontend.carried import carried_spec
 from optdsl.compiler.frontend.definitions import Decoration, Definition, apply_modifier, definition_of
 from optdsl.compiler.frontend.file_scope import Files
 from optdsl.compiler.frontend.live_scope import live_function
+from optdsl.compiler.frontend.packages import carried_title
 from optdsl.compiler.frontend.parse import parse_definition, parse_function
 from optdsl.compiler.problems import Problem
 from optdsl.compiler.rule import Rule
 from optdsl.interface import CARRIED_SPEC
 
-__all__ = ["Decoration", "compile_function", "compose", "define_modifier", "load_class", "with_method"]
+__all__ = [
+    "Decoration",
+    "compile_carried",
+    "compile_function",
+    "compose",
+    "define_modifier",
+    "load_class",
+    "with_method",
+]
 
 Function = Callable[..., Any]
 
@@ -68,11 +77,22 @@ def _build(function: Function, decoration: Decoration, methods: dict[str, Functi
 
 def _class_of(parse: Callable[[], Rule]) -> Any:
     try:
-        compiled = compile_rule(parse())
-        followed = read_followed(Path(compiled.rule.place.path), [compiled.rule], are_all=False)
+        compiled = _compile(parse())
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames would only bury the message
-    return load_class(replace(compiled, followed=followed[compiled.rule.name]))
+    return load_class(compiled)
+
+
+def _compile(rule: Rule) -> Compiled:
+    compiled = compile_rule(rule)
+    followed = read_followed(Path(rule.place.path), [compiled.rule], are_all=False)
+    return replace(compiled, followed=followed[rule.name])
+
+
+def compile_carried(folder: Path, name: str) -> Path:
+    """Compiles the spec in a rule's folder of a built package. Returns a temporary folder that can take its place."""
+    rule = parse_definition(_carried_in(folder), name)
+    return _write(_compile(replace(rule, title=carried_title(folder) or name)))
 
 
 class _Composed(ABCMeta):
@@ -128,21 +148,25 @@ def _carried_in(folder: Path) -> Definition:
 
 
 def load_class(compiled: Compiled) -> Any:
+    folder = _write(compiled)
+    spec = importlib.util.spec_from_file_location(
+        folder.name, folder / "__init__.py", submodule_search_locations=[str(folder)]
+    )
+    assert spec and spec.loader
+    module = sys.modules[folder.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, compiled.rule.name)
+
+
+def _write(compiled: Compiled) -> Path:
+    """Triton reads a kernel's source from its file, so the package has to be on disk."""
     files = print_rule(compiled)
-    # Triton reads a kernel's source from its file, so the package has to be on disk.
-    name = "_optdsl_rule_" + hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    folder = _workshop(os.getpid()) / name
+    folder = _workshop(os.getpid()) / ("_optdsl_rule_" + hashlib.sha256(repr(files).encode()).hexdigest()[:16])
     if not folder.exists():
         folder.mkdir()
         for file, text in files.items():
             (folder / file).write_text(text, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(
-        name, folder / "__init__.py", submodule_search_locations=[str(folder)]
-    )
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, compiled.rule.name)
+    return folder
 
 
 @cache

@@ -19,8 +19,9 @@ from optdsl.compiler.host import defaults
 from optdsl.compiler.proofs.carries import moments
 from optdsl.compiler.proofs.roles import state_roles
 from optdsl.compiler.rule import Rule, State
+from optdsl.fingerprint import compiler_version
 from optdsl.followed import FOLLOWED_SUFFIX, Followed
-from optdsl.interface import CARRIED_SPEC, MARK, OPTIONS
+from optdsl.interface import CARRIED_SPEC, CARRIED_TITLE, MARK, OPTIONS
 
 _SEED_NOTE = (
     "Its random numbers follow from `seed`. Without one, the optimizers of a program get 0, 1, 2 and so on: "
@@ -34,11 +35,12 @@ def print_package(rules: Sequence[Compiled]) -> dict[str, str]:
     # A folder must not share a class's name: importing it would replace the class in the package.
     namer = Namer(frozenset((*keyword.kwlist, "importlib", "typing", *(compiled.rule.name for compiled in ordered))))
     folders = {compiled.rule.name: namer.fresh(compiled.rule.name) for compiled in ordered}
-    index = render("package/templates/package.py.j2", folders=folders)
-    files = {"__init__.py": excused(index, "I001", "RUF022"), "py.typed": f"# {MARK}\n"}
+    index = render("package/templates/package.py.j2", folders=folders, built_by=compiler_version())
+    files = {"py.typed": f"# {MARK}\n"}
     for compiled in ordered:
         files |= {f"{folders[compiled.rule.name]}/{name}": text for name, text in print_rule(compiled).items()}
-    return files
+    # Last, so that a build that is killed does not leave old rules under this version's name.
+    return files | {"__init__.py": excused(index, "I001", "RUF022")}
 
 
 def print_rule(compiled: Compiled) -> dict[str, str]:
@@ -80,10 +82,11 @@ def print_rule(compiled: Compiled) -> dict[str, str]:
 
 
 def _carried(compiled: Compiled) -> dict[str, str]:
-    """What a modifier reads when it is applied to this rule."""
+    """What is read when a modifier is applied to this rule, or when another version of optdsl imports it."""
     rule, files = compiled.rule, {}
     if rule.spec:
-        files[CARRIED_SPEC] = f"# {MARK}\n\n{rule.spec}"
+        title = f"{CARRIED_TITLE}{rule.title}\n" * bool(rule.base)
+        files[CARRIED_SPEC] = f"# {MARK}\n{title}\n{rule.spec}"
     if compiled.followed != Followed():
         name = PurePath(CARRIED_SPEC).stem + FOLLOWED_SUFFIX
         files[name] = f"# {MARK}\n\n{print_followed((rule.base or rule).name, compiled.followed)}"

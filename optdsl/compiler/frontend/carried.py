@@ -1,4 +1,4 @@
-"""Writes a rule with all that it uses as one spec, which its package carries so that it can be a base.
+"""Writes a rule with all that it uses as one spec, which its package carries for later compilers to read.
 
 The helpers and constants may come from several files, or from a running process, so their names may have to change.
 """
@@ -21,7 +21,7 @@ def carried_spec(definition: Definition) -> str:
     writer = _Writer(definition)
     try:
         expression = writer.definition(definition)
-    except RecursionError:  # code that the rule never reaches may be of any depth; such a rule cannot be a base
+    except RecursionError:  # code that the rule never reaches may be of any depth; such a rule is not carried
         return ""
     last = [f"{writer.free('Composed', set())} = {expression}"] * bool(definition.bases)
     return "\n\n\n".join(("\n".join(sorted(writer.imports)), *writer.pieces, *last)) + "\n"

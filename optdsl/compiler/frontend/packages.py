@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from optdsl.interface import MARK
+from optdsl.interface import CARRIED_SPEC, CARRIED_TITLE, MARK
 
 CATALOGUE = "optdsl_generated"
 MODIFIERS = Path(__file__).parents[2] / "modifiers" / "__init__.py"
@@ -40,6 +40,12 @@ def rule_folder(package: Path, name: str) -> Path | None:
                 case ast.Assign(targets=[ast.Name(id="_FOLDERS")]) if name in (folders := ast.literal_eval(node.value)):
                     return package / str(folders[name])
     return None
+
+
+def carried_title(folder: Path) -> str:
+    """The title of the rule in this folder, if it is a composed one."""
+    lines = (folder / CARRIED_SPEC).read_text(encoding="utf-8-sig").splitlines()[1:2]
+    return next((line.removeprefix(CARRIED_TITLE) for line in lines if line.startswith(CARRIED_TITLE)), "")
 
 
 def defined_last(carried: ast.Module) -> str:

@@ -1,7 +1,7 @@
 """The tables through which one launch reaches every tensor of a bucket.
 
 Their columns are declared here, and the C headers and the Triton helpers take them from here. Generated kernels reach
-them only through those, so a column can be added without breaking a built package.
+them only through those, so a column can be added without a change to the compiler.
 """
 
 import math
