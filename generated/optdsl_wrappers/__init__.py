@@ -5,6 +5,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from optdsl.loader import register_package as _register_package
+
+_BUILT_BY = "0.2.0+4dd8fb29b048"
+
 _FOLDERS = {
     "Sharpness": "sharpness",
     "SlowWeights": "slowweights",
@@ -14,6 +18,9 @@ __all__ = [
     "Sharpness",
     "SlowWeights",
 ]
+
+# Under another version of optdsl, each rule is compiled from the spec in its folder.
+_register_package(__name__, _BUILT_BY, _FOLDERS)
 
 if _typing.TYPE_CHECKING:
     from .sharpness import Sharpness

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import torch
 
-from optdsl.runtime import v2 as runtime
+from optdsl.runtime import exports as runtime
 
 from .description import RULE
 

@@ -3,7 +3,7 @@
 // `>` quotes the statement of the spec that the code below it comes from. The eager file beside this one has them all.
 // The runtime defines `real`, an IF_ macro for each flag of the variant, and a FORMAT_ for each column of pointers.
 
-#include "optdsl_v1.h"
+#include "optdsl.h"
 
 #define REAL(x) ((double)(x))
 static void od_scalars_0(const od_member member) {

@@ -32,7 +32,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optdsl.runtime import v2 as runtime
+from optdsl.runtime import exports as runtime
 from optdsl.runtime.eager import ops
 
 

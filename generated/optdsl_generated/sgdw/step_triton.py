@@ -8,7 +8,7 @@
 
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-from optdsl.runtime.triton import v1 as ops
+from optdsl.runtime.triton import ops
 
 
 @ops.kernel

@@ -3,7 +3,7 @@
 # fmt: off
 """What the runtime needs to know of StableAdamW: its state, its inputs and the phases of its Plan."""
 
-from optdsl.runtime import v2 as runtime
+from optdsl.runtime import exports as runtime
 
 from . import step_eager
 
