@@ -7,7 +7,7 @@ import typing as _typing
 
 from optdsl.loader import register_package as _register_package
 
-_BUILT_BY = "0.2.0+4dd8fb29b048"
+_BUILT_BY = "0.2.0+70cba4d0c40f"
 
 _FOLDERS = {
     "ADOPT": "adopt",
