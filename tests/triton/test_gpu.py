@@ -8,6 +8,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from optdsl.optim import SGD, AdamW, Lamb, Prodigy
 from optdsl.testing import check_optimizer
@@ -127,3 +128,28 @@ def test_more_than_two_to_the_31_elements():
     param.grad = torch.ones_like(param)
     SGD([param], lr=1.0, backend="triton").step()
     assert [extreme.item() for extreme in param.aminmax()] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Shampoo"])
+def test_fsdp_with_cpu_offload_keeps_the_state_beside_the_shards(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 4)).cuda())
+        optimizer = find(name)(model.parameters(), lr=0.01, max_grad_norm=1.0)
+        for _ in range(3):
+            model(torch.randn(64, 16, device="cuda")).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.load_state_dict(optimizer.state_dict())
+        return [getattr(param, "to_local", param.detach)().cpu() for param in model.parameters()], optimizer
+
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found, optimizer = trained(lambda model: fully_shard(model, offload_policy=CPUOffloadPolicy()))
+    finally:
+        dist.destroy_process_group()
+    assert optimizer.backends_used == {"c"}
+    torch.testing.assert_close(found, trained(lambda model: model)[0], atol=1e-4, rtol=0)
