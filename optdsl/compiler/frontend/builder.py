@@ -11,6 +11,7 @@ from sympy import Symbol
 from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError, LimitError, Span
+from optdsl.compiler.frontend.ranks import Ranks
 from optdsl.compiler.levels import Axis, Either, Extent, Least, Level
 from optdsl.compiler.operations import Kind, Operation
 from optdsl.compiler.problems import Problem
@@ -22,7 +23,7 @@ Condition: TypeAlias = Symbol | bool
 
 
 class Builder:
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Span, matrix_view: bool = False) -> None:
         self.span = span
         self.origin: Origin | None = None
         self.helper: str | None = None
@@ -33,6 +34,7 @@ class Builder:
         self._required: dict[Condition, list[set[tuple[Symbol, bool]]]] = {}  # under which branches
         self._name_depths: dict[Symbol, int] = {}
         self._selects: dict[tuple[Any, ...], Number] = {}
+        self._ranks = Ranks(self.statements, matrix_view)
 
     def level(self, value: Number | Condition) -> Level:
         return self.statements[value].level if isinstance(value, Symbol) else levels.CONSTANT
@@ -83,6 +85,7 @@ class Builder:
         self.statements[symbol] = Statement(
             symbol, expr, level, self.span, is_condition, detail, is_discrete=is_discrete, loops=loops, **notes
         )
+        self._ranks.note(self.statements[symbol])
         return symbol
 
     def name(self, symbol: Symbol, name: str, depth: int) -> None:
@@ -104,12 +107,21 @@ class Builder:
 
     def level_here(self, value: Number | Condition) -> Level:
         level = self.level(value)
-        if not (isinstance(level.rows, Either) or isinstance(level.cols, Either)):
+        if isinstance(level.rows, Axis) and isinstance(level.cols, Axis):
             return level
         rows, cols = level.rows, level.cols
         for condition, holds in self.assumed.items():
             rows, cols = levels.given(rows, condition, holds), levels.given(cols, condition, holds)
-        return Level(level.varies, rows, cols)
+        return Level(level.varies, self.at_rank(rows), self.at_rank(cols))
+
+    def rank(self) -> int | None:
+        """The parameter's rank, if the checks so far and the enclosing branches leave only one."""
+        return self._ranks.known(self._host_branches())
+
+    def at_rank(self, extent: Extent) -> Extent:
+        """`extent`, in rows and columns as far as the rank that is known here tells."""
+        rank = None if isinstance(extent, Axis) else self.rank()
+        return extent if rank is None else self._ranks.settle(extent, rank)
 
     def fact(self, name: Any, axis: int = 0, state: str = "") -> Symbol:
         return self.emit(op.FACT, (), levels.PER_SHAPE, Fact(name, axis, state))
@@ -268,6 +280,8 @@ class Builder:
             return
         branches = self._host_branches()
         self._required.setdefault(condition, []).append(set(branches))
+        if isinstance(condition, Symbol):
+            self._ranks.require(condition, branches)
         excuses = (self.negate(symbol) if holds else symbol for symbol, holds in branches)
         condition = reduce(self.either, (*excuses, condition))
         if not isinstance(condition, Symbol):

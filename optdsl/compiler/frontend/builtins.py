@@ -9,12 +9,13 @@ from sympy import Symbol
 from optdsl.compiler import levels
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import FaultError
+from optdsl.compiler.frontend import sequences
 from optdsl.compiler.frontend.builder import Condition, Number
 from optdsl.compiler.frontend.draws import Draws
 from optdsl.compiler.frontend.matrices import Matrices
 from optdsl.compiler.frontend.semantics import Semantics
 from optdsl.compiler.frontend.tensors import Tensors
-from optdsl.compiler.frontend.values import Builtin, Count, Limits, Value, describe
+from optdsl.compiler.frontend.values import Builtin, Count, Limits, ShapeOf, Value, describe
 from optdsl.compiler.problems import Problem
 from optdsl.interface import ValueKind
 from optdsl.lang import operations
@@ -84,6 +85,8 @@ class Builtins:
         return self._extreme(op.MINIMUM, a, others)
 
     def _extreme(self, operation: op.Operation, a: Value, others: tuple[Value, ...]) -> Number:
+        if not others and isinstance(a, ShapeOf):
+            a = sequences.all_items(self._semantics, a)
         if not others and not (isinstance(a, tuple) and a):
             self._number(a)
             spelling = "`amax(x)`" if operation is op.MAXIMUM else "`-amax(-x)`"
@@ -173,6 +176,18 @@ class Builtins:
     def call_numel(self, x: Value) -> Number:
         return self._tensors.count(self._number(x))
 
+    def call_size(self, x: Value, dim: Value = None) -> Value:
+        shape = self._tensors.shape(x)
+        return shape if dim is None else sequences.indexed(self._semantics, shape, dim)
+
+    def call_dim(self, x: Value) -> Number:
+        return self._tensors.fact("ndim")
+
+    def call_tuple(self, x: Value) -> Value:
+        return x if isinstance(x, ShapeOf) else sequences.all_items(self._semantics, x)
+
+    call_list = call_tuple
+
     def call_zeros_like(self, x: Value) -> Number:
         return self._filled(x, 0.0)
 
@@ -203,6 +218,8 @@ class Builtins:
         return self._semantics.truth(x)
 
     def call_len(self, x: Value) -> Number:
+        if isinstance(x, Symbol) and self._builder.level(x).is_tensor:
+            return self._number(self.call_size(x, 0.0))
         return self._semantics.length(x)
 
     def call_isinstance(self, x: Value, types: Value) -> Condition:

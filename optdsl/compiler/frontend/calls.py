@@ -8,7 +8,7 @@ from sympy import Symbol
 
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
-from optdsl.compiler.frontend import habits
+from optdsl.compiler.frontend import habits, sequences
 from optdsl.compiler.frontend.bases import RunBody, call_base
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.expressions import Expressions
@@ -113,6 +113,7 @@ def _spread(context: Context, value: Value, room: int) -> list[Value]:
     """The items of `*value`. A hyperparameter's length is not known yet, so it has to fill the `room` left."""
     if value is POISON:
         raise AlreadyReportedError
+    value = sequences.spelt_out(context.semantics, value)
     if isinstance(value, Setting) and not value.path and isinstance(value.hyperparameter.default, tuple):
         room = len(value.hyperparameter.default)
     return list(value if isinstance(value, tuple) else context.semantics.unpack(value, max(room, 0)))

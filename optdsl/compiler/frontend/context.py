@@ -42,7 +42,7 @@ class Frame:
 
 class Context:
     def __init__(self, span: Span, *, matrix_view: bool = False, gradient: str = "g") -> None:
-        self.builder = Builder(span)
+        self.builder = Builder(span, matrix_view)
         self.semantics = Semantics(self.builder)
         self.tensors = Tensors(self.builder, matrix_view)
         self.matrices = Matrices(self.tensors)

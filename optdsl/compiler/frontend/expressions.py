@@ -9,7 +9,7 @@ from sympy import Symbol
 from optdsl.compiler import limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
-from optdsl.compiler.frontend import habits, library
+from optdsl.compiler.frontend import habits, library, sequences
 from optdsl.compiler.frontend.builder import Condition
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.values import (
@@ -21,6 +21,7 @@ from optdsl.compiler.frontend.values import (
     Limits,
     Namespace,
     Setting,
+    ShapeOf,
     Unassigned,
     Value,
     as_float,
@@ -57,7 +58,7 @@ class Expressions:
             case ast.Name(id=name):
                 return self._name(name)
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
-                return _small(tuple(map(self.evaluate, items)))
+                return _small(tuple(value for item in items for value in self._items(item)))
             case ast.BinOp():
                 return self.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
             case ast.UnaryOp():
@@ -74,11 +75,27 @@ class Expressions:
                 return self._semantics.branch(self._semantics.truth(test), *sides)
             case ast.Attribute():
                 return self._semantics.each(self.evaluate(node.value), partial(self._attribute, node))
+            case ast.Subscript(slice=ast.Slice() as cut):
+                owner = self.evaluate(node.value)
+                return sequences.sliced(self._semantics, owner, *map(self._bound, (cut.lower, cut.upper, cut.step)))
             case ast.Subscript():
                 return self._subscript(self.evaluate(node.value), self.evaluate(node.slice))
             case ast.Call():
                 return _small(self._call(self, node))
         raise habits.unsupported(node)
+
+    def _items(self, node: ast.expr) -> tuple[Value, ...]:
+        """What one entry of a tuple stands for."""
+        if isinstance(node, ast.Starred):
+            return sequences.all_items(self._semantics, self.evaluate(node.value))
+        return (self.evaluate(node),)
+
+    def _bound(self, node: ast.expr | None) -> int | None:
+        if node is None or (value := self.evaluate(node)) is None:
+            return None
+        if (bound := self._semantics.whole_constant(value)) is None:
+            raise FaultError(Problem.INDEX, reason=f"cannot slice with {describe(value)}")
+        return bound
 
     def _name(self, name: str) -> Value:
         if name in self.frame.variables:
@@ -105,6 +122,8 @@ class Expressions:
                 return self._semantics.power(number(left), number(right))
             case ast.MatMult():
                 return self.context.matrices.matmul(number(left), number(right))
+            case ast.Add() if all(isinstance(side, tuple | ShapeOf) for side in (left, right)):
+                return _small(sequences.all_items(self._semantics, left) + sequences.all_items(self._semantics, right))
             case ast.BitOr() if isinstance(left, Builtin | tuple):  # a union of types, for isinstance
                 return (*(left if isinstance(left, tuple) else (left,)), right)
             case ast.BitAnd():
@@ -155,6 +174,7 @@ class Expressions:
         return self._builder.negate(holds) if isinstance(relation, ast.NotEq | ast.IsNot | ast.NotIn) else holds
 
     def _contains(self, item: Value, options: Value) -> Condition:
+        options = sequences.spelt_out(self._semantics, options)
         if isinstance(options, Setting) and not options.path and isinstance(options.hyperparameter.default, tuple):
             options = self._semantics.unpack(options, len(options.hyperparameter.default))
         if not isinstance(options, tuple):
@@ -180,12 +200,12 @@ class Expressions:
                     return tensors.limits(owner)
                 case "mT" | "T":
                     return self.context.matrices.transpose(self._semantics.number(owner))
-                case "numel":
+                case "numel" | "size" | "dim":
                     return Builtin(name, (owner,))
         if isinstance(owner, Limits):
             advice = "`finfo` has `.eps`, `.tiny`, `.max` and `.min`"
             raise FaultError(Problem.UNSUPPORTED, what=f"`.{name}`", advice=advice)
-        if name in ("ndim", "shape", "dtype", "mT", "T", "numel"):
+        if name in ("ndim", "shape", "dtype", "mT", "T", "numel", "size", "dim"):
             found, advice = "a single number" if isinstance(owner, Symbol) else describe(owner), "ask the parameter"
             raise FaultError(Problem.WRONG_KIND, expected=f"a tensor before `.{name}`", found=found, advice=advice)
         if isinstance(method := library.familiar_name("torch", name), Builtin) and name != "where":
@@ -196,14 +216,12 @@ class Expressions:
     def _subscript(self, owner: Value, index: Value) -> Value:
         if owner is POISON:
             raise AlreadyReportedError
-        if (position := self._semantics.whole_constant(index)) is None:
-            if isinstance(index, str):
-                spelling = f"`{index}`, and list it among the rule's arguments"
-                raise FaultError(Problem.TORCH_HABIT, what="a look-up by name", spelling=spelling)
-            if isinstance(index, Symbol) and self._builder.level(index).is_tensor:
-                raise FaultError(Problem.TORCH_HABIT, what="indexing by a mask", spelling="`where(mask, a, b)`")
-            raise FaultError(Problem.INDEX, reason=f"cannot index with {describe(index)}")
-        return self._semantics.item(owner, position)
+        if isinstance(index, str):
+            spelling = f"`{index}`, and list it among the rule's arguments"
+            raise FaultError(Problem.TORCH_HABIT, what="a look-up by name", spelling=spelling)
+        if isinstance(index, Symbol) and self._builder.level(index).is_tensor:
+            raise FaultError(Problem.TORCH_HABIT, what="indexing by a mask", spelling="`where(mask, a, b)`")
+        return sequences.indexed(self._semantics, owner, index)
 
 
 def _small(value: Value) -> Value:

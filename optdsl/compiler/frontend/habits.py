@@ -34,8 +34,6 @@ _METHODS = {
     "clamp_min": "maximum({x}, low)",
     "clamp_max": "minimum({x}, high)",
     "reciprocal": "1 / {x}",
-    "size": "{x}.shape[i]",
-    "dim": "{x}.ndim",
     "t": "{x}.mT",
     "transpose": "{x}.mT",
 }
@@ -62,7 +60,7 @@ _SYNTAX = {
     ast.Dict: ("a dict", "use plain names or a tuple"),
     ast.ListComp: ("a comprehension", "write the items out, or use a `for` loop"),
     ast.GeneratorExp: ("a comprehension", "write the items out, or use a `for` loop"),
-    ast.Slice: ("a slice", "index a tuple with a whole constant"),
+    ast.Slice: ("a slice", "only tuples and shapes have slices"),
     ast.JoinedStr: ("an f-string", "use a plain string"),
     ast.NamedExpr: ("`:=`", "assign in a statement of its own"),
     ast.Starred: ("`*` in this place", "write the items out"),

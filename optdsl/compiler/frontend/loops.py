@@ -31,6 +31,11 @@ def counted_loop(context: Context, frame: Frame, count: Count, names: list[str],
             following = {name: number(frame.variables[name]) for name in first}
         finally:
             context.open_loops.pop()
+        # A size that the body only takes again must stay a size, which a carried value is not.
+        for name in [name for name in first if following[name] == first[name]]:
+            if builder.level(first[name]) == levels.PER_SHAPE:
+                del first[name]
+                names = [other for other in names if other != name]
         grown = {name: levels.broadcast(carried[name], builder.level(following[name])) for name in first}
         if grown == carried:
             break

@@ -38,11 +38,12 @@ class Matrices:
             condition, *sides = statement.args
             if isinstance(decided := builder.decide(condition), bool):
                 return self.extent(sides[not decided])
-            return levels.chosen(condition, *(self._extent_where(condition, i == 0, x) for i, x in enumerate(sides)))
+            extents = (self._extent_where(condition, i == 0, x) for i, x in enumerate(sides))
+            return builder.at_rank(levels.chosen(condition, *extents))
         is_whole = builder.apply(op.EQ, builder.apply(op.MOD, size, 1.0), 0.0)
         is_size = builder.both(is_whole, builder.apply(op.GE, size, 1.0))
         builder.require(is_size, "a size must be a whole number of at least 1")
-        return Least(frozenset({size}))
+        return builder.at_rank(Least(frozenset({size})))
 
     def _extent_where(self, condition: Symbol, holds: bool, size: Number) -> Extent:
         with self._builder.assuming(condition, holds):

@@ -172,14 +172,19 @@ class Semantics:
             if isinstance(value, Setting):
                 self._require_kind(value, "tuple")
                 return self.ask(value, "length")
-            return value.length if isinstance(value, ShapeOf) else float(len(self._tuple(value)))
+            if not isinstance(value, ShapeOf):
+                return float(len(self._tuple(value)))
+            apply, left_out = self.builder.apply, float(value.front + value.back)
+            return apply(op.MAXIMUM, apply(op.SUB, value.rank, left_out), 0.0) if left_out else value.rank
 
         return self.each(value, measure)
 
     def item(self, value: Value, index: int) -> Value:
         def pick(value: Value) -> Value:
             if isinstance(value, ShapeOf):
-                return value.size(index)
+                if value.front or value.back:
+                    self.require_axes(value, max(index + 1, -index))
+                return value.size(index + value.front if index >= 0 else index - value.back)
             if isinstance(value, Setting):
                 needed, length = max(index + 1, -index), self.length(value)
                 exact = (self.builder.apply(op.EQ, length, float(needed + more)) for more in range(3))
@@ -193,6 +198,12 @@ class Semantics:
 
         return self.each(value, pick)
 
+    def require_axes(self, shape: ShapeOf, count: int) -> None:
+        """Demand that a shape has at least `count` items."""
+        rank = count + shape.front + shape.back
+        enough = self.builder.apply(op.GE, shape.rank, float(rank))
+        self.builder.require(enough, f"the parameter must have at least {rank} dimension{'s' * (rank != 1)}")
+
     def unpack(self, value: Value, count: int) -> tuple[Value, ...]:
         def split(value: Value) -> tuple[Value, ...]:
             if isinstance(value, Setting):
@@ -200,8 +211,9 @@ class Semantics:
                 self.builder.require(exact, f"{value} must have {count} items")
                 return tuple(Setting(value.hyperparameter, (*value.path, index)) for index in range(count))
             if isinstance(length := self.length(value), Symbol):  # of a shape
-                exact = self.builder.apply(op.EQ, length, float(count))
-                self.builder.require(exact, f"the parameter must have {count} dimension{'s' * (count != 1)}")
+                rank = count + value.front + value.back
+                exact = self.builder.apply(op.EQ, value.rank, float(rank))
+                self.builder.require(exact, f"the parameter must have {rank} dimension{'s' * (rank != 1)}")
             elif length != count:
                 raise FaultError(Problem.UNPACKING, found=int(length), expected=count)
             return tuple(self.item(value, index) for index in range(count))

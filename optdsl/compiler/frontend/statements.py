@@ -10,14 +10,14 @@ from sympy import Symbol
 
 from optdsl.compiler import limits
 from optdsl.compiler.diagnostics import FaultError, LimitError, Span
-from optdsl.compiler.frontend import habits
+from optdsl.compiler.frontend import habits, sequences
 from optdsl.compiler.frontend.builder import Condition
 from optdsl.compiler.frontend.calls import Calls
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.definitions import calls_of
 from optdsl.compiler.frontend.expressions import Expressions
 from optdsl.compiler.frontend.loops import counted_loop
-from optdsl.compiler.frontend.values import POISON, Choice, Count, Setting, Unassigned, Value, describe
+from optdsl.compiler.frontend.values import POISON, Choice, Count, Setting, ShapeOf, Unassigned, Value, describe
 from optdsl.compiler.problems import Problem
 
 
@@ -153,12 +153,20 @@ class _Statements:
             self._frame.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
             self._poison(target)
-            for item, part in zip(target.elts, self._semantics.unpack(value, len(target.elts)), strict=True):
-                self._assign(item, part)
+            for item, part in zip(target.elts, self._unpack(target.elts, value), strict=True):
+                self._assign(item.value if isinstance(item, ast.Starred) else item, part)
         elif isinstance(target, ast.Starred):
             raise habits.unsupported(target)
         elif self._evaluate(target) is not POISON:
             raise FaultError(Problem.UNSUPPORTED, what="assigning to a part of a value", advice="assign to a name")
+
+    def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
+        stars = [position for position, target in enumerate(targets) if isinstance(target, ast.Starred)]
+        if len(stars) > 1:
+            raise FaultError(Problem.SYNTAX, reason="an assignment has more than one starred name")
+        if stars:
+            return sequences.unpack_around(self._semantics, value, stars[0], len(targets) - stars[0] - 1)
+        return self._semantics.unpack(value, len(targets))
 
     def _if(self, node: ast.If) -> Outcome:
         frame, test = self._frame, self._evaluate(node.test)
@@ -228,6 +236,8 @@ class _Statements:
             return tuple(map(float, turns))
         if isinstance(items, Count | tuple):
             return items
+        if isinstance(items, ShapeOf):
+            return sequences.all_items(self._semantics, items)
         if items is POISON:
             return (POISON,)
         advice = "a rule sees one whole parameter; unpack a hyperparameter into names to loop over its items"

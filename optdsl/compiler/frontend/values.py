@@ -107,8 +107,12 @@ class Foreign:
 
 @dataclass(frozen=True)
 class ShapeOf:
-    length: Value
-    size: Callable[[int], Value]
+    """A tensor's shape, without its first `front` and its last `back` axes."""
+
+    rank: Value
+    size: Callable[[int], Value]  # of an axis of the whole shape
+    front: int = 0
+    back: int = 0
 
 
 @dataclass(frozen=True)
