@@ -77,6 +77,7 @@ class FaultError(Exception):
         super().__init__(problem)
         self.problem = problem
         self.fields = fields
+        self.span: Span | None = None  # set if the fault is reported later than it was found
 
 
 class LimitError(FaultError):

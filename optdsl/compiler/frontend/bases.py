@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from sympy import Symbol
 
@@ -12,7 +13,7 @@ from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, diagno
 from optdsl.compiler.frontend.change import find_change
 from optdsl.compiler.frontend.context import Context, Frame
 from optdsl.compiler.frontend.parts import Base, Body
-from optdsl.compiler.frontend.values import POISON, Value, describe
+from optdsl.compiler.frontend.values import POISON, Clash, Value, describe
 from optdsl.compiler.problems import Problem
 from optdsl.interface import SEED
 
@@ -35,10 +36,18 @@ def run_part(context: Context, frame: Frame, stored: Sequence[str], run_body: Ru
         context.draws.seed = outer_seed
     if not isinstance(last, tuple):
         raise AlreadyReportedError
+    last = tuple(context.attempt(frame, body.function.node, partial(_kept, value), POISON) for value in last)
     for base, path in zip(followed, last[len(stored) :], strict=True):
         if path != last[0] and POISON not in (path, last[0]):
             _refuse_if_followed(context, body, base)
     return last[: len(stored)]
+
+
+def _kept(value: Value) -> Value:
+    """Storing a value reads it."""
+    if isinstance(value, Clash):
+        raise value.error()
+    return value
 
 
 def call_base(

@@ -77,7 +77,7 @@ class Context:
         except LimitError as fault:
             raise self._give_up(fault) from None
         except FaultError as fault:
-            if (found := diagnose(fault.problem, self.builder.span, **fault.fields)) not in self.faults:
+            if (found := diagnose(fault.problem, fault.span or self.builder.span, **fault.fields)) not in self.faults:
                 self.faults.append(found)
             if len(self.faults) >= limits.FAULTS:
                 raise SpecError(self.faults) from None

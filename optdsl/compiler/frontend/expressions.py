@@ -16,6 +16,7 @@ from optdsl.compiler.frontend.values import (
     MISSING,
     POISON,
     Builtin,
+    Clash,
     Deferred,
     Foreign,
     Limits,
@@ -72,7 +73,7 @@ class Expressions:
                 if (test := self.evaluate(node.test)) is POISON:
                     test = sides[0](), sides[1]()
                     raise AlreadyReportedError
-                return self._semantics.branch(self._semantics.truth(test), *sides)
+                return self._semantics.branch(self._semantics.truth(test), *sides, may_clash=True)
             case ast.Attribute():
                 return self._semantics.each(self.evaluate(node.value), partial(self._attribute, node))
             case ast.Subscript(slice=ast.Slice() as cut):
@@ -102,6 +103,8 @@ class Expressions:
             self.context.read.update(self.frame.origins.get(name, ()))
             if isinstance(value := self.frame.variables[name], Unassigned):
                 raise FaultError(Problem.UNASSIGNED, name=name)
+            if isinstance(value, Clash):
+                raise value.error()
             return value
         if (value := self.frame.scope.lookup(name)) is MISSING:
             roles = self.context.roles if self.frame.stored is not None else {}

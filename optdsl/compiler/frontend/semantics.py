@@ -9,7 +9,7 @@ from optdsl.compiler import levels, limits
 from optdsl.compiler import operations as op
 from optdsl.compiler.diagnostics import AlreadyReportedError, FaultError, LimitError
 from optdsl.compiler.frontend.builder import Builder, Condition, Number
-from optdsl.compiler.frontend.values import POISON, Choice, Setting, ShapeOf, Unassigned, Value, describe
+from optdsl.compiler.frontend.values import POISON, Choice, Clash, Setting, ShapeOf, Unassigned, Value, describe
 from optdsl.compiler.problems import Problem
 from optdsl.interface import Question, ValueKind
 
@@ -35,13 +35,22 @@ class Semantics:
             raise AlreadyReportedError
         if isinstance(value, Unassigned):
             raise FaultError(Problem.UNASSIGNED, name=value.name)
+        if isinstance(value, Clash):
+            raise value.error()
         if not isinstance(value, Choice):
             return function(value)
         return self.branch(
             value.condition, lambda: self.each(value.if_true, function), lambda: self.each(value.if_false, function)
         )
 
-    def branch(self, condition: Condition, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
+    def branch(
+        self,
+        condition: Condition,
+        if_true: Callable[[], Value],
+        if_false: Callable[[], Value],
+        *,
+        may_clash: bool = False,
+    ) -> Value:
         condition = self.builder.decide(condition)
         if isinstance(condition, bool):
             return if_true() if condition else if_false()
@@ -49,20 +58,28 @@ class Semantics:
             a = if_true()
         with self.builder.assuming(condition, False):
             b = if_false()
-        return self.merge(condition, a, b)
+        return self.merge(condition, a, b, may_clash=may_clash)
 
-    def merge(self, condition: Condition, a: Value, b: Value) -> Value:
+    def merge(self, condition: Condition, a: Value, b: Value, *, may_clash: bool = False) -> Value:
+        """With `may_clash`, sides whose shapes do not fit give a `Clash`, for a result that may never be read."""
         self.spend()
         if isinstance(condition, bool) or a is b:
             return a if condition is True else b
         if a is POISON or b is POISON:
             return POISON
+        if isinstance(a, Clash) or isinstance(b, Clash):
+            return a if isinstance(a, Clash) else b
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-            return tuple(self.merge(condition, x, y) for x, y in zip(a, b, strict=True))
-        if self.builder.is_condition(a) and self.builder.is_condition(b):
-            return self.builder.select_condition(condition, a, b)
-        if self._is_numeric(a) and self._is_numeric(b):
-            return self.builder.select(condition, self.number(a), self.number(b))
+            return tuple(self.merge(condition, x, y, may_clash=may_clash) for x, y in zip(a, b, strict=True))
+        try:
+            if self.builder.is_condition(a) and self.builder.is_condition(b):
+                return self.builder.select_condition(condition, a, b)
+            if self._is_numeric(a) and self._is_numeric(b):
+                return self.builder.select(condition, self.number(a), self.number(b))
+        except FaultError as fault:
+            if not may_clash or isinstance(fault, LimitError):
+                raise
+            return Clash(fault, self.builder.span)
         return Choice(condition, a, b, self.builder.helper, self.builder.origin)
 
     def _is_numeric(self, value: Value) -> bool:

@@ -33,7 +33,7 @@ def run_body(context: Context, frame: Frame, body: list[ast.stmt]) -> Value:
     """What a helper returns, or the last values of what a rule stores."""
     statements = _Statements(context, frame)
     outcome = statements.block(body)
-    return context.semantics.merge(outcome.when, outcome.value, statements.result(None))
+    return context.semantics.merge(outcome.when, outcome.value, statements.result(None), may_clash=True)
 
 
 CALLS = Calls(run_body)
@@ -66,7 +66,7 @@ class _Statements:
                 with self._at(node):
                     later = self._context.attempt(self._frame, node, partial(self._statement, node), None)
                 if later is not None and later.when is not False:
-                    value = self._semantics.merge(outcome.when, outcome.value, later.value)
+                    value = self._semantics.merge(outcome.when, outcome.value, later.value, may_clash=True)
                     outcome = Outcome(self._builder.either(outcome.when, later.when), value)
                     not_returned.enter_context(self._builder.assuming(later.when, False))
         return outcome
@@ -188,7 +188,7 @@ class _Statements:
         elif a.when is not True:
             for name in self._changed_names(node):
                 values = a_variables.get(name, Unassigned(name)), b_variables.get(name, Unassigned(name))
-                merge = partial(self._semantics.merge, condition, *values)
+                merge = partial(self._semantics.merge, condition, *values, may_clash=True)
                 value = frame.variables[name] = self._context.attempt(frame, node.test, merge, POISON)
                 frame.origins[name] = a_origins.get(name, frozenset()) | b_origins.get(name, frozenset())
                 if isinstance(value, Symbol) and value not in values:
@@ -198,7 +198,7 @@ class _Statements:
         when = self._builder.select_condition(condition, a.when, b.when)
         if a.when is False or b.when is False:
             return Outcome(when, b.value if a.when is False else a.value)
-        return Outcome(when, self._semantics.merge(condition, a.value, b.value))
+        return Outcome(when, self._semantics.merge(condition, a.value, b.value, may_clash=True))
 
     def _for(self, node: ast.For) -> Outcome:
         items: Count | tuple[Value, ...] = (POISON,)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from sympy import Symbol
 
-from optdsl.compiler.diagnostics import Span
+from optdsl.compiler.diagnostics import FaultError, Span
 from optdsl.compiler.frontend.source import Source
 from optdsl.compiler.rule import Hyperparameter, Origin
 
@@ -39,6 +39,19 @@ POISON = Marker("poison")  # the result of a fault; using it reports nothing mor
 @dataclass(frozen=True)
 class Unassigned:
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Clash:
+    """The values of two paths that cannot be joined. That is a fault only if the result is read."""
+
+    fault: FaultError
+    span: Span  # where the paths meet
+
+    def error(self) -> FaultError:
+        error = FaultError(self.fault.problem, **self.fault.fields)
+        error.span = self.fault.span or self.span
+        return error
 
 
 @dataclass(frozen=True)
