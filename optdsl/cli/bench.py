@@ -9,7 +9,7 @@ import click
 import torch
 
 from optdsl.cli.console import counted, progress_bar, say, show_table
-from optdsl.cli.rules import find_rules
+from optdsl.cli.rules import Chosen, find_rules
 from optdsl.report.costs import find_costs
 
 _WARM_UP = 3
@@ -21,6 +21,7 @@ class _Entrant:
     title: str
     optimizer: torch.optim.Optimizer
     moved_bytes: float | None
+    chosen: Chosen | None = None
     seconds: list[float] = field(default_factory=list)
 
 
@@ -49,12 +50,19 @@ def _device(name: str | None) -> torch.device:
     return tensor.device
 
 
-def _timed_step(optimizer: torch.optim.Optimizer, device: torch.device) -> float:
+def _timed_step(entrant: _Entrant, step: int, device: torch.device) -> float:
+    if entrant.chosen:
+        entrant.chosen.call_gradient_methods(entrant.optimizer, step)
+    _wait_for(device)
     start = time.perf_counter()
-    optimizer.step()
+    entrant.optimizer.step()
+    _wait_for(device)
+    return time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return time.perf_counter() - start
 
 
 def bench(texts: Sequence[str], *, layers: int, width: int, steps: int, backend: str, device: str | None) -> int:
@@ -67,18 +75,18 @@ def bench(texts: Sequence[str], *, layers: int, width: int, steps: int, backend:
     count = sum(param.numel() for param in params)
     entrants = [_Entrant("torch AdamW(fused=True)", torch.optim.AdamW(params, fused=True), _ADAMW_BYTES * count)]
     for chosen in rules:
-        options = {} if backend == "auto" else {"backend": backend}
-        optimizer = chosen.optimizer_class()(_parameters(shapes, place), **chosen.settings, **options)
+        optimizer = chosen.optimizer_class()(_parameters(shapes, place), **chosen.arguments(backend))
         costs = [find_costs(chosen.compiled.plans[0], chosen.values, shape) for shape in shapes]
         moved = sum(cost.moved_bytes * param.numel() for cost, param in zip(costs, params, strict=True))
-        entrants.append(_Entrant(chosen.title, optimizer, None if any(cost.uses_torch for cost in costs) else moved))
+        uses_torch = any(cost.uses_torch for cost in costs)
+        entrants.append(_Entrant(chosen.title, optimizer, None if uses_torch else moved, chosen))
 
     # Taking turns spreads whatever else the machine does over all entrants.
     with progress_bar() as progress:
-        for _ in progress.track(range(_WARM_UP + steps), description="Timing"):
+        for step in progress.track(range(_WARM_UP + steps), description="Timing"):
             for entrant in entrants:
                 try:
-                    entrant.seconds.append(_timed_step(entrant.optimizer, place))
+                    entrant.seconds.append(_timed_step(entrant, step, place))
                 except RuntimeError as error:
                     raise click.ClickException(str(error)) from None
 

@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,15 @@ class _Entrant:
         return allowed if allowed else [None]
 
     def maker(self, rate: float | None) -> MakeOptimizer:
-        return partial(self.cls, **self.chosen.settings, **({} if rate is None else {"lr": rate}))
+        def make(params: list[Any]) -> Any:
+            optimizer, steps = (
+                self.cls(params, **self.chosen.arguments(), **({} if rate is None else {"lr": rate})),
+                count(),
+            )
+            optimizer.register_step_pre_hook(lambda own, *_: self.chosen.call_gradient_methods(own, next(steps)))
+            return optimizer
+
+        return make
 
     def takes(self, shape: tuple[int, ...], rate: float | None) -> bool:
         settings = self.chosen.settings | ({} if rate is None else {"lr": rate})

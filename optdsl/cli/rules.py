@@ -15,8 +15,11 @@ from optdsl.build.project import compile_specs
 from optdsl.cli.composed import compile_composition, is_composition, parse_composition
 from optdsl.compiler import host
 from optdsl.compiler.driver import Compiled
+from optdsl.compiler.frontend.draws import SEED
 from optdsl.interface import kind_of
 from optdsl.report.specs import catalogue
+
+_METHOD_PERIOD = 10  # steps between calls of a method that takes a gradient
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,20 @@ class Chosen:
     @property
     def values(self) -> dict[str, Any]:
         return host.defaults(self.compiled.rule) | self.settings
+
+    def arguments(self, backend: str = "auto") -> dict[str, Any]:
+        """For the constructor, such that two optimizers draw the same numbers."""
+        seed = {SEED: self.values.get(SEED) or 0} if self.compiled.rule.draws else {}
+        is_demanded = (
+            backend != "auto" and "backend" not in self.values
+        )  # a hyperparameter of that name hides the option
+        return self.settings | seed | ({"backend": backend} if is_demanded else {})
+
+    def call_gradient_methods(self, optimizer: Any, step: int) -> None:
+        """Before the step of this index. Such a method feeds the steps, as an estimate of the curvature does."""
+        for method in self.compiled.rule.methods[1:] if step % _METHOD_PERIOD == 0 else ():
+            if method.takes_gradient and method.name not in ("train", "eval"):
+                getattr(optimizer, method.name)()
 
     def optimizer_class(self) -> Any:
         """Imports torch. The spec itself is never run."""

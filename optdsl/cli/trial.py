@@ -4,30 +4,25 @@ import importlib.util
 import os
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import click
 import torch
 
+from optdsl.cli.agreement import SHAPES, TOLERANCES, Trace, Trial, compare_runs, long_enough, undetermined_shapes
 from optdsl.cli.console import progress_bar, say
 from optdsl.cli.doctor import probe
 from optdsl.cli.rules import Chosen
-from optdsl.compiler import operations as op
+from optdsl.compiler.host import Shape
 from optdsl.testing import Report, check_optimizer
 
-_SHAPES = ((), (67,), (19, 35), (35, 19), (4, 3, 3, 3))
-_STEPS = (20, 100, 1000)  # the first number that moves a weight is taken
-# As shares of the distance moved. A product of bfloat16 matrices keeps about two digits.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
-_BFLOAT16_TOLERANCE = 0.05
 # Triton's interpreter is slow, and leaves garbage of its own. It gets the checks that turn on the kernel itself.
 _INTERPRETED = {
     "checks": ("missing_gradients", "layouts", "dtypes", "non_finite", "resume"),
     "dtypes": (torch.float32, torch.bfloat16),
 }
-
-Weights = list[torch.Tensor]
 
 
 def run_trials(rules: Sequence[Chosen], backends: Sequence[str]) -> bool:
@@ -35,28 +30,41 @@ def run_trials(rules: Sequence[Chosen], backends: Sequence[str]) -> bool:
     places, passed = _places(backends), True
     for chosen in rules:
         cls = chosen.optimizer_class()
-        shapes = [shape for shape in _SHAPES if not chosen.refusal(shape)]
+        shapes = [shape for shape in SHAPES if not chosen.refusal(shape)]
         if not shapes:
-            chosen.require_fit(_SHAPES[2])
+            chosen.require_fit(SHAPES[2])
         say(f"\n{chosen.title}", "bold")
-        start = _run(cls, chosen, shapes, "eager", "cpu", torch.float64, steps=0)
-        for steps in _STEPS:
-            reference = _run(cls, chosen, shapes, "eager", "cpu", torch.float64, steps)
-            if _length(reference, start) != 0:
-                break
-        if not all(weights.isfinite().all() for weights in reference):
-            say(f"  FAILED  the weights are not finite after {steps} steps on random gradients, in float64", "red")
+        trial, reference = long_enough(chosen, cls, shapes)
+        left_out = undetermined_shapes(trial, reference)
+        if obstacle := _obstacle(trial, reference, left_out):
+            say(f"  FAILED  {obstacle}", "red")
             passed = False
             continue
+        if left_out:
+            say(f"  left out the shapes {', '.join(map(str, left_out))}: rounding picks their bases", "yellow")
+            trial = replace(trial, shapes=[shape for shape in shapes if shape not in left_out])
+            reference = trial.run()
         for backend, device in places:
             title = f"{backend} on {device}" + " (interpreted)" * ((backend, device) == ("triton", "cpu"))
             with progress_bar() as progress:
                 progress.add_task(f"  {title}", total=None)
-                verdicts = _try_backend(cls, chosen, shapes, backend, device, steps, start, reference)
+                verdicts = _try_backend(trial, reference, backend, device)
             for ok, text in verdicts:
                 say(f"  {'ok' if ok else 'FAILED':<6}  {title}: {text}", "" if ok else "red")
                 passed &= ok
     return passed
+
+
+def _obstacle(trial: Trial, reference: Sequence[Trace], left_out: Sequence[Shape]) -> str | None:
+    """Why a comparison with this run would prove nothing."""
+    when = f"{trial.steps} steps on random gradients, in float64"
+    if not all(weights.isfinite().all() for trace in reference for weights in trace.weights.values()):
+        return f"the weights are not finite after {when}"
+    if not any(trace.moved for trace in reference):
+        return f"no weight moves in {when}, so there is nothing to compare"
+    if left_out and all(shape in left_out for shape in trial.shapes if len(shape) > 1):
+        return "rounding picks the rule's bases even for a square matrix, so no two runs need agree"
+    return None
 
 
 def _places(demanded: Sequence[str]) -> list[tuple[str, str]]:
@@ -77,69 +85,19 @@ def _places(demanded: Sequence[str]) -> list[tuple[str, str]]:
     return places
 
 
-def _run(
-    cls: Any,
-    chosen: Chosen,
-    shapes: Sequence[tuple[int, ...]],
-    backend: str,
-    device: str,
-    dtype: torch.dtype,
-    steps: int,
-) -> Weights:
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    params = [torch.nn.Parameter(draw(shape) / 8) for shape in shapes]
-    optimizer = cls(params, **chosen.settings, **_demand(chosen, backend))
-    for _ in range(steps):
-        for param in params:
-            param.grad = draw(tuple(param.shape))
-        optimizer.step()
-    for method in chosen.compiled.rule.methods[1:] if steps else ():
-        getattr(optimizer, method.name)()
-    return [param.detach().to("cpu", torch.float64) for param in params]
-
-
-def _demand(chosen: Chosen, backend: str) -> dict[str, Any]:
-    """A hyperparameter called `backend` hides the option."""
-    return {} if "backend" in chosen.values else {"backend": backend}
-
-
-def _length(tensors: Weights, others: Weights | None = None) -> float:
-    differences = tensors if others is None else [a - b for a, b in zip(tensors, others, strict=True)]
-    return float(torch.cat([tensor.flatten() for tensor in differences]).norm())
-
-
-def _try_backend(
-    cls: Any,
-    chosen: Chosen,
-    shapes: Sequence[tuple[int, ...]],
-    backend: str,
-    device: str,
-    steps: int,
-    start: Weights,
-    reference: Weights,
-) -> list[tuple[bool, str]]:
-    moved, verdicts = _length(reference, start), list[tuple[bool, str]]()
-    is_coarse = any(statement.op is op.BFLOAT16 for statement in chosen.compiled.rule.step.statements)
-    for dtype, tolerance in _TOLERANCES.items():
+def _try_backend(trial: Trial, reference: Sequence[Trace], backend: str, device: str) -> list[tuple[bool, str]]:
+    verdicts = list[tuple[bool, str]]()
+    for dtype in TOLERANCES:
         if (backend, dtype) == ("eager", torch.float64):
             continue
-        name = str(dtype).removeprefix("torch.")
         try:
-            error = _length(_run(cls, chosen, shapes, backend, device, dtype, steps), reference)
+            found = trial.run(backend, device, dtype)
         except RuntimeError as failure:
             return [*verdicts, (False, str(failure))]
-        # However little the weights move, each step rounds them.
-        allowed = (_BFLOAT16_TOLERANCE if is_coarse else tolerance) * moved
-        allowed += steps * torch.finfo(dtype).eps * _length(reference)
-        share = f"{error / moved:.0e} of the distance moved" if moved else f"{error:g}"
-        claim = f"is off eager float64 by {share}" if error else "equals eager float64"
-        verdicts.append((error <= allowed, f"{name} {claim}"))
+        agrees, claim = compare_runs(trial, found, reference, dtype)
+        verdicts.append((agrees, f"{str(dtype).removeprefix('torch.')} {claim}"))
     scope: dict[str, Any] = _INTERPRETED if (backend, device) == ("triton", "cpu") else {}
-    settings = chosen.settings | _demand(chosen, backend)
+    cls, settings = trial.cls, trial.chosen.arguments(backend)
     if clashing := {name: settings.pop(name) for name in ("checks", "dtypes", "device") if name in settings}:
         cls = partial(cls, **clashing)  # the suite would take these hyperparameters for its own arguments
     report = check_optimizer(cls, device=device, **scope, **settings)

@@ -28,7 +28,8 @@ class Ranks:
         elif statement.op is op.FACT and statement.detail.name == "ndim":
             self._values[statement.symbol] = tuple(map(float, sorted(_ALL)))
         elif statement.op.fold and statement.args and all(arg in self._values for arg in statement.args):
-            self._values[statement.symbol] = tuple(map(statement.op.fold, *map(self._values.get, statement.args)))
+            operands = (self._values[arg] for arg in statement.args)
+            self._values[statement.symbol] = tuple(map(statement.op.fold, *operands))
 
     def require(self, condition: Symbol, branches: Sequence[Branch]) -> None:
         """Take in a check that applies inside `branches`, of which the outermost comes first."""
