@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
+from optdsl.cli.signs import fixed_signs
 from optdsl.optim import SGD, SGLD, AdamW, AdamWScheduleFree, Lamb, Lion, Prodigy
 from optdsl.runtime.triton import kernels, launcher
 from tests.support.same_bits import assert_same_bits
@@ -29,8 +32,10 @@ from tests.triton.problem import (
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 # Several tiles of whole vectors, and a ragged tensor with a leading axis.
 SHAPES = [(20, 264), (2, 3, 5)]
+# A rule with products takes three axes only with `chunks`.
+MATRIX_SHAPES = [(20, 264), (2, 1, 3, 5)]
 # The factor of a longer side lacks full rank, and the back ends' rounding would pick different vectors for it.
-FULL_RANK = {"SOAP": ([(20, 264), (22, 3, 5)], {"max_precond_dim": 20})}
+FULL_RANK = {"SOAP": ([(20, 264), (22, 1, 3, 5)], {"max_precond_dim": 20})}
 
 
 def assert_close(actual, expected, tolerance):
@@ -47,19 +52,38 @@ def movement(optimizer):
     return {i: found[f"weights of parameter {i}"].double() - start.double() for i, start in enumerate(starts)}
 
 
+def seeded(cls):
+    return {"seed": 0} if "seed" in cls._rule.hyperparameters else {}
+
+
+def has_products(cls):
+    return any(stage.torch_code for stage in cls._rule.step.stages)
+
+
+def train_variant(name, device=None, steps=2, signs=fixed_signs):
+    """LAPACK and cuSOLVER may give a vector opposite signs. With the signs fixed, all state is determined."""
+    cls = find(name)
+    shapes, limits = FULL_RANK.get(name, (MATRIX_SHAPES if has_products(cls) else SHAPES, {}))
+    with signs():
+        return train(cls, accepted(cls, shapes), device, steps=steps, **other_settings(cls) | limits | seeded(cls))
+
+
+def assert_products_agree(ours, theirs):
+    """Some products are in bfloat16."""
+    assert_close(result(ours), result(theirs), 0.02)
+    assert_close(movement(ours), movement(theirs), 0.05)
+
+
 @pytest.mark.sampled
 @on_each_device
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_every_rule_and_method(name, device):
     cls = find(name)
-    shapes, limits = FULL_RANK.get(name, (SHAPES, {}))
-    shapes, settings = accepted(cls, shapes), other_settings(cls) | limits
-    ours, theirs = train(cls, shapes, device, **settings), train(cls, shapes, **settings)
+    ours, theirs = train_variant(name, device), train_variant(name)
     assert all(distance.any() for distance in movement(theirs).values())
     method = cls._rule.step
-    if any(stage.torch_code for stage in method.stages):  # their products are in bfloat16
-        assert_close(result(ours), result(theirs), 0.02)
-        assert_close(movement(ours), movement(theirs), 0.05)
+    if has_products(cls):
+        assert_products_agree(ours, theirs)
     elif any(sweep.reductions for sweep in method.sweeps) or name in ("AdamAtan2", "MADGRAD"):
         assert_close(result(ours), result(theirs), 2e-5)
         assert_close(movement(ours), movement(theirs), 1e-3)
@@ -69,6 +93,43 @@ def test_every_rule_and_method(name, device):
         scalars = [key for key, value in theirs.items() if value.dtype is torch.float64 and not key.startswith("step")]
         assert_close(*({key: found.pop(key) for key in scalars} for found in (ours, theirs)), 1e-15)
         assert_same_bits(ours, theirs)
+
+
+@contextmanager
+def another_library():
+    """Decompositions that round otherwise, and turn some vectors over: other ones in each call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def turned(decompose, first, last):
+        def run(x, **options):
+            parts = [part.to(x.dtype) for part in decompose(x.double(), **options)]
+            signs = torch.randn(parts[first].shape[-1], generator=generator).sign().to(x)
+            parts[first] = parts[first] * signs
+            if last:
+                parts[last] = parts[last] * signs[:, None]
+            return tuple(parts)
+
+        return run
+
+    places = {"eigh": (1, None), "qr": (0, 1), "svd": (0, 2)}
+    with mock.patch.multiple(torch.linalg, **{n: turned(getattr(torch.linalg, n), *at) for n, at in places.items()}):
+        yield
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["GaLore", "GaLoreAdafactor", "SOAP", "Dion", "Shampoo"])
+def test_past_a_second_basis_whatever_signs_the_library_gives(name, device):
+    with another_library():
+        ours = train_variant(name, device, steps=5)
+    assert_products_agree(ours, train_variant(name, steps=5))
+
+
+@pytest.mark.parametrize("name", ["GaLore", "GaLoreAdafactor", "SOAP"])
+def test_the_comparison_needs_its_fixed_signs(name):
+    with another_library():
+        ours = train_variant(name, signs=nullcontext)
+    with pytest.raises(AssertionError):
+        assert_products_agree(ours, train_variant(name, signs=nullcontext))
 
 
 @pytest.mark.halved
@@ -88,6 +149,7 @@ def test_every_storage_format_has_the_same_bits(storage, device):
 @pytest.mark.parametrize(("cls", "storage"), [(AdamW, "bf16 stochastic"), (AdamW, "bf16 4-bit"), (SGLD, "fp16 kahan")])
 def test_transposed_parameters(cls, storage, device):
     dtype, options = rules.STORAGE[storage]
+    options = options | seeded(cls)
     ours = train(cls, TRANSPOSED_SHAPES, device, dtype, steps=1, place=transposed, **options)
     assert_same_bits(result(ours), result(train(cls, TRANSPOSED_SHAPES, None, dtype, steps=1, **options)))
 
