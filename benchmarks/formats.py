@@ -16,8 +16,8 @@ from benchmarks.workloads import WORKLOADS, Model
 
 FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "fp32": (torch.float32, {}),
-    "bf16": (torch.bfloat16, {}),
-    "fp16": (torch.float16, {}),
+    "bf16": (torch.bfloat16, {"rounding": "nearest"}),
+    "fp16": (torch.float16, {"rounding": "nearest"}),
     "bf16, stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "bf16, kahan": (torch.bfloat16, {"rounding": "kahan"}),
     "bf16, kahan8": (torch.bfloat16, {"rounding": "kahan8"}),

@@ -24,7 +24,7 @@ from optdsl.optim import create_optimizer
 
 COMPARED = [
     "fp32",
-    "bf16",  # the default for bf16 is there to show what the others cure
+    "bf16",  # rounding to nearest is there to show what the others cure
     "bf16, stochastic, 8-bit state",
     "bf16, stochastic, 4-bit state",
     "bf16, kahan8, 4-bit state",

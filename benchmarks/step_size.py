@@ -15,19 +15,22 @@ import optdsl_generated
 import torch
 
 from optdsl.runtime.params.hazards import TOLERANCE
+from optdsl.runtime.params.refusals import MissingOptionError
 from optdsl.runtime.step.passes import copy_weights
 
 FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bf16": (torch.bfloat16, {}),
     "fp16": (torch.float16, {}),
+    "bf16, nearest": (torch.bfloat16, {"rounding": "nearest"}),
+    "fp16, nearest": (torch.float16, {"rounding": "nearest"}),
     "bf16, stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "fp16, stochastic": (torch.float16, {"rounding": "stochastic"}),
     "bf16, kahan": (torch.bfloat16, {"rounding": "kahan"}),
     "fp16, kahan": (torch.float16, {"rounding": "kahan"}),
     "bf16 state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "fp16 state": (torch.float32, {"state_dtype": torch.float16}),
-    "bf16 state, stochastic": (torch.float32, {"state_dtype": torch.bfloat16, "rounding": "stochastic"}),
-    "fp16 state, stochastic": (torch.float32, {"state_dtype": torch.float16, "rounding": "stochastic"}),
+    "bf16 state, nearest": (torch.float32, {"state_dtype": torch.bfloat16, "rounding": "nearest"}),
+    "fp16 state, nearest": (torch.float32, {"state_dtype": torch.float16, "rounding": "nearest"}),
     "8-bit state": (torch.float32, {"state_dtype": torch.int8}),
     "bf16, stochastic, 8-bit state": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
     "bf16, kahan8": (torch.bfloat16, {"rounding": "kahan8"}),
@@ -53,7 +56,7 @@ _STEPS_BETWEEN_ESTIMATES = 10  # for a further method that takes a gradient
 class Result(NamedTuple):
     """One run beside float32's."""
 
-    distance: float  # along float32's move, as a share of it
+    distance: float  # along float32's move, as a share of it; NaN if the optimizer asked for another format
     warnings: int
 
     @property
@@ -95,7 +98,10 @@ def _move(name: str, given: torch.Tensor, dtype: torch.dtype, arguments: dict[st
             gradient.copy_(values)
             for estimate in () if step % _STEPS_BETWEEN_ESTIMATES else estimates:
                 estimate()
-            optimizer.step()
+            try:
+                optimizer.step()
+            except MissingOptionError:
+                return torch.full_like(start, torch.nan, dtype=torch.float64).flatten(), 1
     # Under Kahan rounding the remainder is a part of the weight.
     weights = copy_weights(optimizer, optimizer.param_groups[0], param)
     return (weights.double() - start).flatten(), sum(warning.category is UserWarning for warning in caught)

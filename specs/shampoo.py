@@ -179,8 +179,8 @@ def Shampoo(
         m = beta1 * m + u * |graft(g)| / |u|
         p = p - lr * m
 
-    The roots are the identity until the first refresh. Step `start_preconditioning_step` has one, unless it is the
-    first: one gradient says too little.
+    The roots are the identity until the first refresh. That is in step `start_preconditioning_step` at the latest,
+    unless this is 1: one gradient says too little.
 
     Args:
         lr: Learning rate.
@@ -232,7 +232,8 @@ def Shampoo(
             share = 1 if beta2 == 1 else 1 - beta2
             left_factor = beta2 * left_factor + share * (g @ g.mT)
             right_factor = beta2 * right_factor + share * (g.mT @ g)
-        if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1:
+        is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+        if is_first or step % preconditioning_compute_steps == 0:
             power = inverse_exponent_override if inverse_exponent_override > 0 else 4
             left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
         update = left_root @ g @ right_root

@@ -7,7 +7,7 @@ import typing as _typing
 
 from optdsl.loader import register_package as _register_package
 
-_BUILT_BY = "0.2.0+82400d5a7ab5"
+_BUILT_BY = "0.2.0+30d0f1414ec1"
 
 _FOLDERS = {
     "ADOPT": "adopt",

@@ -15,8 +15,7 @@ from optdsl.build.project import compile_specs
 from optdsl.cli.composed import compile_composition, is_composition, parse_composition
 from optdsl.compiler import host
 from optdsl.compiler.driver import Compiled
-from optdsl.compiler.frontend.draws import SEED
-from optdsl.interface import kind_of
+from optdsl.interface import SEED, kind_of
 from optdsl.report.specs import catalogue
 
 _METHOD_PERIOD = 10  # steps between calls of a method that takes a gradient

@@ -12,6 +12,8 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optdsl.interface import SEED
+from optdsl.runtime.layers import RuleOptimizer, check_step
+from optdsl.runtime.params.refusals import MissingOptionError
 from optdsl.testing._verdicts import SkippedError, describe, require, snapshot
 
 Factory = Callable[..., Optimizer]
@@ -86,9 +88,16 @@ class Subject:
 
     def accepts(self, shape: Shape, dtype: torch.dtype | None = None) -> bool:
         try:
-            self.build([self.param(shape, dtype=dtype)])
+            optimizer = self.build([param := self.param(shape, dtype=dtype)])
         except ValueError:
             return False
+        if param.ndim == 3 or param.itemsize == 2:  # only a step tells whether these need an option
+            param.grad = gradient_for(param, 0, 0)
+            try:
+                for leaf in innermost(optimizer):
+                    check_step(leaf)
+            except Exception as error:  # any other fault is for the checks to report
+                return not isinstance(error, MissingOptionError)
         return True
 
     @cached_property
@@ -120,7 +129,9 @@ class Subject:
         optimizer = self._factory(params, **kwargs)
         for leaf in innermost(optimizer) if isinstance(optimizer, Optimizer) else ():
             # Two runs are compared, and by default each optimizer has random numbers of its own.
-            for group in (leaf.defaults, *leaf.param_groups) if hasattr(leaf, "_rule") and SEED not in kwargs else ():
+            for group in (
+                (leaf.defaults, *leaf.param_groups) if isinstance(leaf, RuleOptimizer) and SEED not in kwargs else ()
+            ):
                 group.update({SEED: 0} if type(group.get(SEED)) is int else {})
         if callable(train := getattr(optimizer, "train", None)):
             train()
@@ -171,6 +182,10 @@ class Run:
     def feed(self) -> None:
         for position, param in enumerate(self.params):
             param.grad = gradient_for(param, position, self.steps) if param.requires_grad else None
+        for leaf in innermost(self.optimizer):
+            for name, most in leaf._rule.followed.needs_calls.items() if isinstance(leaf, RuleOptimizer) else ():
+                if self.steps == most // 2:
+                    getattr(leaf, name)()
 
     def apply(self) -> None:
         self.optimizer.step()

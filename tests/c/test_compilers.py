@@ -24,7 +24,7 @@ OTHER_COMPILERS = [
     pytest.param("zig", marks=needs_zig),
 ]
 FORMATS = [
-    (torch.bfloat16, {}),
+    (torch.bfloat16, {"rounding": "nearest"}),
     (torch.bfloat16, {"rounding": "kahan"}),
     (torch.float16, {"rounding": "kahan", "state_dtype": torch.float16}),
     (torch.float32, {"state_dtype": torch.int8}),

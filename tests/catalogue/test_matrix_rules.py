@@ -91,7 +91,7 @@ EARLY = {"start_preconditioning_step": 1, "preconditioning_compute_steps": 10}
 @pytest.mark.parametrize(
     "kwargs",
     [
-        {},
+        {"preconditioning_compute_steps": 25},
         EARLY | {"graft_type": 3, "nesterov": False, "decoupled_weight_decay": True, "weight_decay": 0.1},
         EARLY | {"graft_type": 0, "betas": (0.5, 0.9), "inverse_exponent_override": 2, "statistics_compute_steps": 2},
         EARLY | {"graft_type": 2, "weight_decay": 0.1, "start_preconditioning_step": 15, "diagonal_eps": 0.01},
@@ -142,7 +142,7 @@ LOW_RANK = {"rank": 3, "update_proj_gap": 7, "scale": 0.25}
 @pytest.mark.parametrize(
     ("kwargs", "keys"),
     [
-        ({}, {}),
+        ({}, {"rank": None}),
         ({}, LOW_RANK | {"proj_type": "std"}),
         ({"betas": (0.8, 0.9), "weight_decay": 0.3}, LOW_RANK | {"proj_type": "reverse_std"}),
         ({"correct_bias": False}, LOW_RANK | {"proj_type": "left", "rank": 100}),
@@ -151,7 +151,8 @@ LOW_RANK = {"rank": 3, "update_proj_gap": 7, "scale": 0.25}
     ids=case_id,
 )
 def test_galore(kwargs, keys, backend):
-    theirs = galore()([{"params": start(OBLONG), **keys}], no_deprecation_warning=True, **kwargs)
+    their_keys = {key: value for key, value in keys.items() if value is not None}
+    theirs = galore()([{"params": start(OBLONG), **their_keys}], no_deprecation_warning=True, **kwargs)
     side_by_side(optim.GaLore([{"params": start(OBLONG), **keys}], backend=backend, **kwargs), theirs)
 
 
@@ -172,11 +173,11 @@ def test_galore_adafactor_without_a_rank_is_the_trainers_adafactor_and_loads_its
     shapes, kwargs = [*OBLONG, (9,), ()], AS_THE_TRAINER | {"weight_decay": 0.1}
     theirs = pytest.importorskip("transformers").optimization.Adafactor(start(shapes), **kwargs)
     with float64_scalars():
-        resumed = optim.GaLoreAdafactor(copy.deepcopy(train(theirs, range(15))), backend=backend)
+        resumed = optim.GaLoreAdafactor(copy.deepcopy(train(theirs, range(15))), rank=None, backend=backend)
     resumed.load_state_dict(theirs.state_dict())
     expected = train(theirs, range(15, STEPS))
     assert_same_path(train(resumed, range(15, STEPS)), expected, 1e-9)
-    assert_same_path(train(optim.GaLoreAdafactor(start(shapes), backend=backend, **kwargs)), expected, 1e-9)
+    assert_same_path(train(optim.GaLoreAdafactor(start(shapes), rank=None, backend=backend, **kwargs)), expected, 1e-9)
 
 
 @pytest.mark.parametrize("scale_type", ["channel", "tensor"])

@@ -407,7 +407,7 @@ def test_schedule_free_switches_weights_once_per_mode(name, backend):
 def test_scions_norms(kwargs, shapes, backend):
     reference, kwargs = REFERENCES["Scion"], {"momentum": 0.3, "unconstrained": True, **kwargs}
     expected = train(scion(reference.load(), start(shapes), **kwargs))
-    ours = optim.Scion(start(shapes), backend=backend, **kwargs)
+    ours = optim.Scion(start(shapes), backend=backend, chunks=1, **kwargs)
     assert_same_path(train(ours), expected, reference.tolerance if "Spectral" in kwargs["norm"] else 1e-9)
     assert ours.backends_used == {backend}
 

@@ -28,7 +28,7 @@ def record(optimizer, params, scheduler=None):
 def record_rule(name):
     cls = getattr(optim, name)
     params = weights(problem.shapes_for(cls), torch.float64)
-    return record(cls(params, backend="eager"), params)
+    return record(cls(params, backend="eager", chunks=1), params)
 
 
 def record_format(shapes, dtype, make):

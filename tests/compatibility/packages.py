@@ -20,7 +20,7 @@ RULES = {
 
 def _record(cls, shapes, arguments):
     params = weights(shapes, torch.float32)
-    optimizer = cls(params, backend="eager", **arguments)
+    optimizer = cls(params, backend="eager", chunks=1, **arguments)
     first = problem.use(optimizer, params, before())
     return {"first": first, "later": problem.use(optimizer, params, after())}
 

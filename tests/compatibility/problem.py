@@ -9,6 +9,7 @@ from optdsl import optim
 
 FROZEN = Path(__file__).parent / "frozen"
 STEPS = 4  # before the checkpoint, and again after it
+RELEASED_ROUNDING = "nearest"  # the default of 0.1 and 0.2, and an option that a load does not set
 SMALL = [(4, 3), (2, 3, 2), (3,)]
 MATRICES = SMALL[:2]
 CODED = [(16, 260), (3,)]  # enough for 8-bit state, with two blocks in a row
@@ -58,18 +59,20 @@ def shapes_for(cls):
 
 
 def _stored(name, **options):
+    options = {"rounding": RELEASED_ROUNDING} | options
     return lambda params, backend: getattr(optim, name)(params, lr=0.01, backend=backend, **options)
 
 
 def _combined(params, backend):
-    first = optim.Scout(optim.Lamb(params[:2], lr=0.01, backend=backend), 0.1, 3)
-    return optim.Combined(first, optim.SGD(params[2:], 0.01, momentum=0.9, backend=backend), max_grad_norm=1.0)
+    first = optim.Scout(optim.Lamb(params[:2], lr=0.01, backend=backend, rounding=RELEASED_ROUNDING), 0.1, 3)
+    second = optim.SGD(params[2:], 0.01, momentum=0.9, backend=backend, rounding=RELEASED_ROUNDING)
+    return optim.Combined(first, second, max_grad_norm=1.0)
 
 
 def _modified(params, backend):
     """Every modifier that has state, but `ScheduleFree`, which is among the pickles."""
     cls = optim.Monitored(optim.Averaged(optim.Hyperball(optim.Graft(optim.Lion, optim.Cautious(optim.AdamW)))))
-    return cls(params, backend=backend)
+    return cls(params, backend=backend, rounding=RELEASED_ROUNDING)
 
 
 ADAMW = _stored("AdamW")

@@ -7,18 +7,20 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from optdsl import optim
-from tests.compatibility.problem import CODED, SMALL, after, before, gradient, weights
+from tests.compatibility.problem import CODED, RELEASED_ROUNDING, SMALL, after, before, gradient, weights
 from tests.compatibility.wrappers import PERIOD
 from tests.distributed.problem import mesh, placed, whole
 from tests.distributed.ranks import run_on_ranks
 
+_OPTIONS = {"backend": "c", "rounding": RELEASED_ROUNDING}
+
 
 def _adamw(params, **options):
-    return optim.AdamW(params, lr=0.01, backend="c", **options)
+    return optim.AdamW(params, lr=0.01, **_OPTIONS | options)
 
 
 def _combined(params):
-    first = optim.Scout(optim.Lamb(params[:1], lr=0.01, backend="c"), 0.1, PERIOD)
+    first = optim.Scout(optim.Lamb(params[:1], lr=0.01, **_OPTIONS), 0.1, PERIOD)
     return optim.Combined(first, optim.Lookahead(_adamw(params[1:]), 0.25, PERIOD), max_grad_norm=1.0)
 
 
@@ -26,11 +28,11 @@ _UNEVEN = [SMALL[0], SMALL[2]]
 # Shapes, dtype, and how to make the optimizer. Files of earlier releases depend on them: add, and change nothing.
 CASES = {
     "8 bits and kahan": (CODED, torch.bfloat16, lambda p: _adamw(p, state_dtype=torch.int8, rounding="kahan")),
-    "Prodigy": (_UNEVEN, torch.float64, lambda p: optim.Prodigy(p, d0=1e-3, backend="c")),
+    "Prodigy": (_UNEVEN, torch.float64, lambda p: optim.Prodigy(p, d0=1e-3, **_OPTIONS)),
     "Scout kahan": (_UNEVEN, torch.bfloat16, lambda p: optim.Scout(_adamw(p, rounding="kahan"), 0.5, PERIOD)),
     "Combined": (_UNEVEN, torch.float32, _combined),
     "4 bits and kahan8": (CODED, torch.bfloat16, lambda p: _adamw(p, state_dtype="int4", rounding="kahan8")),
-    "matrix state": (SMALL[:1], torch.float64, lambda p: optim.Monitored(optim.Kron)(p, lr=0.01, backend="c")),
+    "matrix state": (SMALL[:1], torch.float64, lambda p: optim.Monitored(optim.Kron)(p, lr=0.01, **_OPTIONS)),
 }
 
 

@@ -31,7 +31,7 @@ def built(tmp_path_factory):
 def assert_runs_as_recorded(cls, name, run, backend):
     shapes, arguments = RULES[SPEC_OF[name]][name]
     params = weights(shapes, torch.float32, "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
-    optimizer = cls(params, backend=backend, **arguments)
+    optimizer = cls(params, backend=backend, chunks=1, **arguments)
     start = [weight.detach() for weight in weights(shapes, torch.float32)]
     assert_same_move(problem.use(optimizer, params, before()), run["first"], start)
     assert_same_move(problem.use(optimizer, params, after()), run["later"], start)

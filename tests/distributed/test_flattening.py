@@ -193,19 +193,15 @@ def test_shards_are_known_after_the_heap_is_frozen():
 
 
 @on_ranks(2)
-def test_zero_warns_once_of_a_sum_over_one_share():
-    for make, count in [
-        (lambda groups, **_: Prodigy(groups, max_grad_norm=1.0), 1),
-        (lambda groups, **_: clipped(groups), 1),
-        (lambda groups, **_: scout(groups, 2), 1),
-        (lambda groups, **_: Combined(AdamW(groups), max_grad_norm=1.0), 1),
-        (lambda groups, **_: Prodigy(groups, max_grad_norm=1.0, process_group=dist.group.WORLD), 0),
-        (lambda groups, **_: Lookahead(Lamb(groups)), 0),
+def test_a_layer_inside_zero_is_refused_a_sum_over_one_share():
+    for make, is_refused in [
+        (lambda groups, **_: scout(groups, 2), True),
+        (lambda groups, **_: Combined(AdamW(groups), max_grad_norm=1.0), True),
+        (lambda groups, **_: Combined(AdamW(groups, process_group=dist.group.WORLD), max_grad_norm=1.0), False),
+        (lambda groups, **_: Lookahead(Prodigy(groups, max_grad_norm=1.0)), False),
     ]:
         model = network()
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), make)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            feed(model.parameters(), optimizer, range(2))
-            feed(model[3:].parameters(), optimizer, [2])
-        assert sum("ZeroRedundancyOptimizer shows each rank only a share" in str(w.message) for w in caught) == count
+        refusal = pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer shows each rank only a share")
+        with refusal if is_refused else warnings.catch_warnings(action="error"):
+            feed(model.parameters(), ZeroRedundancyOptimizer(model.parameters(), make), range(2))
+        assert torch.equal(model[3].weight, network()[3].weight) == is_refused

@@ -48,7 +48,8 @@ def compare(name, shard=sharded, *, tolerance=1e-9, split=True, **options):
 @pytest.mark.parametrize("name", optdsl_generated.__all__)
 @on_ranks(2)
 def test_every_rule_gives_the_single_process_result(name):
-    compare(name, backend="eager", split=name not in TURNED_BY_ROUNDING)
+    rank = {"rank": 2} if name.startswith("GaLore") else {}  # no more directions than the gradients have
+    compare(name, backend="eager", split=name not in TURNED_BY_ROUNDING, **rank)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_SHAPE)

@@ -30,6 +30,9 @@ def assert_equal(actual, expected):
 )
 def test_equals_the_class(rule, dtype, varied):
     settings, shapes = other_settings(rule) if varied else {}, accepted(rule, SHAPES)
+    settings["chunks"] = 1
+    if dtype is torch.bfloat16 and rule._rule.step.weight_extremes:
+        settings["rounding"] = "stochastic"
     tensors, state, params = random(shapes, 0, dtype), None, random(shapes, 0, dtype)
     functional, optimizer = rule.functional(**settings), rule(params, backend="eager", **settings)
     for step in range(7):
@@ -55,7 +58,7 @@ def test_equals_the_class(rule, dtype, varied):
 
 @RULES
 def test_inputs_are_neither_changed_nor_shared_and_state_survives_safetensors(rule):
-    functional, shapes = rule.functional(**other_settings(rule)), accepted(rule, SHAPES[:-1])
+    functional, shapes = rule.functional(**other_settings(rule), chunks=1), accepted(rule, SHAPES[:-1])
     tensors, state = random(shapes, 0), None
     for step in range(3):
         inputs = (tensors, random(shapes, 1 + step), state)
@@ -72,7 +75,7 @@ def test_inputs_are_neither_changed_nor_shared_and_state_survives_safetensors(ru
 
 @RULES
 def test_each_missing_key_is_named(rule):
-    functional = rule.functional(**other_settings(rule))
+    functional = rule.functional(**other_settings(rule), chunks=1)
     for tensor in random(accepted(rule, [(4, 3), (5,)]), 0):
         flat = functional.state_flatten("w", functional.step(0.01, tensor, tensor, None)[1])
         # A state that only another method writes may not exist yet.

@@ -240,7 +240,7 @@ def test_a_bad_step_is_named(arguments, message):
 def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="betas"):
         Lion.functional(betas=(0.9, 1.5))
-    with pytest.raises(TypeError, match="not 'rounding'"):
-        Lion.functional(rounding="kahan")
+    with pytest.raises(TypeError, match="not 'state_dtype'"):
+        Lion.functional(state_dtype="int8")
     with pytest.raises(ValueError, match=r"'bias' of shape \(3,\)"):
         Muon.functional().step(0.1, {"bias": ONES}, {"bias": ONES}, None)

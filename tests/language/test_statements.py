@@ -199,3 +199,15 @@ def test_loops_count_as_in_python(define, backend):
         assert stepped(cls, [0, 0], [2, -2], backend=backend, n=n)[0].tolist() == expected
     with pytest.raises(ValueError, match=r"whole number, but got n=2\.5"):
         stepped(cls, [0], n=2.5)
+
+
+def test_a_loop_does_not_take_a_name_for_none_in_every_turn(define):
+    with pytest.raises(SpecError, match="None"):
+        define("""
+            @rule
+            def R(p, g, *, n=3):
+                last = None
+                for _ in range(n):
+                    p += g if last is None else 10 * last
+                    last = g
+        """)

@@ -22,7 +22,7 @@ def descend(dtype, backend, steps, start=1.0, update=1e-4, size=4096, **options)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_small_updates_add_up(dtype, backend):
-    assert (descend(dtype, backend, 1000, size=8) == 1).all()
+    assert (descend(dtype, backend, 1000, size=8, rounding="nearest") == 1).all()
     assert 1 - descend(dtype, backend, 1000, rounding="stochastic").double().mean() == pytest.approx(0.1, rel=0.02)
     assert 1 - descend(dtype, backend, 1000, size=8, rounding="kahan").double() == pytest.approx(0.1, rel=0.02)
     assert 1 - descend(dtype, backend, 1000, size=8, rounding="kahan8").double() == pytest.approx(0.1, rel=0.02)

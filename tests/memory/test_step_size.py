@@ -13,6 +13,7 @@ from tests.support.spec_text import ROUTES, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
+NEAREST = {"rounding": "nearest"}
 
 
 def weights(dtype, shape=(16, 256)):
@@ -37,18 +38,18 @@ def said(cls, dtype, **arguments):
 @pytest.mark.parametrize(
     ("name", "dtype", "arguments", "words"),
     [
-        ("SGD", BF16, {}, ["Weights in bfloat16", 'rounding="stochastic"']),
-        ("AdamW", FP16, {}, ["Weights in float16", 'rounding="kahan"']),
-        ("AdamW", BF16, {}, ["Weights in bfloat16", "'exp_avg_sq' in bfloat16 stalls"]),
-        ("AdamW", FP32, {"state_dtype": BF16}, ["'exp_avg_sq'", 'rounding="stochastic"']),
-        ("AdamW", FP32, {"state_dtype": BF16, "amsgrad": True}, ["stalls", "pass state_dtype=torch.float32"]),
+        ("SGD", BF16, NEAREST, ["Weights in bfloat16", 'rounding="stochastic"']),
+        ("AdamW", FP16, NEAREST, ["Weights in float16", 'rounding="kahan"']),
+        ("AdamW", BF16, NEAREST, ["Weights in bfloat16", "'exp_avg_sq' in bfloat16 stalls"]),
+        ("AdamW", FP32, NEAREST | {"state_dtype": BF16}, ["'exp_avg_sq'", 'rounding="stochastic"']),
+        ("AdamW", FP32, NEAREST | {"state_dtype": BF16, "amsgrad": True}, ["stalls", "pass state_dtype=torch.float32"]),
         ("AdamW", FP32, {"state_dtype": FP16, "rounding": "stochastic"}, ["underflows"]),
         ("AdamW", FP32, {"state_dtype": INT8, "amsgrad": True}, ["'max_exp_avg_sq'", "state_dtype=torch.float32"]),
         ("TAdam", BF16, {"rounding": "kahan", "amsgrad": True}, ["running extreme"]),
         ("Prodigy", BF16, {"rounding": "stochastic"}, ["'d_max'", 'rounding="kahan"']),
-        ("Adagrad", FP32, {"state_dtype": BF16}, ["'sum' in bfloat16 stalls"]),
-        ("SGD", FP32, {"state_dtype": BF16, "momentum": 0.99}, ["'momentum_buffer'"]),
-        ("SophiaG", FP32, {"state_dtype": BF16, "betas": (0.9, 0.99)}, ["'hessian'"]),
+        ("Adagrad", FP32, NEAREST | {"state_dtype": BF16}, ["'sum' in bfloat16 stalls"]),
+        ("SGD", FP32, NEAREST | {"state_dtype": BF16, "momentum": 0.99}, ["'momentum_buffer'"]),
+        ("SophiaG", FP32, NEAREST | {"state_dtype": BF16, "betas": (0.9, 0.99)}, ["'hessian'"]),
         ("RMSprop", FP32, {"state_dtype": INT8, "centered": True}, ["finfo(square_avg).eps"]),
         ("Lion", FP32, {"state_dtype": "int4"}, ["'exp_avg' in 4 bits", "shorten", "state_dtype=torch.int8"]),
         ("SGD", FP32, {"state_dtype": "int4", "momentum": 0.999}, ["more than 0.99", "state_dtype=torch.int8"]),
@@ -85,7 +86,7 @@ def test_frozen_weights_are_not_warned_of():
 
 
 def test_the_warning_comes_before_anything_changes():
-    optimizer = optim.SGD([param := weights(BF16)], lr=0.5, momentum=0.9, backend="eager")
+    optimizer = optim.SGD([param := weights(BF16)], lr=0.5, momentum=0.9, backend="eager", **NEAREST)
     with pytest.raises(UserWarning, match="rounding"):
         optimizer.step()
     assert param.eq(1).all() and not optimizer.state
@@ -104,7 +105,7 @@ def test_an_unchanged_step_does_not_look_again(monkeypatch):
 
 def test_stepping_in_backward_warns_once():
     model = torch.nn.Linear(4, 4, dtype=BF16)
-    optimizer = optim.SGD(model.parameters(), backend="eager")
+    optimizer = optim.SGD(model.parameters(), backend="eager", **NEAREST)
     optim.step_in_backward(optimizer)
     with pytest.warns(UserWarning, match="rounding") as caught:
         model(torch.ones(4, dtype=BF16)).sum().backward()
@@ -123,7 +124,7 @@ def test_a_users_rule_is_judged_by_what_it_does(route, tmp_path):
     assert "'top' in 8 bits" in said(cls, FP32, state_dtype=INT8)[0]
     assert "finfo(p).eps" in said(cls, BF16, rounding="kahan", state_dtype=FP32, floored=True)[0]
     assert said(cls, BF16, rounding="kahan", state_dtype=FP32) == []
-    assert said(cls, FP32, state_dtype=BF16) == []
+    assert said(cls, FP32, state_dtype=BF16, **NEAREST) == said(cls, BF16) == []
 
 
 @pytest.mark.parametrize("shape", [(16, 256), (4096,)], ids=str)
@@ -145,11 +146,11 @@ def run_benchmark(monkeypatch, *formats):
 
 
 def test_a_sample_of_the_benchmark_holds(monkeypatch, capsys):
-    run_benchmark(monkeypatch, "bf16", "bf16, kahan", "8-bit state", "4-bit state")
+    run_benchmark(monkeypatch, "bf16, nearest", "bf16, kahan", "8-bit state", "4-bit state")
     assert "12 runs, of which 6 gave no warning" in capsys.readouterr().out
 
 
 def test_the_benchmark_fails_without_the_warning(monkeypatch):
     monkeypatch.setattr(StorageWarning, "check", lambda *_: None)
     with pytest.raises(SystemExit, match="3 runs"):
-        run_benchmark(monkeypatch, "bf16")
+        run_benchmark(monkeypatch, "bf16, nearest")

@@ -192,14 +192,6 @@ def test_bad_arguments_are_named(options, words):
         AdamW(make_params(), **options)
 
 
-@pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"backend": "eager"}], ids=str)
-def test_an_option_of_the_whole_optimizer_in_a_group_is_not_silently_ignored(option):
-    with pytest.warns(UserWarning, match="has no effect in a parameter group"):
-        Lion([{"params": make_params(), **option}])
-    with warnings.catch_warnings(action="error"):
-        Lion([{"params": make_params(), **option}], **option)
-
-
 def test_a_refused_group_is_not_added():
     optimizer, group = Lion(make_params()), {"params": make_params(), "lr": -1}
     with pytest.raises(ValueError, match="lr=-1"):

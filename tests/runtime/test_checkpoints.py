@@ -30,7 +30,7 @@ def everything(optimizer):
 def test_the_format():
     saved = stepped().state_dict()
     assert saved.keys() == {"state", "param_groups"}
-    own = {"optdsl": "AdamW/1", "maximize": False, "state_dtype": None, "rounding": "nearest", "rounding_seed": 0}
+    own = {"optdsl": "AdamW/1", "maximize": False, "state_dtype": None, "rounding": None, "rounding_seed": 0}
     rule = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "amsgrad": False}
     assert saved["param_groups"] == [own | rule | {"params": [0, 1, 2], "param_names": NAMES}]
     assert {key: value.dtype for key, value in saved["state"][0].items()} == {

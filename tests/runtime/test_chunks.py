@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 
 import optdsl_generated
 import pytest
@@ -212,29 +211,17 @@ def test_bad_chunks_are_named(keys, message):
 
 
 @pytest.mark.parametrize(("saved", "ours"), [(None, 3), (3, None), (3, 2), ((6, 3, 3), (3, 3, 6))])
-def test_state_of_other_chunks_is_refused_and_elementwise_state_fits_any(saved, ours):
+def test_state_of_other_chunks_is_refused_but_another_librarys_fits_any(saved, ours):
     def checkpoint(cls):
         param, gradient = random([(12, 7)] * 2, 0)
         param.grad, optimizer = gradient, cls([param], chunks=saved)
         optimizer.step()
         return optimizer.state_dict()
 
-    with pytest.raises(ValueError, match="was saved with chunks="):
-        optim.NorMuon([torch.ones(12, 7)], chunks=ours).load_state_dict(checkpoint(optim.NorMuon))
-    (muon := optim.Muon([torch.ones(12, 7)], chunks=ours)).load_state_dict(checkpoint(optim.Muon))
+    for cls in (optim.NorMuon, optim.Muon):
+        with pytest.raises(ValueError, match="was saved with chunks="):
+            cls([torch.ones(12, 7)], chunks=ours).load_state_dict(checkpoint(cls))
+    (muon := optim.Muon([torch.ones(12, 7)], chunks=ours)).load_state_dict(
+        checkpoint(lambda params, chunks: torch.optim.Muon(params))
+    )
     assert muon.param_groups[0].get("chunks") == ours
-
-
-def test_a_stack_without_chunks_is_pointed_out_once():
-    def warnings_of(cls, **keys):
-        optimizer = cls(params := random([(2, 3, 4), (2, 3, 5)], 0), **keys)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for param in params:
-                param.grad = torch.ones_like(param)
-                optimizer.step()
-        return [str(each.message) for each in caught]
-
-    (message,) = warnings_of(optim.Muon)
-    assert "parameter 0" in message and 'chunks="each"' in message and "chunks=1" in message
-    assert not warnings_of(optim.Muon, chunks=1) + warnings_of(optim.Muon, chunks="each") + warnings_of(optim.Lamb)

@@ -163,14 +163,14 @@ def Rotate(p, g, Q: Inferred):
 
 @backends
 @pytest.mark.parametrize("fails_in", [(torch.float32,), (torch.float32, torch.float64)], ids=["float32", "always"])
-def test_a_failed_decomposition_is_tried_in_float64_and_then_gives_nan(fails_in, backend, monkeypatch):
+def test_a_failed_decomposition_is_tried_in_float64_and_then_moves_nothing(fails_in, backend, monkeypatch):
     params = {name: torch.zeros(3, 3) for name in ("first", "hard", "last")}
     for index, p in enumerate(params.values()):
-        p.grad = noise((3, 3), index).float() * (100 if index == 1 else 1)
+        p.grad = noise((3, 3), index).float() * (torch.eye(3) if index == 1 else 1)
     expected = [torch.linalg.eigh(p.grad @ p.grad.mT)[1].abs() @ p.grad for p in params.values()]
 
     def eigh(x, real=torch.linalg.eigh):
-        if x.dtype in fails_in and x.max() > 1000:
+        if x.dtype in fails_in and (x[..., 0, 1] == 0).any():
             raise torch.linalg.LinAlgError("The algorithm failed to converge")
         return real(x)
 
@@ -178,24 +178,15 @@ def test_a_failed_decomposition_is_tried_in_float64_and_then_gives_nan(fails_in,
     with warnings.catch_warnings(record=True, action="always") as caught:
         Rotate(params.items(), backend=backend).step()
     assert ["parameter 'hard'" in str(each.message) for each in caught] == [True] * (len(fails_in) - 1)
-    expected[1] *= torch.nan if caught else 1
-    torch.testing.assert_close(list(params.values()), expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+    expected[1] *= 0 if caught else 1
+    torch.testing.assert_close(list(params.values()), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_equal_shapes_are_decomposed_together_and_in_full_precision(monkeypatch):
-    seen, settings = [], torch.backends.mkldnn.matmul
-
-    def eigh(x, real=torch.linalg.eigh):
-        seen.append((x.shape, settings.fp32_precision))
-        return real(x)
-
-    monkeypatch.setattr(torch.linalg, "eigh", eigh)
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
-        train(Rotate(start([(3, 4), (5, 4), (3, 4), (3, 4)], torch.float32), backend="c"), range(1))
-    finally:
-        after, settings.fp32_precision = settings.fp32_precision, before
-    assert sorted(seen) == [((3, 3, 3), "ieee"), ((5, 5), "ieee")] and after == "tf32"
+def test_equal_shapes_are_decomposed_together(monkeypatch):
+    seen, real = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda x: seen.append(x.shape) or real(x))
+    train(Rotate(start([(3, 4), (5, 4), (3, 4), (3, 4)], torch.float32), backend="c"), range(1))
+    assert sorted(seen) == [(3, 3, 3), (5, 5)]
 
 
 def test_a_precision_that_is_inherited_stays_so():

@@ -14,7 +14,7 @@ from tests.support.same_bits import assert_same_bits
 from tests.triton.problem import INTERPRETER, give_gradients, parameters, random
 
 aten = torch.ops.aten
-SHAPES = [(4, 6), (6, 4), (4, 6), (4, 3, 2), (4, 6), (6, 4), (5, 5), (4, 6)]
+SHAPES = [(4, 6), (6, 4), (4, 6), (4, 3, 2, 1), (4, 6), (6, 4), (5, 5), (4, 6)]
 
 
 @rule

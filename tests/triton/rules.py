@@ -31,8 +31,8 @@ from optdsl.lang import (
 STORAGE = {
     "fp32": (torch.float32, {}),
     "fp64": (torch.float64, {}),
-    "bf16": (torch.bfloat16, {}),
-    "fp16": (torch.float16, {}),
+    "bf16": (torch.bfloat16, {"rounding": "nearest"}),
+    "fp16": (torch.float16, {"rounding": "nearest"}),
     "bf16 stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "fp16 stochastic": (torch.float16, {"rounding": "stochastic", "state_dtype": torch.float16}),
     "bf16 kahan": (torch.bfloat16, {"rounding": "kahan"}),

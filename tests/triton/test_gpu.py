@@ -78,7 +78,6 @@ def test_a_step_never_waits(name, backend, device):
 
 
 @on_the_gpu
-@pytest.mark.filterwarnings("ignore:.*three axes")
 @pytest.mark.parametrize("name", ["Lamb", "Adafactor", "CAME", "AdamP"])
 def test_real_shapes_follow_c_and_repeat_bit_for_bit(name, device):
     first, *others = (train(find(name), real_shapes(device), device, lr=0.01) for _ in range(3))

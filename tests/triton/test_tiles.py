@@ -19,7 +19,7 @@ from tests.triton import rules
 from tests.triton.problem import CATALOGUE, DEVICES, find, give_gradients, misaligned, random, result, train
 from tests.triton.test_equals_c import assert_close, movement, reduce_whole_numbers
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # advice on formats and on tensors with three axes
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # advice on formats
 MODELS = {name: Counter(WORKLOADS[name]) for name in ("gpt2", "resnet50", "vit", "lora")}
 MODELS["long rows"] = Counter({(1, 576, 4096): 1, (1, 1370, 1536): 2})  # the position tables of larger models
 SHAPES = list({shape: None for model in MODELS.values() for shape in model})

@@ -157,7 +157,6 @@ RULE = runtime.Rule(
                 "exp_avg_sq": runtime.Carry(("beta2",)),
                 "s": runtime.Carry((None,)),
             },
-            weight_extremes={"d": runtime.always},
         ),
     ),
     followed=runtime.Followed(

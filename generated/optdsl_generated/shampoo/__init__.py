@@ -18,8 +18,8 @@ class Shampoo(runtime.RuleOptimizer):
         m = beta1 * m + u * |graft(g)| / |u|
         p = p - lr * m
 
-    The roots are the identity until the first refresh. Step `start_preconditioning_step` has one, unless it is the
-    first: one gradient says too little.
+    The roots are the identity until the first refresh. That is in step `start_preconditioning_step` at the latest,
+    unless this is 1: one gradient says too little.
 
     Args:
         lr: Learning rate.

@@ -19,9 +19,10 @@ static void od_scalars_0(const od_member member) {
     if (!IF_GRAFT_TYPE_IS_2 && IF_GRAFT_TYPE_IS_3 && !IF_GRAFT_TYPE_IS_0) member.slots[9] = REAL(1.0) - beta2;
     // > if step % statistics_compute_steps == 0: ...
     if (!IF_IS_TIMED) member.slots[5] = od_mod(step, statistics_compute_steps) == REAL(0.0);
-    // > if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1: ...
-    if (!IF_IS_TIMED) member.slots[6] = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
-    if (!IF_IS_TIMED) member.slots[7] = step == start_preconditioning_step;
+    // > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+    if (!IF_IS_TIMED) member.slots[6] = od_both(REAL(1.0) < step, step == start_preconditioning_step);
+    // > if is_first or step % preconditioning_compute_steps == 0: ...
+    if (!IF_IS_TIMED) member.slots[7] = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
 }
 #undef REAL
 
@@ -103,7 +104,7 @@ static void od_sweep_1_elements_combine(const od_member member, const int od_dom
 
 #define REAL(x) ((double)(x))
 static void od_scalars_2(const od_member member) {
-    const double step = IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON ? *od_scalar(member, 3) + 1 : 0;
+    const double step = IF_START_PRECONDITIONING_STEP_VELOCITY_COND ? *od_scalar(member, 3) + 1 : 0;
     const double lr = member.numbers[2];
     const double weight_decay = member.numbers[3];
     const double beta1 = member.numbers[9];
@@ -113,7 +114,7 @@ static void od_scalars_2(const od_member member) {
     const double sum_simple_squared = member.slots[10];
     const double sum_update_squared = member.slots[11];
     // > assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
-    if ((!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_3 && IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON) || (!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_3 && !IF_UPDATE_CONDITION)) member.slots[8] = (
+    if ((!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_3 && !IF_UPDATE_CONDITION) || (!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_3 && IF_START_PRECONDITIONING_STEP_VELOCITY_COND)) member.slots[8] = (
         graft_type == REAL(4.0)
     );
     // > simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
@@ -131,7 +132,7 @@ static void od_scalars_2(const od_member member) {
     // > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
     member.slots[15] = penalty == REAL(0.0);
     // > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
-    if (IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON) member.slots[16] = step < start_preconditioning_step;
+    if (IF_START_PRECONDITIONING_STEP_VELOCITY_COND) member.slots[16] = step < start_preconditioning_step;
     // > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if nesterov else
     // >     velocity)
     member.slots[17] = REAL(1.0) - lr * (weight_decay - penalty);
@@ -158,7 +159,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const real penalty = member.slots[13];
     const real weight = member.slots[14];
     const int penalty_is_0 = member.slots[15] != 0;
-    const int velocity_condition = member.slots[16] != 0;  // = step < start_preconditioning_step
+    const int step_velocity_condition = member.slots[16] != 0;  // = step < start_preconditioning_step
     const real decay_factor = member.slots[17];  // = 1 - lr * (weight_decay - penalty)
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
@@ -168,11 +169,11 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 span,
                 IF_GRAFT_TYPE_IS_2
                     || IF_GRAFT_TYPE_IS_3
-                    || IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                     || !IF_UPDATE_CONDITION
+                    || IF_START_PRECONDITIONING_STEP_VELOCITY_COND
             );
             od_open(od_momentum_tensor, span, 1);
-            od_open(od_graft_momentum_tensor, span, IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON);
+            od_open(od_graft_momentum_tensor, span, IF_START_PRECONDITIONING_STEP_VELOCITY_COND);
             od_open(od_graft_squares_tensor, span, IF_GRAFT_TYPE_IS_2 || IF_GRAFT_TYPE_IS_3);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
@@ -180,14 +181,14 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real g = (
                     IF_GRAFT_TYPE_IS_2
                         || IF_GRAFT_TYPE_IS_3
-                        || IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                         || !IF_UPDATE_CONDITION
+                        || IF_START_PRECONDITIONING_STEP_VELOCITY_COND
                     ? od_get(od_gradient_tensor, span, i) * od_gradient_factor
                     : 0
                 );
                 const real momentum = od_get(od_momentum_tensor, span, i);
                 const real graft_momentum = (
-                    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON ? od_get(od_graft_momentum_tensor, span, i) : 0
+                    IF_START_PRECONDITIONING_STEP_VELOCITY_COND ? od_get(od_graft_momentum_tensor, span, i) : 0
                 );
                 const real graft_squares = (
                     IF_GRAFT_TYPE_IS_2 || IF_GRAFT_TYPE_IS_3 ? od_get(od_graft_squares_tensor, span, i) : 0
@@ -220,14 +221,14 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real velocity = beta1 * graft_momentum + weight * simple_1;
                 // > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
                 const real velocity_2 = (
-                    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
-                    ? od_where(velocity_condition, velocity, velocity_1)
+                    IF_START_PRECONDITIONING_STEP_VELOCITY_COND
+                    ? od_where(step_velocity_condition, velocity, velocity_1)
                     : velocity_1
                 );
-                const real new_graft_momentum = od_where(velocity_condition, velocity, graft_momentum);
+                const real new_graft_momentum = od_where(step_velocity_condition, velocity, graft_momentum);
                 const real update_3 = (
-                    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
-                    ? od_where(velocity_condition, simple_1, update_2)
+                    IF_START_PRECONDITIONING_STEP_VELOCITY_COND
+                    ? od_where(step_velocity_condition, simple_1, update_2)
                     : update_2
                 );
                 // > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if nesterov
@@ -237,14 +238,14 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 );
                 od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_momentum_tensor, span, i, velocity_1);
-                if (IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON) od_put(
+                if (IF_START_PRECONDITIONING_STEP_VELOCITY_COND) od_put(
                     od_graft_momentum_tensor, span, i, new_graft_momentum
                 );
                 if (IF_GRAFT_TYPE_IS_2 || IF_GRAFT_TYPE_IS_3) od_put(od_graft_squares_tensor, span, i, squares);
             }
             od_close(od_parameter_tensor, span);
             od_close(od_momentum_tensor, span);
-            if (IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON) od_close(od_graft_momentum_tensor, span);
+            if (IF_START_PRECONDITIONING_STEP_VELOCITY_COND) od_close(od_graft_momentum_tensor, span);
             if (IF_GRAFT_TYPE_IS_2 || IF_GRAFT_TYPE_IS_3) od_close(od_graft_squares_tensor, span);
         }
     }

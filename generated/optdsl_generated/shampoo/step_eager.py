@@ -48,7 +48,8 @@
 #                 share = 1 if beta2 == 1 else 1 - beta2
 #                 left_factor = beta2 * left_factor + share * (g @ g.mT)
 #                 right_factor = beta2 * right_factor + share * (g.mT @ g)
-#             if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1:
+#             is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+#             if is_first or step % preconditioning_compute_steps == 0:
 #                 power = inverse_exponent_override if inverse_exponent_override > 0 else 4
 #                 left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
 #             update = left_root @ g @ right_root
@@ -76,11 +77,11 @@ class Variant(NamedTuple):
     graft_type_is_2: bool
     graft_type_is_3: bool
     ndim_above_one: bool
-    start_preconditioning_step_left_root_con: bool
     graft_type_is_0: bool
     update_condition: bool
     decoupled_weight_decay: bool
     moving_average_for_momentum: bool
+    start_preconditioning_step_velocity_cond: bool
     nesterov: bool
     is_timed: bool
     left_factor_is_new: bool
@@ -95,7 +96,6 @@ def variant_of(values: runtime.Values) -> Variant:
         graft_type_is_2=bool(values["graft_type"] == 2.0),
         graft_type_is_3=bool(values["graft_type"] == 3.0),
         ndim_above_one=bool(ndim_above_one),
-        start_preconditioning_step_left_root_con=bool(values["start_preconditioning_step"] > 1.0),
         graft_type_is_0=bool(values["graft_type"] == 0.0),
         update_condition=bool(
             ops.maximum(values["rows"], values["cols"])
@@ -103,6 +103,7 @@ def variant_of(values: runtime.Values) -> Variant:
         ),
         decoupled_weight_decay=bool(values["decoupled_weight_decay"]),
         moving_average_for_momentum=bool(values["moving_average_for_momentum"]),
+        start_preconditioning_step_velocity_cond=bool(values["start_preconditioning_step"] > 1.0),
         nesterov=bool(values["nesterov"]),
         is_timed=False,
         left_factor_is_new=False,
@@ -118,8 +119,8 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
         is_timed=True,
         left_factor_is_new=bool(values["left_factor_is_new"]),
         left_factor_condition=bool(ops.mod(values["step count"], values["statistics_compute_steps"]) == 0.0),
-        step_left_root_condition=bool(values["step count"] == values["start_preconditioning_step"]),
-        step_left_root_condition_1=bool(ops.mod(values["step count"], values["preconditioning_compute_steps"]) == 0.0),
+        step_left_root_condition=bool(ops.mod(values["step count"], values["preconditioning_compute_steps"]) == 0.0),
+        step_left_root_condition_1=bool(1.0 < values["step count"] == values["start_preconditioning_step"]),
     )
 
 
@@ -167,7 +168,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     g = frame.gradient
     step = frame.step
     momentum = frame.state["momentum"]
-    if variant.start_preconditioning_step_left_root_con:
+    if variant.start_preconditioning_step_velocity_cond:
         graft_momentum = frame.state["graft_momentum"]
     if variant.graft_type_is_2 or variant.graft_type_is_3:
         graft_squares = frame.state["graft_squares"]
@@ -190,32 +191,33 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if not variant.graft_type_is_2 and variant.graft_type_is_3:
         squares = beta2 * graft_squares + (1.0 - beta2) * g_squared
     if (
-        (variant.graft_type_is_2 and variant.start_preconditioning_step_left_root_con)
-        or (variant.graft_type_is_2 and not variant.graft_type_is_0)
+        (variant.graft_type_is_2 and not variant.graft_type_is_0)
         or (variant.graft_type_is_2 and not variant.update_condition)
-        or (variant.graft_type_is_3 and variant.start_preconditioning_step_left_root_con)
+        or (variant.graft_type_is_2 and variant.start_preconditioning_step_velocity_cond)
         or (variant.graft_type_is_3 and not variant.graft_type_is_0)
         or (variant.graft_type_is_3 and not variant.update_condition)
+        or (variant.graft_type_is_3 and variant.start_preconditioning_step_velocity_cond)
     ):
         graft_case = ops.div(g, ops.sqrt(squares) + diagonal_eps)
     if (
-        (variant.graft_type_is_2 and variant.start_preconditioning_step_left_root_con)
-        or (variant.graft_type_is_2 and not variant.graft_type_is_0)
+        (variant.graft_type_is_2 and not variant.graft_type_is_0)
         or (variant.graft_type_is_2 and not variant.update_condition)
+        or (variant.graft_type_is_2 and variant.start_preconditioning_step_velocity_cond)
     ):
         simple = graft_case
     if (
-        (not variant.graft_type_is_2 and variant.start_preconditioning_step_left_root_con)
-        or (not variant.graft_type_is_2 and not variant.graft_type_is_0)
+        (not variant.graft_type_is_2 and not variant.graft_type_is_0)
         or (not variant.graft_type_is_2 and not variant.update_condition)
+        or (not variant.graft_type_is_2 and variant.start_preconditioning_step_velocity_cond)
     ):
         simple = graft_case if variant.graft_type_is_3 else ops.where(graft_type == 4.0, ops.sign(g), g)
     if variant.update_condition and not variant.is_timed:
         # > if step % statistics_compute_steps == 0: ...
         frame.values["left_factor_condition"] = ops.mod(step, statistics_compute_steps) == 0.0
-        # > if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1: ...
-        frame.values["step_left_root_condition"] = ops.mod(step, preconditioning_compute_steps) == 0.0
-        frame.values["step_left_root_condition_1"] = step == start_preconditioning_step
+        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+        frame.values["step_left_root_condition"] = ops.both(step > 1.0, step == start_preconditioning_step)
+        # > if is_first or step % preconditioning_compute_steps == 0: ...
+        frame.values["step_left_root_condition_1"] = ops.mod(step, preconditioning_compute_steps) == 0.0
     if not variant.graft_type_is_0 and variant.update_condition:
         # > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
         frame.values["sum_simple_squared"] = ops.sum(simple * simple, None)
@@ -226,14 +228,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
     penalty_is_0 = penalty == 0.0
     penalty_times_p = penalty * p
-    if variant.start_preconditioning_step_left_root_con:
+    if variant.start_preconditioning_step_velocity_cond:
         simple_1 = ops.where(penalty_is_0, simple, simple + penalty_times_p)
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
-        velocity_condition = step < start_preconditioning_step
+        step_velocity_condition = step < start_preconditioning_step
         # > velocity = graft_momentum = beta1 * graft_momentum + weight * simple
         velocity = beta1 * graft_momentum + weight * simple_1
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
-        new_graft_momentum = ops.where(velocity_condition, velocity, graft_momentum)
+        new_graft_momentum = ops.where(step_velocity_condition, velocity, graft_momentum)
     yield
     if variant.update_condition:
         update = frame.values["update"]
@@ -261,14 +263,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update_2 = ops.where(penalty_is_0, update_1, update_1 + penalty_times_p)
     # > velocity = momentum = beta1 * momentum + weight * update
     velocity_1 = beta1 * momentum + weight * update_2
-    if variant.start_preconditioning_step_left_root_con:
+    if variant.start_preconditioning_step_velocity_cond:
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
-        velocity_2 = ops.where(velocity_condition, velocity, velocity_1)
+        velocity_2 = ops.where(step_velocity_condition, velocity, velocity_1)
     else:
         velocity_2 = velocity_1
-    if variant.start_preconditioning_step_left_root_con and variant.nesterov:
-        update_3 = ops.where(velocity_condition, simple_1, update_2)
-    if not variant.start_preconditioning_step_left_root_con and variant.nesterov:
+    if variant.start_preconditioning_step_velocity_cond and variant.nesterov:
+        update_3 = ops.where(step_velocity_condition, simple_1, update_2)
+    if not variant.start_preconditioning_step_velocity_cond and variant.nesterov:
         update_3 = update_2
     # > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if nesterov else
     # >     velocity)
@@ -278,7 +280,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     frame.new_parameter = new_p
     frame.new["momentum"] = velocity_1
-    if variant.start_preconditioning_step_left_root_con:
+    if variant.start_preconditioning_step_velocity_cond:
         frame.new["graft_momentum"] = new_graft_momentum
     if variant.graft_type_is_2 or variant.graft_type_is_3:
         frame.new["graft_squares"] = squares
@@ -289,51 +291,34 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
     g = frame.values["g"]
     if (
-        (
-            variant.start_preconditioning_step_left_root_con
-            and not variant.left_factor_is_new
-            and variant.step_left_root_condition
-        )
-        or not variant.is_timed
+        not variant.is_timed
         or (not variant.left_factor_is_new and variant.left_factor_condition)
+        or (not variant.left_factor_is_new and variant.step_left_root_condition)
         or (not variant.left_factor_is_new and variant.step_left_root_condition_1)
     ):
         left_factor = frame.state["left_factor"]
         right_factor = frame.state["right_factor"]
-    if (
-        (
-            not variant.start_preconditioning_step_left_root_con
-            and not variant.left_factor_is_new
-            and not variant.step_left_root_condition_1
-        )
-        or not variant.is_timed
-        or (
-            not variant.left_factor_is_new
-            and not variant.step_left_root_condition
-            and not variant.step_left_root_condition_1
-        )
-    ):
+    if not variant.is_timed or (not variant.left_factor_is_new and not variant.step_left_root_condition):
         left_root = frame.state["left_root"]
         right_root = frame.state["right_root"]
     if not variant.is_timed or variant.left_factor_is_new:
         matrix_eps = frame.values["matrix_eps"]
-    if (
-        (variant.start_preconditioning_step_left_root_con and variant.step_left_root_condition)
-        or not variant.is_timed
-        or variant.step_left_root_condition_1
-    ):
+    if not variant.is_timed or variant.step_left_root_condition or variant.step_left_root_condition_1:
         inverse_exponent_override = frame.values["inverse_exponent_override"]
     if not variant.is_timed or variant.left_factor_condition:
         beta2 = frame.values["beta2"]
+    if not variant.is_timed or variant.step_left_root_condition_1:
+        start_preconditioning_step = frame.values["start_preconditioning_step"]
+        preconditioning_compute_steps = frame.values["preconditioning_compute_steps"]
     if not variant.is_timed or variant.left_factor_is_new:
         rows = frame.values["rows"]
         cols = frame.values["cols"]
     if not variant.is_timed:
         left_factor_is_new = frame.values["left_factor_is_new"] != 0
         left_factor_condition = frame.values["left_factor_condition"] != 0  # = mod(step, statistics_compute_steps) == 0
-        # = mod(step, preconditioning_compute_steps) == 0
+        # = both(1 < step, step == start_preconditioning_step)
         step_left_root_condition = frame.values["step_left_root_condition"] != 0
-        # = step == start_preconditioning_step
+        # = mod(step, preconditioning_compute_steps) == 0
         step_left_root_condition_1 = frame.values["step_left_root_condition_1"] != 0
     if not variant.is_timed or variant.left_factor_is_new:
         # > left_root, right_root = eye(p.shape[0]), eye(p.shape[1])
@@ -342,42 +327,28 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > left_factor, right_factor = matrix_eps * left_root, matrix_eps * right_root
         left_factor_1 = matrix_eps * left_root_1
         right_factor_1 = matrix_eps * right_root_1
-    if (
-        (
-            not variant.start_preconditioning_step_left_root_con
-            and variant.is_timed
-            and not variant.step_left_root_condition_1
-        )
-        or (variant.is_timed and not variant.step_left_root_condition and not variant.step_left_root_condition_1)
-    ):
+    if variant.is_timed and not variant.step_left_root_condition:
         # > if is_new(left_factor): ...
         left_root_3 = left_root_1 if variant.left_factor_is_new else left_root
     if not variant.is_timed:
         left_root_3 = ops.where(left_factor_is_new, left_root_1, left_root)
-    if (
-        (
-            not variant.start_preconditioning_step_left_root_con
-            and variant.is_timed
-            and not variant.step_left_root_condition_1
-        )
-        or (variant.is_timed and not variant.step_left_root_condition and not variant.step_left_root_condition_1)
-    ):
+    if variant.is_timed and not variant.step_left_root_condition:
         right_root_3 = right_root_1 if variant.left_factor_is_new else right_root
     if not variant.is_timed:
         right_root_3 = ops.where(left_factor_is_new, right_root_1, right_root)
     if (
-        (variant.start_preconditioning_step_left_root_con and variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.left_factor_is_new)
+        (variant.is_timed and variant.left_factor_is_new)
         or (variant.is_timed and variant.left_factor_condition)
+        or (variant.is_timed and variant.step_left_root_condition)
         or (variant.is_timed and variant.step_left_root_condition_1)
     ):
         left_factor_2 = left_factor_1 if variant.left_factor_is_new else left_factor
     if not variant.is_timed:
         left_factor_2 = ops.where(left_factor_is_new, left_factor_1, left_factor)
     if (
-        (variant.start_preconditioning_step_left_root_con and variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.left_factor_is_new)
+        (variant.is_timed and variant.left_factor_is_new)
         or (variant.is_timed and variant.left_factor_condition)
+        or (variant.is_timed and variant.step_left_root_condition)
         or (variant.is_timed and variant.step_left_root_condition_1)
     ):
         right_factor_2 = right_factor_1 if variant.left_factor_is_new else right_factor
@@ -392,9 +363,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > right_factor = beta2 * right_factor + share * (g.mT @ g)
         right_factor_3 = frame.add_product(beta2, right_factor_2, share, transpose_g, g)
     if (
-        (variant.start_preconditioning_step_left_root_con and variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.left_factor_is_new)
+        (variant.is_timed and variant.left_factor_is_new)
         or (variant.is_timed and variant.left_factor_condition)
+        or (variant.is_timed and variant.step_left_root_condition)
         or (variant.is_timed and variant.step_left_root_condition_1)
     ):
         # > if step % statistics_compute_steps == 0: ...
@@ -402,19 +373,18 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if not variant.is_timed:
         left_factor_4 = ops.where(left_factor_condition, left_factor_3, left_factor_2)
     if (
-        (variant.start_preconditioning_step_left_root_con and variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.left_factor_is_new)
+        (variant.is_timed and variant.left_factor_is_new)
         or (variant.is_timed and variant.left_factor_condition)
+        or (variant.is_timed and variant.step_left_root_condition)
         or (variant.is_timed and variant.step_left_root_condition_1)
     ):
         right_factor_4 = right_factor_3 if variant.left_factor_condition else right_factor_2
     if not variant.is_timed:
         right_factor_4 = ops.where(left_factor_condition, right_factor_3, right_factor_2)
-    if (
-        (variant.start_preconditioning_step_left_root_con and variant.step_left_root_condition)
-        or not variant.is_timed
-        or variant.step_left_root_condition_1
-    ):
+    if not variant.is_timed or variant.step_left_root_condition_1:
+        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+        start_preconditioning_step_left_root_con = start_preconditioning_step < preconditioning_compute_steps
+    if not variant.is_timed or variant.step_left_root_condition or variant.step_left_root_condition_1:
         # > power = inverse_exponent_override if inverse_exponent_override > 0 else 4
         power = ops.where(inverse_exponent_override > 0.0, inverse_exponent_override, 4.0)
         # > left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
@@ -434,67 +404,39 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
                 * ops.pow(ops.maximum(values_2, 1e-07 * ops.amax(ops.abs(values_2), -1) + 1e-30), minus_1_over_power),
             ops.transpose(basis_1)
         )
-    if (
-        (variant.start_preconditioning_step_left_root_con and not variant.is_timed)
-        or (
-            variant.start_preconditioning_step_left_root_con
-            and variant.step_left_root_condition
-            and not variant.step_left_root_condition_1
+    if variant.is_timed:
+        # > if is_first or step % preconditioning_compute_steps == 0: ...
+        is_timed_left_root_case = left_root_2 if variant.step_left_root_condition else left_root_3
+    else:
+        is_timed_left_root_case = ops.where(step_left_root_condition_1, left_root_2, left_root_3)
+    if not variant.is_timed or variant.step_left_root_condition_1:
+        start_preconditioning_step_left_root_cas = ops.where(
+            start_preconditioning_step_left_root_con, left_root_2, is_timed_left_root_case
         )
-    ):
-        # > if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1: ...
-        start_preconditioning_step_left_root_cas = left_root_2
-    if (
-        (not variant.start_preconditioning_step_left_root_con and not variant.is_timed)
-        or (
-            not variant.start_preconditioning_step_left_root_con
-            and variant.step_left_root_condition
-            and not variant.step_left_root_condition_1
-        )
-    ):
-        start_preconditioning_step_left_root_cas = left_root_3
-    if variant.is_timed and not variant.step_left_root_condition_1:
-        is_timed_left_root_case = (
-            start_preconditioning_step_left_root_cas if variant.step_left_root_condition else left_root_3
-        )
-    if not variant.is_timed:
-        is_timed_left_root_case = ops.where(
-            step_left_root_condition_1, start_preconditioning_step_left_root_cas, left_root_3
+    if variant.is_timed:
+        left_root_4 = (
+            start_preconditioning_step_left_root_cas if variant.step_left_root_condition_1 else is_timed_left_root_case
         )
     else:
-        left_root_4 = left_root_2 if variant.step_left_root_condition_1 else is_timed_left_root_case
-    if not variant.is_timed:
-        left_root_4 = ops.where(step_left_root_condition, left_root_2, is_timed_left_root_case)
-    if (
-        (variant.start_preconditioning_step_left_root_con and not variant.is_timed)
-        or (
-            variant.start_preconditioning_step_left_root_con
-            and variant.step_left_root_condition
-            and not variant.step_left_root_condition_1
+        left_root_4 = ops.where(
+            step_left_root_condition, start_preconditioning_step_left_root_cas, is_timed_left_root_case
         )
-    ):
-        start_preconditioning_step_right_root_ca = right_root_2
-    if (
-        (not variant.start_preconditioning_step_left_root_con and not variant.is_timed)
-        or (
-            not variant.start_preconditioning_step_left_root_con
-            and variant.step_left_root_condition
-            and not variant.step_left_root_condition_1
+    if variant.is_timed:
+        is_timed_right_root_case = right_root_2 if variant.step_left_root_condition else right_root_3
+    else:
+        is_timed_right_root_case = ops.where(step_left_root_condition_1, right_root_2, right_root_3)
+    if not variant.is_timed or variant.step_left_root_condition_1:
+        start_preconditioning_step_right_root_ca = ops.where(
+            start_preconditioning_step_left_root_con, right_root_2, is_timed_right_root_case
         )
-    ):
-        start_preconditioning_step_right_root_ca = right_root_3
-    if variant.is_timed and not variant.step_left_root_condition_1:
-        is_timed_right_root_case = (
-            start_preconditioning_step_right_root_ca if variant.step_left_root_condition else right_root_3
-        )
-    if not variant.is_timed:
-        is_timed_right_root_case = ops.where(
-            step_left_root_condition_1, start_preconditioning_step_right_root_ca, right_root_3
+    if variant.is_timed:
+        right_root_4 = (
+            start_preconditioning_step_right_root_ca if variant.step_left_root_condition_1 else is_timed_right_root_case
         )
     else:
-        right_root_4 = right_root_2 if variant.step_left_root_condition_1 else is_timed_right_root_case
-    if not variant.is_timed:
-        right_root_4 = ops.where(step_left_root_condition, right_root_2, is_timed_right_root_case)
+        right_root_4 = ops.where(
+            step_left_root_condition, start_preconditioning_step_right_root_ca, is_timed_right_root_case
+        )
     # > update = left_root @ g @ right_root
     update = ops.matmul(ops.matmul(left_root_4, g), right_root_4)
     frame.values["update"] = update
@@ -502,9 +444,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.new["left_factor"] = left_factor_4
         frame.new["right_factor"] = right_factor_4
     if (
-        (variant.start_preconditioning_step_left_root_con and variant.step_left_root_condition)
-        or not variant.is_timed
+        not variant.is_timed
         or variant.left_factor_is_new
+        or variant.step_left_root_condition
         or variant.step_left_root_condition_1
     ):
         frame.new["left_root"] = left_root_4

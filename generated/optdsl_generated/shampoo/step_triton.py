@@ -40,9 +40,10 @@ def scalars_0(
     if not IF_IS_TIMED:
         # > if step % statistics_compute_steps == 0: ...
         ops.store_slot(block, 5, ops.mod(step, statistics_compute_steps) == 0.0)
-        # > if step % preconditioning_compute_steps == 0 or step == start_preconditioning_step > 1: ...
-        ops.store_slot(block, 6, ops.mod(step, preconditioning_compute_steps) == 0.0)
-        ops.store_slot(block, 7, step == start_preconditioning_step)
+        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
+        ops.store_slot(block, 6, ops.both(ops.real(block, 1.0) < step, step == start_preconditioning_step))
+        # > if is_first or step % preconditioning_compute_steps == 0: ...
+        ops.store_slot(block, 7, ops.mod(step, preconditioning_compute_steps) == 0.0)
 
 
 @ops.kernel
@@ -126,11 +127,11 @@ def scalars_2(
     IF_GRAFT_TYPE_IS_2: tl.constexpr,
     IF_GRAFT_TYPE_IS_3: tl.constexpr,
     IF_MOVING_AVERAGE_FOR_MOMENTUM: tl.constexpr,
-    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON: tl.constexpr,
+    IF_START_PRECONDITIONING_STEP_VELOCITY_COND: tl.constexpr,
     IF_UPDATE_CONDITION: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
-    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
         step = ops.scalar(block, 3) + 1
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
@@ -139,18 +140,18 @@ def scalars_2(
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
         beta2 = ops.number(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
     ):
         graft_type = ops.number(block, 12)
-    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
         start_preconditioning_step = ops.number(block, 13)
     if not IF_GRAFT_TYPE_IS_0 and IF_UPDATE_CONDITION:
         sum_simple_squared = ops.slot(block, 10)
         sum_update_squared = ops.slot(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
     ):
         # > assert 0 <= betas[0] < 1 and 0 <= betas[1] <= 1 and graft_type in (0, 1, 2, 3, 4)
         ops.store_slot(block, 8, graft_type == 4.0)
@@ -174,7 +175,7 @@ def scalars_2(
     ops.store_slot(block, 14, weight)
     # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
     ops.store_slot(block, 15, penalty == 0.0)
-    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
         ops.store_slot(block, 16, step < start_preconditioning_step)
     # > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if nesterov else
@@ -195,7 +196,7 @@ def sweep_2_elements(
     IF_GRAFT_TYPE_IS_2: tl.constexpr,
     IF_GRAFT_TYPE_IS_3: tl.constexpr,
     IF_NESTEROV: tl.constexpr,
-    IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON: tl.constexpr,
+    IF_START_PRECONDITIONING_STEP_VELOCITY_COND: tl.constexpr,
     IF_UPDATE_CONDITION: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
@@ -203,13 +204,13 @@ def sweep_2_elements(
     if (
         IF_GRAFT_TYPE_IS_2
         or IF_GRAFT_TYPE_IS_3
-        or IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
         or not IF_UPDATE_CONDITION
+        or IF_START_PRECONDITIONING_STEP_VELOCITY_COND
     ):
         gradient__at = ops.tensor(block, 2, FORMAT_2)
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum__at = ops.tensor(block, 4, FORMAT_4)
-    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
         graft_momentum__at = ops.tensor(block, 6, FORMAT_6)
     if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
         graft_squares__at = ops.tensor(block, 8, FORMAT_8)
@@ -217,18 +218,18 @@ def sweep_2_elements(
         scratch__0 = ops.scratch(block, 0)
     lr = ops.number(block, 2)
     if (
-        (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
-        or (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
-        or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+        (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
+        or (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
         or (IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
     ):
         diagonal_eps = ops.number(block, 4)
     beta1 = ops.number(block, 9)
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
         beta2 = ops.number(block, 11)
     if (
-        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
-        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+        or (not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
     ):
         graft_type_is_4 = ops.slot(block, 8) != 0
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3:
@@ -239,8 +240,8 @@ def sweep_2_elements(
     penalty = ops.slot(block, 13)
     weight = ops.slot(block, 14)
     penalty_is_0 = ops.slot(block, 15) != 0
-    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
-        velocity_condition = ops.slot(block, 16) != 0  # = step < start_preconditioning_step
+    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+        step_velocity_condition = ops.slot(block, 16) != 0  # = step < start_preconditioning_step
     decay_factor = ops.slot(block, 17)  # = 1 - lr * (weight_decay - penalty)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
@@ -250,12 +251,12 @@ def sweep_2_elements(
                 if (
                     IF_GRAFT_TYPE_IS_2
                     or IF_GRAFT_TYPE_IS_3
-                    or IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
                     or not IF_UPDATE_CONDITION
+                    or IF_START_PRECONDITIONING_STEP_VELOCITY_COND
                 ):
                     g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 momentum = ops.load(block, span, momentum__at, FORMAT_4, aligned)
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     graft_momentum = ops.load(block, span, graft_momentum__at, FORMAT_6, aligned)
                 if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
                     graft_squares = ops.load(block, span, graft_squares__at, FORMAT_8, aligned)
@@ -270,13 +271,13 @@ def sweep_2_elements(
                         else beta2 * graft_squares + one_minus_beta2 * g_squared
                     )
                 if (
-                    (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
-                    or (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
-                    or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON)
+                    (IF_GRAFT_TYPE_IS_2 and not IF_UPDATE_CONDITION)
+                    or (IF_GRAFT_TYPE_IS_2 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
                     or (IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
+                    or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
                 ):
                     graft_case = ops.div(g, ops.sqrt(squares) + diagonal_eps)
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON or not IF_UPDATE_CONDITION:
+                if not IF_UPDATE_CONDITION or IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     simple = (
                         graft_case
                         if IF_GRAFT_TYPE_IS_2
@@ -290,26 +291,26 @@ def sweep_2_elements(
                 update_1 = update * update_factor if IF_UPDATE_CONDITION else simple
                 # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
                 penalty_times_p = penalty * p
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     simple_1 = ops.where(penalty_is_0, simple, simple + penalty_times_p)
                 update_2 = ops.where(penalty_is_0, update_1, update_1 + penalty_times_p)
                 # > velocity = momentum = beta1 * momentum + weight * update
                 velocity_1 = beta1 * momentum + weight * update_2
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     # > velocity = graft_momentum = beta1 * graft_momentum + weight * simple
                     velocity = beta1 * graft_momentum + weight * simple_1
                 # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
                 velocity_2 = (
-                    ops.where(velocity_condition, velocity, velocity_1)
-                    if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
+                    ops.where(step_velocity_condition, velocity, velocity_1)
+                    if IF_START_PRECONDITIONING_STEP_VELOCITY_COND
                     else velocity_1
                 )
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
-                    new_graft_momentum = ops.where(velocity_condition, velocity, graft_momentum)
+                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
+                    new_graft_momentum = ops.where(step_velocity_condition, velocity, graft_momentum)
                 if IF_NESTEROV:
                     update_3 = (
-                        ops.where(velocity_condition, simple_1, update_2)
-                        if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON
+                        ops.where(step_velocity_condition, simple_1, update_2)
+                        if IF_START_PRECONDITIONING_STEP_VELOCITY_COND
                         else update_2
                     )
                 # > p = decay(p, lr, weight_decay - penalty) - lr * (beta1 * velocity + weight * update if
@@ -318,7 +319,7 @@ def sweep_2_elements(
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, momentum__at, FORMAT_4, aligned, velocity_1)
-                if IF_START_PRECONDITIONING_STEP_LEFT_ROOT_CON:
+                if IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     ops.store(block, span, graft_momentum__at, FORMAT_6, aligned, new_graft_momentum)
                 if IF_GRAFT_TYPE_IS_2 or IF_GRAFT_TYPE_IS_3:
                     ops.store(block, span, graft_squares__at, FORMAT_8, aligned, squares)

@@ -18,7 +18,7 @@ def counted_loop(context: Context, frame: Frame, count: Count, names: list[str],
     builder, number = context.builder, context.semantics.number
     before, clashes = dict(frame.variables), dict[str, Clash]()
     first: dict[str, Number] = {}
-    for name in (name for name in names if _has_value(before.get(name))):
+    for name in (name for name in names if name in before and not isinstance(before[name], Unassigned)):
         with _noting_clash(builder, clashes, name):
             first[name] = number(before[name])
     carried = {name: levels.broadcast(builder.level(value), levels.PER_PARAMETER) for name, value in first.items()}
@@ -66,10 +66,6 @@ def _noting_clash(builder: Builder, clashes: dict[str, Clash], name: str) -> Ite
         raise
     except FaultError as fault:
         clashes[name] = Clash(fault, builder.span)
-
-
-def _has_value(value: Value) -> bool:
-    return value is not None and not isinstance(value, Unassigned)
 
 
 def _turns(builder: Builder, count: Count) -> Number:

@@ -56,10 +56,15 @@ def moments(rule: Rule) -> set[str]:
 
 
 def weight_extremes(method: Method) -> list[str]:
-    """State that is never narrowed itself, but is a running extreme of something that is measured on the weights."""
+    """State that is never narrowed itself, but is a running extreme of a distance from the weights."""
     found = _paths_to_results(method, ("rows", "cols", "scalar", "shared"))
     extremes = (name for name, paths in found.items() if _EXTREME in paths)
-    return [name for name in extremes if any(s.op is op.PARAMETER for s in method.ancestors(method.results[name]))]
+    return [name for name in extremes if any(_is_distance(method, s) for s in method.ancestors(method.results[name]))]
+
+
+def _is_distance(method: Method, statement: Statement) -> bool:
+    """A difference from the weights may be no larger than their rounding, which is lost in any other use of them."""
+    return statement.op is op.SUB and any(method[arg].op is op.PARAMETER for arg in statement.args)
 
 
 def _paths_to_results(method: Method, kinds: tuple[StateKind, ...]) -> dict[str, _Paths]:

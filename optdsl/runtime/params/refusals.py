@@ -7,6 +7,10 @@ from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, active
 
 
+class MissingOptionError(ValueError):
+    """A parameter cannot step until its group has an option, which the message names."""
+
+
 def refuse_defaults(method: Method, members: Iterable[Member], chunks_settled: int) -> None:
     """For members that are about to step. The first `chunks_settled` are known to have the chunks that they need."""
     members = list(members)
@@ -26,7 +30,7 @@ def refuse_flattened_stack(method: Method, member: Member) -> None:
     if not rule.matrix_view or len(member.shape) != 3 or 1 in member.shape or member.options.chunks is not None:
         return
     if "chunks" not in rule.group_keys and any(code.when(member.variant) for code in method.torch_codes):
-        raise ValueError(
+        raise MissingOptionError(
             f"{rule.name}: {member} has three axes. If it is a stack of matrices, such as experts, give its group "
             'chunks="each". If it is a convolution, and so one matrix, give it chunks=1. '
             "create_optimizer tells the two apart by their modules"
@@ -36,8 +40,8 @@ def refuse_flattened_stack(method: Method, member: Member) -> None:
 def _refuse_noisy_weights(method: Method, member: Member) -> None:
     """Only a remainder would do, and a default adds no state: a distributed checkpoint would lack its key."""
     if extremes := active(method.weight_extremes, member.variant):
-        raise ValueError(
+        raise MissingOptionError(
             f"{member.rule.name}: {member} is {member.dtype}, and the state '{extremes[0]}' is a running extreme of "
-            'a measure of the weights, which any rounding to 16 bits distorts: pass rounding="kahan", '
+            'a distance from the weights, which any rounding to 16 bits distorts: pass rounding="kahan", '
             "or keep the weights in float32"
         )
