@@ -182,12 +182,12 @@ class Run:
     def feed(self) -> None:
         for position, param in enumerate(self.params):
             param.grad = gradient_for(param, position, self.steps) if param.requires_grad else None
+
+    def apply(self) -> None:
         for leaf in innermost(self.optimizer):
             for name, most in leaf._rule.followed.needs_calls.items() if isinstance(leaf, RuleOptimizer) else ():
                 if self.steps == most // 2:
                     getattr(leaf, name)()
-
-    def apply(self) -> None:
         self.optimizer.step()
         self.steps += 1
         self.note_backends()

@@ -35,6 +35,6 @@ def test_decays_and_extremes(tmp_path, update, decays, is_extreme):
         p = p - lr * m
     """
     method = compile_specs([write(tmp_path, text)])[0].rule.step
-    found, extreme = state_carries(method).get("m", ((), False))
+    found, extreme, _ = state_carries(method).get("m", ((), False, ()))
     assert {method[d].detail.hyperparameter if d in method.definitions else d for d in found} == decays
     assert extreme == is_extreme

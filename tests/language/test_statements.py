@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from optdsl.compiler.diagnostics import SpecError
 from tests.support.spec_text import stepped, write
 
 BACKENDS = ["eager", "c"]

@@ -61,6 +61,7 @@ def test_a_rule_starts_with_its_first_gradient_that_is_not_zero(name, settings, 
     expected = feed(prompt, noise(3, 8, 8))
     assert expected.all()
     assert_same_bits([feed(each, noise(3, 8, 8)) for each in (waited, resumed)], [expected] * 2)
+    assert getattr(optim, name).functional(**settings).step(0.1, expected, torch.zeros(8, 8))[1] is None
 
 
 @pytest.mark.parametrize(("name", "settings"), LOW_RANK)

@@ -46,7 +46,7 @@ def train(cls, groups, steps=3, **options):
 @pytest.mark.parametrize("cls", [Iterated, Stacked])
 def test_a_stack_gives_what_eager_gives_each_matrix(cls, backend):
     def groups():
-        params = random([*SHAPES, (4, 3, 2)], 0, torch.float64)
+        params = random([*SHAPES, (4, 3, 2, 1)], 0, torch.float64)
         return [{"params": params[:3]}, {"params": params[3:5], "lr": 0.01}, {"params": params[5:], "a": 1.25}]
 
     found, expected = (parameters(train(cls, groups(), backend=each)) for each in (backend, "eager"))

@@ -102,4 +102,4 @@ def with_zero_gradients(asked: list[Member], members: list[Member]) -> list[Memb
         alike = [member for member in members if member.sharding and member.sharding.mesh == mesh]
         flags = torch.tensor([moves.get(member, False) for member in alike], dtype=torch.float64, device="cpu")
         moves |= zip(alike, map(bool, Ranks.all_of(mesh).all_reduce(flags, "max")), strict=True)
-    return [member for member in asked if not moves[member]]
+    return [member for member in asked if member.numel and not moves[member]]

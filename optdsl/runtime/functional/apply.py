@@ -10,10 +10,10 @@ from optdsl.runtime.functional import state as functional_state
 from optdsl.runtime.functional.pure import run_pure
 from optdsl.runtime.functional.state import IN_EVAL_MODE, State
 from optdsl.runtime.params import dtensor, strides
-from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.describe import describe, timed_variants
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.refusals import refuse_defaults
-from optdsl.runtime.rule.description import Method, Rule
+from optdsl.runtime.rule.description import Method, Rule, Values
 from optdsl.runtime.rule.hyperparameters import REQUIRED, Reader
 
 
@@ -50,6 +50,8 @@ def apply(
     if members and rule.shared_states and not shared and not is_step:
         raise ValueError(f"{rule.name}: {method.name} needs the state of at least one step")
     given = [(m, _gradient(m, grads[m.index]) if method.takes_gradient else m.param, states[m.index]) for m in members]
+    given = [each for each in given if not (is_step and _has_nothing_to_start_from(*each, answers.of_group(0)))]
+    members = [member for member, _, _ in given]
     results = run_pure(rule, method, answers.of_group(0), shared, given) if members else []
     shared = {name: results[0][1][name] for name in rule.shared_states} if results else {}
     new_tensors = list(tensors)
@@ -65,6 +67,16 @@ def apply(
         one = [keys[index]], [tensors[index]], [None], [new_states[index]]
         (new_tensors[index],), (new_states[index],) = apply(rule, cast(Method, idle_method), group, *one)
     return new_tensors, new_states
+
+
+def _has_nothing_to_start_from(member: Member, gradient: Tensor, state: State | None, values: Values) -> bool:
+    """As in the class, a rule that starts with a decomposition waits for a gradient that is not zero."""
+    method, plain = member.rule.step, torch.func.debug_unwrap(gradient)
+    if state or not (method.decomposes_at_times and member.numel and strides.has_values(plain)):
+        return False
+    return (
+        any(map(method.decomposes, timed_variants(method, member, values, 0.0, member.rule.states))) and not plain.any()
+    )
 
 
 def _as_parameter(key: Any, tensor: Any) -> Tensor:
