@@ -30,7 +30,7 @@ def outcome(folder, seed, backend="eager"):
     for shape in [(4, 3), (5,), (2, 3, 4)]:
         p = torch.randn(shape, generator=generator)
         try:
-            optimizer = cls([p], backend=backend, **required)
+            optimizer = cls([p], backend=backend, chunks=1, **required)
         except ValueError as error:  # an assertion of the rule's, or a rank that it cannot take
             assert str(error).startswith(f"{rule.name}: ")
             continue
