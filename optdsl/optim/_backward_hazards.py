@@ -19,6 +19,7 @@ _AVERAGERS = (
     ("torch.nn.parallel", "DistributedDataParallel"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel"),
 )
+_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _ROOT_DEPTH = 4  # operations that may follow `scaler.scale(loss)`, such as a division by the number of micro-batches
 
 _scalers, _averagers = layers.Instances(_SCALER), layers.Instances(*_AVERAGERS)
@@ -66,12 +67,36 @@ def _loss_may_be_multiplied() -> bool:
     return False
 
 
+def clipping_setting() -> str | None:
+    """The setting that turns clipping off, if a trainer that clips is running the backward pass."""
+    for frame in _callers():
+        module = frame.f_globals.get("__name__")
+        if module == "transformers.trainer":
+            if (getattr(getattr(frame.f_locals.get("self"), "args", None), "max_grad_norm", None) or 0) > 0:
+                return "TrainingArguments(max_grad_norm=0)"
+        elif module in _LIGHTNING and (getattr(frame.f_locals.get("self"), "gradient_clip_val", None) or 0) > 0:
+            return "Trainer(gradient_clip_val=None)"
+    return None
+
+
+def running_losses() -> list[torch.Tensor]:
+    return [root for root in _roots() if isinstance(root, torch.Tensor)]
+
+
 def _roots() -> Iterator[Any]:
-    """What `backward` was called on. Hooks of an accelerator's tensors run in another thread than that call."""
+    """What `backward` was called on."""
+    for frame in _callers():
+        if frame.f_code is torch.autograd.backward.__code__:
+            roots = frame.f_locals.get("tensors", ())
+            yield from roots if isinstance(roots, tuple | list) else (roots,)
+
+
+def _callers() -> Iterator[FrameType]:
+    """The calls of `backward`, and the frames around them. Hooks of an accelerator's tensors run in another thread."""
     frame: FrameType | None
     for frame in sys._current_frames().values():
+        is_outside = False
         while frame is not None:
-            if frame.f_code is torch.autograd.backward.__code__:
-                roots = frame.f_locals.get("tensors", ())
-                yield from roots if isinstance(roots, tuple | list) else (roots,)
+            if is_outside := is_outside or frame.f_code is torch.autograd.backward.__code__:
+                yield frame
             frame = frame.f_back

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from optdsl.optim._backward_hazards import averaging_wrapper, loss_is_scaled
+from optdsl.optim._backward_hazards import averaging_wrapper, clipping_setting, loss_is_scaled, running_losses
 from optdsl.optim.combined import Combined
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.optim.wrapper.sam import SAM
@@ -22,8 +22,8 @@ def step_in_backward(optimizer: Optimizer) -> "StepInBackward":
     """From now on `backward()` updates each parameter when its gradient is ready, and frees the gradient.
 
     The weights are those of the ordinary step, bit for bit, and the gradients never all exist at once.
-    Keep `optimizer.step()` and `scheduler.step()` in the loop. It lasts until `remove()`, or for as long as
-    the optimizer or the handle is alive.
+    Keep `optimizer.step()` and `scheduler.step()` in the loop, and run all but the last backward pass of a step
+    inside `paused()`. It lasts until `remove()`, or for as long as the optimizer or the handle is alive.
 
     Args:
         optimizer: a generated optimizer, or `Combined`, `Lookahead` or `Scout` of such.
@@ -32,7 +32,8 @@ def step_in_backward(optimizer: Optimizer) -> "StepInBackward":
         TypeError: for any other optimizer.
         ValueError: for what needs all gradients at once (`max_grad_norm`, whole-model sums, shared state),
             for DDP, and if it is installed already.
-        RuntimeError: from `backward()`, before any weight moves: for `GradScaler`, and for those if they come later.
+        RuntimeError: from `backward()`, before it moves a weight: for `GradScaler`, a trainer that clips, a second
+            pass before `optimizer.step()`, and for those above if they come later.
 
     Example:
         >>> from optdsl.optim import SGD
@@ -69,13 +70,12 @@ class StepInBackward:
 class _Hook:
     """The hook on one parameter, which autograd calls when the gradient is complete."""
 
-    def __init__(self, hooks: "_Hooks", owner: RuleOptimizer) -> None:
+    def __init__(self, hooks: "_Hooks") -> None:
         self.hooks = weakref.ref(hooks)
-        self._owner = weakref.ref(owner)
 
     def __call__(self, param: Tensor) -> None:
-        if (hooks := self.hooks()) is not None and (owner := self._owner()) is not None:
-            hooks.step(owner, param)
+        if (hooks := self.hooks()) is not None:
+            hooks.step(param)
 
 
 class _Hooks:
@@ -86,13 +86,13 @@ class _Hooks:
         self._optimizer = weakref.ref(optimizer)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._pass: int | None = None  # autograd's number for the last one that was checked
-        self._seen: set[int] = set()  # the parameters of that pass
-        self._handles: dict[int, tuple[Tensor, RemovableHandle]] = {}
+        self._seen: set[int] = set()  # the parameters that this step has updated
+        self._losses: list[weakref.ref[Tensor]] = []  # those of the pass that began this step
+        self._handles: dict[int, tuple[Tensor, int, RemovableHandle]] = {}  # with the address of the C++ tensor
+        self._owners: weakref.WeakSet[RuleOptimizer] = weakref.WeakSet()
+        self._owner_of: dict[int, weakref.ref[RuleOptimizer]] = {}
         if (reason := _obstacle(optimizer) or self._overlap(optimizer)) is not None:
             raise ValueError(f"step_in_backward: {reason}")
-        self._owners = weakref.WeakSet(_owners(optimizer))
-        for owner in self._owners:
-            ParameterSteps(owner).turn_on(self.cover)
         weakref.finalize(optimizer, _remove_all, weakref.ref(self))
         try:
             self.cover()
@@ -112,17 +112,24 @@ class _Hooks:
 
     def cover(self) -> None:
         """Give each of the optimizer's parameters a hook, and no other tensor."""
-        former, self._handles = self._handles, {}
-        for owner in self._owners:
+        if (optimizer := self._optimizer()) is None:
+            return
+        former, self._handles, self._owner_of = self._handles, {}, {}
+        for owner in _owners(optimizer):  # a load may have replaced one, or moved parameters between them
+            if owner not in self._owners:
+                ParameterSteps(owner).turn_on(self.cover)
+                self._owners.add(owner)
             ParameterSteps(owner).follow_groups()
             for param in filterfalse(is_dormant, parameters_of(owner)):
-                kept = former.pop(id(param), None)
-                self._handles[id(param)] = kept or (param, _attach(param, _Hook(self, owner)))
-        for _, handle in former.values():
+                _, address, handle = former.pop(id(param), None) or (param, param._cdata, _attach(param, _Hook(self)))
+                if address != param._cdata:  # `swap_tensors` has left the hooks where autograd does not look
+                    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+                self._handles[id(param)], self._owner_of[id(param)] = (param, param._cdata, handle), weakref.ref(owner)
+        for *_, handle in former.values():
             handle.remove()
 
     def remove(self) -> None:
-        for _, handle in self._handles.values():
+        for *_, handle in self._handles.values():
             handle.remove()
         self._handles = {}
         for owner in self._owners:
@@ -130,16 +137,44 @@ class _Hooks:
         self._owners.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, owner: RuleOptimizer, param: Tensor) -> None:
-        if self.pauses or param.grad is None or (optimizer := self._optimizer()) is None:
+    def step(self, param: Tensor) -> None:
+        if param.grad is None or (optimizer := self._optimizer()) is None:
             return
         with self._lock:
             # FSDP2 may call from outside any pass, where the number never changes.
-            if (this_pass := torch._C._current_graph_task_id()) != self._pass or id(param) in self._seen:
+            this_pass = torch._C._current_graph_task_id()
+            if self.pauses or this_pass != self._pass or id(param) in self._seen:
+                self._require_one_pass(optimizer, param)
+                if self.pauses:
+                    return
                 self._begin_pass(optimizer)
-                self._pass, self._seen = this_pass, set()
+                self._pass = this_pass
             self._seen.add(id(param))
-            ParameterSteps(owner).step(param)
+            if (reference := self._owner_of.get(id(param))) and (owner := reference()) is not None:
+                ParameterSteps(owner).step(param)
+
+    def _require_one_pass(self, optimizer: Optimizer, param: Tensor) -> None:
+        """Refuse a gradient that would make two updates of one step."""
+        if not any(ParameterSteps(owner).has_stepped for owner in _owners(optimizer) if owner.param_groups):
+            self._seen, self._losses = set(), [] if self.pauses else list(map(weakref.ref, running_losses()))
+            return
+        # Reentrant checkpointing runs passes within a pass. They have other numbers, but its loss is still running.
+        losses = running_losses()
+        is_same_loss = any(earlier() is loss for earlier in self._losses for loss in losses)
+        if not self.pauses and id(param) not in self._seen and (is_same_loss or not (losses and self._losses)):
+            return
+        reason = (
+            "a second backward pass has come before optimizer.step(), and the first has already updated the weights. "
+            "To accumulate gradients, run every pass but the last inside `with handle.paused():`, where `handle` is "
+            "what step_in_backward returned; a trainer's own accumulation does not. Otherwise call optimizer.step() "
+            "after each pass"
+        )
+        if is_same_loss:
+            reason += (
+                ". One pass gives a gradient in parts if checkpoint(use_reentrant=True) holds only some uses of a "
+                "parameter: write use_reentrant=False"
+            )
+        raise RuntimeError(f"step_in_backward: {reason}")
 
     def _begin_pass(self, optimizer: Optimizer) -> None:
         reason = _obstacle(optimizer)
@@ -149,6 +184,11 @@ class _Hooks:
             reason = (
                 "a GradScaler is in use, which must see every gradient before any parameter moves, to skip a step "
                 "that overflowed. Train in bfloat16 without one, and delete any that is left over"
+            )
+        elif setting := clipping_setting():
+            reason = (
+                "the trainer is set to clip gradients, which are used and freed before it could. "
+                f"Write {setting}. The modifier AdaptiveClip clips each parameter by itself"
             )
         if reason is not None:
             raise RuntimeError(f"step_in_backward: {reason}")

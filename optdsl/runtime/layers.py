@@ -3,18 +3,22 @@
 A function that takes an optimizer takes the one that reads the gradients, inside any wrappers.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from optdsl.runtime import base
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.stages import OneProcess
-from optdsl.runtime.base import AtomicOptimizer, StateDict
+from optdsl.runtime.base import StateDict
 from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
+from optdsl.runtime.checkpoint.outline import TAG
 from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals, outside_inference_mode
 from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
 from optdsl.runtime.distributed.engines import drop_copies_of_weights
@@ -36,6 +40,7 @@ from optdsl.runtime.step.traits import Traits, find_traits
 
 __all__ = [
     "CLIPPING",
+    "TAG",
     "AtomicOptimizer",
     "Buffers",
     "EngineGuard",
@@ -47,6 +52,7 @@ __all__ = [
     "RuleOptimizer",
     "StateDict",
     "Traits",
+    "allow_regrouping",
     "apart",
     "begin_storing",
     "buffer_dtype",
@@ -75,6 +81,34 @@ __all__ = [
     "sharing_memory",
     "traits",
 ]
+
+
+Regrouped = Callable[[Any, StateDict], AbstractContextManager[None]]
+
+
+class AtomicOptimizer(base.AtomicOptimizer):
+    """The base of the layers. Their loads heed `allow_regrouping`, also of the optimizer that they wrap."""
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if take := vars(cls).get("_take_state_dict"):
+            cls._take_state_dict = functools.partialmethod(_take_regrouped, take)  # type: ignore[assignment, method-assign]
+
+
+def allow_regrouping(optimizer: Any, regrouped: Regrouped) -> None:
+    """Let each load run within `regrouped(optimizer, saved)`, which may give the optimizer the checkpoint's groups."""
+    optimizer._regrouped = regrouped
+    if isinstance(optimizer, RuleOptimizer):
+        take = functools.partial(_take_regrouped, weakref.proxy(optimizer), type(optimizer)._take_state_dict)
+        vars(optimizer)["_take_state_dict"] = take
+
+
+def _take_regrouped(optimizer: Any, take: Callable[[Any, StateDict], None], saved: StateDict) -> None:
+    inner = optimizer
+    while hasattr(inner, "base_optimizer"):
+        inner = inner.base_optimizer
+    with inner._regrouped(inner, saved) if hasattr(inner, "_regrouped") else nullcontext():
+        take(optimizer, saved)
 
 
 def check_ahead(optimizer: Optimizer, saved: StateDict) -> bool:
@@ -194,6 +228,11 @@ class ParameterSteps:
     @property
     def is_on(self) -> bool:
         return self._optimizer._per_parameter is not None
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether a parameter has been updated since the last `optimizer.step()`."""
+        return bool(self._optimizer._per_parameter and self._optimizer._per_parameter.stepped)
 
     def turn_on(self, on_new_parameters: Callable[[], None]) -> None:
         optimizer = self._optimizer

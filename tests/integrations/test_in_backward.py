@@ -1,5 +1,6 @@
 """`step_in_backward` against the ordinary step."""
 
+import contextlib
 import copy
 import gc
 import sys
@@ -114,19 +115,45 @@ def test_activation_checkpointing(use_reentrant):
     assert_same_as_ordinary(AdamW, run=lambda body, x: checkpoint(body, x, use_reentrant=use_reentrant))
 
 
-def test_a_loop_without_optimizer_step_trains_and_reports_only_the_last_pass():
+@pytest.mark.parametrize("make", [AdamW, combined, lambda params: Lookahead(AdamW(params))])
+@pytest.mark.parametrize("second", ["same", "others", "paused", "reentrant"])
+def test_a_second_pass_before_the_step_is_refused_before_a_weight_moves_again(make, second):
+    model, extra = Tied(), nn.Parameter(torch.ones(3))
+    optimizer = make([*model.parameters(), extra])
+    handle = step_in_backward(optimizer)
+    model(0).backward()
+    before = copy.deepcopy([model.state_dict(), extra])
+    losses = {"others": extra.sum, "reentrant": lambda: checkpoint(torch.sum, extra, use_reentrant=True)}
+    block = handle.paused() if second == "paused" else contextlib.nullcontext()
+    with pytest.raises(RuntimeError, match=r"a second backward pass.*with handle\.paused\(\)"), block:
+        losses.get(second, lambda: model(1))().backward()
+    assert_same_bits([model.state_dict(), extra], before)
+    optimizer.zero_grad()
+    optimizer.step()
+    model(1).backward()
+    assert not torch.equal(model.head.bias, before[0]["head.bias"])
+
+
+def test_a_gradient_that_comes_in_parts_is_not_stepped_twice():
     model = Tied()
-    optimizer = AdamW(model.named_parameters())
-    scheduler = StepLR(optimizer, 2, 0.5)
+    optimizer = AdamW(model.parameters())
     step_in_backward(optimizer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for step in range(5):
-            model(step).backward()
-            scheduler.step()
-    assert_same_bits(model.state_dict(), trained(AdamW, early=False)[0].state_dict())
-    assert optimizer.backends_used == {"c"}
-    assert "c: 6 tensors" in optimizer.explain() and "embedding.weight, body.0.weight" in optimizer.explain()
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        model(0, lambda body, x: checkpoint(body, body(x), use_reentrant=True)).backward()
+    assert {float(entry["step"]) for entry in optimizer.state.values()} == {1}
+
+
+def test_a_parameter_whose_tensor_was_swapped_gets_its_hook_back():
+    param = nn.Parameter(torch.ones(3))
+    optimizer = SGD([param], lr=0.25)
+    step_in_backward(optimizer)
+    torch.utils.swap_tensors(param, nn.Parameter(torch.zeros(3)))
+    for _ in range(2):
+        optimizer.zero_grad()
+        param.sum().backward()
+        is_freed = param.grad is None
+        optimizer.step()
+    assert is_freed and param.tolist() == [-0.5] * 3
 
 
 def test_paused_accumulates_and_the_step_takes_what_is_left():
@@ -166,8 +193,7 @@ def test_thawed_and_added_parameters_and_a_load():
                 optimizer.add_param_group({"params": [model.head.bias]})
             model.zero_grad()
             model(step).backward()
-            if not early:
-                optimizer.step()
+            optimizer.step()
         results.append([model.state_dict(), optimizer.state_dict()])
     assert_same_bits(*results)
 
@@ -236,6 +262,7 @@ def calls_per_parameter(count):
             loss.backward()
         finally:
             sys.setprofile(former)
+        optimizer.step()
     assert all(optimizer.state[param]["step"] == 2 for param in params)
     return counts
 
@@ -256,6 +283,7 @@ def test_dropping_the_optimizer_frees_it_and_its_hooks_at_once(make):
         handle = step_in_backward(optimizer)
         model(0).backward()
         state = weakref.ref(optimizer.state[model.head.bias]["exp_avg"])
+        optimizer.step()
         del optimizer
         model(1).backward()
         assert model.head.bias.grad is None, "the handle keeps the optimizer alive"
@@ -330,6 +358,7 @@ def test_refuses_what_comes_later_before_a_weight_moves(backward, reason):
     optimizer = optim.AdamWScheduleFree(model.parameters(), backend="eager")
     step_in_backward(optimizer)
     model(0).backward()
+    optimizer.step()
     before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
     with pytest.raises(RuntimeError, match=reason):
         backward(optimizer, model(1))

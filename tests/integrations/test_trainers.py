@@ -203,3 +203,7 @@ def test_lightning_with_step_in_backward():
     trainer = fit(Module(early))
     assert all(param.grad is None for param in trainer.model.parameters())
     assert_same_bits(end_of(trainer), end_of(fit(Module(AdamW))))
+    with pytest.raises(RuntimeError, match="gradient_clip_val=None"):
+        fit(Module(early), gradient_clip_val=1.0)
+    with pytest.raises(RuntimeError, match="a second backward pass"):
+        fit(Module(early), accumulate_grad_batches=2)

@@ -27,8 +27,8 @@ class PerParameter:
         self.backends_used: set[str] = set()  # in the step so far
         self._rule, self._chooser, self._warning = rule, chooser, warning
         self._steppers: dict[torch.Tensor, tuple[_Place, Stepper]] = {}
-        self._stepped: dict[_Place, list[Bucket]] = {}  # in the step so far
-        self._last_step = dict(self._stepped)
+        self.stepped: dict[_Place, list[Bucket]] = {}  # in the step so far
+        self._last_step = dict(self.stepped)
 
     def follow(self, groups: Groups) -> None:
         """Take note of the parameters as they are now."""
@@ -44,6 +44,7 @@ class PerParameter:
                 self._steppers[param], known[1].owners = known, owners
 
     def forget(self) -> None:
+        self.stepped = {}  # a load ends the step
         for _, stepper in self._steppers.values():
             stepper.forget()
 
@@ -55,19 +56,17 @@ class PerParameter:
         group, position = groups[place[0]], place[1]
         alone = group | {"params": [param], "param_names": group.get("param_names", ())[position : position + 1]}
         buckets = stepper.run([alone], states).buckets
-        if place in self._stepped:  # a new step has begun, with no `optimizer.step()` to end the last
-            self.end_step()
-        self._stepped[place] = buckets
+        self.stepped[place] = buckets
         self.backends_used.update(bucket.make_runner.backend for bucket in buckets)
         return True
 
     def end_step(self) -> None:
-        self._last_step, self._stepped, self.backends_used = self._stepped, {}, set()
+        self._last_step, self.stepped, self.backends_used = self.stepped, {}, set()
 
     def buckets(self) -> list[Bucket]:
         """Those of the step so far, or else of the last one, joined as an ordinary step would have them."""
         joined: dict[tuple[Any, ...], Bucket] = {}
-        for (number, _, _), buckets in sorted((self._stepped or self._last_step).items()):
+        for (number, _, _), buckets in sorted((self.stepped or self._last_step).items()):
             for bucket in buckets:
                 like = joined.setdefault((bucket.work, bucket.reason), replace(bucket, members=[]))
                 like.members += [replace(member, group=number) for member in bucket.members]
