@@ -32,6 +32,7 @@ class Followed:
     needs_calls: Mapping[str, int] = field(
         default_factory=dict
     )  # methods, each with the most steps before its first call
+    blocks: str = ""  # "rows": it steps each row of a matrix, and each element of a bias, as a parameter
 
 
 def split_item(target: str) -> tuple[str, int | None]:

@@ -96,7 +96,10 @@ def _followed(rule: Rule, table: Any) -> Followed:
         swapped_if_tall=_texts((*place, "swapped_if_tall"), table.get("swapped_if_tall", [])),
         opt_in=_texts((*place, "opt_in"), table.get("opt_in", [])),
         needs_calls=read("needs_calls", _count),
+        blocks=_text((*place, "blocks"), table.get("blocks", "")),
     )
+    if followed.blocks:
+        _require_among((*place, "blocks"), followed.blocks, ["rows"], "a kind of block")
     for name in followed.opt_in:
         optional = [own.name for own in rule.hyperparameters if "none" in own.kinds]
         _require_among((*place, "opt_in"), name, optional, "a hyperparameter that may be None")

@@ -12,7 +12,9 @@ Overrides = Mapping[str, Mapping[str, Any]]
 Group = dict[str, Any]
 
 # The key of an override that moves parameters to the fallback, or from it. It reaches no group.
-_MOVE = "fallback"
+MOVE = "fallback"
+_DECAYS = ("weight_decay", "weight_decay_at_y")
+_NOT_HIDDEN = ("vector", "table", "output", "woven")
 
 
 def assign(
@@ -23,14 +25,14 @@ def assign(
     sides: tuple[dict[Any, Group], dict[Any, Group]] = ({}, {})
     used: set[tuple[str, str]] = set()
     for each in (each for each in parameters if each.param.requires_grad):
-        patterns = tuple(pattern for pattern in overrides if _matches(each, pattern))
+        patterns = patterns_of(each, overrides)
         given = {key: value for pattern in patterns for key, value in overrides[pattern].items()}
-        falls_back = given.pop(_MOVE, rule.refuses_vectors and each.kind in ("vector", "table", "output"))
+        falls_back = given.pop(MOVE, rule.refuses_vectors and each.kind in _NOT_HIDDEN)
         owner, other = (fallback, rule) if falls_back else (rule, fallback)
         # One pattern may reach both optimizers, and neither gets the other's hyperparameters.
         foreign = other.hyperparameters - owner.hyperparameters
         used.update((pattern, key) for pattern in patterns for key in overrides[pattern] if key not in foreign)
-        own = _own_keys(each, owner)
+        own = _own_keys(each, owner) | ({} if "chunks" in given else _chunks(each, owner))
         keys = own | {key: value for key, value in given.items() if key not in foreign}
         group = sides[falls_back].setdefault((*own.items(), patterns), {"params": [], **keys})
         group["params"].append((each.names[0], each.param))
@@ -41,16 +43,40 @@ def assign(
     return list(sides[0].values()), list(sides[1].values())
 
 
-def _own_keys(each: ModelParameter, owner: Traits) -> dict[str, Any]:
-    """The group keys that follow from what a parameter is."""
-    keys: dict[str, Any] = {}
-    if not each.decays and "weight_decay" in owner.hyperparameters:
-        keys["weight_decay"] = 0.0
-    # A rule for matrices would take a table of shape (1, n, d) as one row.
-    has_matrices = each.kind == "stack" or (each.kind == "table" and owner.takes_matrices)
-    if owner.needs_chunks and each.param.ndim == 3 and has_matrices:
-        keys["chunks"] = "each"
+def patterns_of(each: ModelParameter, overrides: Overrides) -> tuple[str, ...]:
+    return tuple(pattern for pattern in overrides if _matches(each, pattern))
+
+
+def _own_keys(each: ModelParameter, owner: Traits) -> Group:
+    """The group keys that follow from what a parameter is, apart from its chunks."""
+    keys: Group = {name: 0.0 for name in _DECAYS if not each.decays and name in owner.hyperparameters}
+    # A step's gradient reaches few rows of a table, so a subspace that is kept for many steps misses the others.
+    if owner.has_optional_rank and each.kind in ("table", "output"):
+        keys["rank"] = None
+    if each.is_transposed and owner.takes_matrices and "transposed" in owner.options:
+        keys["transposed"] = True
     return keys
+
+
+def _chunks(each: ModelParameter, owner: Traits) -> Group:
+    def along(axis: int) -> Group:
+        # A matrix rule would take a row without its axis for a vector.
+        keeps_axis = owner.takes_matrices and each.kind != "woven"
+        return {"chunks": each.param.shape[axis] if keeps_axis else "each"} | ({"chunk_dim": axis} if axis else {})
+
+    if not owner.needs_chunks:
+        return {}
+    if each.kind == "woven" and not owner.refuses_vectors:
+        return along(1)
+    # Chunks would also cut the norms that a modifier takes, so under one only the rows of tokens are parted.
+    may_cut = not owner.refuses_vectors and (each.kind in ("table", "output") or not owner.has_further_norms)
+    if owner.by_rows and may_cut and each.unit_axis is not None:
+        return along(each.unit_axis)
+    # A rule for matrices would take a table of shape (1, n, d) as one row.
+    if each.param.ndim == 3 and (each.kind == "stack" or (each.kind == "table" and owner.takes_matrices)):
+        return {"chunks": "each"}
+    count = each.experts * (each.projections if owner.takes_matrices else 1)
+    return {"chunks": count} if count > 1 else {}
 
 
 def _matches(each: ModelParameter, pattern: str) -> bool:
@@ -63,8 +89,8 @@ def _check_overrides(parameters: Sequence[ModelParameter], overrides: Overrides)
             raise TypeError(f"overrides must map patterns to dicts of group keys, but has {pattern!r}: {keys!r}")
         if reserved := keys.keys() & {"params", "param_names"}:
             raise ValueError(f"overrides: {pattern!r} cannot set {min(reserved)!r}; the pattern picks the parameters")
-        if not isinstance(keys.get(_MOVE, False), bool):
-            raise ValueError(f"overrides: {_MOVE!r} must be True or False, but {pattern!r} has {keys[_MOVE]!r}")
+        if not isinstance(keys.get(MOVE, False), bool):
+            raise ValueError(f"overrides: {MOVE!r} must be True or False, but {pattern!r} has {keys[MOVE]!r}")
         matched = [each for each in parameters if _matches(each, pattern)]
         if not matched:
             raise ValueError(f"overrides: the pattern {pattern!r} matches no parameter{_hint(parameters, pattern)}")

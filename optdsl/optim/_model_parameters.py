@@ -1,23 +1,28 @@
 """Lists a model's parameters, and tells from the modules that hold them what each one is."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple, get_args
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from optdsl.optim._modules import TABLES, has_method, is_adapter, is_convolution, is_transposed_linear
+from optdsl.optim._output_layers import output_layers
+
 # A "table" is an embedding, an "output" is part of the output layer, and a "stack" has a matrix at each first index.
+# In a "woven" matrix the columns of several experts take turns, so that no chunk could hold one expert's.
 # A parameter that modules share has the first of its kinds.
-Kind = Literal["vector", "table", "output", "stack", "matrix"]
+Kind = Literal["vector", "table", "output", "woven", "stack", "matrix"]
 
 # The attributes under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # their weights may have several axes
+_GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class ModelParameter:
     names: tuple[str, ...]  # each that it goes by. The first is the one that it has in the model without wrappers.
     kind: Kind
     decays: bool
+    is_transposed: bool  # its matrices are stored as (inputs, outputs)
+    unit_axis: int | None  # the axis with an index for each token or each output, if the module tells
+    experts: int  # how many experts' matrices lie one above another in its rows
+    projections: int  # the same, for the projections of one layer
 
 
 class _Place(NamedTuple):
@@ -48,12 +57,22 @@ class _Place(NamedTuple):
         """The module that it acts for: a parametrization, a container or a PEFT adapter stands for another."""
         if (adapter := self.adapter) is not None:
             return adapter.get_base_layer()
+        return self.holder
+
+    @property
+    def holder(self) -> Any:
+        """The module that has it, outside any parametrization or container."""
         holders = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList)
         return next((module for module in reversed(self.path) if not isinstance(module, holders)), self.path[-1])
 
     @property
     def adapter(self) -> Any:
-        return next((module for module in self.path if _has_method(module, "get_base_layer")), None)
+        """The innermost one. PEFT nests them, to adapt several parameters of one module."""
+        return next(filter(is_adapter, reversed(self.path)), None)
+
+    def adapted_experts(self, factor: str) -> int:
+        """The number of experts for which it holds this factor of a LoRA adapter, or else 1."""
+        return vars(self.adapter).get("num_experts", 1) if self.adapter and factor in self.keys else 1
 
 
 def model_parameters(model: nn.Module) -> list[ModelParameter]:
@@ -63,14 +82,18 @@ def model_parameters(model: nn.Module) -> list[ModelParameter]:
     for place in places:
         _require_shape(place)
         by_parameter[id(place.param)].append(place)
-    outputs = _declared_outputs(model) or _last_linear(places)
-    exempt = {module: _exempt(module) for module in model.modules() if _has_method(module, "no_weight_decay")}
+    outputs = output_layers(model)
+    exempt = {module: _exempt(module) for module in model.modules() if has_method(module, "no_weight_decay")}
     listed = []
     for shared in by_parameter.values():
-        kind = min((_kind(place, outputs) for place in shared), key=get_args(Kind).index)
+        is_exempt = any(_is_exempt(place, exempt) for place in shared)
+        kinds = [_kind(place, outputs, is_exempt) for place in shared]
+        kind = min(kinds, key=get_args(Kind).index)
+        place = shared[kinds.index(kind)]
         names = dict.fromkeys([place.name() for place in shared] + [".".join(place.keys) for place in shared])
-        decays = kind != "vector" and not any(_is_exempt(place, exempt) for place in shared)
-        listed.append(ModelParameter(shared[0].param, tuple(names), kind, decays))
+        layout = _is_transposed(place, kind), _unit_axis(place, kind), place.adapted_experts("lora_A")
+        decays = kind != "vector" and not is_exempt
+        listed.append(ModelParameter(place.param, tuple(names), kind, decays, *layout, _projections(place)))
     return listed
 
 
@@ -84,19 +107,11 @@ def _places(path: tuple[nn.Module, ...], keys: tuple[str, ...]) -> Iterator[_Pla
             yield from _places((*path, child), (*keys, key))
 
 
-def _has_method(module: nn.Module, name: str) -> bool:
-    """Not `hasattr`: a wrapper passes that on to the module inside it, whose names are other than its own."""
-    return hasattr(type(module), name) or name in vars(module)
-
-
-def _is_convolution(layer: nn.Module) -> bool:
-    return hasattr(layer, "kernel_size")  # also those that do not extend torch's
-
-
 def _is_layers_weight(place: _Place) -> bool:
     """Whether it is known to map inputs to outputs, even if there is only one of either."""
     holder = place.path[-1]
-    return place.keys[-1] == "weight" and isinstance(holder, (nn.Linear, nn.modules.conv._ConvNd, *_TABLES))
+    is_layer = isinstance(holder, (nn.Linear, nn.modules.conv._ConvNd, *TABLES)) or is_transposed_linear(holder)
+    return place.keys[-1] == "weight" and is_layer
 
 
 def _require_shape(place: _Place) -> None:
@@ -112,56 +127,71 @@ def _require_shape(place: _Place) -> None:
         )
 
 
-def _kind(place: _Place, outputs: set[nn.Module]) -> Kind:
+def _kind(place: _Place, outputs: set[nn.Module], is_exempt: bool) -> Kind:
     if not place.param.requires_grad:  # it may have no shape, and is never assigned
         return "matrix"
     shape, layer = place.param.shape, place.layer
     if isinstance(layer, _NORMS) or (sum(size > 1 for size in shape) < 2 and not _is_layers_weight(place)):
         return "vector"
-    if isinstance(layer, _TABLES):
+    if isinstance(layer, TABLES):
         return "table"
     if outputs.intersection(place.path):
         return "output"
-    if _is_convolution(layer) or isinstance(layer, nn.Bilinear) or _is_layers_weight(place):
+    if place.adapted_experts("lora_B") > 1:
+        return "woven"
+    if is_convolution(layer) or isinstance(layer, nn.Bilinear) or _is_layers_weight(place):
         return "matrix"
     if len(shape) > 2 and shape[0] == 1:  # it is added to each example of a batch, as learned positions are
         return "table"
     if len(shape) == 2 and _has_stack_of(place.path[-1], shape[0]):  # a bias for each expert
         return "vector"
+    if len(shape) == 2 and _is_bare_table(place, is_exempt):
+        return "table"
     return "stack" if len(shape) == 3 else "matrix"
+
+
+def _is_bare_table(place: _Place, is_exempt: bool) -> bool:
+    """Whether a matrix that is no layer's weight shows that it is looked up or used by elements, and not multiplied."""
+    holder = place.holder
+    if place.keys[-1] == "weight" or isinstance(holder, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
+        return False
+    if place.adapter is not None or "parametrizations" in place.keys:
+        return False
+    # Swin's position biases lie beside their index, and Mamba's decay rates beside a convolution of each channel.
+    has_index = any(buffer.dtype is torch.int64 and buffer.numel() > 1 for buffer in holder.buffers(recurse=False))
+    channels = [child.groups for child in holder.children() if isinstance(child, nn.modules.conv._ConvNd)]
+    is_alone = sum(param.ndim == 2 for param in holder.parameters(recurse=False)) == 1
+    return is_exempt or (is_alone and has_index) or place.param.shape[0] in channels
+
+
+def _is_transposed(place: _Place, kind: Kind) -> bool:
+    if kind == "stack":
+        return vars(place.holder).get("is_transposed") is True  # as transformers marks its experts
+    return kind != "vector" and is_transposed_linear(place.holder)
+
+
+def _unit_axis(place: _Place, kind: Kind) -> int | None:
+    if not place.param.requires_grad or not place.param.ndim:
+        return None
+    if kind == "vector":
+        return 0 if place.keys[-1] in ("bias", "in_proj_bias") else None
+    if kind == "table":
+        return 1 if "lora_embedding_A" in place.keys else max(place.param.ndim - 2, 0)
+    return int(_is_transposed(place, kind)) if place.param.ndim == 2 or kind == "output" else None
+
+
+def _projections(place: _Place) -> int:
+    """Only torch's own layers tell. Other attentions may keep each head's query, key and value together."""
+    holder, key = place.path[-1], place.keys[-1]
+    if isinstance(holder, nn.MultiheadAttention) and key == "in_proj_weight":
+        return 3
+    gates = (count for layer, count in _GATES.items() if isinstance(holder, layer))
+    return next(gates, 1) if re.fullmatch(r"weight_[ih]h(_l\d+)?(_reverse)?", key) else 1
 
 
 def _has_stack_of(module: nn.Module, length: int) -> bool:
     params = (param for param in module._parameters.values() if param is not None and not nn.parameter.is_lazy(param))
     return any(param.ndim == 3 and param.shape[0] == length for param in params)
-
-
-def _declared_outputs(model: nn.Module) -> set[nn.Module]:
-    """Every module is asked, since the one that knows may be inside a wrapper or a training module."""
-    outputs: set[Any] = set()
-    for module in model.modules():
-        if _has_method(module, "get_output_embeddings"):
-            try:
-                found = module.get_output_embeddings()  # type: ignore[operator]
-            except NotImplementedError:
-                continue
-            outputs.update(found if isinstance(found, list | tuple) else [found])
-    return {output for output in outputs if isinstance(output, nn.Module)}
-
-
-def _last_linear(places: list[_Place]) -> set[nn.Module]:
-    """A classifier declares no output layer. It is the last layer, if that is linear and follows others."""
-    if not places or not isinstance((last := places[-1]).layer, nn.Linear):
-        return set()
-    layer = last.layer if last.adapter is None else last.adapter
-    above = last.path[: last.path.index(layer)]
-    ends_a_repeated_block = any(
-        isinstance(parent, nn.ModuleList | nn.Sequential)
-        and not isinstance(block, nn.Sequential)
-        and sum(type(sibling) is type(block) for sibling in parent) > 1
-        for parent, block in pairwise(above)
-    )
-    return set() if ends_a_repeated_block or layer in places[0].path else {layer}
 
 
 def _exempt(module: Any) -> list[str]:
@@ -171,7 +201,7 @@ def _exempt(module: Any) -> list[str]:
 
 def _is_exempt(place: _Place, exempt: dict[nn.Module, list[str]]) -> bool:
     """A module's `no_weight_decay()` gives names in that module: of parameters, of modules, or patterns."""
-    return any(
+    return getattr(place.param, "_no_weight_decay", False) or any(  # the first is how Mamba's authors say it
         fnmatchcase(place.name(depth), pattern) or place.name(depth).startswith(f"{pattern}.")
         for depth, module in enumerate(place.path)
         for pattern in exempt.get(module, ())

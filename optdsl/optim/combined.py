@@ -51,8 +51,14 @@ class Combined(Delegate):
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
         self._check_disjoint()
-        self._groups, self._state = JoinedGroups(self.optimizers), [JoinedState(self.optimizers)]
+        self._join(self.optimizers)
         super().__init__()
+
+    def _join(self, members: Sequence[Optimizer], owners: Sequence[int] = ()) -> None:
+        """Show these members' groups and state from now on. `owners` gives the order of the groups."""
+        self.optimizers = tuple(members)
+        self._groups, self._state = JoinedGroups(self.optimizers, owners), [JoinedState(self.optimizers)]
+        vars(self).pop("_guard", None)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -149,7 +155,8 @@ class Combined(Delegate):
 
     def __getstate__(self) -> dict[str, Any]:
         self._with_groups()
-        return {name: value for name, value in super().__getstate__().items() if name != "_state"}
+        # Like a hook, what `create_optimizer` has attached is not copied. It may hold a process group.
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_state", "_regrouped")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -15,7 +15,7 @@ import optdsl_generated
 import torch
 
 from optdsl import __version__, optim
-from tests.compatibility import packages, pickles, problem, sharded, wrappers
+from tests.compatibility import assignments, packages, pickles, problem, sharded, wrappers
 from tests.compatibility.problem import after, before, train, weights
 
 
@@ -52,7 +52,7 @@ def write(release):
         "package": packages.record("user_rules.py"),
     }
     torch.save(runs, release / "runs.pt")
-    for job in (packages, wrappers, pickles, sharded):
+    for job in (assignments, packages, wrappers, pickles, sharded):
         job.write(release)
 
 

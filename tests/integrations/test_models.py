@@ -1,5 +1,6 @@
 """`create_optimizer` and `TrainerFactory` on small random models from transformers and PEFT."""
 
+import contextlib
 from fnmatch import fnmatchcase
 
 import peft
@@ -7,13 +8,14 @@ import pytest
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
+from transformers.pytorch_utils import Conv1D
 
-from optdsl.optim import TrainerFactory, create_optimizer
+from optdsl.optim import TrainerFactory, create_optimizer, step_in_backward
 from tests.integrations.stacks import backends_used
 from tests.support.assignment import assignment
 from tests.support.same_bits import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:.*(three axes|has no effect|gets none|lr_scheduler.step)")
+pytestmark = pytest.mark.filterwarnings("error:.*(three axes|has no effect|lr_scheduler.step)")
 
 _GENERATOR = torch.Generator().manual_seed(0)
 TEXTS = [{"input_ids": row, "labels": row} for row in torch.randint(40, (4, 8), generator=_GENERATOR)]
@@ -147,7 +149,10 @@ def test_a_tied_parameter_matches_by_either_name_and_gpt2s_projection_is_cut_by_
     found = assignment(optimizer)
     assert found["transformer.wte.weight"] == "AdamW undecayed"
     assert found["transformer.h.1.attn.c_attn.weight"] == "Muon 3"
-    assert "chunks=3, chunk_dim=1\n    transformer.h.{0-1}.attn.c_attn.weight (16, 48)\n" in optimizer.explain()
+    assert (
+        "chunks=3, chunk_dim=1, transposed=True\n    transformer.h.{0-1}.attn.c_attn.weight (16, 48)\n"
+        in optimizer.explain()
+    )
 
 
 @pytest.mark.parametrize("how", [{"modules_to_save": ["classifier"]}, {"target_modules": ["q_proj", "classifier"]}])
@@ -156,3 +161,71 @@ def test_an_adapted_classifier_is_the_output_layer(how):
     found = assignment(create_optimizer(model, "muon"))
     rules = {("classifier" in name, rule) for name, rule in found.items() if name.endswith("weight")}
     assert rules == {(True, "AdamW"), (False, "Muon")}
+
+
+@pytest.mark.parametrize("name", ["muon", "normuon", "scion", "adammini"])
+def test_gpt2s_layer_steps_as_the_same_linear_layer(name):
+    torch.manual_seed(0)
+    theirs, linear, gradient = Conv1D(24, 6), torch.nn.Linear(6, 24), torch.randn(24, 6) * torch.rand(24, 1)
+    for layer, own in ((theirs, gradient.T.contiguous()), (linear, gradient)):
+        layer.weight.data.zero_()
+        layer.weight.grad = own
+        create_optimizer(layer, name, lr=0.1).step()
+    assert (theirs.weight.T - linear.weight).norm() < 0.02 * linear.weight.norm()
+
+
+def test_only_what_is_stored_as_inputs_by_outputs_is_transposed():
+    def transposed(model, name="muon"):
+        groups = create_optimizer(model, name).param_groups
+        return {key.rpartition(".")[2] for group in groups if "transposed" in group for key in group["param_names"]}
+
+    gpt_oss = transformers.GptOssForCausalLM(transformers.GptOssConfig(**DECODER, num_local_experts=4, head_dim=8))
+    assert transposed(gpt_oss) == {"gate_up_proj", "down_proj"}
+    assert transposed(gpt2()) == {"weight"}
+    adapted = peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    assert not (transposed(mixtral()) or transposed(adapted) or transposed(gpt2(), "adamw"))
+
+
+@pytest.mark.parametrize("name", ["muon", "soap", "lamb", "adammini", "adafactor"])
+def test_adapters_do_not_mix_their_experts(name):
+    def change_of_the_others(factor):
+        torch.manual_seed(0)
+        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        model = peft.get_peft_model(mixtral(), peft.LoraConfig(r=2, target_modules=[], target_parameters=targets))
+        optimizer, adapter = create_optimizer(model, name, backend="eager"), model.model.model.layers[0].mlp.experts
+        down, up = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight
+        for _ in range(3):
+            down.grad, up.grad = torch.randn_like(down), torch.randn_like(up)
+            down.grad[:2] *= factor
+            up.grad[:, ::4] *= factor
+            optimizer.step()
+        return [part[1:] for part in adapter.get_delta_factors("default")[:2]]
+
+    assert_same_bits(change_of_the_others(1.0), change_of_the_others(30.0))
+
+
+def test_tables_that_are_bare_parameters_go_to_the_fallback():
+    swin = transformers.SwinConfig(image_size=16, embed_dim=8, depths=[1], num_heads=[2], window_size=2)
+    mamba = transformers.MambaConfig(vocab_size=40, hidden_size=8, state_size=4, num_hidden_layers=1)
+    for model, table in ((transformers.SwinModel(swin), "bias_table"), (transformers.MambaModel(mamba), "A_log")):
+        found = assignment(create_optimizer(model, "muon"))
+        assert [rule.split()[0] for name, rule in found.items() if name.endswith(table)] == ["AdamW"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, r"TrainingArguments\(max_grad_norm=0\)"),
+        ({"max_grad_norm": 0, "gradient_accumulation_steps": 2}, "a second backward pass"),
+        ({"max_grad_norm": 0}, None),
+    ],
+)
+def test_steps_in_backward_refuse_a_trainer_that_clips_or_accumulates(settings, words, tmp_path):
+    model = llama()
+    optimizer = create_optimizer(model, "adamw")
+    step_in_backward(optimizer)
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    arguments = TrainingArguments(tmp_path, max_steps=3, per_device_train_batch_size=1, **quiet, **settings)
+    with pytest.raises(RuntimeError, match=words) if words else contextlib.nullcontext():
+        Trainer(model, arguments, train_dataset=TEXTS, optimizers=(optimizer, None)).train()
+    assert {float(entry["step"]) for entry in optimizer.state.values()} == [set(), {3}, {1}][len(settings)]

@@ -116,13 +116,9 @@ def test_create_optimizer_gives_adamw_what_hyperball_refuses():
     assert optimizer.param_groups[0]["optdsl"] == "Hyperball(AdamW)/1"
 
 
-def test_create_optimizer_warns_until_the_fallback_is_averaged_too():
+def test_create_optimizer_averages_the_fallback_too():
     model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 12), torch.nn.Linear(12, 10))
-    with pytest.warns(UserWarning, match="will not reach the parameters that go to AdamW"):
-        optim.create_optimizer(model, Averaged(Hyperball(AdamW)))
-    optimizer = optim.create_optimizer(
-        model, Averaged(Hyperball(AdamW)), fallback={"rule": Averaged(AdamW)}, backend="eager"
-    )
+    optimizer = optim.create_optimizer(model, Averaged(Hyperball(AdamW)), backend="eager")
     model(torch.arange(10)).square().sum().backward()
     optimizer.step(), optimizer.step()
     before = [p.detach().clone() for p in model.parameters()]

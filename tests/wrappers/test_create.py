@@ -3,6 +3,7 @@
 import copy
 import doctest
 import io
+import itertools
 import pickle
 
 import optdsl_generated
@@ -13,11 +14,25 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrizations
 
 from optdsl.lang import Matrix, norm, rule
-from optdsl.optim import AdamW, Combined, Lion, Lookahead, Muon, create, create_optimizer
+from optdsl.optim import (
+    AdamMini,
+    AdamW,
+    Averaged,
+    Combined,
+    Lion,
+    Lookahead,
+    Monitored,
+    Muon,
+    OrthoGrad,
+    ScheduleFree,
+    TrainerFactory,
+    create,
+    create_optimizer,
+)
 from tests.support.assignment import assignment
 from tests.support.same_bits import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:.*(three axes|has no effect|gets none|lr_scheduler.step)")
+pytestmark = pytest.mark.filterwarnings("error:.*(three axes|has no effect|lr_scheduler.step)")
 
 
 def module(**parts):
@@ -260,17 +275,169 @@ def test_overrides_win_in_order_and_reach_the_optimizer_that_has_the_key():
 
 
 def test_a_rule_that_takes_everything_has_a_fallback_only_by_an_override():
-    with pytest.warns(UserWarning, match="fallback has no effect: Lion takes all"):
+    with pytest.raises(ValueError, match="fallback would have no effect, since Lion takes all"):
         create_optimizer(network(), "lion", fallback={"lr": 0.1})
     optimizer = create_optimizer(network(), "lion", fallback={"lr": 0.1}, overrides={"hidden.*": {"fallback": True}})
     assert [type(member) for member in optimizer.optimizers] == [Lion, AdamW]
     assert optimizer.optimizers[1].param_groups[0]["param_names"] == ["hidden.weight"]
 
 
-def test_a_rule_that_gets_nothing_says_so():
-    with pytest.warns(UserWarning, match="Muon gets none of the parameters"):
-        optimizer = create_optimizer(nn.Embedding(4, 4), "muon", max_grad_norm=2.0)
-    assert type(optimizer) is AdamW and optimizer.max_grad_norm == 2.0
+def test_a_rule_that_gets_nothing_is_refused_until_the_fallback_is_asked_for():
+    with pytest.raises(ValueError, match=r"Muon would get none of the parameters.*fallback=\{\}"):
+        create_optimizer(nn.Embedding(4, 4), "muon")
+    optimizer = create_optimizer(nn.Embedding(4, 4), "muon", lr=1e-5, max_grad_norm=2.0, fallback={})
+    assert (type(optimizer), optimizer.max_grad_norm, optimizer.defaults["lr"]) == (AdamW, 2.0, 1e-5)
+
+
+@rule
+def Unrated(p: Matrix, g, *, length=0.1):  # noqa: N802
+    assert p.ndim >= 2
+    p = p - length * g / norm(g)
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments", "rate"),
+    [
+        ("muon", {"lr": 3e-5}, 3e-5),
+        ("muon", {"lr": 0.02}, 1e-3),
+        ("muon", {"lr": 3e-5, "fallback": {"lr": 0.5}}, 0.5),
+        ("muon", {"lr": 3e-5, "overrides": {"*": {"lr": 0.5}}}, 0.5),
+        ("muon", {"lr": 3e-5, "overrides": {"conv.*": {"lr": 0.5}}}, 3e-5),
+        ("muon", {"overrides": {name: {"lr": 3e-5} for name in ("conv.*", "experts.*", "lm_head.*")}}, 3e-5),
+        ("muon", {"lr": 0.02, "fallback": {"rule": "lion"}}, 1e-4),
+        ("muon", {"lr": 3e-5, "fallback": {"rule": "lion"}}, 3e-5),
+        ("muon", {"lr": 3e-5, "fallback": {"rule": "prodigy"}}, 1.0),
+        ("muon", {"lr": 3e-5, "fallback": {"rule": "adadelta"}}, 1.0),
+        ("prodigy", {"overrides": {"hidden.*": {"fallback": True}}}, 1e-3),
+        (Unrated, {}, 1e-3),
+    ],
+)
+def test_the_fallback_is_no_faster_than_the_rule_by_default(given, arguments, rate):
+    assert group_of(create_optimizer(network(), given, **arguments), "hidden.weight")["lr"] == rate
+
+
+def test_a_tensor_rate_gives_the_fallback_a_tensor_of_its_own():
+    rate = torch.tensor(2**-16)
+    inherited = group_of(create_optimizer(network(), "muon", lr=rate), "hidden.weight")["lr"]
+    rate.zero_()
+    assert torch.equal(inherited, torch.tensor(2**-16))
+
+
+@pytest.mark.parametrize("given", ["muon", "adamw"])
+@pytest.mark.parametrize("arguments", [{}, {"lr": 0.1}, {"weight_decay": 0.1}])
+def test_the_trainers_factory_asks_for_the_rate_and_the_decay(given, arguments):
+    missing = " and ".join(name for name in ("lr", "weight_decay") if name not in arguments)
+    with pytest.raises(ValueError, match=f"needs {missing} in its dict"):
+        TrainerFactory()(network(), rule=given, **arguments)
+
+
+def test_the_trainers_factory_asks_for_nothing_that_the_rule_lacks():
+    assert TrainerFactory()(network(), rule=Normalised, lr=0.5).defaults["lr"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments", "expected"),
+    [
+        (lambda: Averaged(Muon), {"average_decay": 0.5}, {"optdsl": "Averaged(AdamW)/1", "average_decay": 0.5}),
+        (lambda: Averaged(Muon), {"fallback": {"rule": "lion"}}, {"optdsl": "Averaged(Lion)/1"}),
+        (lambda: Monitored(Averaged(Muon)), {"average_decay": 0.5}, {"average_decay": 0.5, "betas": (0.9, 0.999)}),
+        (
+            lambda: ScheduleFree(Muon),
+            {"momentum": 0.0, "nesterov": False, "interpolation": 0.8, "weight_decay_at_y": 0.1},
+            {"interpolation": 0.8, "weight_decay_at_y": 0.0, "betas": (0.0, 0.999)},
+        ),
+    ],
+)
+def test_a_modifier_with_modes_reaches_the_whole_model(make, arguments, expected):
+    model = network()
+    optimizer = create_optimizer(model, make(), backend="eager", **arguments)
+    assert {key: group_of(optimizer, "lm_head.bias")[key] for key in expected} == expected
+    feed(model, optimizer, range(3))
+    trained = copy.deepcopy(list(model.parameters()))
+    optimizer.eval()
+    assert not any(map(torch.equal, model.parameters(), trained))
+
+
+def test_modes_that_cannot_be_passed_on_are_refused():
+    moved = {"hidden.*": {"fallback": True}}
+    with pytest.raises(ValueError, match=r"AdamWScheduleFree.eval\(\) would not reach .* go to AdamW"):
+        create_optimizer(network(), "adamwschedulefree", overrides=moved)
+    create_optimizer(network(), "adamwschedulefree", overrides=moved, fallback={"rule": "sgdschedulefree"})
+
+
+def mlp(*widths):
+    return nn.Sequential(*(nn.Linear(*pair, bias=False) for pair in itertools.pairwise(widths)))
+
+
+def trunk(count=2):
+    return nn.ModuleList(mlp(6, 24, 6) for _ in range(count))
+
+
+@pytest.mark.parametrize(
+    ("make", "heads"),
+    [
+        (lambda: module(a=nn.Embedding(18, 6), b=nn.Linear(6, 18, False), c=trunk()), {"b"}),
+        (lambda: module(a=nn.Linear(6, 5, False), b=trunk(1)), {"a"}),
+        (lambda: module(a=mlp(6, 6, 5), b=mlp(6, 6, 1), c=trunk()), {"a.1", "b.1"}),
+        (lambda: module(a=nn.Linear(7, 5, False), b=nn.Linear(3, 7, False), c=nn.Linear(7, 7, False)), {"a"}),
+        (lambda: module(a=trunk(), b=mlp(6, 8, 3), c=mlp(6, 8, 3)), {"b.1", "c.1"}),
+        (lambda: module(a=trunk(), b=nn.Linear(6, 5, False), c=nn.LayerNorm(6)), {"b"}),
+        (lambda: module(a=nn.Linear(6, 18, False), b=nn.Linear(5, 6, False), c=trunk()), set()),
+        (lambda: nn.Sequential(*trunk()), set()),
+        (lambda: nn.ModuleDict(dict(zip("ab", trunk(), strict=True))), set()),
+        (lambda: module(**dict(zip("ab", trunk(), strict=True))), set()),
+        (lambda: nn.Sequential(mlp(6, 24, 6), mlp(6, 24, 5)), {"1.1"}),
+        (lambda: nn.Sequential(nn.Conv2d(3, 6, 3), nn.Conv2d(6, 2, 1)), {"1"}),
+    ],
+)
+def test_the_structure_shows_the_output_layers(make, heads):
+    model = make()
+    found = assignment(create_optimizer(model, "muon"))
+    layers = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d))
+    assert {name for name in layers if found[f"{name}.weight"] == "AdamW"} == heads
+
+
+def test_a_classifier_may_be_declared_as_timm_does():
+    model = module(a=nn.Linear(4, 4, False), b=nn.Linear(4, 4, False))
+    model.get_classifier = lambda: model.a
+    assert assignment(create_optimizer(model, "muon")) == {"a.weight": "AdamW", "b.weight": "Muon"}
+
+
+def test_torchs_fused_projections_are_cut_for_a_matrix_rule():
+    model = module(a=nn.MultiheadAttention(4, 2), b=nn.LSTM(4, 6, bidirectional=True, proj_size=4), c=nn.GRUCell(4, 5))
+    found = assignment(create_optimizer(model, "muon"))
+    names = ("a.in_proj_weight", "b.weight_ih_l0", "b.weight_hh_l0_reverse", "b.weight_hr_l0", "c.weight_hh")
+    assert [found[name] for name in names] == ["Muon 3", "Muon 4", "Muon 4", "Muon", "Muon 3"]
+    assert not any("chunks" in group for group in create_optimizer(model, "lamb").param_groups)
+
+
+@pytest.mark.parametrize("name", ["galore", "apollo", "galoreadafactor"])
+def test_a_low_rank_rule_does_not_project_embeddings_or_the_output_layer(name):
+    optimizer = create_optimizer(network(), name, rank=2, overrides={"proj": {"rank": 3}})
+    names = ("hidden.weight", "norm.weight", "lm_head.weight", "proj")
+    assert [group_of(optimizer, name)["rank"] for name in names] == [None, None, 2, 3]
+
+
+def test_adam_mini_takes_the_steps_of_its_authors_package():
+    def make():
+        torch.manual_seed(0)
+        layers = {"embed": nn.Embedding(9, 4), "mlp": nn.Linear(4, 6), "norm": nn.LayerNorm(6)}
+        return module(**layers, lm_head=nn.Linear(6, 9)).double()
+
+    ours, theirs = make(), make()
+    authors = pytest.importorskip("adam_mini").Adam_mini(theirs.named_parameters(), weight_decay=0.1, verbose=False)
+    for model, optimizer in ((ours, create_optimizer(ours, "adammini", weight_decay=0.1)), (theirs, authors)):
+        for _ in range(3):
+            model.lm_head(model.norm(model.mlp(model.embed(torch.arange(5))))).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_blocks_do_not_cut_the_norms_of_a_modifier_in_hidden_layers():
+    found = assignment(create_optimizer(network(), OrthoGrad(AdamMini), weight_decay=0.1))
+    names = ("hidden.weight", "lm_head.weight", "lm_head.bias")
+    assert [found[name].split()[1:] for name in names] == [["each"], [], ["undecayed"]]
 
 
 @pytest.mark.parametrize(

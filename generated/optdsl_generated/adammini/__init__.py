@@ -20,6 +20,7 @@ class AdamMini(runtime.RuleOptimizer):
     Set the blocks with the option `chunks`, under which each chunk is a parameter of its own. The authors' blocks for a
     transformer are the heads of queries and keys (`chunks` is their number), each row of the other matrices and each
     element of a bias (`chunks="each"`), and the whole weight of a norm. They decay neither biases nor norms.
+    `create_optimizer` sets these blocks, with rows in place of heads.
 
     Args:
         lr: Learning rate.

@@ -100,5 +100,6 @@ RULE = runtime.Rule(
         renamed={"v": "vmean"},
         reshaped=("m", "vmean"),
         dropped=("name", "reduced", "block_numel", "head_per_gpu", "neuron_per_gpu"),
+        blocks="rows",
     ),
 )

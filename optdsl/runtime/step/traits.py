@@ -25,6 +25,9 @@ class Traits:
     refuses_vectors: bool
     takes_matrices: bool  # it sees each parameter as one matrix, with a row for each first index
     needs_chunks: bool  # where a parameter ends may change its update, and the optimizer has no `chunks` of its own
+    has_optional_rank: bool  # it has a `rank`, and takes None for no projection
+    by_rows: bool  # its authors treat each row as a parameter of its own
+    has_further_norms: bool  # it reduces a parameter more than once, or sees it as a matrix
 
 
 def find_traits(rule: Rule, defaults: Mapping[str, Any]) -> Traits:
@@ -39,4 +42,14 @@ def find_traits(rule: Rule, defaults: Mapping[str, Any]) -> Traits:
     answers = Reader(rule, rule.step).read([group | {"params": []}]).of_group(0)
     sees_ends = bool(RuleNeeds(rule, rule.step).of(answers).whole_parameters)
     needs_chunks = (sees_ends or rule.matrix_view) and "chunks" in options and defaults.get("chunks") is None
-    return Traits(rule.name, frozenset(rule.hyperparameters), options, refuses_vectors, rule.matrix_view, needs_chunks)
+    return Traits(
+        rule.name,
+        frozenset(rule.hyperparameters),
+        options,
+        refuses_vectors,
+        rule.matrix_view,
+        needs_chunks,
+        has_optional_rank="none" in rule.hyperparameters.get("rank", ()),
+        by_rows=rule.followed.blocks == "rows",
+        has_further_norms=rule.matrix_view or sum(len(sweep.reductions) for sweep in rule.step.sweeps) > 1,
+    )
