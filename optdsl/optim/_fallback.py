@@ -83,10 +83,12 @@ def default_rate(main: Maker, groups: Sequence[Group], fallback: Maker) -> dict[
 
 def _modifier_with_modes(rule: Any) -> tuple[Any, set[str]]:
     """The modifier that gives a composed class its `eval()`, if that is known, and the arguments that it adds."""
-    modifier, bases = getattr(rule, "_recipe", (None, ()))
+    if not hasattr(rule, "_recipe") or not hasattr(rule, "eval"):
+        return None, set()
+    modifier, bases = rule._recipe
     if len(with_modes := [base for base in bases if hasattr(base, "eval")]) == 1:
         return _modifier_with_modes(with_modes[0])
-    if with_modes or len(bases) != 1 or not hasattr(rule, "eval"):
+    if with_modes or len(bases) != 1:
         return None, set()
     return modifier, _names(modifier(*bases)) - _names(bases[0])
 

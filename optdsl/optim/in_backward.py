@@ -121,7 +121,8 @@ class _Hooks:
                 self._owners.add(owner)
             ParameterSteps(owner).follow_groups()
             for param in filterfalse(is_dormant, parameters_of(owner)):
-                _, address, handle = former.pop(id(param), None) or (param, param._cdata, _attach(param, _Hook(self)))
+                kept = former.pop(id(param), None)
+                _, address, handle = kept or (param, param._cdata, _attach(param, _Hook(self)))
                 if address != param._cdata:  # `swap_tensors` has left the hooks where autograd does not look
                     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
                 self._handles[id(param)], self._owner_of[id(param)] = (param, param._cdata, handle), weakref.ref(owner)

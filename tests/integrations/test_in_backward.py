@@ -135,12 +135,12 @@ def test_a_second_pass_before_the_step_is_refused_before_a_weight_moves_again(ma
 
 
 def test_a_gradient_that_comes_in_parts_is_not_stepped_twice():
-    model = Tied()
-    optimizer = AdamW(model.parameters())
+    shift = nn.Parameter(torch.ones(3))
+    optimizer = AdamW([shift])
     step_in_backward(optimizer)
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        model(0, lambda body, x: checkpoint(body, body(x), use_reentrant=True)).backward()
-    assert {float(entry["step"]) for entry in optimizer.state.values()} == {1}
+        checkpoint(lambda x: x + shift, 2 * shift, use_reentrant=True).sum().backward()
+    assert optimizer.state[shift]["step"] == 1
 
 
 def test_a_parameter_whose_tensor_was_swapped_gets_its_hook_back():

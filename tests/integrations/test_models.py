@@ -149,10 +149,7 @@ def test_a_tied_parameter_matches_by_either_name_and_gpt2s_projection_is_cut_by_
     found = assignment(optimizer)
     assert found["transformer.wte.weight"] == "AdamW undecayed"
     assert found["transformer.h.1.attn.c_attn.weight"] == "Muon 3"
-    assert (
-        "chunks=3, chunk_dim=1, transposed=True\n    transformer.h.{0-1}.attn.c_attn.weight (16, 48)\n"
-        in optimizer.explain()
-    )
+    assert "chunks=3, chunk_dim=1\n    transformer.h.{0-1}.attn.c_attn.weight (16, 48)\n" in optimizer.explain()
 
 
 @pytest.mark.parametrize("how", [{"modules_to_save": ["classifier"]}, {"target_modules": ["q_proj", "classifier"]}])

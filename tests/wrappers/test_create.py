@@ -32,7 +32,7 @@ from optdsl.optim import (
 from tests.support.assignment import assignment
 from tests.support.same_bits import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("error:.*(three axes|has no effect|lr_scheduler.step)")
+pytestmark = pytest.mark.filterwarnings("error:.*(has no effect|lr_scheduler.step)")
 
 
 def module(**parts):
@@ -106,12 +106,12 @@ def test_it_steps_as_the_groups_written_by_hand_do():
 
 
 @pytest.mark.parametrize("again", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_convolution_is_not_warned_of_and_a_stack_that_is_added_later_is(again):
+def test_a_convolution_is_not_refused_and_a_stack_that_is_added_later_is(again):
     model, optimizer = again((model := network(), create_optimizer(model, "muon")))
     feed(model, optimizer, range(1))
     model.later = nn.Parameter(torch.ones(2, 3, 4))
     optimizer.optimizers[0].add_param_group({"params": [("later", model.later)]})
-    with pytest.warns(UserWarning, match="'later' .* has three axes"):
+    with pytest.raises(ValueError, match="'later' .* has three axes"):
         feed(model, optimizer, range(1))
 
 
