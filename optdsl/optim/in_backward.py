@@ -144,10 +144,12 @@ class _Hooks:
         with self._lock:
             # FSDP2 may call from outside any pass, where the number never changes.
             this_pass = torch._C._current_graph_task_id()
-            if self.pauses or this_pass != self._pass or id(param) in self._seen:
+            is_new = this_pass != self._pass or id(param) in self._seen
+            if is_new or self.pauses or this_pass < 0:
                 self._require_one_pass(optimizer, param)
-                if self.pauses:
-                    return
+            if self.pauses:
+                return
+            if is_new:
                 self._begin_pass(optimizer)
                 self._pass = this_pass
             self._seen.add(id(param))

@@ -148,9 +148,10 @@ def test_a_gradient_of_single_elements_and_stepping_in_backward():
     torch.testing.assert_close(param, twin)
 
     layer, ordinary = table(), table()
-    handle = optim.step_in_backward(optim.SparseAdam(layer.parameters(), 0.1))
+    handle = optim.step_in_backward(optimizer := optim.SparseAdam(layer.parameters(), 0.1))
     for rows in BATCHES:
         backward(layer, rows)
+        optimizer.step()
     handle.remove()
     assert_same_bits(layer.weight, train(ordinary, optim.SparseAdam(ordinary.parameters(), 0.1)))
 

@@ -131,14 +131,14 @@ def test_a_checkpoint_moves_to_other_numbers_of_ranks(name, tmp_path):
 def test_stepping_in_backward_keeps_the_owners(name):
     def run(in_backward):
         model, optimizer = build(name, mesh())
-        handle = in_backward and optim.step_in_backward(optimizer)
+        if in_backward:
+            optim.step_in_backward(optimizer)
         for step in range(4):
             x = torch.randn(20, 14, generator=torch.Generator().manual_seed(step)).double()
             model.forward = lambda x: model[1](model[0](x[:, :7])).square().sum() + model[3](model[2](x)).square().sum()
             model(x).backward()
-            if not handle:
-                optimizer.step()
-                optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         return snapshot(model.parameters(), optimizer)["params"]
 
     torch.testing.assert_close(run(True), run(False))

@@ -31,7 +31,7 @@ def said(optimizer, param, factors, steps=FIRST_LOOK, step=None):
                 step(gradient)
             else:
                 param.grad = gradient
-                optimizer.step()
+            optimizer.step()
     return [str(warning.message) for warning in caught]
 
 

@@ -100,6 +100,7 @@ def test_stepping_in_backward_and_the_functional_form_take_the_same_steps(name):
     states = [None] * len(pure)
     for step in range(5):
         sum((p * gradient(p, index, step)).sum() for index, p in enumerate(params)).backward()
+        optimizer.step()
         for index, p in enumerate(pure):
             pure[index], states[index] = functional.step(None, p, gradient(p, index, step), states[index])
     torch.testing.assert_close(params, expected)
