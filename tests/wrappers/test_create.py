@@ -111,7 +111,7 @@ def test_a_convolution_is_not_refused_and_a_stack_that_is_added_later_is(again):
     feed(model, optimizer, range(1))
     model.later = nn.Parameter(torch.ones(2, 3, 4))
     optimizer.optimizers[0].add_param_group({"params": [("later", model.later)]})
-    with pytest.raises(ValueError, match="'later' .* has three axes"):
+    with pytest.raises(ValueError, match=r"'later' .* has three axes"):
         feed(model, optimizer, range(1))
 
 
