@@ -27,7 +27,7 @@ generated: $(VENV)/.installed-demo
 	$(BIN)/optdsl build $(WRAPPERS)
 
 # Two workers with a thread each: OpenMP threads that spin would take the cores from the other worker.
-pytest = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+pytest = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test: $(VENV)/.installed-test
 	$(call pytest,$(VENV))

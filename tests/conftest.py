@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from optdsl.runtime.c import toolchain
+
 os.environ.setdefault("OPTDSL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "optdsl"))
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -16,6 +18,18 @@ def _one_default_seed(request, monkeypatch):
     """Most tests compare two optimizers, which must then draw the same numbers."""
     if not request.node.get_closest_marker("own_seeds"):
         monkeypatch.setattr("optdsl.runtime.optimizer.next_seed", lambda: 0)
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiler(request, monkeypatch):
+    """Kernels compile in half the time with -O1, to the same bits. The tests of C itself take what users get."""
+    path = request.node.path
+    if (
+        path.parent.name not in ("c", "properties")
+        and path.name != "test_cache.py"
+        and not os.environ.get("OPTDSL_TEST_ALL")
+    ):
+        monkeypatch.setattr(toolchain, "FLAGS", (*toolchain.FLAGS, "-O1"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -56,7 +56,6 @@ def side_by_side(ours, theirs, before_theirs=lambda step: None):
     assert_same_path(*pair, TOLERANCE)
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(
     ("shapes", "kwargs"),
     [
@@ -87,7 +86,6 @@ def test_soap_from_the_same_bases_on_oblong_matrices_and_vectors(backend):
 EARLY = {"start_preconditioning_step": 1, "preconditioning_compute_steps": 10}
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(
     "kwargs",
     [
@@ -110,7 +108,6 @@ def Probe(p, g):  # noqa: N802
     p = randn_like(p)
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(
     "kwargs",
     [

@@ -386,7 +386,6 @@ def test_schedule_free_switches_weights_once_per_mode(name, backend):
         assert_same_path(params, expected, 1e-9)
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize("backend", ["eager", "c"])
 @pytest.mark.parametrize(
     ("kwargs", "shapes"),

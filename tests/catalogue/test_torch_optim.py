@@ -75,7 +75,6 @@ def test_signature(name):
     assert [(a.name, a.default) for a in ours.values()][: len(expected)] == expected
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(
     ("name", "kwargs", "backend"),
     [(*case, backend) for case in CASES for backend in ["eager", "c"]]

@@ -32,7 +32,9 @@ _groups = {}
 def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    importlib.import_module("optdsl.runtime.optimizer").next_seed = lambda: 0  # as in conftest.py
+    # As in conftest.py.
+    importlib.import_module("optdsl.runtime.optimizer").next_seed = lambda: 0
+    importlib.import_module("optdsl.runtime.c.toolchain").FLAGS += ("-O1",)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=_PATIENCE / 2), size, rank)
     while True:
         module, name, arguments = connection.recv()

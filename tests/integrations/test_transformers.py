@@ -63,7 +63,6 @@ def test_an_instance_resumes_bit_for_bit(stack, tmp_path):
     assert_resumes(tmp_path, lambda model: {"optimizers": (STACKS[stack](model.parameters()), None)})
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(
     ("rule", "options", "dtype"),
     [

@@ -91,7 +91,6 @@ def test_equals_plain_torch(tree):
             assert (p - expected).norm() <= 1e-9 * (expected - noise(p.shape, 0)).norm()
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize("tree", sample(), ids=title)
 def test_passes_the_contract(tree):
     assert_passes(ours(tree), "c", dtypes=[torch.float32])

@@ -56,7 +56,6 @@ def assert_equal_to_rounding(found, expected, name):
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-11 * (1 + np.abs(expected).max()), err_msg=name)
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(("backend", "seed"), [*cases("c", 10), *cases("triton", 4, NEEDS_TRITON)])
 def test_kernels_give_numpys_bits(tmp_path, backend, seed):
     dtype = torch.float64 if seed % 4 == 3 else torch.float32
@@ -64,7 +63,6 @@ def test_kernels_give_numpys_bits(tmp_path, backend, seed):
         np.testing.assert_array_equal(found, expected, err_msg=name, strict=True)
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize(("backend", "seed"), [*cases("eager", 30), *cases("c", 6), *cases("triton", 2, NEEDS_TRITON)])
 def test_rules_of_every_shape_agree_with_numpy_to_rounding(tmp_path, backend, seed):
     for name, found, expected in steps(tmp_path, seed, backend, torch.float64, exact=False):

@@ -26,7 +26,7 @@ def make(name, params, **options):
     return cls(params, **soon(cls) | options)
 
 
-@pytest.mark.halved
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(("name", "form"), [(RULES[(i + i // 6) % 6], form) for i, form in enumerate([*FORMATS] * 2)])
 def test_a_run_resumes_bit_for_bit(name, form, backend):
@@ -65,7 +65,7 @@ def test_narrow_moments_follow_the_wide_ones(backend):
     assert 0 < (moved(state_dtype="int8") - wide).norm() < 0.1 * wide.norm()
 
 
-@pytest.mark.halved
+@pytest.mark.covering
 @backends
 @pytest.mark.parametrize(("chunks", "dim"), [(3, 0), ((4, 8), 0), (2, 1)], ids=str)
 @pytest.mark.parametrize("name", ["SOAP", "Shampoo", "GaLore"])

@@ -28,14 +28,24 @@ LEFT_OUT = frozenset(optdsl_generated.__all__) - set(SAMPLED_RULES)
 
 
 def tests_left_out(items):
-    """The cases that the marks `sampled` and `halved` drop. None of them is for a GPU."""
-    left_out, halved = set(), defaultdict(list)
+    """The cases that the marks `sampled` and `covering` drop. None of them is for a GPU."""
+    left_out, grids = set(), defaultdict(dict)
     for item in items:
         if IS_EXHAUSTIVE or item.get_closest_marker("gpu") or not hasattr(item, "callspec"):
             continue
-        names = {value for value in item.callspec.params.values() if isinstance(value, str)}
+        arguments = item.callspec.params
+        names = {value for value in arguments.values() if isinstance(value, str)}
         if item.get_closest_marker("sampled") and names & LEFT_OUT:
             left_out.add(item)
-        elif item.get_closest_marker("halved") and "eager" not in names:  # eager compiles nothing
-            halved[item.function, item.callspec.params.get("backend")].append(item)
-    return left_out.union(*(cases[1::2] for cases in halved.values()))
+        elif item.get_closest_marker("covering") and "eager" not in names:  # eager compiles nothing
+            grids[item.function, arguments.get("backend")][item] = {(k, repr(v)) for k, v in arguments.items()}
+    return left_out.union(*(cases.keys() - covering(cases) for cases in grids.values()))
+
+
+def covering(cases):
+    """Few of the keys of `cases`, whose sets of (argument, value) still have all that any case has."""
+    chosen, missing = [], set().union(*cases.values())
+    while missing:
+        chosen.append(max(cases, key=lambda case: len(cases[case] & missing)))
+        missing -= cases[chosen[-1]]
+    return chosen

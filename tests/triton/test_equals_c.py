@@ -132,7 +132,6 @@ def test_the_comparison_needs_its_fixed_signs(name):
         assert_products_agree(ours, train_variant(name, signs=nullcontext))
 
 
-@pytest.mark.halved
 @on_each_device
 @pytest.mark.parametrize("storage", rules.STORAGE)
 def test_every_storage_format_has_the_same_bits(storage, device):
@@ -319,7 +318,6 @@ def test_a_grad_scaler_unscales_and_skips_inside_the_kernels(cls, device):
     assert_same_bits(result(optimizer), result(train(cls, SHAPES, device)))
 
 
-@pytest.mark.halved
 @on_each_device
 @pytest.mark.filterwarnings("ignore:.*unsuitable storage")
 @pytest.mark.parametrize(

@@ -31,13 +31,15 @@ def _key(*parts: Any) -> str:
 
 def compiled(source: str, defines: tuple[str, ...]) -> ctypes.CDLL:
     is_portable = os.environ.get("OPTDSL_PORTABLE", "0") not in ("", "0")
-    return _compiled(source, defines, toolchain.find_compilers(), is_portable)
+    return _compiled(source, defines, toolchain.FLAGS, toolchain.find_compilers(), is_portable)
 
 
 @cache
-def _compiled(source: str, defines: tuple[str, ...], compilers: tuple[Compiler, ...], is_portable: bool) -> ctypes.CDLL:
+def _compiled(
+    source: str, defines: tuple[str, ...], flags: tuple[str, ...], compilers: tuple[Compiler, ...], is_portable: bool
+) -> ctypes.CDLL:
     """A library's name starts with the key of its code and its target, and goes on with that of its compiler."""
-    code = _key(source, _headers(), defines, toolchain.FLAGS, sys.platform)
+    code = _key(source, _headers(), defines, flags, sys.platform)
     native, portable = cpus.native(), cpus.portable()
     own = [] if is_portable else [_key(code, native.identity) + _key(compiler.identity) for compiler in compilers]
     if library := find_library(own + [_key(code, target.identity) for target in portable if target.runs_here]):
