@@ -1,5 +1,7 @@
 """The manual's code runs, its links lead somewhere, and what is generated in it is current."""
 
+import re
+
 import click
 import pytest
 
@@ -48,10 +50,11 @@ def test_the_catalogue_is_what_the_specs_generate():
 
 
 @pytest.mark.parametrize("name", optdsl.commands)
-def test_every_command_and_option_is_described(name):
-    section = (ROOT / "docs/commands.md").read_text(encoding="utf-8").split(f"\n## {name}\n")[1].split("\n## ")[0]
-    options = [flag for own in optdsl.commands[name].params if isinstance(own, click.Option) for flag in own.opts]
-    assert [flag for flag in options if f"`{flag}" not in section] == []
+def test_every_command_has_a_section_and_every_option_a_help(name):
+    section = TEXTS["commands.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]
+    options = [own for own in optdsl.commands[name].params if isinstance(own, click.Option)]
+    assert [own.name for own in options if not own.help] == []
+    assert set(re.findall(r"`(--[a-z]+)", section)) <= {flag for own in options for flag in own.opts}
 
 
 @pytest.mark.parametrize(

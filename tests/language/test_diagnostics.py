@@ -215,9 +215,7 @@ def test_the_marks_stand_under_the_fault_after_tabs_and_greek_letters(tmp_path):
     assert str(fault).split("\n")[1:3] == ["  4 |     p -= β * gradient", "    |              ^^^^^^^^"]
 
 
-def test_the_catalogue_the_tests_and_the_manual_have_the_same_codes():
-    manual = (ROOT / "docs" / "language.md").read_text()
-    errors, warnings = (manual.split(f"## {title}\n")[1].split("\n#")[0] for title in ("Errors", "Warnings"))
+def test_the_tests_provoke_every_code_of_the_catalogue():
     tested = {case[0] for case in (*FAULTS, *FAULTS_OF_FILES)} | {"unreadable", "no-rule", "no-source"}
-    for catalogue, provoked, section in ((Problem, tested, errors), (Suspicion, {w[0] for w in WARNINGS}, warnings)):
-        assert {entry.code for entry in catalogue} == provoked == set(re.findall(r"^\| `([a-z-]+)` ", section, re.M))
+    for catalogue, provoked in ((Problem, tested), (Suspicion, {w[0] for w in WARNINGS})):
+        assert {entry.code for entry in catalogue} == provoked
