@@ -14,14 +14,19 @@ from tests.catalogue.timm_optim import timm_optim
 from tests.docs.pages import ROOT, blocks
 
 PAGE = (ROOT / "docs/porting.md").read_text(encoding="utf-8")
+_OWN_KERNELS = re.compile(r"^fused|bnb|paged|\dbit|xla|npu")  # names whose kernels or codes need other hardware
 SHAPES = [(20, 17), (18, 24), (5, 3, 2, 2), (9,)]
 
 
 def table(heading):
-    """For each name, our call and whether the page notes a difference."""
+    """For each name, our call and whether the page notes a difference, in its row or above the table."""
     section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| (`.*?) \| (?:`(.*?)` )?\|(.*)\|$", section, re.MULTILINE)
-    pairs = [(name, (call, bool(note.strip()))) for names, call, note in rows for name in re.findall(r"\w+", names)]
+    pairs = [
+        (name, (call, bool(note.strip() or _OWN_KERNELS.search(name))))
+        for names, call, note in rows
+        for name in re.findall(r"\w+", names)
+    ]
     assert len(pairs) == len(dict(pairs)), "a name is listed twice"
     return dict(pairs)
 

@@ -87,8 +87,7 @@ def _zero(folder, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = torch.nn.Linear(4, 2)
-    names = {"functools": functools, "dist": dist, "Prodigy": Prodigy, "model": model}
-    names["ZeroRedundancyOptimizer"] = ZeroRedundancyOptimizer
+    names = {"ZeroRedundancyOptimizer": ZeroRedundancyOptimizer, "Prodigy": Prodigy, "model": model}
     try:
         yield names
         _step(model, names["optimizer"])
