@@ -42,6 +42,6 @@ def _refuse_noisy_weights(method: Method, member: Member) -> None:
     if extremes := active(method.weight_extremes, member.variant):
         raise MissingOptionError(
             f"{member.rule.name}: {member} is {member.dtype}, and the state '{extremes[0]}' is a running extreme of "
-            'a distance from the weights, which any rounding to 16 bits distorts: pass rounding="kahan", '
+            'a distance from the weights, which any rounding to 16 bits distorts: pass rounding="kahan" to the class, '
             "or keep the weights in float32"
         )
