@@ -19,6 +19,12 @@ def hidden_matrices(layers: int, width: int) -> list[Shape]:
     return [shape for shape in list(gpt2(layers, width=width))[4:] if len(shape) == 2]
 
 
+def llama_matrices(layers: int) -> list[Shape]:
+    """Those of a Llama of 1B parameters, whose keys and values have a quarter of the heads."""
+    attention = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048)]
+    return [*attention, (8192, 2048), (8192, 2048), (2048, 8192)] * layers
+
+
 def lora(tensors: int = 288, rank: int = 8) -> list[Shape]:
     return [(rank, 768), (768, rank)] * (tensors // 2)
 
@@ -50,6 +56,11 @@ WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": list(gpt2()),
     "gpt2-flat": [(sum(torch.Size(shape).numel() for shape in gpt2()),)],  # as ZeRO hands it to an optimizer
     "gpt2-block": hidden_matrices(1, 768),
+    "gpt2-hidden": [shape[::-1] for shape in hidden_matrices(12, 768)],  # as `nn.Linear` stores them
+    "llama": llama_matrices(4) + [(2048,)] * 8,
+    "llama-hidden": llama_matrices(4),
+    "llama-lora": [shape for rows, cols in llama_matrices(16) for shape in ((16, cols), (rows, 16))],
+    "experts-96": [(768, 2048), (768, 2048), (2048, 768)] * 32,
     "narrow-blocks": hidden_matrices(12, 256),
     "experts": [(128, 512)] * 128,
     "resnet50": list(resnet50()),

@@ -20,6 +20,7 @@ from benchmarks.gpu import report
 from benchmarks.gpu.workers import Phase, run_phase
 
 _MOST_WORKERS = 8  # each holds a context on the GPU
+_MOST_RACERS = 6  # each holds a whole model too
 
 
 def _arguments(words: list[str] | None) -> argparse.Namespace:
@@ -50,8 +51,10 @@ def main(words: list[str] | None = None) -> int:
         workers, rules = arguments.workers, arguments.rules
         # Each phase ends at its share of the time. Kernels are compiled side by side, but timed with nothing beside.
         phases = [
-            Phase(report.TESTS, Path(folder), "checks", [device, arguments.tests], workers, 0.45),
-            Phase(report.COMPILING, Path(folder), "speed", [device, "compile", *rules], workers, 0.65),
+            Phase(report.TESTS, Path(folder), "checks", [device, arguments.tests], workers, 0.4),
+            Phase(report.WARMING, Path(folder), "races", [device, "warm", *rules], min(workers, _MOST_RACERS), 0.5),
+            Phase(report.RACES, Path(folder), "races", [device, "time", *rules], 1, 0.7),
+            Phase(report.COMPILING, Path(folder), "speed", [device, "compile", *rules], workers, 0.8),
             Phase(report.SPEED, Path(folder), "speed", [device, "time", *rules], 1, 1.0),
         ][arguments.tests == "none" :]
         heading = report.heading(torch.device(device))

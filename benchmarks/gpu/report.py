@@ -2,6 +2,7 @@
 
 import platform
 from collections import Counter
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from benchmarks.gpu.ledger import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Result
 from benchmarks.gpu.workers import Phase
 from benchmarks.report import machine
 
-TESTS, COMPILING, SPEED = "Tests", "Compiling", "Speed"
+TESTS, WARMING, RACES, COMPILING, SPEED = "Tests", "Warming", "Races", "Compiling", "Speed"
 _MOST_DETAILS = 12  # failures that are shown in full, of each phase
 _LEGEND = """\
 Medians in ms, each as *device / host*. The device's time is between CUDA events, with the whole step queued beforehand.
@@ -20,6 +21,14 @@ The host's is until `step` returns. A `*` means that the host could not get ahea
 The peer is torch's class of the same name, or else its AdamW. One without `foreach` has its only form in that column.
 
 | rule, workload, format | MB | ours | of copy | peer | fused | foreach |
+|---|---|---|---|---|---|---|"""
+
+_RACE_LEGEND = """\
+Whole steps in ms, from an idle device to an idle device, with TF32 allowed: a median, or the mean over a period of ten
+for a rule with refreshes. *Host* is the time until `step` returns. *Peak* is the GPU's bytes for each weight, above
+weights and gradients. *Against ours* is the entry's time over optdsl's.
+
+| rule | workload | package | wall | host | peak | against ours |
 |---|---|---|---|---|---|---|"""
 
 
@@ -62,6 +71,14 @@ def _row(name: str, result: Result) -> str:
     return f"| {' | '.join([name, size, _cell(result['ours']), share, result['peer'], *peers])} |"
 
 
+def _race_rows(results: dict[str, Result]) -> Iterator[str]:
+    """Each is named by its rule, workload and package, as the first three cells."""
+    for name, result in results.items():
+        ours = results.get(f"{name.rpartition(' | ')[0]} | optdsl")
+        ratio = f"{result['wall'] / ours['wall']:.2f}" if ours else "-"
+        yield f"| {name} | {1e3 * result['wall']:.2f} | {1e3 * result['host']:.2f} | {result['peak']:.2f} | {ratio} |"
+
+
 def _quoted(detail: str) -> str:
     return "\n".join(f"    {line}" for line in detail.splitlines()[-30:])
 
@@ -70,6 +87,11 @@ def _section(phase: Phase) -> list[str]:
     outcomes, paragraphs = _outcomes(phase), list(map(_quoted, phase.errors))
     if phase.title == SPEED and (rows := [_row(name, r) for name, r in outcomes if r["outcome"] == PASSED]):
         paragraphs.append("\n".join([_LEGEND, *rows]))
+    if phase.title == RACES:
+        if passed := {name: result for name, result in outcomes if result["outcome"] == PASSED}:
+            paragraphs.append("\n".join([_RACE_LEGEND, *_race_rows(passed)]))
+        broken = ((name, result) for name, result in outcomes if result["outcome"] == SKIPPED and "detail" in result)
+        paragraphs += [f"A peer failed, `{name}`: {result['detail'].splitlines()[-1]}" for name, result in broken]
     for count, (name, result) in enumerate(each for each in outcomes if each[1]["outcome"] == FAILED):
         paragraphs += [f"Failed: `{name}`", *[_quoted(result["detail"])] * (count < _MOST_DETAILS)]
     for outcome in SKIPPED, OUT_OF_TIME:

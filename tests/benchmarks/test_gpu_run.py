@@ -30,11 +30,28 @@ def test_a_rehearsal(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     text = output.read_text(encoding="utf-8")
     assert text in run.stdout and text.startswith("# A rehearsal")
-    assert "- Tests: 1 passed, 1 skipped\n- Compiling: 1 passed\n- Speed: 1 passed\n- Ended" in text
+    assert "- Tests: 1 passed, 1 skipped\n" in text and "- Compiling: 1 passed\n- Speed: 1 passed\n- Ended" in text
     times = r"[\d.]+\* / [\d.]+"
     assert re.search(
         rf"^\| SGD, gpt2, float32 \| [\d.]+ \| {times} \| \d+% \| SGD \| {times} \| {times} \|$", text, re.M
     )
+
+
+def test_a_race_has_the_peers_that_are_installed(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    peers = Peer("torch.optim:Muon"), Peer("no_such_package:Muon"), Peer("torch.optim:Muon", {"wrong": True})
+    monkeypatch.setattr(races, "RACES", [races.Race("Muon", "Muon", {}, ("llama-lora",), peers, period=2)])
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)
+    monkeypatch.setattr(races.gc, "freeze", lambda: None)
+    phase = workers.Phase(report.RACES, tmp_path, "races", [], 1, 1.0)
+    phase.ledger.folder.mkdir()
+    races.main(phase.ledger.folder, "cuda" if torch.cuda.is_available() else "cpu", "time")
+    text = report.text("", [phase], 0)
+    rows = re.findall(r"^\| Muon \| llama-lora \| (\S+) \| ([\d.]+) \|.* ([\d.]+) \|$", text, re.M)
+    (ours, our_time, one), (peer, its_time, ratio) = rows
+    assert (ours, one, peer) == ("optdsl", "1.00", "torch.optim")
+    assert float(ratio) == pytest.approx(float(its_time) / float(our_time), abs=0.01, rel=0.02)
+    assert "A peer failed, `Muon | llama-lora | torch.optim wrong`: TypeError" in text and not phase.has_failed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
