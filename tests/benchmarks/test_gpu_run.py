@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import checks, report, speed, workers
+from benchmarks.gpu import checks, races, report, speed, workers
 from benchmarks.gpu.stopwatch import Contender, Stopwatch
+from benchmarks.peers import Peer
 from optdsl.optim import AdamW, Lamb
 from tests.support.formats import FORMATS
 
