@@ -60,6 +60,7 @@ COUNT = "step count"
 
 # The hyperparameter of a rule that draws random numbers.
 SEED = "seed"
+SHAPE_FACTS = ("ndim", "numel", "shape", "lead", "rows", "cols")  # the other facts come from `finfo`
 
 # The further method that a step runs for each parameter that has state and no gradient.
 WITHOUT_GRADIENT = "step_without_gradient"

@@ -36,7 +36,7 @@ def evaluate(
     for statement in method.statements:
         if statement.op is op.CONSTANT:
             known[statement.symbol] = statement.detail
-        elif statement.op is op.IS_TIMED:
+        elif statement.op is op.COUNT_IS_KNOWN:
             known[statement.symbol] = count is not None
         elif statement.op is op.FORESEEN:
             known[statement.symbol] = count is not None and known.get(statement.args[0], False)

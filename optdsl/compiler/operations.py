@@ -84,8 +84,8 @@ QUESTION = Operation("question", 0, Kind.INPUT)  # detail: the Question
 FACT = Operation("fact", 0, Kind.INPUT)  # detail: the Fact
 IDENTITY = Operation("identity", 0, Kind.INPUT)  # a number that tells this parameter's random draws from others'
 
-# Flags that only a Plan has: see `timing.py`.
-IS_TIMED = Operation("is_timed", 0, Kind.INPUT, gives_condition=True)
+# Flags that only a Plan has: see `count_branches.py`.
+COUNT_IS_KNOWN = Operation("count_is_known", 0, Kind.INPUT, gives_condition=True)
 FORESEEN = Operation("foreseen", 1, Kind.INPUT, gives_condition=True)
 
 ADD = _infix("add", "+", Binding.SUM)

@@ -9,13 +9,13 @@ from sympy import Symbol
 
 from optdsl import interface
 from optdsl.compiler import operations as op
+from optdsl.compiler.count_branches import flag_count_branches
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.levels import Domain, Varies
 from optdsl.compiler.operations import Kind
 from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.rule import Method, Rule, Statement
 from optdsl.compiler.stages import find_stages
-from optdsl.compiler.timing import time_branches
 from optdsl.compiler.variants import find_variants
 from optdsl.interface import RUNTIME_NUMBERS, RUNTIME_SLOTS
 
@@ -47,7 +47,7 @@ def _role(value: Domain | None, sweep: Domain | None) -> Role:
 class _Planner:
     def __init__(self, rule: Rule, method: Method) -> None:
         self._rule = rule
-        self._variants = time_branches(find_variants(method))
+        self._variants = flag_count_branches(find_variants(method))
         self._method = method = self._variants.method
         self._staging = find_stages(method)
         self._live = self._variants.live

@@ -197,21 +197,35 @@ class Combined(Delegate):
     def _inner(self) -> Sequence[Optimizer]:
         return self.optimizers
 
+    def _refuse_graph_capture(self) -> None:
+        """A generated member or a wrapper refuses for itself, before any member has stepped."""
+        for index, member in enumerate(self.optimizers) if layers.capture.is_capturing() else ():
+            is_ours = isinstance(member, Delegate | layers.RuleOptimizer)
+            if not (is_ours or all(group.get("capturable") for group in member.param_groups)):
+                raise RuntimeError(
+                    f"Combined.step() cannot be captured in a CUDA graph: {self._label(index)} lacks capturable=True"
+                )
+
     def _step_members(self) -> None:
         members = self._with_groups()
-        self._check_others(members[:1])
-        if self.max_grad_norm is None:
-            for member in members:
-                member.step()
-        else:
-            self._step_clipped(members, self.max_grad_norm)
+        try:
+            if self.max_grad_norm is None:
+                self._reserve_others(members[:1])
+                for member in members:
+                    member.step()
+            else:
+                self._step_clipped(members, self.max_grad_norm)
+        except BaseException:
+            for part in parts_of(self):
+                layers.release_step(part)
+            raise
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _check_others(self, first: list[Optimizer]) -> None:
-        """So that a member's refusal comes before the first member has stepped, also if its groups are hidden now."""
+    def _reserve_others(self, first: list[Optimizer]) -> None:
+        """Let the other members refuse, or run out of memory, before the first one steps. Hidden groups count too."""
         for part in chain.from_iterable(parts_of(member) for member in self.optimizers if member not in first):
             if not isinstance(part, Delegate):
-                layers.check_step(part)
+                layers.reserve_step(part)
             elif part.param_groups:
                 part._before_step()
             else:
@@ -219,8 +233,9 @@ class Combined(Delegate):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_clipped(self, members: list[Optimizer], limit: float) -> None:
-        self.grad_norm = layers.gradient_norm(list(map(_innermost, members)))
-        factor = layers.clipping_factor(self.grad_norm, limit)
+        norm = layers.gradient_norm(list(map(_innermost, members)))
+        self._reserve_others(members[:1])
+        self.grad_norm, factor = norm, layers.clipping_factor(norm, limit)
         for member in members:
             with layers.scaled_gradients(_innermost(member), factor):
                 member.step()
@@ -229,6 +244,9 @@ class Combined(Delegate):
         return f"optimizers[{index}] ({type(self.optimizers[index]).__name__})"
 
     def _check_disjoint(self) -> None:
+        params = list(chain.from_iterable(map(layers.parameters_of, self.optimizers)))
+        if len(set(map(id, params))) == len(params):  # the usual case, without a loop in Python
+            return
         owners: dict[int, int] = {}
         for index, member in enumerate(self.optimizers):
             for group in member.param_groups:

@@ -64,10 +64,10 @@ def amount(size: float) -> str:
 def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAULT_SHAPE) -> Costs:
     """For an ordinary step. A flag that hangs on a hyperparameter with no value counts as off."""
     rule, method = plan.rule, plan.method
-    known, untimed = (host.evaluate(rule, method, values, shape, count) for count in (_ORDINARY_STEP, None))
+    known, unknown = (host.evaluate(rule, method, values, shape, count) for count in (_ORDINARY_STEP, None))
     variant, any_step = (
         sum(bool(each.get(flag)) << position for position, flag in enumerate(plan.variants.flags))
-        for each in (known, untimed)
+        for each in (known, unknown)
     )
     lead, rows, cols = host.lead_rows_cols(rule, shape)
     counts = {Domain.LEAD: lead, Domain.ROWS: lead * rows, Domain.COLS: lead * cols, Domain.ELEMENTS: math.prod(shape)}

@@ -5,11 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.commit import Integrity
 
 StateDict = dict[str, Any]
+
+
+def hooks_of(register: Callable[[Any], Any]) -> dict[int, Any]:
+    """The live table in which one of torch's `register_*_hook` functions keeps its hooks."""
+    with register(lambda *arguments: None) as handle:
+        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
 
 
 class OptimizerBase(torch.optim.Optimizer, ABC):
@@ -44,19 +50,19 @@ class AtomicOptimizer(OptimizerBase):
     def state_dict(self) -> StateDict:
         """A checkpoint in torch's layout: `state` by parameter, and `param_groups`."""
         self._integrity.require()
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in hooks_of(self.register_state_dict_pre_hook).values():
             before(self)
         saved = self._make_state_dict()
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in hooks_of(self.register_state_dict_post_hook).values():
             saved = result if (result := after(self, saved)) is not None else saved
         return saved
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from a checkpoint. One that does not fit is a `ValueError`, and changes nothing."""
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in hooks_of(self.register_load_state_dict_pre_hook).values():
             state_dict = result if (result := before(self, state_dict)) is not None else state_dict
         self._integrity.replace(lambda: self._take_state_dict(state_dict))
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in hooks_of(self.register_load_state_dict_post_hook).values():
             after(self)

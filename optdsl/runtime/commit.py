@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from optdsl.runtime import torch_private
+
 Result = TypeVar("Result")
 
 # Ctrl-C, and what job schedulers send to a program whose handler saves a checkpoint.
@@ -56,10 +58,10 @@ class Integrity:
                 "torch.distributed.checkpoint needs a new optimizer for that"
             )
 
-    def change(self, action: Callable[[], Result]) -> Result:
+    def change(self, action: Callable[[], Result], *, no_grad: bool = False) -> Result:
         """Run `action`, which calls `begin_storing` before it first writes to a weight or to state."""
         self.require()
-        return self._run(action)
+        return self._run(action, no_grad)
 
     def replace(self, load: Callable[[], None]) -> None:
         """Run `load`, which calls `hold_signals` before it replaces all state. That mends a torn optimizer."""
@@ -70,14 +72,17 @@ class Integrity:
 
         self._run(load_and_mend)
 
-    def _run(self, action: Callable[[], Result]) -> Result:
+    def _run(self, action: Callable[[], Result], no_grad: bool = False) -> Result:
         # Not a context manager: Ctrl-C could strike on the way into `__exit__`, and `depth` would stay raised.
         depth, stores, grad_mode = _changes.depth, _changes.stores, torch.is_grad_enabled()
         try:
             _changes.depth = depth + 1
-            return action()
+            torch_private.set_grad_enabled(grad_mode and not no_grad)
+            result = action()
+            torch_private.set_grad_enabled(grad_mode)
+            return result
         except BaseException as error:
-            torch._C._set_grad_enabled(grad_mode)  # `no_grad` is such a context manager, and would stay in force
+            torch_private.set_grad_enabled(grad_mode)  # Ctrl-C may also have kept a `torch.no_grad` from exiting
             if _changes.stores != stores:
                 self._failure = f"{type(error).__name__}: {error}"
             raise

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from optdsl.runtime import base
+from optdsl.runtime import base, torch_private
 from optdsl.runtime.backend import capture
-from optdsl.runtime.backend.stages import OneProcess
-from optdsl.runtime.base import StateDict
+from optdsl.runtime.backend.stages import ONE_PROCESS
+from optdsl.runtime.base import StateDict, hooks_of
 from optdsl.runtime.checkpoint import loading
 from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
 from optdsl.runtime.checkpoint.outline import TAG
@@ -58,7 +58,6 @@ __all__ = [
     "buffer_dtype",
     "capture",
     "check_ahead",
-    "check_step",
     "clipping_factor",
     "closure_only",
     "copy_weights",
@@ -66,6 +65,7 @@ __all__ = [
     "gradient_norm",
     "has_only_zero_gradients",
     "hold_signals",
+    "hooks_of",
     "is_dormant",
     "load_whole",
     "make_passes",
@@ -76,9 +76,12 @@ __all__ = [
     "parameters_of",
     "prepare_undo",
     "refuse_common_elements",
+    "release_step",
+    "reserve_step",
     "scaled_gradients",
     "settle_chunks",
     "sharing_memory",
+    "torch_private",
     "traits",
 ]
 
@@ -115,7 +118,7 @@ def check_ahead(optimizer: Optimizer, saved: StateDict) -> bool:
     """Raise if it is known that `optimizer` would refuse `saved`. Returns whether it is known not to."""
     if not isinstance(optimizer, RuleOptimizer) or type(optimizer).load_state_dict is not RuleOptimizer.load_state_dict:
         return False
-    if optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks:
+    if any(map(hooks_of, (optimizer.register_load_state_dict_pre_hook, optimizer.register_load_state_dict_post_hook))):
         return False
     loading.check(optimizer._rule, saved, optimizer.param_groups, {"max_grad_norm": optimizer.max_grad_norm})
     return True
@@ -146,8 +149,8 @@ def settle_chunks(optimizer: RuleOptimizer) -> RuleOptimizer:
     return optimizer
 
 
-def check_step(optimizer: Optimizer) -> None:
-    """Raise what a step would, before another optimizer steps. Only a generated one can be asked."""
+def reserve_step(optimizer: Optimizer) -> None:
+    """Before another optimizer steps, raise what a generated one would, and hold the memory that its step needs."""
     if isinstance(optimizer, RuleOptimizer):
         optimizer._integrity.require()
         stepper, groups = optimizer._steppers["step"], optimizer.param_groups
@@ -158,7 +161,13 @@ def check_step(optimizer: Optimizer) -> None:
             return
         optimizer._require_train_mode()
         with torch.no_grad():
-            stepper.check(groups, optimizer.state)
+            stepper.reserve(groups, optimizer.state)
+
+
+def release_step(optimizer: Optimizer) -> None:
+    """Free what `reserve_step` has held, if the step has not run."""
+    if isinstance(optimizer, RuleOptimizer):
+        optimizer._steppers["step"].release()
 
 
 def engine_guard(name: str, optimizers: Sequence[Optimizer]) -> EngineGuard:
@@ -186,7 +195,7 @@ def gradient_norm(optimizers: Sequence[Optimizer]) -> torch.Tensor:
             others += parameters_of(each)
     # The sum is taken where its first term is. On an accelerator, the host need not wait for it.
     terms = sorted(squares + gradient_squares(others), key=lambda term: term.is_cpu)
-    return torch.as_tensor(OneProcess().add_up([terms])[0], dtype=torch.float64).sqrt()
+    return torch.as_tensor(ONE_PROCESS.add_up([terms])[0], dtype=torch.float64).sqrt()
 
 
 @torch.no_grad()
@@ -251,14 +260,13 @@ class ParameterSteps:
         """Update `param` and free its gradient, as one change, if it is still one of the optimizer's."""
         optimizer, steps = self._optimizer, self._optimizer._per_parameter
 
-        @torch.no_grad()
         def step_and_free() -> None:
             assert steps
             optimizer._require_train_mode()
             if steps.step(param, optimizer.param_groups, optimizer.state):
                 param.grad, optimizer.backends_used = None, steps.backends_used
 
-        optimizer._integrity.change(step_and_free)
+        optimizer._integrity.change(step_and_free, no_grad=True)
 
     def obstacle(self) -> str | None:
         """Why the rule needs every gradient before any parameter moves, if it does."""

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from optdsl.interface import SEED, WITHOUT_GRADIENT
-from optdsl.runtime.base import AtomicOptimizer, StateDict
+from optdsl.runtime import torch_private
+from optdsl.runtime.base import AtomicOptimizer, StateDict, hooks_of
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
 from optdsl.runtime.distributed.engine_guard import blaming_flattening
@@ -79,7 +79,7 @@ class RuleOptimizer(AtomicOptimizer):
         self.backends_used = set()
         self.grad_norm = None
         if self._options.fused:  # GradScaler then leaves unscaling and skipping to the step
-            self._step_supports_amp_scaling = True
+            torch_private.claim_amp_scaling(self)
 
     @classmethod
     def functional(cls, **hyperparameters: Any) -> Functional:
@@ -117,6 +117,12 @@ class RuleOptimizer(AtomicOptimizer):
                     "optimizer: pass it to the constructor, or give that group an optimizer of its own in Combined"
                 )
 
+    @functools.cached_property
+    def _step_hooks(self) -> list[Any]:
+        """The live tables of all hooks that torch runs around this optimizer's step."""
+        own = self.register_step_pre_hook, self.register_step_post_hook
+        return list(map(hooks_of, (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook)))
+
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         """torch wraps `step` in this. Its range takes up to 0.1 ms, so it is left out while nobody watches."""
@@ -124,11 +130,9 @@ class RuleOptimizer(AtomicOptimizer):
 
         @functools.wraps(func)
         def step(self: "RuleOptimizer", /, *args: Any, **keywords: Any) -> Any:
-            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            has_hooks = has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
             # A closure may register a hook, and a compiled step would keep the branch that it first took.
             may_get_hooks = args or keywords or torch.compiler.is_compiling()
-            is_observed = has_hooks or may_get_hooks or torch.autograd.profiler._is_profiler_enabled
+            is_observed = may_get_hooks or any(self._step_hooks) or torch_private.is_profiling()
             return (observed if is_observed else func)(self, *args, **keywords)
 
         return step
@@ -143,11 +147,10 @@ class RuleOptimizer(AtomicOptimizer):
         return loss
 
     # The kernels are already fused, and Dynamo cannot follow a table of pointers.
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def _step(self) -> None:
-        self._integrity.change(self._step_all)
+        self._integrity.change(self._step_all, no_grad=True)
 
-    @torch.no_grad()
     def _step_all(self) -> None:
         self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
@@ -157,8 +160,8 @@ class RuleOptimizer(AtomicOptimizer):
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = scale.double().reciprocal().reshape(()) * factor
         policy = GradientPolicy(factor, self.max_grad_norm, getattr(self, "found_inf", None))
-        self._last_step, self.grad_norm = self._steppers["step"].run(self.param_groups, self.state, policy)
-        self.backends_used = {bucket.make_runner.backend for bucket in self._last_step}
+        self._last_step, backends, self.grad_norm = self._steppers["step"].run(self.param_groups, self.state, policy)
+        self.backends_used = set(backends)
         if in_backward := self._per_parameter:
             self.backends_used |= in_backward.backends_used
             in_backward.end_step()
@@ -172,12 +175,11 @@ class RuleOptimizer(AtomicOptimizer):
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
             raise RuntimeError(f"{self._rule.name} is in eval mode: call optimizer.train() before a step")
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def _run_method(self, name: str) -> None:
         """What a generated class's further methods call."""
         mode = {"train": True, "eval": False}.get(name) if self._rule.has_modes else None
 
-        @torch.no_grad()
         def run() -> None:
             if mode is None or self.param_groups[0]["train_mode"] != mode:
                 self._steppers[name].run(self.param_groups, self.state)
@@ -185,7 +187,7 @@ class RuleOptimizer(AtomicOptimizer):
                 for group in self.param_groups if mode is not None else ():
                     group["train_mode"] = mode
 
-        self._integrity.change(run)
+        self._integrity.change(run, no_grad=True)
 
     def explain(self) -> str:
         """Which parameters run on which back end, why, and the bytes that they take."""

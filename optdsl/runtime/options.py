@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.rule.description import Rule
 
 BACKENDS = ("auto", "eager", "triton", "c")
@@ -144,7 +145,7 @@ class Options:
 
 
 def _find_group(name: str, ranks: list[int]) -> Any:
-    for group in dist.distributed_c10d._world.pg_names if dist.is_available() else ():
+    for group in torch_private.process_groups():
         if group.group_name == name and dist.get_process_group_ranks(group) == ranks:
             return group
     raise RuntimeError(

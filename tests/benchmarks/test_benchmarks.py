@@ -9,7 +9,7 @@ import torch
 from benchmarks import factors, formats, groups, losses, matrices, speed, training, wrappers
 from benchmarks.limit import BareLoop
 from benchmarks.workloads import WORKLOADS, Model
-from optdsl.runtime.c.launcher import CRunner
+from tests.support.launches import intercept_launches
 
 SHAPES = [(64, 64), (64,), (16, 64)]
 
@@ -47,7 +47,7 @@ def test_the_bare_loop_moves_the_plans_bytes_and_changes_nothing(rule, moved):
 def test_a_wrong_result_is_not_timed(monkeypatch):
     model = Model(SHAPES, torch.float32, torch.device("cpu"))
     speed.check_result("AdamW", model, "c")
-    monkeypatch.setattr(CRunner, "launch", lambda *_: None)
+    intercept_launches(monkeypatch, lambda *_: None)
     with pytest.raises(SystemExit, match="no point timing"):
         speed.check_result("AdamW", model, "c")
 

@@ -27,7 +27,7 @@ def test_a_flat_buffer_takes_two_bytes_and_many_blocks():
     param, optimizer = stepped(AdamW, (2**20 + 5,), backend="c", **NARROW)
     assert optimizer.backends_used == {"c"}
     assert sum(value.nbytes for value in optimizer.state[param].values()) < 2.04 * param.numel()
-    (prepared,) = optimizer._steppers["step"]._prepared.running
+    (prepared,) = optimizer._steppers["step"]._prepared.bound.running
     assert prepared.runner.tables.geometry[tiling_start("elements") + Tiling._fields.index("blocks")] == 65
 
 

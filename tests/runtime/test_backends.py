@@ -76,16 +76,13 @@ def test_a_demand_that_cannot_be_met_changes_nothing(no_triton):
 @pytest.fixture(params=["wrong sign", "wrong state"])
 def wrong_kernel(request, monkeypatch):
     """A kernel that runs and is wrong, as after a compiler's fault. Returns the name of what it gets wrong."""
-    run_stage = launcher.CRunner.run_stage
+    write_numbers = launcher.CRunner.write_numbers
 
-    def run_wrongly(runner, index, totals):
-        if request.param == "wrong sign":
-            runner.inputs.gradient_factor = -runner.inputs.gradient_factor
-        else:
-            runner.inputs.gradient_factor = 1.01 * runner.inputs.gradient_factor
-        run_stage(runner, index, totals)
+    def write_wrongly(runner):
+        runner.inputs.gradient_factor *= -1 if request.param == "wrong sign" else 1.01
+        write_numbers(runner)
 
-    monkeypatch.setattr(launcher.CRunner, "run_stage", run_wrongly)
+    monkeypatch.setattr(launcher.CRunner, "write_numbers", write_wrongly)
     monkeypatch.setattr("optdsl.runtime.step.backend_choice.BackendChooser._proved", set())
     return "p" if request.param == "wrong sign" else "exp_avg"
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from optdsl import optim
-from optdsl.runtime.c.launcher import CRunner
 from optdsl.runtime.step import stepper
+from tests.support.launches import intercept_launches
 from tests.support.same_bits import assert_same_bits
 from tests.triton.problem import INTERPRETER, give_gradients, parameters, random
 
@@ -47,8 +47,8 @@ def layer_wise(cls, count, **options):
 def test_a_hundred_scheduled_groups_are_one_launch_and_one_bucketing(monkeypatch):
     ours, theirs = layer_wise(optim.AdamW, 100), layer_wise(torch.optim.AdamW, 100)
     ours.explain()  # runs the self-check, which launches too
-    launches, launch = [], CRunner.launch
-    monkeypatch.setattr(CRunner, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    launches = []
+    intercept_launches(monkeypatch, lambda _, launch: launches.append(launch()))
     monkeypatch.setattr(stepper, "sort_into_buckets", sort := mock.Mock(wraps=stepper.sort_into_buckets))
     for optimizer in (ours, theirs):
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [group["lr"] for group in optimizer.param_groups], 9)

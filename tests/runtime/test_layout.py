@@ -11,6 +11,7 @@ from optdsl.runtime import layers
 ROOT = Path(__file__).parents[2]
 # A part imports from itself and from earlier lines only.
 ORDER = [
+    ["torch_private"],
     ["rule"],
     ["options", "commit"],
     ["params"],

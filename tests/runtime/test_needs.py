@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from optdsl import optim
-from optdsl.runtime.distributed.needs import RuleNeeds
+from optdsl.runtime.distributed.needs import find_needs
 from optdsl.runtime.rule.hyperparameters import Reader
 from tests.support import spec_text
 from tests.support.settings import soon
@@ -13,7 +13,7 @@ from tests.support.settings import soon
 
 def needs_of(cls, **settings):
     rule, groups = cls._rule, cls([torch.ones(2, 2)], **settings).param_groups
-    return RuleNeeds(rule, rule.step).of(Reader(rule, rule.step).read(groups).of_group(0))
+    return find_needs(rule, rule.step, Reader(rule, rule.step).read(groups).of_group(0))
 
 
 @pytest.mark.parametrize(

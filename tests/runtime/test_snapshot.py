@@ -8,7 +8,7 @@ import torch
 from optdsl.optim import AdamW
 from optdsl.runtime.c import snapshot
 from optdsl.runtime.c.snapshot import Snapshot
-from optdsl.runtime.step import layouts
+from optdsl.runtime.step import metadata
 
 
 class Subclass(torch.Tensor):
@@ -66,13 +66,20 @@ def train(between=lambda param, step: None):
 
 def test_later_steps_compare_no_layout_in_python(monkeypatch):
     expected = train()
-    assert torch.equal(train(lambda _, step: step == 1 and monkeypatch.delattr(layouts.Layouts, "accept")), expected)
+    assert torch.equal(
+        train(lambda _, step: step == 1 and monkeypatch.delattr(metadata.MetadataCheck, "accept")), expected
+    )
 
 
 def test_steps_are_the_same_without_it(monkeypatch):
     expected = train()
     monkeypatch.setattr(snapshot, "_look", lambda: None)
     assert torch.equal(train(), expected)
+
+
+def test_it_is_not_used_on_a_release_of_torch_that_the_suite_has_not_run_on(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.12.0+cpu")
+    assert snapshot._look.__wrapped__() is None
 
 
 def test_a_gradient_with_a_pending_negation_is_not_read_as_it_lies():

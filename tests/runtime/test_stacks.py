@@ -81,17 +81,23 @@ def test_equal_shapes_share_their_products_across_groups():
 def test_scratch_does_not_grow_with_the_model(copies, monkeypatch):
     expected = train(Iterated, random(SHAPES * copies, 0, torch.float64), max_grad_norm=1.0)
     monkeypatch.setattr(waves, "WAVE_ELEMENTS", 50)
-    runners, held, run_torch_code = set(), [], KernelRunner.run_torch_code
+    runners, held, needed, sizes, run_torch_code = set(), [], [], [], KernelRunner.run_torch_code
 
     def measured(runner, code):
         runners.add(runner)
-        held.append(sum(member.numel for each in runners if each.scratch is not None for member in each.members))
+        taken = [each for each in runners if each.scratch is not None]
+        (size,) = {each.scratch.untyped_storage().nbytes() for each in taken}
+        wave = [each for each in taken if each.members[0].wave == runner.members[0].wave]
+        held.append(sum(member.numel for each in wave for member in each.members))
+        needed.append(sum(each.scratch.nbytes + 512 for each in wave))
+        sizes.append(size)
         run_torch_code(runner, code)
 
     monkeypatch.setattr(KernelRunner, "run_torch_code", measured)
     found = train(Iterated, random(SHAPES * copies, 0, torch.float64), max_grad_norm=1.0)
     torch.testing.assert_close(parameters(found), parameters(expected), rtol=1e-11, atol=1e-13)
     assert 24 < max(held) <= 50
+    assert max(sizes) <= max(needed)
 
 
 def test_waves_and_stacks_resume_bit_for_bit_when_gradients_come_and_go(monkeypatch):

@@ -12,7 +12,7 @@ import torch
 
 from optdsl import optim
 from optdsl.runtime.backend import torch_code
-from optdsl.runtime.c.launcher import CRunner
+from tests.support.launches import intercept_launches
 from tests.support.same_bits import assert_same_bits
 
 MOMENTS = 40  # of each action, at which it is interrupted
@@ -177,17 +177,20 @@ def test_a_step_in_another_thread_leaves_signals_alone():
 
 @pytest.mark.parametrize("name", ["schedule-free", "scout", "combined"])
 def test_a_failure_after_the_first_store_is_refused_until_a_load(name, monkeypatch):
-    optimizer, launch = make(STACKS[name], 2), CRunner.launch
-    weights, saved = everything(optimizer)
+    failing = []
 
-    def fail_in_float64(runner, *arguments):
-        if runner.dtype is torch.float64:
+    def fail_in_float64(runner, launch):
+        if runner.dtype in failing:
             raise MemoryError("no room")
-        launch(runner, *arguments)
+        launch()
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(CRunner, "launch", fail_in_float64)
+    intercept_launches(monkeypatch, fail_in_float64)
+    optimizer = make(STACKS[name], 2)
+    weights, saved = everything(optimizer)
+    failing.append(torch.float64)
+    with pytest.raises(MemoryError):
         optimizer.step()
+    failing.clear()
     for action in (optimizer.step, optimizer.state_dict, lambda: pickle.dumps(optimizer)):
         with pytest.raises(RuntimeError, match=r"failed half-way \(MemoryError: no room\).* from a checkpoint"):
             action()

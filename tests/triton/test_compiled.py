@@ -19,7 +19,7 @@ TARGETS = ["sm_80", "sm_90", "gfx942"]
 EVERYWHERE = (
     CATALOGUE if os.environ.get("OPTDSL_ALL_TARGETS") else ["AdamW", "Lamb", "Lars", "Lion", "RAdam", "RaLars", "SGD"]
 )
-# One of each kind: row sums, a transcendental, further methods, totals, torch code, timed branches and draws.
+# One of each kind: row sums, a transcendental, further methods, totals, torch code, branches on the count and draws.
 SAMPLE = ["Adafactor", "AdamAtan2", "AdamP", "AdamWScheduleFree", "Prodigy", "NorMuon", "SOAP", "SGLD"]
 # libdevice builds its functions, the remainder too, from fused multiply-adds and approximations.
 USES_LIBDEVICE = ("AdamAtan2", "MADGRAD", "Exact", "Transcendental")

@@ -57,7 +57,7 @@ def test_every_rule(index, name, launches):  # noqa: F811
     for backend in ["eager", "triton"][: 1 + cls._rule.step.has_torch_code]:
         params = on_meta(accepted(cls, [(64, 64), (5,)]), dtype)
         optimizer = cls(params, backend=backend, max_grad_norm=1.0, **options, **other_settings(cls))
-        assert waits_of(optimizer, 1 + bool(cls._rule.step.timed), rules.further_methods(cls)) == set()
+        assert waits_of(optimizer, 1 + bool(cls._rule.step.variant_for_count), rules.further_methods(cls)) == set()
 
 
 @pytest.mark.parametrize("value", [3.4028235e38, -3.4028235e38, 3.5e38, -1e300, torch.inf])

@@ -68,11 +68,15 @@ def test_the_passes_run_on_the_bases_back_end(wrap, backend, monkeypatch):
     run(expected, range(5))
     ran, start = set(), KernelRunner.start
     monkeypatch.setattr(
-        KernelRunner, "start", lambda r, inputs: ran.add((r.work.rule.name, r.backend)) or start(r, inputs)
+        KernelRunner,
+        "start",
+        lambda r, *given: ran.add((r.work.rule.name, type(r).__name__)) or start(r, *given),
     )
     optimizer = wrap(AdamW(make_params(torch.float64), lr=0.1, backend=backend), 0.1, 4)
     run(optimizer, range(5))
-    assert ran == (set() if backend == "eager" else {("AdamW", backend), ("SlowWeights", backend)})
+    assert ran == (
+        set() if backend == "eager" else {(name, f"{backend.title()}Runner") for name in ("AdamW", "SlowWeights")}
+    )
     torch.testing.assert_close(params_of(optimizer), params_of(expected), rtol=0, atol=1e-12)
 
 

@@ -22,7 +22,7 @@ def print_eager(plan: Plan, names: Names) -> str:
     printer = _Printer(plan, names)
     functions = {
         "variant_of": printer.variant(),
-        "timed": printer.timed(),
+        "variant_for_count": printer.variant_for_count(),
         "sizes": printer.sizes(),
         "checks": printer.checks(),
         "update": printer.update(),
@@ -66,14 +66,14 @@ class _Printer:
         return [line.code for line in expressions.lines(live)], [expressions.use(root) for root in roots]
 
     def variant(self) -> list[str]:
-        timing = self._flags(op.IS_TIMED, op.FORESEEN)
-        lines, fields = self._fields({name: flag for flag, name in self._names.flags.items() if name not in timing})
-        fields += [f"    {name}=False," for name in timing]
+        by_count = self._flags(op.COUNT_IS_KNOWN, op.FORESEEN)
+        lines, fields = self._fields({name: flag for flag, name in self._names.flags.items() if name not in by_count})
+        fields += [f"    {name}=False," for name in by_count]
         return [*lines, "return Variant(", *fields, ")"] if fields else ["return Variant()"]
 
-    def timed(self) -> list[str]:
+    def variant_for_count(self) -> list[str]:
         lines, fields = self._fields({name: flag.args[0] for name, flag in self._flags(op.FORESEEN).items()})
-        known = [f"    {name}=True," for name in self._flags(op.IS_TIMED)]
+        known = [f"    {name}=True," for name in self._flags(op.COUNT_IS_KNOWN)]
         return [*lines, "return variant._replace(", *known, *fields, ")"] if fields else []
 
     def _flags(self, *operations: op.Operation) -> dict[str, Statement]:

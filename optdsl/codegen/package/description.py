@@ -12,6 +12,7 @@ from optdsl.codegen.eager.printer import shared_results
 from optdsl.codegen.names import Names
 from optdsl.codegen.package.layout import Call, Code
 from optdsl.compiler import operations as op
+from optdsl.compiler.flattening import reads_shape, reduces_each_parameter
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.proofs.carries import Carried, state_carries, weight_extremes
@@ -64,11 +65,13 @@ class _Describer:
         for reduction in plan.column_reductions:
             scratch[f"{names[reduction.symbol]} by tile"] = Call("runtime.Scratch", "tiles", self._when(reduction.when))
         extremes = self._guards((name, plan.variants.stored[name]) for name in weight_extremes(self._method))
-        is_timed = any(self._method[flag].op is op.IS_TIMED for flag in plan.variants.flags)
+        count_is_known = any(self._method[flag].op is op.COUNT_IS_KNOWN for flag in plan.variants.flags)
         optional = {
             "weight_extremes": extremes,
+            "reads_shape": (guard := reads_shape(plan.variants)) and self._when(guard),
+            "reduces_each_parameter": (guard := reduces_each_parameter(plan.variants)) and self._when(guard),
             "reads_limits": self._limits(),
-            "timed": is_timed and Code(f"{eager}.timed"),
+            "variant_for_count": count_is_known and Code(f"{eager}.variant_for_count"),
             "sizes": self._method.sizes and Code(f"{eager}.sizes"),
             "sized_by": {name: self._sized_by(name) for name in self._method.sizes},
         }
@@ -98,7 +101,9 @@ class _Describer:
         """The hyperparameters that decide how large a matrix state is, or whether there is one."""
         variants, exists = self._plan.variants, self._plan.variants.mentioned[name]
         for index, flag in enumerate(variants.flags):  # state is made for all counts
-            exists = variants.guards.given(exists, index, False) if self._method[flag].op is op.IS_TIMED else exists
+            exists = (
+                variants.guards.given(exists, index, False) if self._method[flag].op is op.COUNT_IS_KNOWN else exists
+            )
         deciding = (flag for index, flag in enumerate(variants.flags) if variants.guards.depends_on(exists, index))
         sources = self._method.ancestors(*self._method.sizes[name], *deciding)
         return tuple(dict.fromkeys(s.detail.hyperparameter for s in sources if s.op is op.QUESTION))

@@ -3,29 +3,38 @@
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from torch.optim import Optimizer
 
 from optdsl.runtime import layers
 
-_HOOK_TABLES = tuple(
-    f"_optimizer_{method}_{moment}_hooks"
-    for method in ("step", "state_dict", "load_state_dict")
-    for moment in ("pre", "post")
-)
-# As in torch, a copy has no hooks. A scheduler leaves a `step` that is bound to the original.
-_NOT_COPIED = (*_HOOK_TABLES, "step", "_integrity", "_passes", "_guard")
+# A scheduler leaves a `step` that is bound to the original.
+_NOT_COPIED = ("step", "_integrity", "_passes", "_guard")
+
+
+class _Blank(Optimizer):
+    """An optimizer without parameters, which shows what torch's constructor sets up."""
+
+
+@cache
+def _hook_tables() -> list[str]:
+    """The attributes in which torch keeps an optimizer's hooks."""
+    return [name for name, value in vars(_Blank([{"params": []}], {})).items() if type(value) is OrderedDict]
 
 
 class Delegate(layers.AtomicOptimizer):
     """An optimizer around others. It skips `Optimizer.__init__`, which would make groups and state of its own."""
 
     def __init__(self) -> None:
-        for table in _HOOK_TABLES:
+        for table in _hook_tables():
             setattr(self, table, OrderedDict())
         self._integrity = layers.Integrity(type(self).__name__)
-        self._patch_step_function()
+        cls: Any = type(self)
+        if not getattr(cls.step, "hooked", False):  # as torch's constructor does, so that hooks run around the step
+            cls.step = self.profile_hook_step(cls.step)
+            cls.step.hooked = True
 
     @abstractmethod
     def _inner(self) -> Sequence[Optimizer]:
@@ -52,7 +61,8 @@ class Delegate(layers.AtomicOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._integrity.require()
-        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+        left_out = (*_NOT_COPIED, *_hook_tables())  # as in torch, a copy has no hooks
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Programs also call this on a live optimizer, to replace what is a property here.
@@ -60,7 +70,7 @@ class Delegate(layers.AtomicOptimizer):
         vars(self).update({name: value for name, value in state.items() if name not in assigned})
         for name in assigned:
             setattr(self, name, state[name])
-        if _HOOK_TABLES[0] not in vars(self):
+        if "_integrity" not in vars(self):
             Delegate.__init__(self)
 
 

@@ -188,7 +188,9 @@ class Lookahead(Wrapper):
         if ends_period:
             self._synchronise(self._rate())
         if self._steps == 1 and all(_is_zero(group.get("lr")) for group in self.param_groups):
-            self._unmoved = [(param, param._version) for param in self._buffers if not param.is_inference()]
+            self._unmoved = [
+                (param, layers.torch_private.version_of(param)) for param in self._buffers if not param.is_inference()
+            ]
 
     def _run_pass(self, name: str, rate: float | Tensor = 0.0, at_random: bool = False) -> bool:
         arguments = {"rate": rate, "count": self._steps_since_sync}
@@ -210,7 +212,7 @@ class Lookahead(Wrapper):
     def _fitted_buffers(self, start_new: bool) -> dict[Tensor, Buffers]:
         """Buffers for the parameters as they are now: between steps they may be moved, cast or replaced."""
         for param, version in self._unmoved:
-            if param._version != version:
+            if layers.torch_private.version_of(param) != version:
                 self._buffers.pop(param, None)
         self._unmoved, fitted = () if start_new else self._unmoved, {}
         for group in self.param_groups:

@@ -61,6 +61,7 @@ class SAM(Wrapper):
     """
 
     _must_be_outermost = True
+    _were_freed = False  # whether the last `zero_grad` set the gradients to None
 
     @_explaining_a_class
     @explaining({})
@@ -106,8 +107,7 @@ class SAM(Wrapper):
         losses = []
         try:
             with torch.enable_grad():
-                are_none = all(param.grad is None for param in layers.parameters_of(self))
-                if are_none or layers.has_only_zero_gradients(self):  # as after `zero_grad(set_to_none=False)`
+                if self._lacks_gradients():
                     losses.append(closure())
                 self.first_step(zero_grad=True)
                 losses.append(closure())
@@ -144,6 +144,10 @@ class SAM(Wrapper):
         if self._originals is not None:
             self._integrity.change(self._restore)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._were_freed = set_to_none
+
     def extra_repr(self) -> str:
         return f"rho={self.rho}, adaptive={self.adaptive}"
 
@@ -178,6 +182,15 @@ class SAM(Wrapper):
         for part in parts_of(self.base_optimizer):
             if isinstance(part, layers.RuleOptimizer) and layers.ParameterSteps(part).is_on:
                 raise RuntimeError("SAM needs two gradients for a step, so its base cannot use step_in_backward")
+
+    def _lacks_gradients(self) -> bool:
+        """Whether all gradients are None, or zero as after `zero_grad(set_to_none=False)`."""
+        params = layers.parameters_of(self)
+        if all(param.grad is None for param in params):
+            return True
+        # Looking at a device's values waits for it. Once gradients have been freed, a backward pass made any new ones.
+        may_look = not self._were_freed or all(param.is_cpu for param in params)
+        return may_look and layers.has_only_zero_gradients(self)
 
     def _refuse_when_perturbed(self, action: str) -> None:
         if self._originals is not None:

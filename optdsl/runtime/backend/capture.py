@@ -3,6 +3,10 @@
 import torch
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def is_capturing(device: torch.device | None = None) -> bool:
     """Whether a graph is being captured on `device`, or else on the current one."""
     if device is None:

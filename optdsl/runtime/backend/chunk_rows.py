@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
-from optdsl.runtime.backend.runner import Columns, Inputs
+from optdsl.interface import STEP_COLUMN
+from optdsl.runtime.backend.runner import Columns
 from optdsl.runtime.backend.tables import spaced
 from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params import storage
@@ -59,11 +59,9 @@ class ChunkRows:
                     pointers += spaced(tensor.data_ptr() + start, stride, count)
         return pointers
 
-    def start(self, inputs: Inputs) -> None:
-        for copies, count in zip(self._counts, inputs.columns[STEP_COLUMN], strict=True):
+    def copy_counts(self, columns: Columns) -> None:
+        for copies, count in zip(self._counts, columns[STEP_COLUMN], strict=True):
             copies.copy_(count)
-        if inputs.gradient_pointers:
-            inputs.gradient_pointers = self.pointers(inputs.columns, GRADIENT_COLUMN)
 
 
 def _stretches(member: Member, runs: list[Member], column: int, size: int) -> Iterator[tuple[int, int, int]]:

@@ -3,16 +3,17 @@
 import math
 from abc import abstractmethod
 from array import array
-from collections.abc import Iterable
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 
-from optdsl.interface import GRADIENT_COLUMN, RUNTIME_NUMBERS, RUNTIME_SLOTS
+from optdsl.interface import GRADIENT_COLUMN, RUNTIME_SLOTS
+from optdsl.runtime import torch_private
 from optdsl.runtime.backend.chunk_rows import ChunkRows
 from optdsl.runtime.backend.matrix_state import MatrixState, Stack, overlaps
-from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Inputs, Runner, Work, as_float64
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Call, Columns, Inputs, Runner, Work, as_float64
 from optdsl.runtime.backend.tables import NumberTable, Tiler, build_tables
 from optdsl.runtime.backend.torch_code import run_on_stack
 from optdsl.runtime.params import shapes, storage
@@ -25,8 +26,8 @@ class KernelRunner(Runner):
 
     slots: torch.Tensor  # float64, a row for each member, on the device; the subclass makes it from the tables
 
-    def __init__(self, work: Work, members: list[Member], tiler: Tiler) -> None:
-        super().__init__(work, members)
+    def __init__(self, work: Work, members: list[Member], inputs: Inputs, tiler: Tiler) -> None:
+        super().__init__(work, members, inputs)
         method = work.method
         by_member = [member.runs() for member in members]
         self.runs = [run for runs in by_member for run in runs]  # without chunks, the members
@@ -36,9 +37,13 @@ class KernelRunner(Runner):
         self._chunks = ChunkRows(members) if members[0].chunking else None
         self.tables = build_tables(work, self.runs, tiler)
         self.dtype = storage.arithmetic_dtype(members[0].dtype)
-        self.pointers = array("q")  # a column after another; whoever moves a parameter or state makes a new runner
+        # One column after another. Only that of the gradients changes, since any other move makes a new runner.
+        self.pointers = array("q", [0]) * (self.row_count * work.rule.column_count)
+        self._has_pointers = False
+        self._gradient_column = slice(GRADIENT_COLUMN * self.row_count, (GRADIENT_COLUMN + 1) * self.row_count)
+        self._gradients: list[torch.Tensor] | None = None  # kept alive while the table has their addresses
         self.numbers = NumberTable(method, [member.group for member in members], work.device)
-        self.scratch: torch.Tensor | None = None
+        self.scratch: torch.Tensor | None = None  # `Scratch.take` provides it for each step
         self._slot_of = {key: len(RUNTIME_SLOTS) + index for index, key in enumerate(method.slots)}
         self._slot_of[GRADIENT_SQUARES] = RUNTIME_SLOTS.index("gradient_squares")
         self._scratch_of = {key: index for index, key in enumerate(method.scratch)}
@@ -47,51 +52,59 @@ class KernelRunner(Runner):
         self._known: Values = {}  # this step's Shared state and totals
 
     @abstractmethod
-    def launch(self, index: int, has_new_numbers: bool) -> None:
-        """Run the kernels of one stage."""
+    def bind_launches(self, index: int) -> list[Call]:
+        """The calls that launch the kernels of one stage."""
 
-    def start(self, inputs: Inputs) -> None:
-        super().start(inputs)
-        count, chunks = self.row_count, self._chunks
-        self._matrices = MatrixState(self.members, inputs.columns) if self.work.rule.matrix_states else None
-        for column in () if self.pointers else range(self.work.rule.column_count):
-            tensors = None if self._matrices and column in self._matrices.columns else inputs.columns.get(column)
-            self._require_reach(tensors or ())
-            if tensors and chunks:
-                self.pointers += chunks.pointers(inputs.columns, column)
-            else:
-                self.pointers.extend(map(torch.Tensor.data_ptr, tensors) if tensors else [0] * count)
-        if chunks:
-            chunks.start(inputs)
-        # The optimizer keeps the rest alive, and letting go is cheapest while the objects are in the CPU's caches.
-        inputs.columns = {GRADIENT_COLUMN: inputs.columns.get(GRADIENT_COLUMN, [])}
-        if inputs.gradient_pointers:
-            self.pointers[GRADIENT_COLUMN * count : (GRADIENT_COLUMN + 1) * count] = inputs.gradient_pointers
+    @abstractmethod
+    def send_numbers(self) -> None:
+        """Bring the table of numbers, and the tensors that belong in it, to where the kernels read them."""
 
-    def _require_reach(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Every address in a table passes this, but a later step's gradients, which are compared with the first's."""
-        for tensor in tensors:
-            if tensor.device != self.work.device:
+    def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
+        if self.work.rule.matrix_states:
+            self._matrices = MatrixState(self.members, columns)
+        if not self._has_pointers:
+            self._write_pointers(columns)
+        if self._chunks:
+            self._chunks.copy_counts(columns)
+        if gradient_pointers:
+            self._gradients = columns[GRADIENT_COLUMN]
+            by_row = self._chunks.pointers(columns, GRADIENT_COLUMN) if self._chunks else gradient_pointers
+            self.pointers[self._gradient_column] = by_row
+
+    def _write_pointers(self, columns: Columns) -> None:
+        """Later steps' gradients need no check of their device, since they are compared with the first step's."""
+        for column in columns.keys() - (self._matrices.columns if self._matrices else ()):
+            for tensor in (tensor for tensor in columns[column] if tensor.device != self.work.device):
                 raise RuntimeError(
                     f"{self.work.rule.name}: a tensor on {tensor.device} cannot go to a kernel on {self.work.device}"
                 )
+            whole = array("q", map(torch.Tensor.data_ptr, columns[column]))
+            by_row = self._chunks.pointers(columns, column) if self._chunks else whole
+            self.pointers[column * self.row_count : (column + 1) * self.row_count] = by_row
+        self._has_pointers = True
 
-    def run_stage(self, index: int, totals: Values) -> None:
-        inputs, method = self.inputs, self.work.method
-        if has_new_numbers := index == 0 or bool(method.stages[index - 1].totals):
-            self._known = inputs.shared | totals
-            own = {"gradient_factor": inputs.gradient_factor, "skip": 0.0 if inputs.skip is None else inputs.skip}
-            by_key = inputs.answers.columns | self._known
-            self.numbers.fill([*map(own.get, RUNTIME_NUMBERS), *(by_key.get(key, math.nan) for key in method.numbers)])
-        if index == 0 and self.tables.scratch_size:
-            self.scratch = torch.empty(self.tables.scratch_size, dtype=self.dtype, device=self.work.device)
+    def bind_stage(self, index: int, totals: Values) -> list[Call]:
+        method = self.work.method
+        calls: list[Call] = []
+        if index and method.stages[index - 1].totals:
+            calls.append(partial(self.write_numbers, totals))
         if index == method.first_storing:
-            inputs.before_storing()
-        self.launch(index, has_new_numbers)
-        if index == len(method.stages) - 1:
-            self.scratch = None
-            if self._matrices:
-                self._matrices.store()
+            calls.append(self.inputs.before_storing)
+        calls += self.bind_launches(index)
+        if index == len(method.stages) - 1 and self.work.rule.matrix_states:
+            calls.append(self._store_matrices)
+        return calls
+
+    def write_numbers(self, totals: Values | None = None) -> None:
+        inputs, factor = self.inputs, self.inputs.gradient_factor
+        self._known = inputs.shared | (totals or {})
+        factor = -factor if self.members[0].options.maximize else factor
+        self.numbers.fill(inputs.answers.columns | self._known, factor, 0.0 if inputs.skip is None else inputs.skip)
+        self.send_numbers()
+
+    def _store_matrices(self) -> None:
+        assert self._matrices
+        self._matrices.store()
 
     def run_torch_code(self, code: TorchCode) -> None:
         """Neighbours of one shape go through it together, as views of the scratch."""
@@ -127,11 +140,9 @@ class KernelRunner(Runner):
         return Stack([self._matrices.load(position, name)[index] for position, index in sources])
 
     def finish(self) -> None:
-        super().finish()
-        self.scratch, self._matrices, self._known = None, None, {}
-        for slot in self._new_slots:  # state that this step created is not new in the next
-            self.slots[:, slot].zero_()
-        self._new_slots = []
+        self.scratch, self._matrices, self._gradients, self._known = None, None, None, {}
+        while self._new_slots and self._has_pointers:  # state that this step created is not new in the next
+            self.slots[:, self._new_slots.pop()].zero_()
 
     def slot_column(self, key: str) -> torch.Tensor:
         """A view of one number for each member."""
@@ -147,7 +158,7 @@ class KernelRunner(Runner):
         start, following = (self.tables.scratch_offset(i, self._scratch_of[key]) for i in (row, row + (count > 1)))
         scratch = self.scratch if self.scratch is not None else self.slots.new_empty(0, dtype=self.dtype)
         size = math.prod(shape)
-        return scratch.as_strided((count, size), (following - start or size, 1), start).view(count, *shape)
+        return scratch[start:].as_strided((count, size), (following - start or size, 1)).view(count, *shape)
 
     def _squares_of_chunks(self, position: int) -> torch.Tensor:
         """The only value that ranks exchange for a member with chunks."""
@@ -179,7 +190,7 @@ class KernelRunner(Runner):
         else:
             places = [self._places(position, 1, key)[0] for position, key, _ in items]
         values = [v if isinstance(v, torch.Tensor) else as_float64(v, self.work.device) for _, _, v in items]
-        torch._foreach_copy_(places, values)
+        torch_private.copy_all(places, values)
 
     def total(self, key: str) -> torch.Tensor | float:
         if key in self._slot_of:

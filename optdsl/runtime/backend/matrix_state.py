@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optdsl.interface import STEP_COLUMN
+from optdsl.runtime import torch_private
 from optdsl.runtime.backend.runner import Columns
 from optdsl.runtime.params import draws, formats, storage
 from optdsl.runtime.params.member import Member
@@ -73,5 +74,5 @@ class MatrixState:
                 noise = draws.rounding_noise(member, stored, data, self._counts[position])
                 formats.store(stored.format, value.reshape(data.shape), data, extra, noise)
         if places:
-            torch._foreach_copy_(places, values)
+            torch_private.copy_all(places, values)
         self._new = {}

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.runtime import torch_private
+
 Fused = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
 Kernel = Callable[[Tensor | None, Tensor, Tensor, float, float], Tensor | None]  # None leaves a product to torch
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float32)
 _SHORT_ROW = 32  # elements; products with shorter rows waste most of each vector
-
-# These are private to torch, and only save time.
-_functorch: Any = getattr(torch._C, "_functorch", None)
-_CAN_UNWRAP = all(hasattr(_functorch, name) for name in ("maybe_current_level", "_unwrap_batched", "_add_batch_dim"))
 
 _KERNEL: ContextVar[Kernel | None] = ContextVar("kernel", default=None)
 _IS_GUARDED = ContextVar("is_guarded", default=False)
@@ -147,12 +145,10 @@ def _stacks(tensors: Sequence[Tensor], dims: Sequence[int | None], count: int) -
 
 def _on_stacks(function: Callable[..., Tensor | None], *tensors: Tensor) -> Tensor | None:
     """Calls `function` on the tensors that the innermost `torch.vmap` wraps, if any. None if either cannot do that."""
-    if not _CAN_UNWRAP or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (unwrapped := torch_private.unwrap_batched(tensors)) is None:
         return None
-    if (level := _functorch.maybe_current_level()) is None:
-        return function(*tensors)
-    plain, dims = zip(*(_functorch._unwrap_batched(tensor, level) for tensor in tensors), strict=True)
+    plain, dims, wrap = unwrapped
     if not (counts := [tensor.shape[dim] for tensor, dim in zip(plain, dims, strict=True) if dim is not None]):
         return function(*tensors)
     result = function(*_stacks(plain, dims, counts[0]))
-    return None if result is None else _functorch._add_batch_dim(result, 0, level)
+    return None if result is None else wrap(result)

@@ -4,17 +4,19 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Format
 from optdsl.runtime.rule.description import Method, Rule, TorchCode, Values, Variant
 from optdsl.runtime.rule.hyperparameters import Answers
 
 GRADIENT_SQUARES = "gradient squares"  # the key of each parameter's share of the gradient norm
 
+Call = Callable[[], object]  # an entry of a step's list, with its arguments bound
 Columns = dict[int, list[torch.Tensor]]  # each member's local tensor, by column of the table of pointers
 
 
@@ -36,26 +38,24 @@ class Work:
 
 @dataclass
 class Inputs:
-    """What a runner is given for one step."""
+    """The numbers of the current step. All runners of a prepared step read one such object, which each step updates."""
 
-    columns: Columns
-    gradient_pointers: "array[int]"
     answers: Answers  # the hyperparameters of every group
     shared: Values = field(default_factory=dict)  # the rule's Shared state
     gradient_factor: torch.Tensor | float = 1.0
     skip: torch.Tensor | None = None  # GradScaler's `found_inf`, for a runner that obeys it without waiting
-    before_storing: Callable[[], None] = lambda: None  # to call before each write to a weight or to state
+    before_storing: Call = lambda: None  # to call before each write to a weight or to state
 
 
 class StageRunner(ABC):
-    """Runs a method's stages, one at a time, for some members of one variant. `run_stages` drives it."""
+    """Runs a method's stages for some members of one variant. `bind_stages` puts its calls in order."""
 
     members: list[Member]
     variant: Variant
 
     @abstractmethod
-    def run_stage(self, index: int, totals: Values) -> None:
-        """Run a stage's scalar program, sweeps and combines. `totals` are those of the stages before it."""
+    def bind_stage(self, index: int, totals: Values) -> list[Call]:
+        """The calls that run a stage's scalar program, sweeps and combines. `totals` will hold the earlier totals."""
 
     @abstractmethod
     def run_torch_code(self, code: TorchCode) -> None:
@@ -77,32 +77,37 @@ class StageRunner(ABC):
 class Runner(StageRunner):
     """Updates one bucket in place, step after step. Each back end has a subclass."""
 
-    backend: ClassVar[str]
     obeys_skip: ClassVar[bool] = False
 
-    def __init__(self, work: Work, members: list[Member]) -> None:
-        self.work, self.members, self.variant = work, members, work.variant
+    def __init__(self, work: Work, members: list[Member], inputs: Inputs) -> None:
+        self.work, self.members, self.variant, self.inputs = work, members, work.variant, inputs
 
-    def start(self, inputs: Inputs) -> None:
-        """Take a step's inputs. Their gradient factor and `skip` may still change until the first stage."""
-        self.inputs = inputs
+    @abstractmethod
+    def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
+        """Take a step's tensors."""
 
     @abstractmethod
     def measure_gradients(self) -> None:
         """Leave the sum of squares of each member's gradient, before any factor, under `GRADIENT_SQUARES`."""
 
+    @abstractmethod
+    def write_numbers(self) -> None:
+        """Take the step's numbers from `inputs`. It comes before the first stage."""
+
+    @abstractmethod
     def finish(self) -> None:
-        """Let go of the step's tensors."""
-        del self.inputs
+        """Drop every reference to the step's tensors."""
 
 
-class RunnerMaker(Protocol):
-    """A back end that is ready for one kind of work, with its kernel loaded if it has one."""
+@dataclass(frozen=True)
+class Backend:
+    """A back end that is ready for one kind of work, with its kernels loaded if it has any."""
 
-    @property
-    def backend(self) -> str: ...
-
-    def __call__(self, work: Work, members: list[Member]) -> Runner: ...
+    name: str
+    make_runner: Callable[[Work, list[Member], Inputs], Runner]
+    flat_block: int = 0  # the elements of a block, where a parameter is a flat list
+    # The pieces of compiled code that a parameter of some shape runs. Each is checked before its first use.
+    parts_for: Callable[[Shape], frozenset[Any]] = lambda shape: frozenset()
 
 
 def as_float64(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:

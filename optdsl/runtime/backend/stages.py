@@ -1,59 +1,89 @@
-"""The one loop over a method's stages, for kernels, eager, the functional form and the self-check."""
+"""Binds a method's stages into a flat list of calls, for kernels, eager, the functional form and the self-check."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from optdsl.runtime.backend.runner import StageRunner, as_float64
+from optdsl.runtime import torch_private
+from optdsl.runtime.backend.runner import Call, StageRunner, as_float64
 from optdsl.runtime.rule.description import Method, Rule, Stage, TorchCode, Values
+
+
+class CallList:
+    """Calls with their arguments bound, in the order in which they run."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._ranges: list[tuple[str | None, list[Call]]] = []  # the same calls, under their names in the profiler
+
+    def add(self, calls: list[Call], name: str | None = None) -> None:
+        self.calls += calls
+        self._ranges.append((name, calls))
+
+    def run(self) -> None:
+        # Even with no profiler running, a range costs as much as a small tensor's whole step.
+        for name, calls in self._ranges if torch_private.is_profiling() else ((None, self.calls),):
+            if name is None:
+                for call in calls:
+                    call()
+                continue
+            with torch.profiler.record_function(name):
+                for call in calls:
+                    call()
 
 
 class OneProcess:
     """The work between two stages, when every parameter is whole and here. `ManyProcesses` adds the collectives."""
 
-    def complete_reductions(self, index: int) -> None:
-        """Join the partial results that other ranks hold after this stage. Here there are none."""
+    def bind_reductions(self, wave: int, index: int) -> list[Call]:
+        """The calls that join the partial results which other ranks hold after a stage. One process needs none."""
+        return []
 
     def add_up(self, terms: list[list[Any]]) -> list[Any]:
         """The sum of each list, in float64 where a term is a tensor."""
-        # A list: Python ignores a Ctrl-C that arrives while it closes an unfinished generator.
+        # Not a generator: Python ignores a Ctrl-C that arrives while it closes an unfinished one.
         if tensors := [term for each in terms for term in each if isinstance(term, torch.Tensor)]:
             device = tensors[0].device
             terms = [[as_float64(term, device) for term in each] for each in terms]
         return [sum(each[1:], each[0]) if each else 0.0 for each in terms]
 
-    def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
-        for runner in runners:
-            runner.run_torch_code(code)
+    def bind_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> list[Call]:
+        return [partial(runner.run_torch_code, code) for runner in runners]
 
 
-_ONE_PROCESS = OneProcess()
+ONE_PROCESS = OneProcess()
 
 
-def run_stages(
-    rule: Rule, method: Method, runners: Sequence[StageRunner], between: OneProcess = _ONE_PROCESS
-) -> Values:
-    """Take all runners through each stage before the next, since a total needs them all. Returns the totals."""
-    totals: Values = {}
-    for index, stage in enumerate(method.stages):
-        # Even with no profiler running, a range costs as much as a small tensor's whole step.
-        if torch.autograd.profiler._is_profiler_enabled and runners:
-            with torch.profiler.record_function(f"{rule.name}.{method.name}: stage {index}"):
-                _run_stage(method, index, stage, runners, between, totals)
-        else:
-            _run_stage(method, index, stage, runners, between, totals)
-    return totals
-
-
-def _run_stage(
-    method: Method, index: int, stage: Stage, runners: Sequence[StageRunner], between: OneProcess, totals: Values
+def bind_stages(
+    calls: CallList,
+    rule: Rule,
+    method: Method,
+    runners: Sequence[StageRunner],
+    totals: Values,
+    between: OneProcess = ONE_PROCESS,
+    wave: int = 0,
 ) -> None:
-    for runner in runners:
-        runner.run_stage(index, totals)
-    between.complete_reductions(index)
-    if stage.totals:
-        terms = [[r.total(total.term) for r in runners if total.when(r.variant)] for total in stage.totals]
-        totals.update(zip((total.key for total in stage.totals), between.add_up(terms), strict=True))
-    if code := stage.torch_code:
-        between.run_torch_code(method, code, [runner for runner in runners if code.when(runner.variant)])
+    """Add the calls that take all runners through each stage before the next. They leave the totals in `totals`."""
+    for index, stage in enumerate(method.stages):
+        own = [call for runner in runners for call in runner.bind_stage(index, totals)]
+        own += between.bind_reductions(wave, index)
+        if stage.totals:
+            own.append(partial(_add_up_totals, stage, runners, between, totals))
+        if code := stage.torch_code:
+            own += between.bind_torch_code(method, code, [runner for runner in runners if code.when(runner.variant)])
+        calls.add(own, f"{rule.name}.{method.name}: stage {index}" if runners else None)
+
+
+def _add_up_totals(stage: Stage, runners: Sequence[StageRunner], between: OneProcess, totals: Values) -> None:
+    terms = [[r.total(total.term) for r in runners if total.when(r.variant)] for total in stage.totals]
+    totals.update(zip((total.key for total in stage.totals), between.add_up(terms), strict=True))
+
+
+def run_stages(rule: Rule, method: Method, runners: Sequence[StageRunner], between: OneProcess = ONE_PROCESS) -> Values:
+    """Bind the stages and run them once. Returns the totals."""
+    calls, totals = CallList(), dict[str, Any]()
+    bind_stages(calls, rule, method, runners, totals, between)
+    calls.run()
+    return totals

@@ -6,8 +6,10 @@ them only through those, so a column can be added without a change to the compil
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -109,22 +111,23 @@ class NumberTable:
 
     def __init__(self, method: Method, groups: list[int], device: torch.device) -> None:
         self._groups = list(dict.fromkeys(groups))
-        self._width = Widths.of(method).number_count
+        self._keys, self._width = list(method.numbers), Widths.of(method).number_count
         self._is_on_host = device.type == "cpu"
-        self._filled: list[Any] = [None] * self._width
+        self._filled: list[Any] = [None] * self._width  # the object from which each column was last filled
         self.values = array("d", [0.0]) * (self._width * len(self._groups))
         self.tensors: list[tuple[slice, torch.Tensor]] = []  # places that are 0 in `values`, and what belongs there
 
-    def fill(self, columns: Sequence[Any]) -> None:
+    def fill(self, by_key: Mapping[str, Any], gradient_factor: Any, skip: Any) -> None:
         """Each column is one value for all groups, or a list with one for each of the optimizer's groups.
 
         A tensor is not read, since that would wait for its device. It is left in `tensors` for the runner.
         """
+        own = {"gradient_factor": gradient_factor, "skip": skip}
+        columns = [*map(own.get, RUNTIME_NUMBERS), *map(by_key.get, self._keys, repeat(math.nan))]
         self.tensors, width = [], self._width
-        for index, column in enumerate(columns):
-            if column is self._filled[index]:
-                continue
-            cells = list(map(column.__getitem__, self._groups)) if type(column) is list else [column]
+        for index in compress(range(width), map(is_not, columns, self._filled)):
+            column = columns[index]
+            cells: list[Any] = list(map(column.__getitem__, self._groups)) if type(column) is list else [column]
             has_tensors = not set(map(type, cells)) <= {float, bool}
             self._filled[index] = None if has_tensors else column
             if has_tensors:
@@ -174,26 +177,26 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
     elements = dict.fromkeys(DOMAINS, 0)
     scratch_size = 0
     number_rows: dict[int, int] = {}  # in the order of `NumberTable`
-    by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str]], _Layout] = {}
+    by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str]], _ShapeEntries] = {}
     for member in members:
         key = (member.shape, member.local_shape, member.new)
-        layout = by_shape.get(key) or by_shape.setdefault(key, _lay_out(work, member, tiler))
+        alike = by_shape.get(key) or by_shape.setdefault(key, _shape_entries(work, member, tiler))
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         heading = Heading(member.identity, member.first_element or 0, first_number, *member.transposition or (1, 1))
-        row = [*heading, *layout.tilings]
+        row = [*heading, *alike.tilings]
         start, count = len(geometry), member.count
         # By how much each entry grows from one chunk's row to the next.
         rises = {Heading._fields.index("first_element"): math.prod(member.real_shape)}
-        for place, domain, tiling in layout.swept:
+        for place, domain, tiling in alike.swept:
             row[place], rises[place] = len(owners[domain]), tiling.blocks
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
                 owners[domain] += array("i", (position,)) * tiling.blocks
             elements[domain] += count * tiling.numel
-        row += [scratch_size + offset for offset in layout.offsets]
-        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), layout.scratch_size)
-        scratch_size += count * layout.scratch_size
+        row += [scratch_size + offset for offset in alike.offsets]
+        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), alike.scratch_size)
+        scratch_size += count * alike.scratch_size
         geometry += array("q", row) * count
-        slots += array("d", layout.slots) * count
+        slots += array("d", alike.slots) * count
         if work.method.identity_slot:
             _identify(work.method, member, slots)
         for place, rise in rises.items() if count > 1 else ():
@@ -211,8 +214,8 @@ def _identify(method: Method, member: Member, slots: "array[float]") -> None:
     )
 
 
-class _Layout(NamedTuple):
-    """What members of one shape have in common."""
+class _ShapeEntries(NamedTuple):
+    """The entries of the tables that all members of one shape have in common."""
 
     tilings: list[int]
     swept: list[tuple[int, Domain, Tiling]]  # with the place of `first_block` in a row of the geometry
@@ -221,7 +224,7 @@ class _Layout(NamedTuple):
     slots: list[float]
 
 
-def _lay_out(work: Work, member: Member, tiler: Tiler) -> _Layout:
+def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
     tilings = tilings_of(work, member.local_shape, tiler, member.dtype.is_complex)
     fields = [field for domain in DOMAINS for field in tilings.get(domain, _NOT_SWEPT)]
     swept = [(tiling_start(domain) + Tiling._fields.index("first_block"), domain, t) for domain, t in tilings.items()]
@@ -230,7 +233,7 @@ def _lay_out(work: Work, member: Member, tiler: Tiler) -> _Layout:
         for key, source in work.method.slots.items()
     ]
     scratch = _lay_out_scratch(work, member.local_shape, tilings)
-    return _Layout(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
+    return _ShapeEntries(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
 
 
 def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tiling]) -> tuple[list[int], int]:

@@ -2,16 +2,15 @@
 
 import ctypes
 from array import array
-from dataclasses import dataclass
+from functools import partial
 from importlib import resources
-from typing import Any
 
 import torch
 
 from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.products import offered_to
-from optdsl.runtime.backend.runner import UnavailableError, Work
+from optdsl.runtime.backend.runner import Backend, Call, Columns, Inputs, UnavailableError, Work
 from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, tiling_start
 from optdsl.runtime.c import forks, products, torch_library
 from optdsl.runtime.c.library import address, compiled
@@ -26,7 +25,7 @@ _SMALL = 2 * FLAT_BLOCK  # elements of a member whose tensors fit a core's cache
 
 _SIZES = ("count", "threads", "small_elements", *Widths._fields)
 # The headers declare their structures and constants from these.
-LAYOUT = {
+TABLE_MACROS = {
     "OD_SIZE_FIELDS": ",".join(_SIZES),
     "OD_HEADING_FIELDS": ",".join(Heading._fields),
     "OD_TILING_FIELDS": ",".join(Tiling._fields),
@@ -71,10 +70,8 @@ class _Tiler:
 class CRunner(KernelRunner):
     """Runs a bucket's stages by calls into its compiled library."""
 
-    backend = "c"
-
-    def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member]) -> None:
-        super().__init__(work, members, _Tiler())
+    def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member], inputs: Inputs) -> None:
+        super().__init__(work, members, inputs, _Tiler())
         tables = self.tables
         self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(self.row_count, -1)
         self._library = library
@@ -83,13 +80,13 @@ class CRunner(KernelRunner):
         sizes = tables.geometry[
             tiling_start("elements") + Tiling._fields.index("numel") :: tables.widths.geometry_width
         ]
-        self._waiting_from = 0  # the first of the stages that have been put off
         self._launch = _Launch(
             count=self.row_count,
             stop=self.row_count,
             small_elements=sum(size for size in sizes if size <= _SMALL),
             **tables.widths._asdict(),
             parallel=torch_library.parallel_entry(),
+            pointers=address(self.pointers),
             geometry=address(tables.geometry),
             numbers=address(self.numbers.values),
             slots=address(tables.slots),
@@ -98,26 +95,27 @@ class CRunner(KernelRunner):
             elements=tuple(tables.elements[domain] for domain in DOMAINS),
         )
 
-    def _arguments(self) -> Any:
-        launch = self._launch
-        launch.threads = 1 if forks.is_forked() else torch.get_num_threads()
-        launch.pointers = address(self.pointers)
-        launch.scratch = None if self.scratch is None else self.scratch.data_ptr()
-        return ctypes.byref(launch)
+    def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
+        super().start(columns, gradient_pointers)
+        self._launch.threads = 1 if forks.is_forked() else torch.get_num_threads()
 
     def measure_gradients(self) -> None:
-        self._library.od_measure_gradients(self._arguments())
+        self._library.od_measure_gradients(ctypes.byref(self._launch))
 
-    def launch(self, index: int, has_new_numbers: bool) -> None:
+    def send_numbers(self) -> None:
         values = self.numbers.values
-        for places, tensor in self.numbers.tensors if has_new_numbers else ():
+        for places, tensor in self.numbers.tensors:
             values[places] = array("d", [tensor.item()]) * len(values[places])
-        first = self._waiting_from if index else 0
+        self._launch.scratch = None if self.scratch is None else self.scratch.data_ptr()
+
+    def bind_launches(self, index: int) -> list[Call]:
+        """Stages between which the host has nothing to do are one call, which stands with the last of them."""
         if self._can_wait(index):
-            self._waiting_from = first
-        else:
-            self._waiting_from = index + 1
-            self._library.od_run(self._arguments(), first, index)
+            return []
+        first = index
+        while first and self._can_wait(first - 1):
+            first -= 1
+        return [partial(self._library.od_run, ctypes.byref(self._launch), first, index)]
 
     def _can_wait(self, index: int) -> bool:
         """Whether a stage can run in one call with the next, since nothing but that reads its results."""
@@ -131,22 +129,7 @@ class CRunner(KernelRunner):
             super().run_torch_code(code)
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    """A compiled library, which makes the runners for its kind of work."""
-
-    library: ctypes.CDLL
-    backend = CRunner.backend
-    flat_block = FLAT_BLOCK
-
-    def __call__(self, work: Work, members: list[Member]) -> CRunner:
-        return CRunner(self.library, work, members)
-
-    def parts_for(self, shape: tuple[int, ...]) -> frozenset[ctypes.CDLL]:
-        return frozenset((self.library,))
-
-
-def load(work: Work) -> _Kernel:
+def load(work: Work) -> Backend:
     if work.device.type != "cpu":
         raise UnavailableError(f"C kernels run on the CPU, not on {work.device.type}")
     try:
@@ -159,5 +142,6 @@ def load(work: Work) -> _Kernel:
     macros["OD_DOUBLE"] = int(formats[interface.PARAMETER_COLUMN].dtype is torch.float64)
     for column in range(0, work.rule.column_count, 2):
         macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
-    defines = tuple(f"-D{name}={value}" for name, value in (macros | LAYOUT).items())
-    return _Kernel(compiled(source, defines))
+    defines = tuple(f"-D{name}={value}" for name, value in (macros | TABLE_MACROS).items())
+    library = compiled(source, defines)
+    return Backend("c", partial(CRunner, library), FLAT_BLOCK, lambda shape: frozenset((library,)))

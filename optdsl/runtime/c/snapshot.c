@@ -1,4 +1,4 @@
-// Compares a list of tensors with a snapshot of their layouts, through torch's C interface. See snapshot.py.
+// Compares a list of tensors with a snapshot of their metadata, through torch's C interface. See snapshot.py.
 
 #include <stddef.h>
 #include <string.h>
@@ -56,8 +56,8 @@ static int od_has_its_memory(const od_functions *call, void *handle, const od_ro
 
 // With `is_taking` it writes the rest of the rows, and otherwise tells whether the tensors match them. Both give the
 // addresses.
-OD_EXPORT int od_look(const od_functions *call, void *tensors, const int64_t count, char *rows, const int64_t row_bytes,
-                      char **addresses, const int is_taking) {
+OD_EXPORT int od_look(const od_functions *call, const int64_t count, char *rows, const int64_t row_bytes,
+                      char **addresses, void *tensors, const int is_taking) {
     for (int64_t index = 0; index < count; index++) {
         od_row *const row = (od_row *)(rows + index * row_bytes);
         if (index + OD_AHEAD < count) {

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.backend.runner import UnavailableError
 from optdsl.runtime.c import torch_library
 from optdsl.runtime.c.library import address, compiled
 
 _SOURCE = Path(__file__).with_suffix(".c")
+# The C code reads torch's objects from memory, so it runs only on releases that the test suite has run on.
+TESTED_RELEASES = ("2.11", "2.13")
 _FIXED_WORDS = 10  # of `od_row`
 
 # `od_functions`, in its order.
@@ -31,7 +34,9 @@ _FROM_TORCH = (
 
 @cache
 def _look() -> Any:
-    """None if torch lacks a function, or there is no compiler."""
+    """`od_look`, or None for another release of torch, if torch lacks a function, or if there is no compiler."""
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_RELEASES:
+        return None
     try:
         from_python = [ctypes.cast(ctypes.pythonapi[name], c_void_p).value for name in _FROM_PYTHON]
         from_torch = [torch_library.function(*names) for names in _FROM_TORCH]
@@ -41,7 +46,7 @@ def _look() -> Any:
         library = compiled(_SOURCE.read_text(encoding="utf-8"), ())
     except (AttributeError, OSError, ValueError, UnavailableError):
         return None
-    holding_the_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, py_object, c_int64, c_void_p, c_int64, c_void_p, c_int)
+    holding_the_lock = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int64, c_void_p, c_int64, c_void_p, py_object, c_int)
     return partial(holding_the_lock(("od_look", library)), (c_void_p * len(functions))(*functions))
 
 
@@ -49,7 +54,7 @@ def _handle_offset() -> int:
     """Where a tensor's Python object keeps its `at::Tensor`, which is one pointer. ValueError if it is not found."""
     probe = torch.empty(0, device="cpu")
     words = (c_void_p * 2).from_address(id(probe) + object.__basicsize__)
-    return object.__basicsize__ + ctypes.sizeof(c_void_p) * list(words).index(probe._cdata)
+    return object.__basicsize__ + ctypes.sizeof(c_void_p) * list(words).index(torch_private.implementation_of(probe))
 
 
 class Snapshot:
@@ -59,11 +64,12 @@ class Snapshot:
     """
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._count = len(tensors)
-        self._words = words = _FIXED_WORDS + 2 * max(map(torch.Tensor.dim, tensors))
-        self._rows = array("q", [0]) * (self._count * words)
+        self._count = count = len(tensors)
+        words = _FIXED_WORDS + 2 * max(map(torch.Tensor.dim, tensors))
+        self._rows, self._found = array("q", [0]) * (count * words), array("q", [0]) * count
         self._rows[0::words] = array("q", map(id, map(type, tensors)))
         self._rows[1::words] = array("q", map(torch.Tensor.element_size, tensors))
+        self._look = partial(_look(), count, address(self._rows), 8 * words, address(self._found))
 
     @classmethod
     def take(cls, tensors: list[torch.Tensor], addresses: "array[int]") -> "Snapshot | None":
@@ -71,13 +77,8 @@ class Snapshot:
         if not tensors or _look() is None:
             return None
         snapshot = cls(tensors)
-        return snapshot if snapshot._run(tensors, is_taking=True) == addresses else None
+        return snapshot if snapshot._look(tensors, True) and snapshot._found == addresses else None
 
     def addresses(self, tensors: list[torch.Tensor]) -> "array[int] | None":
         """Where the tensors are now, or None if anything else about them differs or their storage has shrunk."""
-        return self._run(tensors, is_taking=False) if len(tensors) == self._count else None
-
-    def _run(self, tensors: list[torch.Tensor], is_taking: bool) -> "array[int] | None":
-        found = array("q", [0]) * self._count
-        is_same = _look()(tensors, self._count, address(self._rows), 8 * self._words, address(found), is_taking)
-        return found if is_same else None
+        return self._found[:] if len(tensors) == self._count and self._look(tensors, False) else None

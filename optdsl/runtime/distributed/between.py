@@ -1,11 +1,12 @@
 """The work between two stages when parameters are sharded, or sums are over a process group."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from optdsl.runtime.backend.runner import Runner, StageRunner, as_float64
+from optdsl.runtime.backend.runner import Call, Runner, StageRunner, as_float64
 from optdsl.runtime.backend.stages import OneProcess
 from optdsl.runtime.distributed import matrix_owners
 from optdsl.runtime.distributed.collectives import sum_over_group
@@ -33,7 +34,6 @@ class ManyProcesses(OneProcess):
         # The check otherwise rides on the first collective, which may follow the first store.
         is_late = method.takes_gradient and method.first_storing < len(method.stages) - 1
         self._before_stages = presence_check(sharded, self._positions) if gathers or (sharded and is_late) else None
-        self._wave = 0
         self._has_checked_presence = False
         self._sums_over_group = bool(process_group and method.totals)
         self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum
@@ -47,13 +47,9 @@ class ManyProcesses(OneProcess):
         """Whether ranks exchange anything between the stages of this wave."""
         return self._sums_over_group or any(self._reductions.get(wave, ()))
 
-    def for_wave(self, wave: int) -> "ManyProcesses":
-        self._wave = wave
-        return self
-
-    def complete_reductions(self, index: int) -> None:
-        if stages := self._reductions.get(self._wave):
-            self._complete(stages[index])
+    def bind_reductions(self, wave: int, index: int) -> list[Call]:
+        stages = self._reductions.get(wave)
+        return [partial(self._complete, stages[index])] if stages and stages[index] else []
 
     def complete_gradient_norms(self) -> None:
         self._complete(self._gradients)
@@ -72,8 +68,8 @@ class ManyProcesses(OneProcess):
         *sums, self.members_anywhere = sum_over_group(stacked, self._process_group)
         return sums
 
-    def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
+    def bind_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> list[Call]:
         are_cut = [runner for runner in runners if runner.members[0].sharding and not runner.members[0].chunking]
-        super().run_torch_code(method, code, [runner for runner in runners if runner not in are_cut])
-        sharded = (member for runner in are_cut for member in runner.members)
-        matrix_owners.run_for_all(method, code, {member: self._positions[member] for member in sharded})
+        calls = super().bind_torch_code(method, code, [runner for runner in runners if runner not in are_cut])
+        sharded = {member: self._positions[member] for runner in are_cut for member in runner.members}
+        return [*calls, partial(matrix_owners.run_for_all, method, code, sharded)] if sharded else calls

@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engines import Engine
-from optdsl.runtime.distributed.needs import Needs, RuleNeeds
+from optdsl.runtime.distributed.needs import Needs, find_needs
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
@@ -92,7 +93,7 @@ class RuleGuard(EngineGuard):
         """Under `tag_key` a group has the name of its rule, and a version after a slash."""
         super().__init__(rule.name, process_group)
         self._rule, self._method, self._tag_key = rule, method, tag_key
-        self._needs = RuleNeeds(rule, method)
+        self._needs = partial(find_needs, rule, method)
         self._all_params: Sequence[Any] = ()
 
     @property
@@ -119,10 +120,10 @@ class RuleGuard(EngineGuard):
             self.refuse_between_steps(groups, self._method.name)
         for number, holders in enumerate(held := engines.fsdp_engines(groups)):
             for engine in holders | {caller} if caller else holders:
-                self._compare(self._needs.of(answers.of_group(number)), engine)
+                self._compare(self._needs(answers.of_group(number)), engine)
         if self._method.totals and any(held):
             for number, group in enumerate(groups):
-                self._warn_of_ignored_parameters([group], self._needs.of(answers.of_group(number)))
+                self._warn_of_ignored_parameters([group], self._needs(answers.of_group(number)))
         if caller and self._method.counts:
             self.check_hidden_groups()
 
@@ -131,7 +132,7 @@ class RuleGuard(EngineGuard):
         caller = engines.calling_engine()
         for group in caller.all_groups if caller else ():
             if str(group.get(self._tag_key)).partition("/")[0] == self._rule.name:
-                self._compare(self._needs.of(Reader(self._rule, self._method).read([group]).of_group(0)), caller)
+                self._compare(self._needs(Reader(self._rule, self._method).read([group]).of_group(0)), caller)
 
     def check_clipping(self, groups: Groups) -> None:
         self.require(groups, CLIPPING)

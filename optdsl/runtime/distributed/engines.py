@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.distributed.instances import Instances
 from optdsl.runtime.rule.description import Groups
 
@@ -52,7 +53,7 @@ def calling_engine() -> Engine | None:
         return None
     for frame in _callers():
         module = frame.f_globals.get("__name__") or ""
-        if module == _ZERO_REDUNDANCY and frame.f_code.co_name == "_local_step":
+        if module == _ZERO_REDUNDANCY and frame.f_code.co_name == torch_private.ZERO_STEP:
             zero = frame.f_locals["self"]
             group, params = zero.process_group, [param for each in zero.param_groups for param in each["params"]]
             return Engine("ZeroRedundancyOptimizer", shards=_other_ranks(group), process_group=group, all_params=params)
@@ -81,20 +82,20 @@ def drop_copies_of_weights(are_sharded: bool) -> None:
 
 def fsdp_engines(groups: Groups) -> list[set[Engine]]:
     """For each group, the ways in which FSDP1 holds its parameters."""
-    marked = [[param for param in group["params"] if hasattr(param, "_fsdp_flattened")] for group in groups]
+    marked = [[param for param in group["params"] if hasattr(param, torch_private.FSDP_MARK)] for group in groups]
     held = dict(_held_by_fsdp()) if any(marked) else {}
     return [{held.get(id(param)) or _guessed_from(param) for param in each} for each in marked]
 
 
 def is_ignored_by_fsdp(groups: Groups) -> bool:
     """Whether FSDP1 was told to leave one of the trained parameters whole on each rank."""
-    ignored = {id(param) for wrapper in _fsdp_wrappers for param in vars(wrapper).get("_ignored_params", ())}
+    ignored = {id(param) for wrapper in _fsdp_wrappers for param in torch_private.ignored_by_fsdp(wrapper)}
     return any(param.requires_grad and id(param) in ignored for group in groups for param in group["params"])
 
 
 def is_gathered_by_fsdp(param: torch.Tensor) -> bool:
     """Whether this is a flat buffer of FSDP1's, and the caller will cut its state into that of whole parameters."""
-    is_flat = param.ndim == 1 and hasattr(param, "_fsdp_flattened")
+    is_flat = param.ndim == 1 and hasattr(param, torch_private.FSDP_MARK)
     return is_flat and any((frame.f_globals.get("__name__") or "").startswith(_GATHERING) for frame in _callers())
 
 
@@ -105,12 +106,12 @@ def _guessed_from(param: torch.Tensor) -> Engine:
 
 def _held_by_fsdp() -> Iterator[tuple[int, Engine]]:
     for wrapper in _fsdp_wrappers:
-        if (handle := vars(wrapper).get("_handle")) is None:
+        if (held := torch_private.held_by_fsdp(wrapper)) is None:
             continue
-        shards, replicas = _other_ranks(handle.process_group), _other_ranks(vars(wrapper).get("_inter_node_pg"))
+        handle, originals, replicating_group = held
+        shards, replicas = _other_ranks(handle.process_group), _other_ranks(replicating_group)
         if not handle.uses_sharded_strategy:
             shards, replicas = frozenset(), shards | replicas
-        originals: list[torch.Tensor] | None = handle.flat_param._params  # only with `use_orig_params`
         engine = Engine("FSDP1", originals is None or handle.uses_sharded_strategy, shards=shards, replicas=replicas)
         for param in originals or [handle.flat_param]:
             yield id(param), engine

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from optdsl.runtime.backend.stages import OneProcess
+from optdsl.runtime.backend.stages import ONE_PROCESS
 from optdsl.runtime.distributed.collectives import PresenceCheck, Ranks
 from optdsl.runtime.params import dtensor, storage, strides
 from optdsl.runtime.params.member import Member
@@ -89,7 +89,7 @@ def gradient_squares(params: Sequence[Any]) -> list[torch.Tensor]:
     for sharding, terms in by_sharding.items():
         assert sharding
         cuts = tuple(dim for dim in Ranks.all_of(sharding.mesh).dims if dim not in sharding.replicating_dims)
-        total = torch.as_tensor(OneProcess().add_up([terms])[0], dtype=torch.float64)
+        total = torch.as_tensor(ONE_PROCESS.add_up([terms])[0], dtype=torch.float64)
         sums.append(Ranks(sharding.mesh, cuts).all_reduce(total, "sum"))
     return sums
 

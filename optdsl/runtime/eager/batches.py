@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from optdsl.interface import PARAMETER_COLUMN, STEP_COLUMN
+from optdsl.runtime import torch_private
 from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
 
@@ -54,6 +55,6 @@ class Pack:
     def scatter(self, joined: Tensors, columns: list[int]) -> None:
         sizes = [part.numel() for part in self.parts[PARAMETER_COLUMN]]
         for column in columns:
-            torch._foreach_copy_(self.parts[column], joined[column].split_with_sizes(sizes))
+            torch_private.copy_all(self.parts[column], joined[column].split_with_sizes(sizes))
         counts = self.parts[STEP_COLUMN]
-        torch._foreach_copy_(counts, counts[:1] * len(counts))
+        torch_private.copy_all(counts, counts[:1] * len(counts))

@@ -146,5 +146,5 @@ class ChunkedUpdate(Update):
         return sum((update.total(key) for update in self._updates), 0.0)
 
 
-def make_update(method: Method, member: Member, frame: Frame, as_floats: frozenset[str] = frozenset()) -> Update:
-    return ChunkedUpdate(method, member, frame) if member.chunking else Update.of(method, member, frame, as_floats)
+def make_update(method: Method, member: Member, frame: Frame) -> Update:
+    return ChunkedUpdate(method, member, frame) if member.chunking else Update.of(method, member, frame)

@@ -1,13 +1,17 @@
 """Applies a rule's eager function to a bucket: loads, the function, then stores."""
 
+from array import array
+from functools import partial
 from typing import Any
 
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN, STEP_COLUMN
+from optdsl.runtime import torch_private
 from optdsl.runtime.backend.frame import Frame
-from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Runner, Work, as_float64
+from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Backend, Call, Columns, Inputs, Runner, Work, as_float64
 from optdsl.runtime.backend.stages import run_stages
+from optdsl.runtime.backend.torch_code import without_autocast
 from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
 from optdsl.runtime.eager.chunked import make_update
@@ -21,10 +25,8 @@ from optdsl.runtime.rule.description import TorchCode, Values
 class EagerRunner(Runner):
     """Updates a bucket with plain torch operations, on any device and in any layout."""
 
-    backend = "eager"
-
-    def __init__(self, work: Work, members: list[Member]) -> None:
-        super().__init__(work, members)
+    def __init__(self, work: Work, members: list[Member], inputs: Inputs) -> None:
+        super().__init__(work, members, inputs)
         self._dtype = storage.arithmetic_dtype(members[0].dtype)
         written = work.method.stored(work.variant)
         self._written = [stored for stored in members[0].stored if stored.name in written]
@@ -36,18 +38,24 @@ class EagerRunner(Runner):
         is_uniform &= work.method.identity_slot is None
         self._can_join = is_elementwise and is_uniform and members[0].scalar_device.type == "cpu"
         self._can_join &= len(members) > 1 and not any(member.shares_memory for member in members)
-        has_handover = work.device.type == "cpu" and len(work.method.stages) > 1
-        self._as_floats = frozenset(work.method.slots if has_handover else ())
+        self._columns: Columns = {}
+        self._factor: Any = 1.0
         self._updates: list[Update] = []
         self._squares: list[torch.Tensor] = []
         self._group_values: dict[int, Values] = {}
 
+    def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
+        self._columns = columns
+
+    def write_numbers(self) -> None:
+        factor = self._here(self.inputs.gradient_factor)
+        self._factor = -factor if self.members[0].options.maximize else factor
+
     def finish(self) -> None:
-        super().finish()
-        self._updates, self._squares, self._group_values = [], [], {}
+        self._columns, self._updates, self._squares, self._group_values = {}, [], [], {}
 
     def _tensors(self, position: int) -> Tensors:
-        tensors = {column: items[position] for column, items in self.inputs.columns.items()}
+        tensors = {column: items[position] for column, items in self._columns.items()}
         if (member := self.members[position]).is_transposed:
             columns = {
                 GRADIENT_COLUMN,
@@ -62,7 +70,10 @@ class EagerRunner(Runner):
         gradients = (self._tensors(position)[GRADIENT_COLUMN] for position in range(len(self.members)))
         self._squares = [ops.sum(gradient.to(self._dtype).square(), None) for gradient in gradients]
 
-    def run_stage(self, index: int, totals: Values) -> None:
+    def bind_stage(self, index: int, totals: Values) -> list[Call]:
+        return [partial(self._run_stage, index, totals)]
+
+    def _run_stage(self, index: int, totals: Values) -> None:
         if index == 0:
             self._updates = [self._load(member, self._tensors(i), 0) for i, member in enumerate(self.members)]
         totals = {key: self._here(value) for key, value in totals.items()}
@@ -83,6 +94,10 @@ class EagerRunner(Runner):
 
         That is for members that need nothing of other parameters or ranks.
         """
+        with without_autocast(self.work.device):  # autocast refuses to join tensors of the other 16-bit type
+            self._run_batches()
+
+    def _run_batches(self) -> None:
         packs: dict[tuple[Any, ...], batches.Pack] = {}
         for position, member in enumerate(self.members):
             tensors = self._tensors(position)
@@ -140,9 +155,9 @@ class EagerRunner(Runner):
             values[slot] = float(draws.identity(member.noise_index))
             frame.indices = draws.element_indices(member, frame.parameter, start)
         if GRADIENT_COLUMN in tensors:
-            gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._here(self.inputs.gradient_factor)
+            gradient, factor = _shaped(tensors[GRADIENT_COLUMN], frame), self._factor
             frame.gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
-        return make_update(self.work.method, member, frame, self._as_floats)
+        return make_update(self.work.method, member, frame)
 
     def _load_stored(self, stored: Stored, tensors: Tensors, frame: Frame) -> Any:
         data = tensors[stored.column]
@@ -161,7 +176,7 @@ class EagerRunner(Runner):
         results = [(s, frame.new[s.name] if s.key else frame.new_parameter) for s in here]
         # A result may be another tensor's old value, as in `previous = p`.
         inputs = {id(tensor) for tensor in tensors.values()}
-        results = [(s, v.clone() if id(v) in inputs or v._base is not None else v) for s, v in results]
+        results = [(s, v.clone() if id(v) in inputs or torch_private.may_be_view(v) else v) for s, v in results]
         self.inputs.before_storing()
         for stored, value in results:
             data = tensors[stored.column]
@@ -192,6 +207,9 @@ class EagerRunner(Runner):
         device = self.members[0].scalar_device
         terms = self._squares if key == GRADIENT_SQUARES else [update.total(key) for update in self._updates]
         return torch.stack([as_float64(term, device) for term in terms]).sum()
+
+
+EAGER = Backend("eager", EagerRunner)
 
 
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:

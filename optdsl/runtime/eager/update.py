@@ -1,6 +1,6 @@
 """Runs a rule's generated eager function for one parameter, a stage at a time."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optdsl.runtime.backend.frame import Frame
-from optdsl.runtime.backend.runner import StageRunner
+from optdsl.runtime.backend.runner import Call, StageRunner
 from optdsl.runtime.backend.torch_code import run_for_member
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, TorchCode, Values, Variant, state_name
@@ -23,19 +23,17 @@ class Update(StageRunner):
     variant: Variant
     frame: Frame
     stages: Iterator[None]  # the generated function, which yields at the end of each stage
-    as_floats: Set[str] = frozenset()  # slots to turn into Python's floats, on which scalar programs are far quicker
 
     @classmethod
-    def of(cls, method: Method, member: Member, frame: Frame, as_floats: Set[str] = frozenset()) -> "Update":
-        return cls(method, [member], member.variant, frame, method.update(member.variant, frame), as_floats)
+    def of(cls, method: Method, member: Member, frame: Frame) -> "Update":
+        return cls(method, [member], member.variant, frame, method.update(member.variant, frame))
+
+    def bind_stage(self, index: int, totals: Values) -> list[Call]:
+        return [partial(self.run_stage, index, totals)]
 
     def run_stage(self, index: int, totals: Values) -> None:
-        values = self.frame.values
-        values.update(totals)
+        self.frame.values.update(totals)
         next(self.stages)
-        for key in self.as_floats and self.as_floats & values.keys():
-            if isinstance(values[key], torch.Tensor):
-                values[key] = values[key].item()
 
     def run_torch_code(self, code: TorchCode) -> None:
         results = run_for_member(self.method, code, self.members[0], partial(self.read, 0))

@@ -13,7 +13,7 @@ from optdsl.runtime.backend.stages import run_stages
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.functional.state import State
 from optdsl.runtime.params import draws, formats, shapes, storage
-from optdsl.runtime.params.describe import timed_variants
+from optdsl.runtime.params.describe import variants_for_count
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Method, Rule, Values
@@ -24,9 +24,11 @@ def run_pure(
 ) -> list[tuple[Tensor, State]]:
     """`given` has each member with its gradient and state. Returns each one's new tensor and new state."""
     values = values | method.shared_values(shared, is_new=not shared)
-    for member, _, state in given if method.timed else ():
+    for member, _, state in given if method.variant_for_count else ():
         new = set(rule.states) - set(state or ())
-        member.time(timed_variants(method, member, values, float(state["step"]) if state else 0.0, new))
+        member.use_count_variants(
+            variants_for_count(method, member, values, float(state["step"]) if state else 0.0, new)
+        )
     with _GuardedProducts() if torch.is_grad_enabled() else nullcontext():
         updates = [
             make_update(method, m, _frame(method, m, gradient, state or {}, values)) for m, gradient, state in given

@@ -126,15 +126,15 @@ def _check_size(member: Member, stored: Stored, method: Method, group: Mapping[s
         )
 
 
-def timed_variants(
+def variants_for_count(
     method: Method, member: Member, values: Values, count: float | None, new: Container[str]
 ) -> tuple[Variant, ...]:
     """For each of the member's views, the variant of a call that finds this count and creates the state `new`."""
-    if method.timed is None or count is None:
+    if method.variant_for_count is None or count is None:
         return ()
-    timing = {COUNT: count + method.counts} | {key: name in new for key, name in method.new_slots.items()}
-    timed = tuple(method.timed(view.variant, values | view.facts | timing) for view in member.views)
-    return timed if len(timed) == 1 or len({_outline(method, variant) for variant in timed}) == 1 else ()
+    known = {COUNT: count + method.counts} | {key: name in new for key, name in method.new_slots.items()}
+    found = tuple(method.variant_for_count(view.variant, values | view.facts | known) for view in member.views)
+    return found if len(found) == 1 or len({_outline(method, variant) for variant in found}) == 1 else ()
 
 
 def _completed(

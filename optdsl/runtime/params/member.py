@@ -48,7 +48,7 @@ class Member:
     # With chunks, the facts and the variant above are those of the first.
     chunking: Chunking | None = None
     views: tuple[View, ...] = ()  # one for each run of chunks, or for the whole
-    timed: tuple[Variant, ...] = ()  # the same, if the count is known and picks the variant: see `step/timing.py`
+    count_variants: tuple[Variant, ...] = ()  # each view's variant for a known count: see `step/counts.py`
     owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
     noise_offset: int = 0  # from `index` to a number that no parameter on another rank has
     # These two differ from their defaults only in what `runs` returns.
@@ -167,16 +167,16 @@ class Member:
         """Whether every rank must gather the parameter, step all its chunks, and keep its own part."""
         return self.chunking is not None and self.local_chunking is None
 
-    def time(self, variants: tuple[Variant, ...]) -> None:
+    def use_count_variants(self, variants: tuple[Variant, ...]) -> None:
         """Take the variants for a known count, if there are any."""
-        self.timed, self.variant = variants, variants[0] if variants else self.variant
+        self.count_variants, self.variant = variants, variants[0] if variants else self.variant
 
     def runs(self) -> list["Member"]:
         """A member for each run of chunks, as if its first chunk were a parameter. Without chunks, itself."""
         if (chunking := self.local_chunking or self.chunking) is None:
             return [self]
         runs, inner = [], math.prod(self.real_shape[chunking.dim + 1 :])
-        variants = self.timed or [view.variant for view in self.views]
+        variants = self.count_variants or [view.variant for view in self.views]
         for run, view, variant in zip(chunking.runs, self.views, variants, strict=True):
             runs.append(one := copy.copy(self))
             one.shape = one.local_shape = chunking.chunk_shape(run)

@@ -165,8 +165,10 @@ class Method:
     stages: tuple[Stage, ...]
     carries: Mapping[str, Carry]  # by element state
     weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
+    reads_shape: When = never
+    reduces_each_parameter: When = never  # other than as its share of a total
     reads_limits: Mapping[str, When] = field(default_factory=dict)  # by the key of a fact from `finfo`
-    timed: Callable[[Variant, Values], Variant] | None = None  # the variant for a known count; see `step/timing.py`
+    variant_for_count: Callable[[Variant, Values], Variant] | None = None  # see `step/counts.py`
     sizes: Callable[[Values], Mapping[str, tuple[float, float]]] | None = None  # rows and cols of each matrix state
     sized_by: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the hyperparameters behind those
 

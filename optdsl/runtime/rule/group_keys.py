@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from optdsl.interface import OPTIONS, RESERVED_GROUP_KEYS
+from optdsl.runtime import torch_private
 from optdsl.runtime.rule import settings
 from optdsl.runtime.rule.description import Groups, Rule
 from optdsl.runtime.rule.near_misses import near_miss
@@ -73,12 +73,7 @@ class _HintingGroup(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())  # `torch.load` refuses a call of `dict`
 
 
-pytree.register_pytree_node(
-    _HintingGroup,
-    lambda group: (list(group.values()), list(group)),
-    lambda values, keys: dict(zip(keys, values, strict=True)),
-    flatten_with_keys_fn=lambda group: ([(pytree.MappingKey(key), group[key]) for key in group], list(group)),
-)
+torch_private.flatten_as_dict(_HintingGroup)
 
 
 def with_hints(rule: Rule, params: Any) -> Any:

@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from operator import is_
+from dataclasses import dataclass
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -109,23 +109,27 @@ class Reader:
         self._rule = rule
         self._method = method
         self._keep_tensors = keep_tensors
+        self._getters = [(name, itemgetter(name)) for name in rule.hyperparameters]
+        self._group_count = 0
         self._seen: dict[str, list[Any]] = {}  # the groups' values, where none of them can change in place
         self._answers = Answers({}, dict.fromkeys((*method.numbers, *method.facts), math.nan))
 
     def read(self, groups: Groups, *, assertions: bool = False) -> Answers:
         """A scheduler may overshoot a bound by a rounding error, so a step does not repeat the assertions."""
-        changed = {}
-        for name in self._rule.hyperparameters:
+        seen, changed = self._seen if len(groups) == self._group_count else {}, {}
+        for name, get in self._getters:
             try:
-                given, seen = [group[name] for group in groups], self._seen.get(name)
+                given = list(map(get, groups))
             except KeyError:
                 raise ValueError(f"{self._rule.name}: a parameter group has lost its '{name}'") from None
-            if seen is None or len(given) != len(seen) or not all(map(is_, given, seen)):
+            if name not in seen or not all(map(is_, given, seen[name])):
                 changed[name] = given
-        if changed or assertions or not self._seen:
-            answers = self._answer(groups, changed, assertions)
-            lasting = {name: given for name, given in changed.items() if _is_immutable(given)}
-            self._answers, self._seen = answers, {n: v for n, v in self._seen.items() if n not in changed} | lasting
+        if changed or assertions or not seen:
+            answers, seen = self._answer(groups, changed, assertions), seen | changed
+            for name in changed:
+                if not _is_immutable(seen[name]):
+                    del seen[name]
+            self._answers, self._seen, self._group_count = answers, seen, len(groups)
         return self._answers
 
     def _answer(self, groups: Groups, changed: dict[str, list[Any]], assertions: bool) -> Answers:
@@ -141,7 +145,7 @@ class Reader:
                 is_itself = are_floats and question.asks == "number" and not question.path
                 columns[key] = simple if is_itself else list(map(question.answer, simple))
                 must_check |= question.asks != "number" and columns[key] != old.get(key)
-        answers = replace(self._answers, columns=old | columns)
+        answers = Answers(old | columns, self._answers.unanswered)
         for number, group in enumerate(groups) if must_check else ():
             check(self._rule, self._method, group, answers.of_group(number), assertions=assertions)
         return answers

@@ -3,20 +3,21 @@
 import importlib
 import warnings
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
-from optdsl.runtime.backend.runner import RunnerMaker, UnavailableError, Work
-from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime import torch_private
+from optdsl.runtime.backend.runner import Backend, UnavailableError, Work
+from optdsl.runtime.eager.runner import EAGER
 from optdsl.runtime.options import Options
 from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import FLOAT_DTYPES
 from optdsl.runtime.rule.description import Method, Values
-from optdsl.runtime.step.self_check import Kernel, check_kernel, trial_shapes
+from optdsl.runtime.step.self_check import check_kernel, trial_shapes
 
 _TITLES = {"c": "C", "triton": "Triton", "eager": "eager"}
 
@@ -29,7 +30,7 @@ def layout_obstacle(method: Method, member: Member, tensors: dict[int, torch.Ten
             return f"a tensor is a {type(tensor).__name__}, whose memory a kernel cannot assume"
         if tensor.is_conj() or tensor.is_neg():
             return "a tensor is a lazily conjugated or negated view"
-        if tensor._is_zerotensor():
+        if torch_private.is_zero_tensor(tensor):
             return "a tensor is one of autograd's zeros, which have no memory"
         if column == GRADIENT_COLUMN and tensor.dtype.to_real() not in FLOAT_DTYPES:
             return f"the gradient has dtype {tensor.dtype}"
@@ -59,21 +60,20 @@ class BackendChooser:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._chosen: dict[Work, tuple[RunnerMaker, str]] = {}
+        self._chosen: dict[Work, tuple[Backend, str]] = {}
         self._warned: set[str] = set()
 
-    def choose(self, work: Work, members: list[Member], values: Values) -> tuple[RunnerMaker, str]:
-        """How to make the runner, and the reason for that choice."""
+    def choose(self, work: Work, members: list[Member], values: Values) -> tuple[Backend, str]:
+        """The back end for a bucket, and the reason for that choice."""
         sample, shapes = members[0].runs()[0], [*dict.fromkeys(run.local_shape for m in members for run in m.runs())]
-        maker, _ = self._chosen.get(work, (None, ""))
-        if maker is None or (maker is not EagerRunner and self._unproved(cast(Kernel, maker), work, shapes)):
+        if work not in self._chosen or self._unproved(self._chosen[work][0], work, shapes):
             self._chosen[work] = self._choose(work, sample, shapes, values)
         return self._chosen[work]
 
-    def _choose(self, work: Work, sample: Member, shapes: list[Shape], values: Values) -> tuple[RunnerMaker, str]:
+    def _choose(self, work: Work, sample: Member, shapes: list[Shape], values: Values) -> tuple[Backend, str]:
         demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
         if demand == "eager":
-            return EagerRunner, "backend='eager'"
+            return EAGER, "backend='eager'"
         if demand != "auto":
             try:
                 return self._load(demand, work, sample, shapes, values), f"backend={demand!r}"
@@ -82,7 +82,7 @@ class BackendChooser:
         applies = {"triton": device == "cuda" if use_triton is None else use_triton, "c": device == "cpu"}
         candidates = [backend for backend in applies if applies[backend]]
         if not candidates:
-            return EagerRunner, "use_triton=False" if device == "cuda" else f"there is no kernel for {device}"
+            return EAGER, "use_triton=False" if device == "cuda" else f"there is no kernel for {device}"
         reason = "use_triton=True" if use_triton else f"the default on {device}"
         for backend, fallback in pairwise([*candidates, "eager"]):
             try:
@@ -90,18 +90,18 @@ class BackendChooser:
             except UnavailableError as error:
                 reason = f"{_TITLES[backend]} cannot run: {error}"
                 self._warn(work, backend, f"{reason}. Using {_TITLES[fallback]}.")
-        return EagerRunner, reason
+        return EAGER, reason
 
-    def _load(self, backend: str, work: Work, sample: Member, shapes: list[Shape], values: Values) -> RunnerMaker:
+    def _load(self, backend: str, work: Work, sample: Member, shapes: list[Shape], values: Values) -> Backend:
         """A launcher's `load` raises UnavailableError if it cannot."""
-        kernel: Kernel = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
+        kernel: Backend = importlib.import_module(f"optdsl.runtime.{backend}.launcher").load(work)
         if needed := self._unproved(kernel, work, shapes):
             trials = trial_shapes(work, sample, kernel, needed)
             check_kernel(work, sample, values, kernel, trials)
             self._proved.update((part, work) for shape in trials for part in kernel.parts_for(shape))
         return kernel
 
-    def _unproved(self, kernel: Kernel, work: Work, shapes: list[Shape]) -> list[tuple[Any, Shape]]:
+    def _unproved(self, kernel: Backend, work: Work, shapes: list[Shape]) -> list[tuple[Any, Shape]]:
         return [
             (part, shape) for shape in shapes for part in kernel.parts_for(shape) if (part, work) not in self._proved
         ]

@@ -12,9 +12,9 @@ import torch
 
 from optdsl.interface import GRADIENT_COLUMN, PARAMETER_COLUMN
 from optdsl.runtime.backend import chunk_rows
-from optdsl.runtime.backend.runner import RunnerMaker, Work
+from optdsl.runtime.backend.runner import Backend, Work
 from optdsl.runtime.distributed.gradients import with_zero_gradients
-from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.eager.runner import EAGER
 from optdsl.runtime.params import dtensor, state, strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.state import Missing
@@ -22,7 +22,7 @@ from optdsl.runtime.params.storage import FLOAT_DTYPES, Format, Order, Stored
 from optdsl.runtime.rule.description import Method, States
 from optdsl.runtime.rule.hyperparameters import Answers
 from optdsl.runtime.step.backend_choice import BackendChooser, layout_obstacle
-from optdsl.runtime.step.timing import Counts, variants_at
+from optdsl.runtime.step.counts import Counts, variants_at
 from optdsl.runtime.step.waves import assign_waves
 
 
@@ -35,7 +35,7 @@ class Bucket:
     """Members that one runner updates together, whatever their groups, with its back end and the reason for that."""
 
     work: Work
-    make_runner: RunnerMaker
+    backend: Backend
     reason: str
     members: list[Member] = field(default_factory=list)
 
@@ -71,7 +71,7 @@ def sort_into_buckets(
     uncounted = {key for key, count in counts.items() if count == 0} if method.decomposes_at_times else ()
     tensors = {m: _inspect(m, method, states.get(m.param, {}), missing, id(m.param) in uncounted) for m in present}
     for member in members if counts else ():
-        member.time(variants_at(method, member, answers, counts[id(member.param)], member.new))
+        member.use_count_variants(variants_at(method, member, answers, counts[id(member.param)], member.new))
     if counts and method.counts and method.decomposes_at_times:
         # Zeros have no directions to start from. So these get their state, and start with their first real gradient.
         starting = [m for m in tensors if "step" in m.new and m.param.grad is not None and method.decomposes(m.variant)]
@@ -95,11 +95,11 @@ def sort_into_buckets(
         if key not in buckets:
             formats = _formats(swept, gradient_dtype, order)
             work = Work(member.rule, method, member.variant, member.device, formats, in_rows)
-            buckets[key] = Bucket(work, EagerRunner, obstacle or "")
+            buckets[key] = Bucket(work, EAGER, obstacle or "")
         buckets[key].members.append(member)
     for bucket in (bucket for bucket in buckets.values() if not bucket.reason):
         values = answers.of_group(bucket.members[0].group)
-        bucket.make_runner, bucket.reason = chooser.choose(bucket.work, bucket.members, values)
+        bucket.backend, bucket.reason = chooser.choose(bucket.work, bucket.members, values)
     for bucket in buckets.values() if method.has_torch_code else ():
         bucket.members.sort(key=attrgetter("shape"))  # neighbours of one shape share their matrix products
     return Bucketing(members, list(buckets.values()), missing)

@@ -1,6 +1,7 @@
 """Notices, before every launch, that the groups or the tensors are no longer those that a step was prepared for."""
 
 from array import array
+from collections import defaultdict
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from optdsl.runtime.params.describe import matrix_sizes
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, Rule, States
 from optdsl.runtime.rule.hyperparameters import Answers
-from optdsl.runtime.step.layouts import Layout, Layouts, layout_of
+from optdsl.runtime.step.metadata import Metadata, MetadataCheck, metadata_of
 
 # Mapping unbound methods over lists keeps the loop over tensors in C.
-_gradient = attrgetter("grad")
+_gradient, _params = attrgetter("grad"), itemgetter("params")
+_MOST_OTHERS = 4  # times a bucket's members: beyond that, walking through the optimizer's state costs more than hashing
 
 
 class _NotedReads(dict[str, Any]):
@@ -44,15 +46,16 @@ class GroupChanges:
         self._deciding: dict[str, list[Any]] | None = None  # the answers that the variants were found from
 
     def _outline_of(self, groups: Groups) -> list[list[Any]]:
-        sizes = [len(group["params"]) for group in groups]
-        return [sizes, *([group.get(name) for group in groups] for name in self._option_names)]
+        """The number of parameters in each group, and then each group's options."""
+        names = self._option_names
+        return [list(map(len, map(_params, groups))), *[list(map(group.get, names)) for group in groups]]
 
     def are_same(self, groups: Groups, answers: Answers) -> bool:
-        params = chain.from_iterable(map(itemgetter("params"), groups))
+        params = chain.from_iterable(map(_params, groups))
         if self._outline_of(groups) != self._outline or not all(map(is_, params, self._params)):
             return False
         columns = answers.columns
-        if self._deciding is None or any(columns[key] is not column for key, column in self._deciding.items()):
+        if self._deciding is None or any(map(is_not, map(columns.get, self._deciding), self._deciding.values())):
             values = _NotedReads()
             values.keys_read = set()
             for (group, _), view in self._samples.items():
@@ -63,7 +66,7 @@ class GroupChanges:
         return True
 
 
-class Seen(NamedTuple):
+class Found(NamedTuple):
     """The tensors of the members that take part in a step."""
 
     whole: Columns
@@ -89,11 +92,12 @@ class TensorChanges:
         keys = {STEP_COLUMN: "step"}
         for stored in members[0].stored:
             keys |= stored.keys
-        self._getters = {column: itemgetter(key) for column, key in keys.items()}
+        self._getters = [(column, itemgetter(key)) for column, key in keys.items()]
+        self._places: list[int] = []  # of the parameters among the keys of the optimizer's state
         self._has_looked = False
         self._present: list[bool] | None = None
 
-    def look(self, states: States) -> Seen | None:
+    def look(self, states: States) -> Found | None:
         """None if anything changed but the gradients' addresses, and which members have one."""
         if not self._has_looked:
             self._sizes, _, columns = self._gather(states)
@@ -104,7 +108,7 @@ class TensorChanges:
             if sizes != self._sizes or self._held.addresses(_joined(columns)) != self._pointers:
                 return None
             if not self._takes_gradient:
-                return Seen(whole, columns, array("q"), None)
+                return Found(whole, columns, array("q"), None)
             gradients, present = self._gradients(), None  # only now, when the parameters are in the CPU's caches
             if (pointers := self._all_gradients.addresses(gradients)) is None:
                 present = list(map(is_not, gradients, repeat(None)))
@@ -114,7 +118,7 @@ class TensorChanges:
                 if (pointers := self._some_gradients(present).addresses(gradients)) is None:
                     return None
                 whole = columns = {column: list(compress(items, present)) for column, items in columns.items()}
-            return Seen(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
+            return Found(whole, columns | {GRADIENT_COLUMN: gradients}, pointers, present)
         except (AttributeError, KeyError, RuntimeError, TypeError):  # something is missing, sparse or no tensor
             return None
 
@@ -123,18 +127,28 @@ class TensorChanges:
         if not (self._allows_absence and self._takes_gradient) or self.look(states) is None:
             return []
         expected = zip(self._params, self._all_gradients.expected, strict=True)
-        return [param for param, layout in expected if param.grad is None and layout == layout_of(param.detach())]
+        return [param for param, was in expected if param.grad is None and was == metadata_of(param.detach())]
 
     def _gradients(self) -> list[Any]:
         if not self._takes_gradient:
             return []
         return list(map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params))
 
+    def _entries(self, states: States) -> list[Any]:
+        """Each parameter's dict of state. Hashing a tensor runs Python, so this goes by place where it can."""
+        if type(states) is defaultdict and len(states) <= _MOST_OTHERS * len(self._params):
+            keys, places = list(states), self._places
+            if places and max(places) < len(keys) and all(map(is_, map(keys.__getitem__, places), self._params)):
+                return list(map(list(states.values()).__getitem__, places))
+            by_id = {id(key): place for place, key in enumerate(keys)}
+            self._places = [by_id.get(id(param), 0) for param in self._params]
+        return list(map(states.get, self._params))
+
     def _gather(self, states: States) -> tuple[list[int], Columns, Columns]:
-        entries: list[Any] = list(map(states.get, self._params))
-        whole = {PARAMETER_COLUMN: self._params} | {
-            column: list(map(get, entries)) for column, get in self._getters.items()
-        }
+        entries = self._entries(states)
+        whole = {PARAMETER_COLUMN: self._params}
+        for column, get in self._getters:
+            whole[column] = list(map(get, entries))
         local = {c: list(map(dtensor.local, items)) for c, items in whole.items()} if self._is_sharded else whole
         return list(map(len, entries)), whole, local
 
@@ -142,19 +156,19 @@ class TensorChanges:
         gradients = [param.detach() if g is None else g for param, g in zip(self._params, gradients, strict=False)]
         held = _joined(columns)
         self._has_addresses = all(map(strides.has_address, held + gradients))
-        self._held = self._layouts(list(map(layout_of, held)), are_gradients=False)
+        self._held = self._check_for(list(map(metadata_of, held)), are_gradients=False)
         self._pointers = self._held.accept(held)
-        self._all_gradients = self._layouts(list(map(layout_of, gradients)))
+        self._all_gradients = self._check_for(list(map(metadata_of, gradients)))
         self._all_gradients.accept(gradients)
         self._has_looked = True
 
-    def _layouts(self, expected: list[Layout], are_gradients: bool = True) -> Layouts:
-        return Layouts(expected, self._has_addresses, self._has_kernel, may_move=are_gradients)
+    def _check_for(self, expected: list[Metadata], are_gradients: bool = True) -> MetadataCheck:
+        return MetadataCheck(expected, self._has_addresses, self._has_kernel, may_move=are_gradients)
 
-    def _some_gradients(self, present: list[bool]) -> Layouts:
+    def _some_gradients(self, present: list[bool]) -> MetadataCheck:
         if present != self._present:
             expected = list(compress(self._all_gradients.expected, present))
-            self._present, self._present_gradients = present, self._layouts(expected)
+            self._present, self._present_gradients = present, self._check_for(expected)
         return self._present_gradients
 
 

@@ -40,7 +40,7 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
         numbers = list(dict.fromkeys(str(member.group) for member in members))
         names = [str(member.index) if member.name is None else member.name for member in members]
         lines += [
-            f"  {bucket.make_runner.backend}: {_count(len(members), 'tensor')} of group{'s' * (len(numbers) > 1)} "
+            f"  {bucket.backend.name}: {_count(len(members), 'tensor')} of group{'s' * (len(numbers) > 1)} "
             f"{_some_of(numbers)} on {work.device}, {_count(_elements(members), 'element')} ({bucket.reason})",
             f"    parameters: {_some_of(names)}",
             f"    storage: {', '.join(map(_form, members[0].stored))}",

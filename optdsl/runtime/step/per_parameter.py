@@ -55,9 +55,9 @@ class PerParameter:
         place, stepper = known
         group, position = groups[place[0]], place[1]
         alone = group | {"params": [param], "param_names": group.get("param_names", ())[position : position + 1]}
-        buckets = stepper.run([alone], states).buckets
-        self.stepped[place] = buckets
-        self.backends_used.update(bucket.make_runner.backend for bucket in buckets)
+        outcome = stepper.run([alone], states)
+        self.stepped[place] = outcome.buckets
+        self.backends_used |= outcome.backends
         return True
 
     def end_step(self) -> None:

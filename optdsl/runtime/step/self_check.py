@@ -4,25 +4,27 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import torch
 
 from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import (
     GRADIENT_SQUARES,
+    Backend,
+    Call,
     Columns,
     Inputs,
-    Runner,
-    RunnerMaker,
     StageRunner,
     UnavailableError,
     Work,
 )
+from optdsl.runtime.backend.scratch import Scratch
 from optdsl.runtime.backend.stages import OneProcess, run_stages
 from optdsl.runtime.backend.torch_code import domain_of
 from optdsl.runtime.c import forks
-from optdsl.runtime.eager.runner import EagerRunner
+from optdsl.runtime.eager.runner import EAGER
 from optdsl.runtime.params import formats, shapes, state, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.shapes import Shape
@@ -35,22 +37,16 @@ _MOST_DISAGREEING = 0.02
 _FEW_ELEMENTS = 8192
 
 
-class Kernel(RunnerMaker, Protocol):
-    """What a launcher's `load` returns."""
-
-    flat_block: int
-
-    def parts_for(self, shape: Shape) -> frozenset[Any]:
-        """The pieces of compiled code that a parameter of this shape runs. Each is checked before its first use."""
-
-
 class _WithoutTorchCode(OneProcess):
     """Puts a smooth function of all its inputs in the place of torch code.
 
     That is the same code on both sides, and a decomposition could turn the last bit of an input into another basis.
     """
 
-    def run_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
+    def bind_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> list[Call]:
+        return [partial(self._run, method, code, runners)]
+
+    def _run(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> None:
         for runner in runners:
             for position, member in enumerate(runner.members):
                 given = (runner.read(position, key) for key in active(code.reads, runner.variant))
@@ -64,7 +60,7 @@ class _WithoutTorchCode(OneProcess):
                     runner.write([(position, key, result.to(member.device))])
 
 
-def trial_shapes(work: Work, sample: Member, kernel: Kernel, needed: Iterable[tuple[Any, Shape]]) -> list[Shape]:
+def trial_shapes(work: Work, sample: Member, kernel: Backend, needed: Iterable[tuple[Any, Shape]]) -> list[Shape]:
     """Small shapes that reach the `needed` parts of a kernel, each of which comes with a shape that does."""
     # Ragged rows, and rows of whole vectors in every format: a kernel has a loop for each.
     sizes = [(5, 67), (kernel.flat_block // 304 + 2, 304)]
@@ -78,7 +74,7 @@ def trial_shapes(work: Work, sample: Member, kernel: Kernel, needed: Iterable[tu
     return trials
 
 
-def _shrunk(shape: Shape, kernel: Kernel, part: Any) -> Shape:
+def _shrunk(shape: Shape, kernel: Backend, part: Any) -> Shape:
     for axis in sorted(range(len(shape)), key=shape.__getitem__, reverse=True):
         half = (*shape[:axis], (shape[axis] + 1) // 2, *shape[axis + 1 :])
         if _FEW_ELEMENTS < math.prod(shape) > math.prod(half) and part in kernel.parts_for(half):
@@ -87,14 +83,14 @@ def _shrunk(shape: Shape, kernel: Kernel, part: Any) -> Shape:
 
 
 @forks.one_thread_if_forked()
-def check_kernel(work: Work, sample: Member, values: Values, make_runner: RunnerMaker, trials: list[Shape]) -> None:
+def check_kernel(work: Work, sample: Member, values: Values, kernel: Backend, trials: list[Shape]) -> None:
     """`sample` is one of the parameters that the kernel is for."""
     generator = torch.Generator().manual_seed(0)
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
     values |= work.method.shared_values(dict.fromkeys(work.rule.shared_states, 0.01), is_new=False)
     sample = replace(sample, stored=tuple(stored for stored in sample.stored if stored.is_swept), origin=0)
-    sample.options = sample.options._replace(transposed=False)  # the trial tensors are made as the rule sees them
+    sample.options = sample.options._replace(transposed=False, maximize=False)  # trials are made as the rule sees them
     members = [_member(work, sample, index, shape) for index, shape in enumerate(trials)]
     columns = _columns(work, members, generator)
     for count in (0.0, 20.0):
@@ -103,7 +99,7 @@ def check_kernel(work: Work, sample: Member, values: Values, make_runner: Runner
         for tensor in columns.get(GRADIENT_COLUMN, ()):
             tensor.copy_(torch.randn(tensor.shape, generator=generator, device="cpu"))
         before, tried = ({c: [t.clone() for t in tensors] for c, tensors in columns.items()} for _ in range(2))
-        squares = _run(EagerRunner(work, members), columns, values), _run(make_runner(work, members), tried, values)
+        squares = _run(EAGER, work, members, columns, values), _run(kernel, work, members, tried, values)
         if not math.isclose(*squares, rel_tol=1e-3):
             raise UnavailableError("the kernel failed its self-check: it disagrees with eager on the gradient norm")
         for stored in (*sample.stored, state.STEP):
@@ -142,16 +138,19 @@ def _columns(work: Work, members: list[Member], generator: torch.Generator) -> C
     return columns
 
 
-def _run(runner: Runner, columns: Columns, values: Values) -> float:
+def _run(backend: Backend, work: Work, members: list[Member], columns: Columns, values: Values) -> float:
     """Returns the sum of the gradients' squares."""
-    rule, method = runner.work.rule, runner.work.method
+    rule, method = work.rule, work.method
     pointers = array("q", map(torch.Tensor.data_ptr, columns.get(GRADIENT_COLUMN, ())))
     answers = Answers({key: [values[key]] for key in method.numbers}, values)
-    runner.start(Inputs(columns, pointers, answers, gradient_factor=0.5))
+    runner = backend.make_runner(work, members, Inputs(answers, gradient_factor=0.5))
+    Scratch([runner]).take()
+    runner.start(columns, pointers)
     squares = 0.0
     if pointers:
         runner.measure_gradients()
         squares = float(runner.total(GRADIENT_SQUARES))
+    runner.write_numbers()
     run_stages(rule, method, [runner], _WithoutTorchCode())
     runner.finish()
     return squares

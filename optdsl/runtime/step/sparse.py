@@ -68,10 +68,10 @@ class SparseStepper(Stepper):
     def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
         return self._with_dense_tensors(groups, states, super().gradient_norm)
 
-    def check(self, groups: Groups, states: States) -> None:
-        self._with_dense_tensors(groups, states, super().check)
+    def reserve(self, groups: Groups, states: States) -> None:
+        self._with_dense_tensors(groups, states, super().reserve)
 
-    def preview(self, groups: Groups, states: States, reserved: Container[int]) -> Bucketing:
+    def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         return self._with_dense_tensors(groups, states, partial(super().preview, reserved=reserved))
 
     def _with_dense_tensors(self, groups: Groups, states: States, action: Callable[[Groups, States], Result]) -> Result:

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Container
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +19,18 @@ from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.hazards import StorageWarning
+from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.owners import Owners
 from optdsl.runtime.params.refusals import refuse_defaults
-from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values, never
+from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
 from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets
+from optdsl.runtime.step.counts import Counts, count_along, read_counts
 from optdsl.runtime.step.floor import FloorWatch
-from optdsl.runtime.step.prepared import PreparedBucket, PreparedStep, Tensors
-from optdsl.runtime.step.timing import Counts, count_along, read_counts
+from optdsl.runtime.step.prepared import BoundStep, PreparedStep, Tensors
 
-_MOST_TIMINGS = 8  # prepared steps that are kept for other counts
+_MOST_KEPT = 8  # prepared steps that are kept for the variants of other counts
 
 
 class GradientPolicy(NamedTuple):
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     """What a step did."""
 
     buckets: list[Bucket]  # none if it was skipped
+    backends: frozenset[str]
     gradient_norm: torch.Tensor | None  # after the policy's factor, before clipping
 
 
@@ -75,69 +77,148 @@ class Stepper:
         self.guard = RuleGuard(rule, method, process_group, TAG)
         self.owners: Owners | None = None  # of all the optimizer's parameters, if this is shown only some
         self._prepared: PreparedStep | None = None
+        self._reserved: PreparedStep | None = None  # see `reserve`
         self._for_other_counts: list[PreparedStep] = []  # the latest first
-        self._captured: set[PreparedBucket] = set()  # kept alive, since a CUDA graph goes on using their tables
+        self._captured: set[BoundStep] = set()  # kept alive, since a CUDA graph goes on using their tables
 
     def run(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> Outcome:
-        """One step. Call it within `Integrity.change`, and with gradients off."""
-        with self._aligned(groups):
-            # Check, and prepare if anything changed. The optimizer is untouched until the last stage stores.
-            answers, shared = self._reader.read(groups), self._shared_state(groups)
-            prepared, counts = self._start(groups, states, answers, shared, policy)
-            if policy.max_norm is not None:
-                self.guard.check_clipping(groups)
-            factor, norm = _clipped(prepared, policy)
-            skip = policy.skip if prepared.obeys_skip else None
-            if skip is None and policy.skip is not None and bool(policy.skip):
-                self._finish(prepared)
-                return Outcome([], norm)
-            if self._floor:
-                self._floor.count_step(prepared.members(), states)
+        """Take one step. Call it within `Integrity.change`, and with gradients off."""
+        if self._may_have_shards():
+            with self._aligner.aligned(groups):
+                return self._run(groups, states, policy)
+        return self._run(groups, states, policy)
 
-            failures = Failures(ChainMap(prepared.new_state, states)) if self._method.has_torch_code else None
-            with failures.undone() if failures else nullcontext():
-                totals = prepared.run(factor, skip)
-
-            # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
-            commit.hold_signals()
-            prepared.hand_over_state(states)
-            failed = failures.params if failures else ()
-            if counts and self._method.counts:
-                count_along(counts, (m for m in prepared.members() if id(m.param) not in failed), states)
-            if self._method.update_shared and prepared.has_members_anywhere:
-                self._update_shared(groups, answers.of_group(0) | shared | totals)
+    def _run(self, groups: Groups, states: States, policy: GradientPolicy) -> Outcome:
+        # Check, and prepare if anything changed. The optimizer is untouched until one of the calls stores.
+        answers, shared = self._reader.read(groups), self._shared_state(groups)
+        prepared, tensors, counts = self._prepare(groups, states, answers, shared, policy)
+        bound = prepared.bind(tensors)
+        written = prepared.start(tensors, answers, shared)
+        factor, norm = policy.factor, None
+        if policy.max_norm is not None:
+            self.guard.check_clipping(groups)
+            factor, norm = _clipped(bound.gradient_norm(), factor, policy.max_norm)
+        skip = policy.skip if bound.obeys_skip and not prepared.new_state else None
+        if skip is None and policy.skip is not None and bool(policy.skip):
             self._finish(prepared)
-            if not self._method.counts:  # it may be called between two forward passes
-                engines.drop_copies_of_weights(are_sharded=bool(prepared.sharded))
-            if failed:
-                self.forget()  # state that this step was to start is new in the next
-            return Outcome([each.bucket for each in prepared.running], norm)
+            return Outcome([], frozenset(), norm)
+        if self._floor:
+            self._floor.count_step(bound.members, states)
+
+        # Run the list.
+        prepared.inputs.gradient_factor, prepared.inputs.skip = factor, skip
+        bound.scratch.take()
+        torch.autograd.graph.increment_version(written)
+        del written
+        failed: Container[int] = ()
+        if self._method.has_torch_code:
+            with (failures := Failures(ChainMap(prepared.new_state, states))).undone():
+                bound.calls.run()
+            failed = failures.params
+        else:
+            bound.calls.run()
+
+        # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
+        commit.hold_signals()
+        if prepared.new_state:
+            prepared.hand_over_state(states)
+        if counts and self._method.counts:
+            count_along(counts, (m for m in bound.members if id(m.param) not in failed), states)
+        if self._method.update_shared and bound.has_members_anywhere:
+            self._update_shared(groups, answers.of_group(0) | shared | bound.totals)
+        self._finish(prepared)
+        if not self._method.counts:  # a further method may be called between two forward passes
+            engines.drop_copies_of_weights(prepared.is_sharded)
+        if failed:
+            self.forget()  # state that this step was to start is new in the next
+        return Outcome(bound.buckets, bound.backends, norm)
 
     def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
         """The norm of all gradients, on all ranks. It changes nothing."""
-        with self._aligned(groups):
-            prepared, _ = self._start(groups, states, self._reader.read(groups), self._shared_state(groups), None)
-            norm = prepared.gradient_norm()
+        with self._aligner.aligned(groups) if self._may_have_shards() else nullcontext():
+            answers, shared = self._reader.read(groups), self._shared_state(groups)
+            prepared, tensors, _ = self._prepare(groups, states, answers, shared, None)
+            bound = prepared.bind(tensors)
+            prepared.start(tensors, answers, shared)
+            norm = bound.gradient_norm()
             self._finish(prepared)
             return norm
 
-    def check(self, groups: Groups, states: States) -> None:
-        """Raise what `run` would, and compile its kernels. Shards are left out: a look at them may need all ranks."""
-        answers, prepared = self._reader.read(groups), self._prepared
-        if prepared and (prepared.sharded or prepared.find_tensors(groups, states, answers) is not None):
-            return
-        if not any(dtensor.is_sharded(param) for group in groups for param in group["params"]):
-            self._sort(groups, states, (), {})
+    def reserve(self, groups: Groups, states: States) -> None:
+        """Raise what `run` would, compile its kernels, and hold the memory that it needs until it or `release` runs.
 
-    def preview(self, groups: Groups, states: States, reserved: Container[int]) -> Bucketing:
+        Sharded parameters are left out, since a look at them may need all ranks.
+        """
+        answers, shared, last = self._reader.read(groups), self._shared_state(groups), self._prepared
+        if last.is_sharded if last else any(dtensor.is_sharded(p) for group in groups for p in group["params"]):
+            return
+        prepared, tensors, _ = self._prepare(groups, states, answers, shared, AS_THEY_ARE)
+        self._reserved = prepared
+        prepared.bind(tensors).scratch.take()
+        # The step makes new state again, from the optimizer as it is by then, in the memory that this has held.
+        self._prepared = None if prepared.new_state else prepared
+
+    def release(self) -> None:
+        """Free what `reserve` has held."""
+        if self._reserved:
+            self._reserved.finish()
+            self._reserved = None
+
+    def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         """The buckets that a step would have if the parameters with the ids `reserved` had gradients."""
         return self._sort(groups, states, reserved, {})
 
-    def _sort(self, groups: Groups, states: States, reserved: Container[int], counts: Counts) -> Bucketing:
+    def forget(self) -> None:
+        self._prepared, self._for_other_counts = None, []
+
+    def _may_have_shards(self) -> bool:
+        return self._method.takes_gradient and (self._prepared is None or self._prepared.is_sharded)
+
+    def _prepare(
+        self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy | None
+    ) -> tuple[PreparedStep, Tensors, Counts]:
+        """The prepared step that fits the optimizer now, its tensors, and the counts if they were read one by one.
+
+        Without a `policy` no stage is going to run, so the variant for any count will do.
+        """
+        last, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
+        if self._reserved:
+            self.release()  # the step takes the same memory again before anything else can
+        prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
+        counts: Counts = {}
+        branches_on_count = policy and self._method.variant_for_count
+        if policy and branches_on_count and not (last and tensors and last.count_variants.hold_now(states, answers)):
+            may_skip = policy.skip is not None and not self._rule.matrix_states
+            counts = read_counts(groups, states, device_may_skip=may_skip)
+        is_first = last is None or tensors is None
+        if is_first:
+            self._for_other_counts = []
+        elif last and counts and not last.count_variants.hold_for(counts, answers):
+            prepared, tensors = self._switch(last, groups, states, answers, counts)
+        if prepared is None or tensors is None:
+            # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
+            absent = last.absent(groups, states, answers) if last else ()
+            bucketing = self._sort(groups, states, absent, counts, is_first)
+            if self._warning:
+                self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
+            group = self.guard.process_group
+            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, answers, group)
+            tensors = prepared.look(states)
+            assert tensors is not None
+        if prepared.new_state or shared or self._method.has_torch_code:
+            self._check_capture(prepared, tensors, shared)
+        return prepared, tensors, counts
+
+    def _sort(
+        self, groups: Groups, states: States, reserved: Container[int], counts: Counts, is_first: bool = False
+    ) -> Bucketing:
         answers = self._reader.read(groups)
         self.guard.check(groups, answers)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, self.owners))
         self.guard.tell_ranks_apart(members)
+        # A graph needs the variant for an unknown count, and cannot prepare it. So the first step takes that one.
+        if is_first and counts and self._may_be_captured(members):
+            counts.update(dict.fromkeys(counts))  # in place, since the caller counts along with these
         bucketing = sort_into_buckets(self._method, members, states, answers, self._chooser, reserved, counts)
         if self._warning and self._method.counts:
             waiting = (each.member for each in bucketing.missing)
@@ -145,72 +226,38 @@ class Stepper:
             refuse_defaults(self._method, present, self._warning.chunks_settled)
         return bucketing
 
-    def forget(self) -> None:
-        self._prepared, self._for_other_counts = None, []
-
-    def _aligned(self, groups: Groups) -> AbstractContextManager[None]:
-        may_have_shards = self._method.takes_gradient and (self._prepared is None or self._prepared.sharded)
-        return self._aligner.aligned(groups) if may_have_shards else nullcontext()
-
-    def _start(
-        self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy | None
-    ) -> tuple[PreparedStep, Counts]:
-        """Also returns the counts, if it had to read them one by one. Without a `policy`, no stage is going to run."""
-        last, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
-        prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
-        counts: Counts = {}
-        if policy and self._method.timed and not (last and tensors and last.timing.surely_holds(states, answers)):
-            may_skip = policy.skip is not None and not self._rule.matrix_states
-            counts = read_counts(groups, states, device_may_skip=may_skip)
-        if last is None or tensors is None:
-            self._for_other_counts = []
-            counts = dict.fromkeys(counts) if counts and self._may_be_captured(groups) else counts
-        elif counts and not last.timing.holds(counts, answers):
-            prepared, tensors = self._switch(last, groups, states, answers, counts)
-        if prepared is None or tensors is None:
-            # Keep parameters that have no gradient in this step, so that their return needs no new buckets.
-            bucketing = self._sort(groups, states, last.absent(groups, states, answers) if last else (), counts)
-            if self._warning:
-                self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
-            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, self.guard.process_group)
-            tensors = prepared.look(states)
-            assert tensors is not None
-        if self._method.has_torch_code:
-            self._refuse_capture_of_decompositions(tensors)
-        # A graph would make this state again at each replay, and has no way to pass on a number from the host.
-        must_run_first = prepared.new_state or not all(isinstance(v, torch.Tensor | bool) for v in shared.values())
-        if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
-            raise capture.needs_warm_up(self._rule.name)
-        prepared.start(tensors, answers, shared)
-        return prepared, counts
-
     def _switch(
         self, last: PreparedStep, groups: Groups, states: States, answers: Answers, counts: Counts
     ) -> tuple[PreparedStep | None, Tensors | None]:
         """Put the last prepared step aside, and take the one for these counts if there is one."""
-        found = next((other for other in self._for_other_counts if other.timing.holds(counts, answers)), None)
-        others = [last, *(other for other in self._for_other_counts if other is not found)]
-        self._for_other_counts = [each for i, each in enumerate(others) if i < _MOST_TIMINGS or each.timing.is_blind]
+        found = next((each for each in self._for_other_counts if each.count_variants.hold_for(counts, answers)), None)
+        others = enumerate([last, *(each for each in self._for_other_counts if each is not found)])
+        self._for_other_counts = [each for i, each in others if i < _MOST_KEPT or each.count_variants.fit_any_count]
         return found, found.find_tensors(groups, states, answers) if found else None
 
-    def _may_be_captured(self, groups: Groups) -> bool:
-        """A graph needs the variant for an unknown count, and cannot prepare it. So the first step takes that one."""
-        has_decompositions = any(code.decomposes is not never for code in self._method.torch_codes)
-        return not has_decompositions and any(param.is_cuda for group in groups for param in group["params"])
+    def _may_be_captured(self, members: list[Member]) -> bool:
+        """Whether the members are on a device with graphs, and their settings take no decomposition at any count."""
+        variants = {view.variant for member in members if not member.is_dormant for view in member.views}
+        return any(capture.has_graphs(m.device) for m in members) and not any(map(self._method.decomposes, variants))
 
-    def _refuse_capture_of_decompositions(self, tensors: Tensors) -> None:
+    def _check_capture(self, prepared: PreparedStep, tensors: Tensors, shared: Values) -> None:
+        """Refuse a step that a CUDA graph is capturing, and could not replay."""
+        # A graph would make new state again at each replay, and has no way to pass on a number from the host.
+        must_run_first = prepared.new_state or not all(isinstance(v, torch.Tensor | bool) for v in shared.values())
         for work in (each.bucket.work for each, _ in tensors):
             if self._method.decomposes(work.variant) and capture.is_capturing(work.device):
                 raise RuntimeError(
                     f"{self._rule.name} cannot be captured in a CUDA graph: it takes a decomposition, whose results "
                     "the host must check. Capture the forward and backward passes, and step outside the graph"
                 )
+        if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
+            raise capture.needs_warm_up(self._rule.name)
 
     def _finish(self, prepared: PreparedStep) -> None:
         prepared.finish()
-        if any(each.runner.backend == "triton" for each in prepared.running) and capture.is_capturing():
-            self._captured.update(prepared.running)
-        if not prepared.new_state:  # or it was prepared for state that the optimizer never got
+        if prepared.bound and "triton" in prepared.bound.backends and capture.is_capturing():
+            self._captured.add(prepared.bound)
+        if not prepared.new_state:  # otherwise it was prepared for state that the optimizer never got
             self._prepared = prepared
 
     def _shared_state(self, groups: Groups) -> Values:
@@ -239,11 +286,8 @@ def clipping_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
     return factor.clamp(max=1.0)
 
 
-def _clipped(prepared: PreparedStep, policy: GradientPolicy) -> tuple[torch.Tensor | float, torch.Tensor | None]:
-    """The factor on all gradients, and their norm if that had to be measured."""
-    if policy.max_norm is None:
-        return policy.factor, None
-    norm = prepared.gradient_norm()
-    factor = policy.factor.to(norm.device) if isinstance(policy.factor, torch.Tensor) else policy.factor
+def _clipped(norm: torch.Tensor, factor: torch.Tensor | float, max_norm: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The factor that also clips gradients of this norm, and their norm after `factor` alone."""
+    factor = factor.to(norm.device) if isinstance(factor, torch.Tensor) else factor
     norm = norm * factor
-    return factor * clipping_factor(norm, policy.max_norm), norm
+    return factor * clipping_factor(norm, max_norm), norm

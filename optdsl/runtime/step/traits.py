@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optdsl.interface import OPTIONS
-from optdsl.runtime.distributed.needs import RuleNeeds
+from optdsl.runtime.distributed.needs import find_needs
 from optdsl.runtime.params.describe import check_groups
 from optdsl.runtime.rule.description import Rule
 from optdsl.runtime.rule.hyperparameters import Reader
@@ -40,7 +40,7 @@ def find_traits(rule: Rule, defaults: Mapping[str, Any]) -> Traits:
         refuses_vectors = True
     # Not `is_elementwise`: a rule with only a scalar state or a total gains nothing, and chunks may gather its shards.
     answers = Reader(rule, rule.step).read([group | {"params": []}]).of_group(0)
-    sees_ends = bool(RuleNeeds(rule, rule.step).of(answers).whole_parameters)
+    sees_ends = bool(find_needs(rule, rule.step, answers).whole_parameters)
     needs_chunks = (sees_ends or rule.matrix_view) and "chunks" in options and defaults.get("chunks") is None
     return Traits(
         rule.name,

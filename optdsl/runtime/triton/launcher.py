@@ -1,15 +1,15 @@
 """Loads the Triton kernels for a bucket, or says why they cannot run. Triton is imported only then."""
 
 import re
-from functools import cache
+from functools import cache, partial
 
 from optdsl.runtime.backend import capture
-from optdsl.runtime.backend.runner import RunnerMaker, UnavailableError, Work
+from optdsl.runtime.backend.runner import Backend, UnavailableError, Work
 
 _OLDEST = (3, 6)
 
 
-def load(work: Work) -> RunnerMaker:
+def load(work: Work) -> Backend:
     if obstacle := _obstacle(work.device.type):
         raise UnavailableError(obstacle)
     if capture.is_capturing(work.device):
@@ -37,7 +37,8 @@ def _obstacle(device: str) -> str | None:
 
 
 @cache
-def _load(work: Work) -> RunnerMaker:
-    from optdsl.runtime.triton import kernels, runner
+def _load(work: Work) -> Backend:
+    from optdsl.runtime.triton import kernels, runner, tiles
 
-    return runner.LoadedKernels(kernels.Kernels(work, kernels.SHAPES))
+    loaded = kernels.Kernels(work, kernels.SHAPES)
+    return Backend("triton", partial(runner.TritonRunner, loaded), tiles.FLAT_BLOCK, loaded.parts_for)

@@ -3,8 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
 from operator import or_
 from typing import Any
@@ -14,16 +13,14 @@ import torch
 from optdsl.interface import GRADIENT_COLUMN
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.kernel_runner import KernelRunner
-from optdsl.runtime.backend.runner import Inputs, UnavailableError, Work
+from optdsl.runtime.backend.runner import Call, Columns, Inputs, UnavailableError, Work
 from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.triton import registers
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.kernels import Kernel, Kernels
 from optdsl.runtime.triton.programs import Dealer, Launch
-from optdsl.runtime.triton.tiles import FLAT_BLOCK
 from optdsl.runtime.triton.uploads import ChangingTable, Uploader
 
 
@@ -35,23 +32,22 @@ def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict
 class TritonRunner(KernelRunner):
     """Runs a bucket's stages on its device, from copies of the tables that stay there."""
 
-    backend = "triton"
     obeys_skip = True
 
-    def __init__(self, kernels: Kernels, work: Work, members: list[Member]) -> None:
-        super().__init__(work, members, kernels.tiler)
+    def __init__(self, kernels: Kernels, work: Work, members: list[Member], inputs: Inputs) -> None:
+        super().__init__(work, members, inputs, kernels.tiler)
         self._kernels = kernels
         self._uploader = Uploader(work.device)
         self._gradient_table, self._number_table = ChangingTable(self._uploader), ChangingTable(self._uploader)
         self._is_resident = False
 
-    def start(self, inputs: Inputs) -> None:
+    def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
         self._uploader.is_capturing = capture.is_capturing(self.work.device)
-        super().start(inputs)
+        super().start(columns, gradient_pointers)
         if not self._is_resident:
             self._send_fixed_tables()
             self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
-        self._gradients = self._gradient_table.holding(inputs.gradient_pointers or array("q", [0]) * self.row_count)
+        self._gradients = self._gradient_table.holding(self.pointers[self._gradient_column])
         self._numbers = self.slots  # measuring gradients reads no number
 
     def _send_fixed_tables(self) -> None:
@@ -79,10 +75,11 @@ class TritonRunner(KernelRunner):
     def measure_gradients(self) -> None:
         self._run(self._kernels.measure)
 
-    def launch(self, index: int, has_new_numbers: bool) -> None:
-        if has_new_numbers:
-            self._numbers = self._number_table.holding(self.numbers.values, self.numbers.tensors)
-        self._run(self._kernels.stages[index])
+    def send_numbers(self) -> None:
+        self._numbers = self._number_table.holding(self.numbers.values, self.numbers.tensors)
+
+    def bind_launches(self, index: int) -> list[Call]:
+        return [partial(self._run, self._kernels.stages[index])]
 
     def _run(self, kernels: Iterable[Kernel]) -> None:
         scratch = self._partials if self.scratch is None else self.scratch
@@ -92,23 +89,10 @@ class TritonRunner(KernelRunner):
                 try:
                     for grid, owners, arguments in self._launches[kernel]:
                         launch(kernel.function, grid, Tables(*shared, owners), arguments)
+                except torch.OutOfMemoryError:
+                    raise
                 except Exception as error:  # the self-check meets it first, before any weight has changed
                     raise UnavailableError(f"{kernel.function.__name__} failed: {_root_cause(error)}") from error
-
-
-@dataclass(frozen=True)
-class LoadedKernels:
-    """The kernels for one kind of work, which make its runners."""
-
-    kernels: Kernels
-    backend = TritonRunner.backend
-    flat_block = FLAT_BLOCK
-
-    def __call__(self, work: Work, members: list[Member]) -> TritonRunner:
-        return TritonRunner(self.kernels, work, members)
-
-    def parts_for(self, shape: Shape) -> frozenset[Any]:
-        return self.kernels.parts_for(shape)
 
 
 def _launching_on(device: torch.device) -> AbstractContextManager[Any]:

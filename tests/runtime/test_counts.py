@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optdsl import optim
 from optdsl.lang import Inferred, is_new, norm, qr, rule
 from optdsl.runtime.backend import capture
-from optdsl.runtime.step import stepper, timing
+from optdsl.runtime.step import counts as step_counts
+from optdsl.runtime.step import stepper
 from tests.catalogue.problem import start, train
 from tests.support.same_bits import assert_same_bits
 from tests.support.settings import soon
@@ -100,14 +101,14 @@ def test_an_unknown_count_computes_both_sides_with_the_same_result(name, backend
         return train(cls(start([(5, 5), (5, 5)]), backend=backend, **soon(cls)), range(7), gaps=True)
 
     known = run()
-    monkeypatch.setattr(timing, "_count", lambda *_: None)
+    monkeypatch.setattr(step_counts, "_count", lambda *_: None)
     torch.testing.assert_close(run(), known, rtol=1e-9, atol=1e-9)
 
 
 def test_a_count_on_a_device_is_read_only_when_another_has_written_it(monkeypatch):
     expected, reads = train(Sometimes(start([(4, 4)]), backend="c"), range(7)), []
-    monkeypatch.setattr(timing, "_is_on_host", lambda tensor: False)
-    monkeypatch.setattr(timing, "float", lambda count: reads.append(count) or count.item(), raising=False)
+    monkeypatch.setattr(step_counts, "_is_on_host", lambda tensor: False)
+    monkeypatch.setattr(step_counts, "float", lambda count: reads.append(count) or count.item(), raising=False)
     optimizer = Sometimes(start([(4, 4)]), backend="c")
     assert_same_bits(train(optimizer, range(7)), expected)
     assert not reads

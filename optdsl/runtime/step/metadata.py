@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.params import strides
 
 if TYPE_CHECKING:
     from optdsl.runtime.c.snapshot import Snapshot
 
 
-class Layout(NamedTuple):
+class Metadata(NamedTuple):
     """All that a step assumes of a tensor, but for its address."""
 
     type: type
@@ -31,19 +32,19 @@ class Layout(NamedTuple):
 # One for each field. Mapping unbound methods over a list keeps the loop over tensors in C.
 _READERS: tuple[Callable[[Any], Any], ...] = (
     *(type, attrgetter("dtype"), attrgetter("shape"), Tensor.stride, Tensor.is_neg),
-    *(attrgetter("device"), Tensor.is_conj, Tensor._is_zerotensor),
+    *(attrgetter("device"), Tensor.is_conj, torch_private.is_zero_tensor),
 )
-_LAZY = Layout._fields.index("is_conj")  # negation is lazy too, but torch cannot write a list that has one
+_LAZY = Metadata._fields.index("is_conj")  # negation is lazy too, but torch cannot write a list that has one
 
 
-def layout_of(tensor: Tensor) -> Layout:
-    return Layout(*(read(tensor) for read in _READERS))
+def metadata_of(tensor: Tensor) -> Metadata:
+    return Metadata(*(read(tensor) for read in _READERS))
 
 
-class Layouts:
-    """The layouts of a list of tensors, to compare a later list with."""
+class MetadataCheck:
+    """The metadata of a list of tensors, to compare a later list with."""
 
-    def __init__(self, expected: list[Layout], has_addresses: bool, has_kernel: bool, may_move: bool) -> None:
+    def __init__(self, expected: list[Metadata], has_addresses: bool, has_kernel: bool, may_move: bool) -> None:
         """Unless the tensors `may_move`, the caller also compares their addresses."""
         self.expected = expected
         self._has_addresses = has_addresses

@@ -14,33 +14,37 @@ from optdsl.compiler.rule import Method, Statement
 from optdsl.compiler.variants import Variants, add_deciding
 
 
-def time_branches(variants: Variants) -> Variants:
+def flag_count_branches(variants: Variants) -> Variants:
     method, flags = variants.method, variants.flags
     tests = (method[method[symbol].args[0]] for symbol in variants.live if method[symbol].op is op.SELECT)
     candidates = list(dict.fromkeys(test.symbol for test in tests if test.is_foreseeable and not test.level.is_host))
     conditions = add_deciding(method, flags, candidates, lambda trial: trial.phases)[len(flags) : limits.FLAGS - 1]
     if not conditions:
         return variants
-    is_timed = _flag(method, Symbol("is_timed"), op.IS_TIMED)
+    count_is_known = _flag(method, Symbol("count_is_known"), op.COUNT_IS_KNOWN)
     foreseen = {test: _flag(method, Symbol(f"{test}_foreseen"), op.FORESEEN, test) for test in conditions}
-    statements = [replace(is_timed, name="is_timed")]
+    statements = [replace(count_is_known, name="count_is_known")]
     for statement in method.statements:
         if statement.op is op.SELECT and statement.args[0] in foreseen:
-            statements += _timed_choice(statement, is_timed.symbol, foreseen[statement.args[0]].symbol)
+            statements += _flagged_choice(statement, count_is_known.symbol, foreseen[statement.args[0]].symbol)
         else:
             statements += [statement, foreseen[statement.symbol]] if statement.symbol in foreseen else [statement]
-    timing = (flag.symbol for flag in (is_timed, *foreseen.values()))
-    return Variants(replace(method, statements=tuple(statements)), (*flags, *timing))
+    count_flags = (flag.symbol for flag in (count_is_known, *foreseen.values()))
+    return Variants(replace(method, statements=tuple(statements)), (*flags, *count_flags))
 
 
 def _flag(method: Method, symbol: Symbol, operation: op.Operation, *args: Symbol) -> Statement:
     return Statement(symbol, operation.node(*args, evaluate=False), levels.PER_SHAPE, method.span, is_condition=True)
 
 
-def _timed_choice(choice: Statement, is_timed: Symbol, flag: Symbol) -> list[Statement]:
+def _flagged_choice(choice: Statement, is_known: Symbol, flag: Symbol) -> list[Statement]:
     def part(suffix: str, condition: Symbol) -> Statement:
         expr = op.SELECT.node(condition, *choice.args[1:], evaluate=False)
         return replace(choice, symbol=Symbol(f"{choice.symbol}_{suffix}"), expr=expr, call=None)
 
     early, late = part("early", flag), part("late", choice.args[0])
-    return [early, late, replace(choice, expr=op.SELECT.node(is_timed, early.symbol, late.symbol, evaluate=False))]
+    return [
+        early,
+        late,
+        replace(choice, expr=op.SELECT.node(is_known, early.symbol, late.symbol, evaluate=False)),
+    ]

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from optdsl.runtime import torch_private
 from optdsl.runtime.backend import capture
 from optdsl.runtime.params import dtensor
-from optdsl.runtime.params.describe import timed_variants
+from optdsl.runtime.params.describe import variants_for_count
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Method, States, Variant
 from optdsl.runtime.rule.hyperparameters import Answers
@@ -23,7 +24,7 @@ Counts = dict[int, float | None]  # by the parameter's id; None where the host c
 class _Copy(NamedTuple):
     """What a count on a device holds, for as long as nobody else writes to it."""
 
-    version: int | None  # None: a CUDA graph counts it, unseen, from now on
+    version: object  # None: a CUDA graph counts it, unseen, from now on
     value: float | None
 
 
@@ -51,8 +52,8 @@ def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | 
         step = entries.get("step", 0.0)
         if not isinstance(step, torch.Tensor) or _is_on_host(step):
             return float(dtensor.local(step))
-        if (copy := _copies.get(step)) is None or copy.version not in (None, step._version):
-            copy = _copies[step] = _Copy(step._version, float(step))
+        if (copy := _copies.get(step)) is None or copy.version not in (None, torch_private.version_of(step)):
+            copy = _copies[step] = _Copy(torch_private.version_of(step), float(step))
         return copy.value  # type: ignore[no-any-return]
     except (RuntimeError, TypeError, ValueError):  # it has no value, or is no count, which the step will report
         return None
@@ -66,7 +67,7 @@ def count_along(counts: Counts, members: Iterable[Member], states: States) -> No
         if is_captured:
             _copies[step] = _Copy(None, None)
         elif count is not None:
-            _copies[step] = _Copy(step._version, max(count, 0.0) + 1)
+            _copies[step] = _Copy(torch_private.version_of(step), max(count, 0.0) + 1)
         elif step in _copies and _copies[step].version is not None:
             del _copies[step]
 
@@ -77,35 +78,35 @@ def variants_at(
     """`new` is the state that the step creates, beside any that a parameter has already."""
     values = answers.of_group(member.group)
     if count == NOT_STARTED:
-        return timed_variants(method, member, values, 0.0, member.rule.states)
-    return timed_variants(method, member, values, count, new)
+        return variants_for_count(method, member, values, 0.0, member.rule.states)
+    return variants_for_count(method, member, values, count, new)
 
 
-class Timing:
+class CountVariants:
     """The variants that some members were given for their counts. It says whether other counts give the same."""
 
     def __init__(self, method: Method, members: Sequence[Member]) -> None:
         self._method = method
         samples: dict[tuple[Any, ...], Member] = {}
-        self._samples = [samples.setdefault((m.group, id(m.views), m.timed), m) for m in members]
+        self._samples = [samples.setdefault((m.group, id(m.views), m.count_variants), m) for m in members]
         self._ids = [id(member.param) for member in members]
-        self.is_blind = not any(member.timed for member in members)  # it computes both sides of every branch
+        self.fit_any_count = not any(member.count_variants for member in members)  # both sides of each branch run
         is_plain = all(_is_on_host(member.param) and not member.sharding for member in members)
         self._params = [member.param for member in members] if is_plain else []
         self._steps: list[torch.Tensor] = []
 
-    def holds(self, counts: Counts, answers: Answers) -> bool:
-        return self._holds(map(counts.get, self._ids), answers)
+    def hold_for(self, counts: Counts, answers: Answers) -> bool:
+        return self._hold(map(counts.get, self._ids), answers)
 
-    def surely_holds(self, states: States, answers: Answers) -> bool:
+    def hold_now(self, states: States, answers: Answers) -> bool:
         """Reads all counts in one call, where they are on the CPU. The caller has seen that no tensor has moved."""
         if not self._steps:
             steps = [states.get(param, {}).get("step") for param in self._params]
             if not steps or not all(type(step) is torch.Tensor and step.shape == () for step in steps):
                 return False
             self._steps = cast(list[torch.Tensor], steps)
-        return self._holds(torch.stack(self._steps).tolist(), answers)
+        return self._hold(torch.stack(self._steps).tolist(), answers)
 
-    def _holds(self, counts: Iterable[float | None], answers: Answers) -> bool:
+    def _hold(self, counts: Iterable[float | None], answers: Answers) -> bool:
         cases = set(zip(self._samples, counts, strict=True))
-        return all(variants_at(self._method, m, answers, count, frozenset()) == m.timed for m, count in cases)
+        return all(variants_at(self._method, m, answers, count, frozenset()) == m.count_variants for m, count in cases)
