@@ -74,9 +74,8 @@ def test_the_passes_run_on_the_bases_back_end(wrap, backend, monkeypatch):
     )
     optimizer = wrap(AdamW(make_params(torch.float64), lr=0.1, backend=backend), 0.1, 4)
     run(optimizer, range(5))
-    assert ran == (
-        set() if backend == "eager" else {(name, f"{backend.title()}Runner") for name in ("AdamW", "SlowWeights")}
-    )
+    runner = f"{backend.title()}Runner"
+    assert ran == (set() if backend == "eager" else {("AdamW", runner), ("SlowWeights", runner)})
     torch.testing.assert_close(params_of(optimizer), params_of(expected), rtol=0, atol=1e-12)
 
 

@@ -20,6 +20,7 @@ from optdsl.runtime.rule.description import Method, Values
 from optdsl.runtime.step.self_check import check_kernel, trial_shapes
 
 _TITLES = {"c": "C", "triton": "Triton", "eager": "eager"}
+NO_C_KERNEL = "C cannot run"  # the start of a bucket's reason, if it fell back from C
 
 
 def layout_obstacle(method: Method, member: Member, tensors: dict[int, torch.Tensor], in_rows: bool) -> str | None:

@@ -9,6 +9,7 @@ from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.state import local_types
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Groups, Rule, States
+from optdsl.runtime.step.backend_choice import NO_C_KERNEL
 from optdsl.runtime.step.bucketing import Bucket
 from optdsl.runtime.step.explain_groups import explain_groups
 from optdsl.runtime.step.stepper import Stepper
@@ -54,6 +55,8 @@ def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_s
         lines.append(f"  left alone: {_count(idle, 'tensor')} with no gradient")
     if len(buckets) > 1:
         lines.append(f"  in all, {_memory(buckets)}")
+    if any(bucket.reason.startswith(NO_C_KERNEL) for bucket in buckets):
+        lines.append("  for C kernels, install optdsl's `compiler` extra (pip install ziglang) and leave CC unset")
     return "\n".join(lines)
 
 
