@@ -118,7 +118,7 @@ def check_ahead(optimizer: Optimizer, saved: StateDict) -> bool:
     """Raise if it is known that `optimizer` would refuse `saved`. Returns whether it is known not to."""
     if not isinstance(optimizer, RuleOptimizer) or type(optimizer).load_state_dict is not RuleOptimizer.load_state_dict:
         return False
-    if any(map(hooks_of, (optimizer.register_load_state_dict_pre_hook, optimizer.register_load_state_dict_post_hook))):
+    if hooks_of(optimizer.register_load_state_dict_pre_hook) or hooks_of(optimizer.register_load_state_dict_post_hook):
         return False
     loading.check(optimizer._rule, saved, optimizer.param_groups, {"max_grad_norm": optimizer.max_grad_norm})
     return True

@@ -41,7 +41,7 @@ class KernelRunner(Runner):
         self.pointers = array("q", [0]) * (self.row_count * work.rule.column_count)
         self._has_pointers = False
         self._gradient_column = slice(GRADIENT_COLUMN * self.row_count, (GRADIENT_COLUMN + 1) * self.row_count)
-        self._gradients: list[torch.Tensor] | None = None  # kept alive while the table has their addresses
+        self._held_gradients: list[torch.Tensor] | None = None  # alive while the table has their addresses
         self.numbers = NumberTable(method, [member.group for member in members], work.device)
         self.scratch: torch.Tensor | None = None  # `Scratch.take` provides it for each step
         self._slot_of = {key: len(RUNTIME_SLOTS) + index for index, key in enumerate(method.slots)}
@@ -67,7 +67,7 @@ class KernelRunner(Runner):
         if self._chunks:
             self._chunks.copy_counts(columns)
         if gradient_pointers:
-            self._gradients = columns[GRADIENT_COLUMN]
+            self._held_gradients = columns[GRADIENT_COLUMN]
             by_row = self._chunks.pointers(columns, GRADIENT_COLUMN) if self._chunks else gradient_pointers
             self.pointers[self._gradient_column] = by_row
 
@@ -140,7 +140,7 @@ class KernelRunner(Runner):
         return Stack([self._matrices.load(position, name)[index] for position, index in sources])
 
     def finish(self) -> None:
-        self.scratch, self._matrices, self._gradients, self._known = None, None, None, {}
+        self.scratch, self._matrices, self._held_gradients, self._known = None, None, None, {}
         while self._new_slots and self._has_pointers:  # state that this step created is not new in the next
             self.slots[:, self._new_slots.pop()].zero_()
 

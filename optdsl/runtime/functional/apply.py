@@ -10,7 +10,7 @@ from optdsl.runtime.functional import state as functional_state
 from optdsl.runtime.functional.pure import run_pure
 from optdsl.runtime.functional.state import IN_EVAL_MODE, State
 from optdsl.runtime.params import dtensor, strides
-from optdsl.runtime.params.describe import describe, timed_variants
+from optdsl.runtime.params.describe import describe, variants_for_count
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.refusals import refuse_defaults
 from optdsl.runtime.rule.description import Method, Rule, Values
@@ -74,9 +74,8 @@ def _has_nothing_to_start_from(member: Member, gradient: Tensor, state: State | 
     method, plain = member.rule.step, torch.func.debug_unwrap(gradient)
     if state or not (method.decomposes_at_times and member.numel and strides.has_values(plain)):
         return False
-    return (
-        any(map(method.decomposes, timed_variants(method, member, values, 0.0, member.rule.states))) and not plain.any()
-    )
+    first = variants_for_count(method, member, values, 0.0, member.rule.states)
+    return any(map(method.decomposes, first)) and not plain.any()
 
 
 def _as_parameter(key: Any, tensor: Any) -> Tensor:
