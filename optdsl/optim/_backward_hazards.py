@@ -30,7 +30,7 @@ def averaging_wrapper(param_ids: Collection[int]) -> str | None:
 
     def search() -> str | None:
         for wrapper in _averagers:
-            if "_modules" in vars(wrapper) and any(id(param) in param_ids for param in wrapper.parameters()):
+            if "training" in vars(wrapper) and any(id(param) in param_ids for param in wrapper.parameters()):
                 return type(wrapper).__name__
         return None
 
@@ -44,7 +44,7 @@ def loss_is_scaled() -> bool:
     """Whether some `GradScaler` is in use, and the running backward pass may be of a loss that it multiplied."""
 
     def search() -> bool:
-        return any(getattr(scaler, "_scale", None) is not None for scaler in _scalers)
+        return any(map(layers.torch_private.has_scaled, _scalers))
 
     if not search() or not _loss_may_be_multiplied():
         return False

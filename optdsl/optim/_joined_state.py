@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optdsl.runtime.layers import parameters_of
+
 _NO_DEFAULT: Any = object()
 
 
@@ -27,7 +29,7 @@ class JoinedState(MutableMapping[Any, Any]):
     def replaced_by(self, entries: Mapping[Any, Any]) -> "JoinedState":
         """The members' state from now on. This mapping keeps its entries, as a dict that was replaced would."""
         successor, shares = JoinedState(self._members), [defaultdict[Any, Any](dict) for _ in self._members]
-        owners = {id(param): i for i, member in enumerate(self._members) for param in _parameters(member)}
+        owners = {id(param): i for i, member in enumerate(self._members) for param in parameters_of(member)}
         former = {id(key): i for i, member in enumerate(self._members) for key in member.state}
         for key, entry in entries.items():
             owner = owners.get(id(key), former.get(id(key), None if isinstance(key, Tensor) else -1))
@@ -46,7 +48,7 @@ class JoinedState(MutableMapping[Any, Any]):
     def _state_for(self, key: object) -> MutableMapping[Any, Any]:
         if self._members and not isinstance(key, Tensor):  # so that a checkpoint has it
             return self._members[-1].state
-        owners = (member for member in self._members if any(key is param for param in _parameters(member)))
+        owners = (member for member in self._members if any(key is param for param in parameters_of(member)))
         return next((member.state for member in owners), self._unclaimed)
 
     def _state_of(self, key: object) -> MutableMapping[Any, Any]:
@@ -93,7 +95,3 @@ class JoinedState(MutableMapping[Any, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
-
-
-def _parameters(member: Optimizer) -> Iterator[Tensor]:
-    return chain.from_iterable(group["params"] for group in member.param_groups)

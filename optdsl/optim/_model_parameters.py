@@ -13,14 +13,13 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from optdsl.optim._modules import TABLES, has_method, is_adapter, is_convolution, is_transposed_linear
 from optdsl.optim._output_layers import output_layers
+from optdsl.runtime.layers import torch_private
 
 # A "table" is an embedding, an "output" is part of the output layer, and a "stack" has a matrix at each first index.
 # In a "woven" matrix the columns of several experts take turns, so that no chunk could hold one expert's.
 # A parameter that modules share has the first of its kinds.
 Kind = Literal["vector", "table", "output", "woven", "stack", "matrix"]
 
-# The attributes under which torch.compile, activation checkpointing and FSDP1 keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # their weights may have several axes
 _GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 
@@ -50,7 +49,8 @@ class _Place(NamedTuple):
         """Its name in `path[start]`, less what wrappers add."""
         steps = zip(self.path[start:], self.keys[start:], strict=True)
         parallel = (DataParallel, DistributedDataParallel)
-        return ".".join(key for module, key in steps if key not in _WRAPPED and not isinstance(module, parallel))
+        wrapped = torch_private.WRAPPED_MODULES
+        return ".".join(key for module, key in steps if key not in wrapped and not isinstance(module, parallel))
 
     @property
     def layer(self) -> Any:
@@ -99,10 +99,10 @@ def model_parameters(model: nn.Module) -> list[ModelParameter]:
 
 def _places(path: tuple[nn.Module, ...], keys: tuple[str, ...]) -> Iterator[_Place]:
     # Not `named_parameters` and `named_children`: wrappers override the first, and the second hides a second name.
-    for key, param in path[-1]._parameters.items():
+    for key, param in torch_private.own_parameters(path[-1]).items():
         if param is not None:
             yield _Place(param, path, (*keys, key))
-    for key, child in path[-1]._modules.items():
+    for key, child in torch_private.own_children(path[-1]).items():
         if child is not None and child not in path:
             yield from _places((*path, child), (*keys, key))
 
@@ -110,7 +110,7 @@ def _places(path: tuple[nn.Module, ...], keys: tuple[str, ...]) -> Iterator[_Pla
 def _is_layers_weight(place: _Place) -> bool:
     """Whether it is known to map inputs to outputs, even if there is only one of either."""
     holder = place.path[-1]
-    is_layer = isinstance(holder, (nn.Linear, nn.modules.conv._ConvNd, *TABLES)) or is_transposed_linear(holder)
+    is_layer = isinstance(holder, (nn.Linear, *torch_private.CONVOLUTIONS, *TABLES)) or is_transposed_linear(holder)
     return place.keys[-1] == "weight" and is_layer
 
 
@@ -120,7 +120,7 @@ def _require_shape(place: _Place) -> None:
         return
     if isinstance(param, nn.UninitializedParameter):
         raise ValueError(f"the parameter {place.name()!r} has no shape yet: run the model once first")
-    if getattr(param, "_is_flat_param", False) or (_is_layers_weight(place) and param.ndim < 2):
+    if getattr(param, torch_private.FLAT_PARAMETER_MARK, False) or (_is_layers_weight(place) and param.ndim < 2):
         raise ValueError(
             f"the parameter {place.name()!r} has been flattened, as by FSDP1 or DeepSpeed's ZeRO 3, so matrices cannot "
             "be told from vectors: use fully_shard, or make the groups yourself"
@@ -159,7 +159,7 @@ def _is_bare_table(place: _Place, is_exempt: bool) -> bool:
         return False
     # Swin's position biases lie beside their index, and Mamba's decay rates beside a convolution of each channel.
     has_index = any(buffer.dtype is torch.int64 and buffer.numel() > 1 for buffer in holder.buffers(recurse=False))
-    channels = [child.groups for child in holder.children() if isinstance(child, nn.modules.conv._ConvNd)]
+    channels = [child.groups for child in holder.children() if isinstance(child, torch_private.CONVOLUTIONS)]
     is_alone = sum(param.ndim == 2 for param in holder.parameters(recurse=False)) == 1
     return is_exempt or (is_alone and has_index) or place.param.shape[0] in channels
 
@@ -190,7 +190,8 @@ def _projections(place: _Place) -> int:
 
 
 def _has_stack_of(module: nn.Module, length: int) -> bool:
-    params = (param for param in module._parameters.values() if param is not None and not nn.parameter.is_lazy(param))
+    own = torch_private.own_parameters(module).values()
+    params = (param for param in own if param is not None and not nn.parameter.is_lazy(param))
     return any(param.ndim == 3 and param.shape[0] == length for param in params)
 
 

@@ -15,7 +15,14 @@ from optdsl.optim._backward_hazards import averaging_wrapper, clipping_setting, 
 from optdsl.optim.combined import Combined
 from optdsl.optim.wrapper._delegate import Delegate, parts_of
 from optdsl.optim.wrapper.sam import SAM
-from optdsl.runtime.layers import ParameterSteps, RuleOptimizer, is_dormant, parameters_of, sharing_memory
+from optdsl.runtime.layers import (
+    ParameterSteps,
+    RuleOptimizer,
+    is_dormant,
+    parameters_of,
+    sharing_memory,
+    torch_private,
+)
 
 
 def step_in_backward(optimizer: Optimizer) -> "StepInBackward":
@@ -102,7 +109,7 @@ class _Hooks:
 
     def _overlap(self, optimizer: Optimizer) -> str | None:
         params = list(filterfalse(is_dormant, parameters_of(optimizer)))
-        hooks = (hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values())
+        hooks = (hook for param in params for hook in torch_private.gradient_hooks(param))
         is_hooked = any(isinstance(hook, _Hook) and hook.hooks() is not None for hook in hooks)
         if is_hooked or any(ParameterSteps(owner).is_on for owner in _owners(optimizer)):
             return "it is already installed for these parameters; call remove() on the earlier handle first"
@@ -122,10 +129,11 @@ class _Hooks:
             ParameterSteps(owner).follow_groups()
             for param in filterfalse(is_dormant, parameters_of(owner)):
                 kept = former.pop(id(param), None)
-                _, address, handle = kept or (param, param._cdata, _attach(param, _Hook(self)))
-                if address != param._cdata:  # `swap_tensors` has left the hooks where autograd does not look
-                    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
-                self._handles[id(param)], self._owner_of[id(param)] = (param, param._cdata, handle), weakref.ref(owner)
+                address = torch_private.implementation_of(param)
+                _, former_address, handle = kept or (param, address, _attach(param, _Hook(self)))
+                if former_address != address:  # `swap_tensors` has left the hooks where autograd does not look
+                    torch_private.reconnect_gradient_hooks(param)
+                self._handles[id(param)], self._owner_of[id(param)] = (param, address, handle), weakref.ref(owner)
         for *_, handle in former.values():
             handle.remove()
 
@@ -143,7 +151,7 @@ class _Hooks:
             return
         with self._lock:
             # FSDP2 may call from outside any pass, where the number never changes.
-            this_pass = torch._C._current_graph_task_id()
+            this_pass = torch_private.backward_pass_id()
             is_new = this_pass != self._pass or id(param) in self._seen
             if is_new or self.pauses or this_pass < 0:
                 self._require_one_pass(optimizer, param)
@@ -197,7 +205,7 @@ class _Hooks:
             raise RuntimeError(f"step_in_backward: {reason}")
         self.cover()
         for part in parts_of(optimizer):
-            part._opt_called = True  # type: ignore[attr-defined]  # else a scheduler warns that it stepped first
+            torch_private.mark_as_stepped(part)
             if isinstance(part, Delegate):
                 part._before_backward()
 

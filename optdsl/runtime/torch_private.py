@@ -46,9 +46,17 @@ implementation_of = _reader("_cdata", object)
 # Autograd's number for the running backward pass. Without it, a pass ends when a parameter's hook runs again.
 backward_pass_id: Callable[[], int] = _find("torch._C:_current_graph_task_id") or (lambda: -1)
 
+# The classes that torch's convolutions extend.
+CONVOLUTIONS: tuple[Any, ...] = tuple(
+    _find("torch.nn.modules.conv:_ConvNd") or getattr(torch.nn, f"Conv{kind}{rank}d")
+    for kind in ("", "Transpose")
+    for rank in (1, 2, 3)
+)
+
 _base_of = _reader("_base", object)
 _hooks_of = _reader("_post_accumulate_grad_hooks", dict)
 _has_profiler_flag = _find("torch.autograd.profiler:_is_profiler_enabled") is not None
+_has_module_tables = {"_parameters", "_modules"} <= set(_find("torch.nn:Module.__annotations__") or ())
 _pytree = _find("torch.utils._pytree")
 _level, _unwrap, _wrap = (
     _find(f"torch._C._functorch:{name}") for name in ("maybe_current_level", "_unwrap_batched", "_add_batch_dim")
@@ -122,7 +130,24 @@ def mark_as_stepped(optimizer: Any) -> None:
 
 def has_scaled(scaler: Any) -> bool:
     """Whether a `GradScaler` has been used, or else whether it is enabled."""
-    return (scaler._scale is not None) if hasattr(scaler, "_scale") else bool(getattr(scaler, "is_enabled", bool)())
+    if hasattr(scaler, "_scale") or not vars(scaler):  # one whose constructor has failed has no attributes
+        return getattr(scaler, "_scale", None) is not None
+    return bool(scaler.is_enabled())
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's parameters under all their names, whatever a wrapper has made of `named_parameters`."""
+    if _has_module_tables:
+        return module._parameters
+    return dict(torch.nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children under all their names. `named_children` hides a second name."""
+    if _has_module_tables:
+        return module._modules
+    everything = torch.nn.Module.named_modules(module, remove_duplicate=False)
+    return {name: child for name, child in everything if name and "." not in name}
 
 
 # Names by which torch's engines and wrapping modules are recognised. They are only compared, so a release that drops

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optdsl.interface import SEED
-from optdsl.runtime.layers import RuleOptimizer, check_step
+from optdsl.runtime.layers import RuleOptimizer, reserve_step
 from optdsl.runtime.params.refusals import MissingOptionError
 from optdsl.testing._verdicts import SkippedError, describe, require, snapshot
 
@@ -95,7 +95,7 @@ class Subject:
             param.grad = gradient_for(param, 0, 0)
             try:
                 for leaf in innermost(optimizer):
-                    check_step(leaf)
+                    reserve_step(leaf)
             except Exception as error:  # any other fault is for the checks to report
                 return not isinstance(error, MissingOptionError)
         return True

@@ -199,7 +199,7 @@ def test_no_compiler_gives_one_warning(home, monkeypatch, variable, value):
     with pytest.warns(RuntimeWarning, match="no C compiler") as caught:
         assert_a_correct_step(optimizer, {"eager"})
         optimizer.add_param_group({"params": [param.double().detach().requires_grad_() for param in make_params()]})
-        optimizer.explain()
+        assert "`compiler` extra (pip install ziglang)" in optimizer.explain()
         optimizer.step()
     assert len(caught) == 1
 

@@ -10,6 +10,11 @@ from tests.runtime.test_layout import LAYERS, ROOT, RUNTIME
 
 TREES = {name: tree for name, tree in (RUNTIME | LAYERS).items() if name != "optdsl.runtime.torch_private"}
 PYTHONS = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames", "_signal", "_repr_latex_"}
+OTHERS = {
+    *("_chunks_settled", "_regrouped", "_recipe", "_triton"),  # ours, but never assigned to `self`
+    "_no_weight_decay",  # Mamba's
+    "_ZN2at6native",  # part of a symbol for snapshot.c, which runs only on known releases
+}
 
 
 def defined_names(tree):
@@ -34,9 +39,7 @@ def used_names(tree):
 
 
 def test_no_other_file_has_a_private_name_that_is_not_ours():
-    ours = (
-        {name for tree in TREES.values() for name in defined_names(tree)} | PYTHONS | {"_chunks_settled", "_regrouped"}
-    )
+    ours = {name for tree in TREES.values() for name in defined_names(tree)} | PYTHONS | OTHERS
     found = {
         f"{module}: {name}"
         for module, tree in TREES.items()
@@ -80,6 +83,11 @@ for make in (
         optimizer.step()
     assert torch.is_grad_enabled()
     print([param.tolist() for param in params])
+
+layer = torch.nn.Linear(4, 4)
+model = torch.nn.Sequential(torch.nn.Conv1d(4, 4, 3), layer, layer, torch.nn.Linear(4, 2))
+groups = optim.create_optimizer(model, "muon", lr=0.1).param_groups
+print([(group["param_names"], group.get("chunks")) for group in groups])
 """
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from optdsl.runtime.backend import capture as capturing
 from optdsl.runtime.triton import runner
@@ -36,9 +37,10 @@ class Stream(TorchDispatchMode):
             self._queue.append(call)
             return args[0]
         result = call()
-        if isinstance(result, torch.Tensor):
-            self._queue.append(lambda: result.copy_(call()))
-            result.fill_(torch.nan)
+        if results := [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]:
+            self._queue.append(lambda: torch._foreach_copy_(results, tree_leaves(call())))
+            for each in results:
+                each.fill_(torch.nan if each.is_floating_point() else 0)
         return result
 
     def replay(self):

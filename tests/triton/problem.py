@@ -46,7 +46,7 @@ def result(optimizer):
     for index, param in enumerate(parameters(optimizer)):
         for key, value in {"weights": param, **optimizer.state.get(param, {})}.items():
             found[f"{key} of parameter {index}"] = value.detach().cpu().clone()
-    for key in optimizer._rule.shared_states:
+    for key in optimizer._rule.shared_states if hasattr(optimizer, "_rule") else ():
         found[key] = torch.as_tensor(optimizer.param_groups[0][key], dtype=torch.float64).cpu().clone()
     return found
 

@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 import torch
 
+from optdsl import optim
 from optdsl.optim import SGD, AdamW, Lamb, Prodigy
+from optdsl.runtime.backend import capture
 from optdsl.runtime.step import stepper
 from tests.support.same_bits import assert_same_bits
 from tests.triton import graphs
@@ -77,6 +79,59 @@ def test_replays_equal_ordinary_steps_as_lr_changes(cls, options, device):
 @on_each_device
 def test_a_capture_that_has_to_make_its_tables(device):
     assert_replays_equal_steps(AdamW, device, forget=True)
+
+
+def for_a_model(rule, **arguments):
+    """What `create_optimizer` makes, with the arguments of a class."""
+
+    def make(params, lr, **options):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).to(lr.device)
+        with torch.no_grad():
+            for param in model.parameters():
+                param.copy_(torch.linspace(-1, 1, param.numel()).view_as(param))
+        optimizer = optim.create_optimizer(model, rule, lr=0.1, **arguments, **options)
+        assert isinstance(optimizer, optim.Combined)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        return optimizer
+
+    return make
+
+
+@on_each_device
+@pytest.mark.parametrize("max_grad_norm", [None, 0.5])
+def test_replays_of_the_optimizer_for_a_model(max_grad_norm, device):
+    assert_replays_equal_steps(for_a_model("muon", max_grad_norm=max_grad_norm), device)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "options"), [("GaLore", {"rank": None}), ("APOLLO", {"rank": 2, "update_proj_gap": 2})], ids=str
+)
+def test_replays_of_settings_that_take_no_decomposition(name, options, device, monkeypatch):
+    monkeypatch.setattr(capture, "has_graphs", lambda _: True)
+    cls = getattr(optim, name)
+    assert_replays_equal_steps(lambda params, **given: cls(params[:1], **given), device, **options)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda params: optim.Shampoo(params, backend="triton"), "Shampoo cannot be captured.*decomposition"),
+        (lambda params: optim.Lookahead(AdamW(params, backend="triton")), r"Lookahead.step\(\) cannot be captured"),
+        (torch.optim.AdamW, r"optimizers\[1\] \(AdamW\) lacks capturable=True"),
+    ],
+)
+def test_a_member_that_cannot_be_captured_says_so_and_tears_nothing(make, words, device):
+    matrix, vector = random(SHAPES, 0, device=device)
+    optimizer = optim.Combined(AdamW([vector], backend="triton"), make([matrix]))
+    give_gradients(optimizer, 0)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=words):
+        graphs.capture(optimizer.step, device)
+    optimizer.step()
 
 
 @pytest.mark.gpu

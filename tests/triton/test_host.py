@@ -1,15 +1,17 @@
 """The host's side of a step. Meta tensors stand in for a device: they hold no values, so reading one is an error."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optdsl.optim import SGD, AdamW, Lamb, Lion, Prodigy
+from optdsl.optim import SAM, SGD, AdamW, Lamb, Lion, Prodigy
 from optdsl.runtime.step import backend_choice
 from optdsl.runtime.triton import launcher, ops, runner
+from tests.runtime.test_call_list import calls_of_a_steady_step
 from tests.support.settings import accepted
 from tests.triton import graphs, rules
 from tests.triton.problem import CATALOGUE, INTERPRETER, find, parameters, train
@@ -84,6 +86,36 @@ def test_nor_does_it_wait_for_a_grad_scalers_verdict(cls, launches):
     with Traffic():
         optimizer.step()
     assert optimizer.backends_used == {"triton"}
+
+
+def test_a_steady_step_sends_one_table_and_its_calls_do_not_grow_with_the_tensors(launches):
+    small, optimizer = (warmed_up(AdamW, [(5,)] * count, devices=["cpu"]) for count in (2, 200))
+    assert calls_of_a_steady_step(small) == calls_of_a_steady_step(optimizer) <= 175  # Triton's launcher adds the rest
+    optimizer.param_groups[0]["lr"] = 0.5
+    with Traffic() as traffic:
+        optimizer.step()
+    assert traffic.launches == 3  # a pinned buffer, a copy into it, and one to the device
+
+
+def test_sam_reads_nothing_back(launches):
+    optimizer = SAM(AdamW(params := [torch.empty(5, device="meta")], backend="triton"))
+
+    def closure():
+        params[0].grad = torch.empty_like(params[0])
+
+    optimizer.step(closure)
+    closure()
+    optimizer.step(closure)
+    closure()
+    optimizer.first_step(zero_grad=True)
+    closure()
+    optimizer.second_step()
+
+
+def test_running_out_of_memory_in_a_launch_is_not_taken_for_a_broken_kernel(launches, monkeypatch):
+    monkeypatch.setattr(runner, "launch", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        warmed_up(AdamW, [(5,)])
 
 
 def test_each_device_has_tables_of_its_own(launches):

@@ -1,7 +1,7 @@
 """Runs one method of a rule over parameter groups. `Stepper.run` is the whole step."""
 
 from collections import ChainMap
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from optdsl.runtime import commit
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.failures import Failures
 from optdsl.runtime.backend.frame import Frame
-from optdsl.runtime.backend.runner import as_float64
+from optdsl.runtime.backend.runner import Work, as_float64
 from optdsl.runtime.checkpoint.outline import TAG
 from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engine_guard import RuleGuard
@@ -25,7 +25,7 @@ from optdsl.runtime.params.refusals import refuse_defaults
 from optdsl.runtime.rule.description import Groups, Method, Rule, States, Values
 from optdsl.runtime.rule.hyperparameters import Answers, Reader
 from optdsl.runtime.step.backend_choice import BackendChooser
-from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets
+from optdsl.runtime.step.bucketing import Bucket, Bucketing, sort_into_buckets, takes_part
 from optdsl.runtime.step.counts import Counts, count_along, read_counts
 from optdsl.runtime.step.floor import FloorWatch
 from optdsl.runtime.step.prepared import BoundStep, PreparedStep, Tensors
@@ -216,6 +216,8 @@ class Stepper:
         self.guard.check(groups, answers)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, self.owners))
         self.guard.tell_ranks_apart(members)
+        if self._method.has_torch_code:  # before a kernel that has yet to be loaded asks for a warm-up, in vain
+            self._refuse_captured_decompositions(m for m in members if takes_part(self._method, m.param, states))
         # A graph needs the variant for an unknown count, and cannot prepare it. So the first step takes that one.
         if is_first and counts and self._may_be_captured(members):
             counts.update(dict.fromkeys(counts))  # in place, since the caller counts along with these
@@ -244,14 +246,17 @@ class Stepper:
         """Refuse a step that a CUDA graph is capturing, and could not replay."""
         # A graph would make new state again at each replay, and has no way to pass on a number from the host.
         must_run_first = prepared.new_state or not all(isinstance(v, torch.Tensor | bool) for v in shared.values())
-        for work in (each.bucket.work for each, _ in tensors):
-            if self._method.decomposes(work.variant) and capture.is_capturing(work.device):
+        self._refuse_captured_decompositions(each.bucket.work for each, _ in tensors)
+        if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
+            raise capture.needs_warm_up(self._rule.name)
+
+    def _refuse_captured_decompositions(self, parts: Iterable[Work | Member]) -> None:
+        for part in parts:
+            if self._method.decomposes(part.variant) and capture.is_capturing(part.device):
                 raise RuntimeError(
                     f"{self._rule.name} cannot be captured in a CUDA graph: it takes a decomposition, whose results "
                     "the host must check. Capture the forward and backward passes, and step outside the graph"
                 )
-        if must_run_first and any(capture.is_capturing(each.bucket.work.device) for each, _ in tensors):
-            raise capture.needs_warm_up(self._rule.name)
 
     def _finish(self, prepared: PreparedStep) -> None:
         prepared.finish()

@@ -21,7 +21,7 @@ from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.kernels import Kernel, Kernels
 from optdsl.runtime.triton.programs import Dealer, Launch
-from optdsl.runtime.triton.uploads import ChangingTable, Uploader
+from optdsl.runtime.triton.uploads import StepTable, Uploader
 
 
 def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ class TritonRunner(KernelRunner):
         super().__init__(work, members, inputs, kernels.tiler)
         self._kernels = kernels
         self._uploader = Uploader(work.device)
-        self._gradient_table, self._number_table = ChangingTable(self._uploader), ChangingTable(self._uploader)
+        self._step_table = StepTable(self._uploader)
         self._is_resident = False
 
     def start(self, columns: Columns, gradient_pointers: "array[int]") -> None:
@@ -47,8 +47,6 @@ class TritonRunner(KernelRunner):
         if not self._is_resident:
             self._send_fixed_tables()
             self._is_resident = not self._uploader.is_capturing  # a captured copy has not happened yet
-        self._gradients = self._gradient_table.holding(self.pointers[self._gradient_column])
-        self._numbers = self.slots  # measuring gradients reads no number
 
     def _send_fixed_tables(self) -> None:
         tables, send = self.tables, self._uploader.send
@@ -73,10 +71,15 @@ class TritonRunner(KernelRunner):
         return rows
 
     def measure_gradients(self) -> None:
+        self._send(None)
         self._run(self._kernels.measure)
 
     def send_numbers(self) -> None:
-        self._numbers = self._number_table.holding(self.numbers.values, self.numbers.tensors)
+        self._send(self.numbers.tensors)
+
+    def _send(self, tensors: list[tuple[slice, torch.Tensor]] | None) -> None:
+        addresses = self.pointers[self._gradient_column]
+        self._gradients, self._numbers = self._step_table.holding(addresses, self.numbers.values, tensors)
 
     def bind_launches(self, index: int) -> list[Call]:
         return [partial(self._run, self._kernels.stages[index])]

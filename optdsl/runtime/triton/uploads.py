@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -35,26 +36,39 @@ class Uploader:
         return target
 
 
-class ChangingTable:
-    """A table that may differ from step to step. A graph gets a copy of its own, which no later step changes."""
+class StepTable:
+    """The gradients' addresses and the numbers, which change from step to step and go to the device in one copy.
+
+    A graph gets a table of its own, which no later step changes.
+    """
 
     def __init__(self, uploader: Uploader) -> None:
         self._uploader = uploader
-        self._table: torch.Tensor | None = None
-        self._sent: tuple[bytes, list[slice]] | None = None
+        self._parts: tuple[torch.Tensor, ...] = ()  # the whole table, its addresses and its numbers
+        self._sent = array("q")
+        self._overwritten: list[slice] = []  # the places of the numbers to which tensors have been copied since
 
-    def holding(self, values: "array[Any]", tensors: Sequence[tuple[slice, torch.Tensor]] = ()) -> torch.Tensor:
-        """The table with `values`, and each of `tensors` in its places.
+    def holding(
+        self, addresses: "array[int]", numbers: "array[float]", tensors: Sequence[tuple[slice, torch.Tensor]] | None
+    ) -> tuple[torch.Tensor, ...]:
+        """The two parts, with each of `tensors` in its places among the numbers. With None, no number will be read.
 
         Tensors are copied on the device, so nothing waits, and a replay sees what they hold by then.
         """
-        content = values.tobytes(), [places for places, _ in tensors]
-        if self._uploader.is_capturing:
-            table = self._uploader.send(values)
-        elif self._table is None or content != self._sent:
-            self._table, self._sent = (table := self._uploader.send(values, self._table)), content
+        # Triton compiles a kernel for the alignment of its tables, so the numbers start at a multiple of 16 bytes.
+        words = addresses + addresses[: len(addresses) % 2]
+        start, places = len(words), self._overwritten if tensors is None else list(map(itemgetter(0), tensors))
+        words.frombytes(numbers.tobytes())
+        if self._uploader.is_capturing or not self._parts:
+            table = self._uploader.send(words)
+            with outside_inference_mode():
+                parts: tuple[torch.Tensor, ...] = table, table[:start], table[start:].view(torch.float64)
         else:
-            table = self._table
-        for places, tensor in tensors:
-            table[places].copy_(tensor.reshape(()), non_blocking=tensor.device.type == table.device.type)
-        return table
+            parts = self._parts
+            if words != self._sent or places != self._overwritten:
+                self._uploader.send(words, parts[0])
+        if not self._uploader.is_capturing:
+            self._parts, self._sent, self._overwritten = parts, words, places
+        for where, tensor in tensors or ():
+            parts[2][where].copy_(tensor.reshape(()), non_blocking=tensor.device.type == parts[0].device.type)
+        return parts[1:]
