@@ -35,7 +35,7 @@ class Stream(TorchDispatchMode):
             return call()
         if function._schema.is_mutable:
             self._queue.append(call)
-            return args[0]
+            return args[0] if function._schema.returns else None
         result = call()
         if results := [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]:
             self._queue.append(lambda: torch._foreach_copy_(results, tree_leaves(call())))

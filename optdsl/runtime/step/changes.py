@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any, NamedTuple
@@ -93,7 +94,9 @@ class TensorChanges:
         for stored in members[0].stored:
             keys |= stored.keys
         self._getters = [(column, itemgetter(key)) for column, key in keys.items()]
-        self._places: list[int] = []  # of the parameters among the keys of the optimizer's state
+        # Picks the parameters' places out of the optimizer's state, for as long as that has `_key_count` keys.
+        self._at_places: Callable[[list[Any]], Sequence[Any]] = list
+        self._key_count = 0
         self._has_looked = False
         self._present: list[bool] | None = None
 
@@ -134,14 +137,14 @@ class TensorChanges:
             return []
         return list(map(Member.local_gradient, self._members) if self._is_sharded else map(_gradient, self._params))
 
-    def _entries(self, states: States) -> list[Any]:
+    def _entries(self, states: States) -> Sequence[Any]:
         """Each parameter's dict of state. Hashing a tensor runs Python, so this goes by place where it can."""
-        if type(states) is defaultdict and len(states) <= _MOST_OTHERS * len(self._params):
-            keys, places = list(states), self._places
-            if places and max(places) < len(keys) and all(map(is_, map(keys.__getitem__, places), self._params)):
-                return list(map(list(states.values()).__getitem__, places))
-            by_id = {id(key): place for place, key in enumerate(keys)}
-            self._places = [by_id.get(id(param), 0) for param in self._params]
+        if type(states) is defaultdict and 1 < len(self._params) <= len(states) <= _MOST_OTHERS * len(self._params):
+            if len(states) == self._key_count and all(map(is_, self._at_places(list(states)), self._params)):
+                return self._at_places(list(states.values()))
+            places = {id(key): place for place, key in enumerate(states)}
+            self._at_places = itemgetter(*(places.get(id(param), 0) for param in self._params))
+            self._key_count = len(states)
         return list(map(states.get, self._params))
 
     def _gather(self, states: States) -> tuple[list[int], Columns, Columns]:
