@@ -26,7 +26,7 @@ class Maker:
         return layers.settle_chunks(self.rule(groups or [{"params": []}], **self.arguments))
 
     def traits(self) -> layers.Traits:
-        """This checks the arguments, also those of a fallback that the model does not need."""
+        """The traits of a rule. Finding them checks its arguments, also for a fallback that the model does not need."""
         return layers.traits(self())
 
     def options(self) -> dict[str, Any]:

@@ -133,7 +133,7 @@ def _are_same(first: Sequence[Group], second: Sequence[Group]) -> bool:
 
 
 def as_the_caller_reads(groups: list[Group]) -> list[Group]:
-    """`groups`, or for Lightning's `LearningRateMonitor` copies of them that all have a `momentum`.
+    """Return `groups`. Lightning's `LearningRateMonitor` gets copies of them that all have a `momentum`.
 
     It reads one key from all groups, and would log 0 for those with `betas`. The groups themselves cannot have that
     key: a loop that warms up each `momentum` that it finds would then change Adam's too.

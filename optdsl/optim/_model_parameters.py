@@ -46,7 +46,7 @@ class _Place(NamedTuple):
     keys: tuple[str, ...]  # the attribute that leads on from each of those
 
     def name(self, start: int = 0) -> str:
-        """Its name in `path[start]`, less what wrappers add."""
+        """The parameter's name within `path[start]`, without the parts that wrappers add."""
         steps = zip(self.path[start:], self.keys[start:], strict=True)
         parallel = (DataParallel, DistributedDataParallel)
         wrapped = torch_private.WRAPPED_MODULES
@@ -76,7 +76,7 @@ class _Place(NamedTuple):
 
 
 def model_parameters(model: nn.Module) -> list[ModelParameter]:
-    """In the order of `model.parameters()`, frozen ones too."""
+    """List a model's parameters, frozen ones too, in the order of `model.parameters()`."""
     places = list(_places((model,), ()))
     by_parameter = defaultdict(list)
     for place in places:
@@ -181,7 +181,7 @@ def _unit_axis(place: _Place, kind: Kind) -> int | None:
 
 
 def _projections(place: _Place) -> int:
-    """Only torch's own layers tell. Other attentions may keep each head's query, key and value together."""
+    """Find the sizes of fused projections. Only torch's own layers are known not to interleave them by head."""
     holder, key = place.path[-1], place.keys[-1]
     if isinstance(holder, nn.MultiheadAttention) and key == "in_proj_weight":
         return 3

@@ -10,7 +10,7 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 def has_method(module: nn.Module, name: str) -> bool:
-    """Not `hasattr`: a wrapper passes that on to the module inside it, whose names are other than its own."""
+    """Whether the module itself has a method. `hasattr` would also find those of a module that it wraps."""
     return hasattr(type(module), name) or name in vars(module)
 
 

@@ -55,7 +55,7 @@ def _layers(module: Any, above: tuple[nn.Module, ...]) -> Iterator[_Layer]:
 
 
 def _blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """Its children that are repeated blocks, or that are listed as such in a model of one block."""
+    """The module's children that are repeated blocks, or that are listed as such in a model of one block."""
     kinds: dict[type, list[nn.Module]] = {}
     for child in parent.children():
         kinds.setdefault(type(child), []).append(child)

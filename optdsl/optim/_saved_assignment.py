@@ -113,7 +113,7 @@ def _rule_name(group: Mapping[str, Any]) -> str:
 
 
 def _view(group: Mapping[str, Any]) -> Group:
-    """Its values of those options, each in one spelling."""
+    """A group's values of the options that decide how the rule sees a parameter, each in one spelling."""
     view = {key: group.get(key, default) for key, default in _VIEW.items()}
     if isinstance(chunks := view["chunks"], Sequence) and not isinstance(chunks, str):
         view["chunks"] = tuple(chunks)

@@ -96,7 +96,7 @@ def create_optimizer(
 def _joined(
     main: Maker, groups: list[Group], fallback: Maker, fallback_groups: list[Group]
 ) -> layers.RuleOptimizer | Combined:
-    """One norm clips for both optimizers."""
+    """Join the rule and its fallback in one optimizer, which clips by the norm of all their gradients."""
     limit = main.options().get("max_grad_norm")
     if not fallback_groups:
         return main(groups)

@@ -86,7 +86,7 @@ class _Hook:
 
 
 class _Hooks:
-    """All hooks of one optimizer, which keeps this alive. Every way back to it is weak, so that there is no cycle."""
+    """All hooks of one optimizer. The optimizer owns this object, which refers back only weakly, to avoid a cycle."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.pauses = 0
@@ -216,7 +216,7 @@ def _remove_all(reference: "weakref.ref[_Hooks]") -> None:
 
 
 def _attach(param: Tensor, hook: _Hook) -> RemovableHandle:
-    """torch refuses a hook on a frozen parameter, which may yet be thawed."""
+    """Register the hook, also on a frozen parameter, which torch refuses and which may yet be thawed."""
     requires_grad = param.requires_grad
     try:
         handle: RemovableHandle = param.requires_grad_().register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]

@@ -192,5 +192,5 @@ def _set_momentum(group: dict[str, Any], value: float) -> None:
 
 
 def _updated(current: object, value: float) -> float | Tensor:
-    """A tensor is filled in place, since a compiled or captured step holds on to it."""
+    """The new value for a group. A tensor is filled in place, since a compiled or captured step holds on to it."""
     return current.fill_(value) if isinstance(current, Tensor) else value

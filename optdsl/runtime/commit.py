@@ -36,7 +36,7 @@ class _Changes(threading.local):
     def __init__(self) -> None:
         self.depth = 0
         self.stores = 0  # a count, so that each change can tell whether a store fell within it
-        self.handlers: dict[int, Any] | None = None  # those that are held back
+        self.handlers: dict[int, Any] | None = None  # the signal handlers that are being held back
         self.arrived: dict[int, Any] = {}  # the frame that each signal interrupted
 
 
@@ -106,7 +106,7 @@ def apart(closure: Callable[[], Result]) -> Callable[[], Result]:
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
-    """For making tensors that later steps write to.
+    """A context for making tensors that later steps write to, which inference mode would forbid.
 
     torch's own manager is entered only if it must be. If Ctrl-C keeps it from exiting, it turns gradients off again
     when the traceback is dropped, which is too late for `Integrity` to undo.
@@ -120,7 +120,7 @@ def begin_storing() -> None:
 
 
 def hold_signals() -> None:
-    """Until the outermost change ends. Handlers run in the main thread only, so no other has any to hold."""
+    """Hold signals back until the outermost change ends. Handlers run only in the main thread, so others need not."""
     if _changes.handlers is None and _changes.depth and threading.current_thread() is threading.main_thread():
         _changes.handlers = handlers = {}
         for number in _SIGNALS:

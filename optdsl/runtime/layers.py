@@ -171,7 +171,7 @@ def release_step(optimizer: Optimizer) -> None:
 
 
 def engine_guard(name: str, optimizers: Sequence[Optimizer]) -> EngineGuard:
-    """For a layer called `name` that takes the `gradient_norm` of `optimizers`."""
+    """The guard for a layer called `name`, which takes the `gradient_norm` of `optimizers`."""
     groups = (each._options.process_group if isinstance(each, RuleOptimizer) else None for each in optimizers)
     return EngineGuard(name, *groups)
 
@@ -200,7 +200,7 @@ def gradient_norm(optimizers: Sequence[Optimizer]) -> torch.Tensor:
 
 @torch.no_grad()
 def has_only_zero_gradients(optimizer: Optimizer) -> bool:
-    """Of any optimizer or layer, over all shards. The host waits for the answer."""
+    """Whether all gradients of any optimizer or layer are zero, over all shards. The host waits for the answer."""
     return not any(gradient_squares(parameters_of(optimizer)))
 
 

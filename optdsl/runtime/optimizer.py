@@ -63,7 +63,7 @@ class RuleOptimizer(AtomicOptimizer):
         super().__init__(params, defaults)
 
     def _start_afresh(self) -> None:
-        """Make all that is not pickled."""
+        """Set up every attribute that a pickle leaves out."""
         rule, group = self._rule, self._options.process_group
         self._integrity = Integrity(rule.name)
         self._chooser = BackendChooser(self._options)
@@ -108,7 +108,7 @@ class RuleOptimizer(AtomicOptimizer):
             self._per_parameter.on_new_parameters()
 
     def _refuse_misplaced_options(self, group: dict[str, Any]) -> None:
-        """ZeRO copies the constructor's arguments into each group, so only another value is a mistake."""
+        """Refuse a whole optimizer's option in a group. ZeRO copies the constructor's value there, which is fine."""
         own = {name: getattr(self._options, name) for name in ("backend", "use_triton", "process_group")}
         for name, value in (own | {"max_grad_norm": self.max_grad_norm}).items():
             if name not in self._rule.group_keys and group.get(name) not in (None, value):
@@ -125,7 +125,10 @@ class RuleOptimizer(AtomicOptimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch wraps `step` in this. Its range takes up to 0.1 ms, so it is left out while nobody watches."""
+        """Wrap `step` for hooks and the profiler.
+
+        torch's wrapper takes up to 0.1 ms, so it runs only while there is a hook or a profiler.
+        """
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -165,7 +168,7 @@ class RuleOptimizer(AtomicOptimizer):
         if in_backward := self._per_parameter:
             self.backends_used |= in_backward.backends_used
             in_backward.end_step()
-            if self._last_step:  # these had no hook, as a lazy module's have none at first
+            if self._last_step:  # some parameters had no hook, as a lazy module's have none at first
                 in_backward.on_new_parameters()
         if self._idle_steps:
             stepped = self._last_step + (in_backward.buckets() if in_backward else [])
@@ -226,7 +229,7 @@ class RuleOptimizer(AtomicOptimizer):
 
 
 def _listed_once(rule: Rule, params: Any) -> Any:
-    """torch only warns of a parameter that one group lists twice."""
+    """List a group's parameters, and refuse one that is listed twice, of which torch only warns."""
     if isinstance(params, torch.Tensor | set):
         return params
     listed, seen = list(params), set()

@@ -112,7 +112,6 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
-            reduces_each_parameter=runtime.always,
         ),
     ),
 )

@@ -96,7 +96,6 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"moments": runtime.Carry(("beta1",))},
-            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -80,7 +80,7 @@ def split(
 
 
 def merge_settings(base: StateDict, kind: str, settings: Mapping[str, Any]) -> StateDict:
-    """As `merge`, for a wrapper that saves no tensors. The parameters' state stays the base's, key for key."""
+    """Add a wrapper's settings to its base's checkpoint. The parameters' state stays the base's, key for key."""
     own = {"format": f"{kind}/{FORMAT_VERSION}", **settings}
     return {**base, "param_groups": [_with_own(saved, own) for saved in base["param_groups"]]}
 

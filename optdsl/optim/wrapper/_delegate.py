@@ -49,7 +49,7 @@ class Delegate(layers.AtomicOptimizer):
         """The part of `_before_step` that refuses what FSDP1 or DeepSpeed would make wrong. It needs no groups."""
 
     def _before_backward(self) -> None:
-        """The same, for a backward pass that is about to update the weights."""
+        """Do what `_before_step` does, for a backward pass that is about to update the weights."""
         self._before_step()
 
     def _refuse_graph_capture(self) -> None:

@@ -20,7 +20,7 @@ def _from_base(name: str) -> Any:
 
 
 class Wrapper(Delegate):
-    """Its groups, its state and any further public attribute are those of `base_optimizer`."""
+    """An optimizer around `base_optimizer`, whose groups, state and other public attributes it shows as its own."""
 
     base_optimizer: Optimizer
     param_groups = _from_base("param_groups")

@@ -23,7 +23,7 @@ _NEEDS = layers.Needs(whole_model=_NORM, whole_steps=_NORM, own_gradients="moves
 
 
 def _explaining_a_class(constructor: Constructor) -> Constructor:
-    """Other packages' SAM takes the parameters, and the base's class and arguments."""
+    """Refuse the call that other packages' SAM takes, with the base's class, and say what to write instead."""
 
     @functools.wraps(constructor)
     def guarded(self: Any, /, *args: Any, **keywords: Any) -> None:

@@ -85,7 +85,7 @@ def _finite_or_zero(gradient: Tensor | None) -> Tensor | None:
 
 
 def _attempt(how: Decomposition, x: Tensor) -> Results:
-    """Nothing, if it fails. Some libraries say so only by their results."""
+    """Decompose `x`, or return () if that fails. Some libraries show a failure only by NaN in their results."""
     scale = _scale(x)
     try:
         results = list(_in_batches(how, x / scale))
@@ -122,7 +122,7 @@ class _DecomposeStack(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
-        """For an input that all of the stack share."""
+        """Decompose an input that all matrices of the stack share."""
         return decompose(x, how, lambda failed: on_failure(failed[None]))
 
     @staticmethod

@@ -34,7 +34,7 @@ def overlaps(starts: list[int], places: slice) -> Iterator[tuple[int, slice, sli
 
 
 class MatrixState:
-    """That of one bucket, for one step. New values are held back, since only the last stage may store."""
+    """A bucket's matrix state during one step. New values are held until the last stage, which alone may store."""
 
     def __init__(self, members: list[Member], columns: Columns) -> None:
         self._members = members

@@ -118,7 +118,7 @@ class NumberTable:
         self.tensors: list[tuple[slice, torch.Tensor]] = []  # places that are 0 in `values`, and what belongs there
 
     def fill(self, by_key: Mapping[str, Any], gradient_factor: Any, skip: Any) -> None:
-        """Each column is one value for all groups, or a list with one for each of the optimizer's groups.
+        """Write the columns that have changed. A column is one value for all groups, or a list with one for each.
 
         A tensor is not read, since that would wait for its device. It is left in `tensors` for the runner.
         """
@@ -171,7 +171,7 @@ def spaced(start: int, rise: int, count: int) -> "array[int]":
 
 
 def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
-    """A member that stands for a run of chunks has a row for each."""
+    """Build a bucket's tables. A member that stands for a run of chunks has a row for each chunk."""
     widths, geometry, slots = Widths.of(work.method), array("q"), array("d")
     owners = {domain: array("i") for domain in DOMAINS}
     elements = dict.fromkeys(DOMAINS, 0)
@@ -263,7 +263,7 @@ def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tili
 
 
 def tilings_of(work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False) -> dict[Domain, Tiling]:
-    """For each domain that is swept, of a parameter or a shard of this shape."""
+    """The tiling of each domain that is swept, for a parameter or a shard of this shape."""
     method = work.method
     lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
     if not work.in_rows:

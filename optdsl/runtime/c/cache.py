@@ -16,7 +16,7 @@ _CHECKSUM_DIGITS = 32
 
 
 def cache_folder() -> Path | None:
-    """None if there is no folder that only this user, or only root, can write to: code is loaded from it."""
+    """The cache's folder. Code is loaded from it, so it is None if anyone but this user and root can write there."""
     with suppress(OSError, RuntimeError):
         # `Path.home` raises for a user without an account, so it is asked last.
         root = os.environ.get("OPTDSL_CACHE_DIR") or Path(
@@ -38,12 +38,15 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _lets_anyone_rename(status: os.stat_result) -> bool:
-    """In such a folder ours could be swapped for another between the check of a library and its loading."""
+    """Whether others can rename entries here, and so swap the cache between a library's check and its loading."""
     return hasattr(os, "getuid") and bool(status.st_mode & stat.S_IWOTH) and not status.st_mode & stat.S_ISVTX
 
 
 def _name(key: str, library: bytes) -> str:
-    """It has a checksum, since loading a cut-off library kills the process. In the file one would spoil a signature."""
+    """A library's file name, with a checksum.
+
+    Loading a cut-off library kills the process. A checksum inside the file would spoil its signature.
+    """
     return key + hashlib.sha256(key.encode() + library).hexdigest()[:_CHECKSUM_DIGITS] + _SUFFIX
 
 
@@ -86,7 +89,7 @@ def _load_checked(path: Path) -> ctypes.CDLL | None:
 
 
 def _publish(library: bytes, path: Path) -> None:
-    """By renaming, so that processes which start together need no lock and never see half a file."""
+    """Write a library by renaming, so that processes which start together need no lock and never see half a file."""
     with suppress(OSError):
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
         try:

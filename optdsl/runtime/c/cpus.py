@@ -34,7 +34,7 @@ def native() -> Target:
 
 
 def _description() -> str:
-    """A home folder may be shared by machines whose instruction sets differ."""
+    """Describe this CPU for the cache key, since machines with different instructions may share a home folder."""
     with suppress(OSError), open(_CPU_INFO, errors="replace") as file:
         if lines := [line for line in takewhile(str.strip, file) if line.startswith(_CPU_FIELDS)]:
             return "".join(lines)

@@ -12,7 +12,7 @@ _PF_FORKNOEXEC = 0x40
 
 
 def _was_forked_before_import() -> bool:
-    """No hook sees such a fork, but Linux marks a process that has not called `exec` since one."""
+    """Whether a fork came before our hook was set. Linux marks a process that has not called `exec` since a fork."""
     with suppress(OSError, ValueError, IndexError):
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
         return bool(int(fields[_FLAGS_FIELD]) & _PF_FORKNOEXEC)
@@ -37,7 +37,7 @@ def is_forked() -> bool:
 
 @contextmanager
 def one_thread_if_forked() -> Iterator[None]:
-    """For torch's operations on tensors of our own, which may be large enough for threads when the user's are not."""
+    """In a fork, use one thread for our own tensors, which may be large enough for threads when the user's are not."""
     if not _is_forked or (threads := torch.get_num_threads()) == 1:
         yield
         return

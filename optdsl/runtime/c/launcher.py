@@ -44,7 +44,7 @@ TABLE_MACROS = {
 
 
 class _Launch(ctypes.Structure):
-    """`od_launch` in launch.h."""
+    """The argument of a C kernel, which launch.h declares as `od_launch`."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in (*_SIZES, "first", "stop", "skips_small")),

@@ -38,7 +38,7 @@ def add_product(x: Tensor | None, y: Tensor, z: Tensor, a: float, b: float) -> T
 
 @cache
 def load(dtype: torch.dtype) -> Any:
-    """None without the instructions or a compiler for them, and with AMX, which torch uses and this does not."""
+    """The compiled product. None without a compiler or the instructions, and with AMX, where torch is faster."""
     features = cpu_features()
     if not features.get("avx512_bf16") or features.get("amx_bf16"):
         return None
@@ -52,7 +52,7 @@ def load(dtype: torch.dtype) -> Any:
 
 
 def _passes_self_check(function: Any, dtype: torch.dtype) -> bool:
-    """On small whole numbers, whose sums are exact."""
+    """Whether the product is right on small whole numbers, whose sums are exact."""
     x, y, z = (torch.arange(3 * 37 * 37, device="cpu") ** 2 % 101 % 3 - 1).view(3, 37, 37).to(dtype)
     return all(
         torch.equal(_call(function, x, y, right, 2.0, -1.0), 2 * x - (y[:, :, None] * right).sum(1))

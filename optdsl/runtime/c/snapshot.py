@@ -73,7 +73,10 @@ class Snapshot:
 
     @classmethod
     def take(cls, tensors: list[torch.Tensor], addresses: "array[int]") -> "Snapshot | None":
-        """None if that cannot be done here, or does not find the plain tensors at their `addresses`."""
+        """Take a snapshot.
+
+        None if that cannot be done here, or if the C code finds other addresses than `addresses`.
+        """
         if not tensors or _look() is None:
             return None
         snapshot = cls(tensors)

@@ -51,7 +51,10 @@ class Compiler:
 
 
 def _zig_folders(temporary: Path) -> dict[str, str]:
-    """By itself zig fails without a writable home folder, and keeps a copy of every kernel there."""
+    """The variables that set zig's caches.
+
+    By default it needs a writable home folder, and copies every kernel there.
+    """
     folder = cache_folder()
     lasting = folder if folder and os.access(folder, os.W_OK) else temporary
     return {"ZIG_GLOBAL_CACHE_DIR": str(lasting / "zig"), "ZIG_LOCAL_CACHE_DIR": str(temporary / "zig")}
@@ -79,7 +82,7 @@ def _candidates() -> list[list[str]]:
 
 
 def find_compilers() -> tuple[Compiler, ...]:
-    """In the order in which to try them."""
+    """The compilers of this machine, in the order in which to try them."""
     found: dict[str, Compiler] = {}
     for program, *arguments in _candidates():
         if path := shutil.which(program):

@@ -12,7 +12,7 @@ _NAMES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    """A distribution may keep it outside the package, and the loader then knows it by its name."""
+    """Load torch's CPU library. A distribution may keep it outside the package, where the loader finds it by name."""
     inside = Path(torch.__file__).parent / "lib"
     for place in (*(str(inside / name) for name in _NAMES), *_NAMES):
         with suppress(OSError):
@@ -30,5 +30,5 @@ def function(*names: str) -> int:
 
 
 def parallel_entry() -> int:
-    """`od_parallel_for` in threads.h."""
+    """The address of the function that threads.h declares as `od_parallel_for`, or 0."""
     return function("torch_parallel_for")

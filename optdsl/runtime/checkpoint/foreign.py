@@ -114,7 +114,7 @@ def _loads_as_torch(optimizer: Optimizer) -> bool:
 
 
 def _check_torch_state(group: list[SavedParameter]) -> None:
-    """In torch.optim, state is scalar or shaped like its parameter, and a group's parameters have the same keys."""
+    """Check what holds in torch.optim: state is scalar or like its parameter, with the same keys across a group."""
     stepped = [saved for saved in group if saved.entry]
     expected = sorted({key for saved in stepped for key in saved.entry if key not in _FACTORED_KEYS})
     for saved in stepped:

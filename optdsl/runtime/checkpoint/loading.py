@@ -119,7 +119,7 @@ def _replace_state(states: States, incoming: list[_Incoming]) -> None:
 
 
 def _is_ours(group: Mapping[str, Any]) -> bool:
-    """A `torch.optim` class that has loaded one of ours passes the tag on, and adds its own options."""
+    """Whether optdsl saved this group. A torch class that has loaded ours passes the tag on, but adds `foreach`."""
     return TAG in group and "foreach" not in group
 
 

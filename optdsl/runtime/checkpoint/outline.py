@@ -12,7 +12,7 @@ Groups = Sequence[Mapping[str, Any]]
 
 
 def check(subject: str, saved: Any, groups: Groups, *, rule: str | None = None, is_strict: bool = True) -> None:
-    """`subject` starts the message. Unless `is_strict`, `saved` may have state that belongs to no parameter."""
+    """Raise if `saved` does not fit `groups`. Unless `is_strict`, it may have state that belongs to no parameter."""
     fault = (
         _shapeless(saved)
         or (rule and _foreign(rule, saved["param_groups"]))

@@ -17,7 +17,7 @@ Group = Mapping[str, Any]
 
 
 def translate_group(rule: Rule, number: int, theirs: Group, ours: Group, options: Group) -> dict[str, Any]:
-    """`ours` is the group that loads, and `options` are those of its optimizer, which no load sets."""
+    """Put a saved group into our names. `ours` is the group that loads, and `options` are its optimizer's."""
     followed = rule.followed
     spent = {*followed.dropped, *followed.absent, *followed.from_group}
     group = {key: value for key, value in theirs.items() if key not in spent}
@@ -79,7 +79,7 @@ def _is_tall(member: Member) -> bool:
 
 
 def _from_blocks(member: Member, value: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """From a row for each chunk. One number for the whole parameter is not that of each chunk."""
+    """Reshape state that has a row for each chunk. Any other is left as it is, for the load to refuse."""
     assert member.chunking
     has_rows = value.shape[:1] == (member.chunking.count,) and value.numel() == math.prod(shape)
     return value.reshape(shape) if has_rows else value

@@ -19,7 +19,7 @@ class ManyProcesses(OneProcess):
     """Adds the collectives between stages, for one set of runners."""
 
     def __init__(self, method: Method, runners: Sequence[Runner], sharded: list[Member], process_group: Any) -> None:
-        """`sharded` has those without a gradient too, since every rank must lay a collective out alike."""
+        """`sharded` includes members without a gradient, since every rank must lay a collective out alike."""
         self._positions = {member: (runner, i) for runner in runners for i, member in enumerate(runner.members)}
         self._process_group = process_group
         waves: dict[int, list[Member]] = {}

@@ -39,7 +39,7 @@ def _all_reduce(tensor: torch.Tensor, groups: list[Any], operation: Operation, d
 
 
 def moved_to(tensor: torch.Tensor, device_type: str) -> torch.Tensor:
-    """Under CPU offload the values are on the host, and the group may reach only GPUs."""
+    """The tensor on a group's kind of device. Under CPU offload it is on the host, which the group may not reach."""
     return tensor if tensor.device.type == device_type else tensor.to(device_type)
 
 
@@ -55,7 +55,7 @@ class Ranks:
         return cls(mesh, tuple(dim for dim in range(mesh.ndim) if mesh.size(dim) > 1))
 
     def all_reduce(self, tensor: torch.Tensor, operation: Operation) -> torch.Tensor:
-        """May overwrite `tensor`."""
+        """Reduce `tensor` over these ranks, and return the result. `tensor` may be overwritten."""
         is_everyone = self.mesh.size() == dist.get_world_size() and self == self.all_of(self.mesh)
         groups = [dist.group.WORLD] if is_everyone and len(self.dims) > 1 else list(map(self.mesh.get_group, self.dims))
         return _all_reduce(tensor, groups, operation, self.mesh.device_type)
@@ -81,7 +81,10 @@ class PresenceCheck:
         ]
 
     def run(self, carry: Callable[[Ranks, torch.Tensor], torch.Tensor] = _sum_over) -> None:
-        """`carry` takes the sum or the maximum over some ranks, perhaps in a collective that is needed anyway."""
+        """Run the check.
+
+        `carry` reduces the flags over some ranks, perhaps within a collective that is needed anyway.
+        """
         if capture.is_capturing():
             return  # the host cannot read a flag now, and the warm-up step had the same gradients
         culprit, has_failed = None, False

@@ -29,7 +29,10 @@ class EngineGuard:
         self._has_warned = False
 
     def require(self, groups: Groups, needs: Needs) -> None:
-        """It looks again only if the groups have other parameters at their head, as they do once an engine has them."""
+        """Raise if an engine hides what `needs` asks for.
+
+        It looks again only when the first parameter is another one, as it is once an engine has taken the groups.
+        """
         key = needs, len(groups), [id(param) for group in groups[:1] for param in group["params"][:1]]
         if key != self._passed:
             for engine in {engines.calling_engine()}.union(*engines.fsdp_engines(groups)):
@@ -38,7 +41,7 @@ class EngineGuard:
             self._passed = key
 
     def refuse_between_steps(self, groups: Groups, method: str) -> None:
-        """For a method that changes weights, and that the user calls."""
+        """Raise if an engine would keep a method that runs between steps from changing the model's weights."""
         if engines.is_given_to_deepspeed(groups):
             raise RuntimeError(
                 f"{self._name}.{method}() cannot change the model's weights under DeepSpeed, "
@@ -66,7 +69,10 @@ class EngineGuard:
         )
 
     def _warn_of_ignored_parameters(self, groups: Groups, needs: Needs) -> None:
-        """Only the user knows whether they are replicas, or differ from rank to rank as experts do."""
+        """Warn of parameters that FSDP1 ignores.
+
+        Only the user knows whether they are replicas or, like experts, differ.
+        """
         if needs.whole_model and any(self._process_groups) and engines.is_ignored_by_fsdp(groups):
             self._warn(
                 f"{self._name} {needs.whole_model}, and counts the parameters that FSDP1 ignores once for each rank "
@@ -102,7 +108,7 @@ class RuleGuard(EngineGuard):
         return self._process_groups[0]
 
     def tell_ranks_apart(self, members: list[Member]) -> None:
-        """Each rank counts its parameters from 0, and different parameters must not draw the same random numbers."""
+        """Give each rank's parameters their own random numbers, although every rank numbers its parameters from 0."""
         if self.process_group is None:
             return
         places = {id(param): place for place, param in enumerate(self._all_params)}
@@ -111,7 +117,7 @@ class RuleGuard(EngineGuard):
             member.noise_offset = places.get(id(member.param), first + member.index) - member.index
 
     def check(self, groups: Groups, answers: Answers) -> None:
-        """Call it whenever the method is prepared."""
+        """Raise if an engine would make this method wrong. Call it whenever the method is prepared."""
         self._passed, caller = None, engines.calling_engine()
         if caller and self.process_group is None:
             self._process_groups = (caller.process_group,)

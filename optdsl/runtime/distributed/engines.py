@@ -70,7 +70,7 @@ def is_given_to_deepspeed(groups: Groups) -> bool:
 
 
 def drop_copies_of_weights(are_sharded: bool) -> None:
-    """Call it after writing to weights between steps, so that the next forward pass sees the new ones.
+    """Make the next forward pass see weights that were written between steps.
 
     Autocast keeps its casts until its block ends. FSDP2 keeps what it has gathered for the root module until a
     backward pass, and a validation has none.
@@ -100,7 +100,10 @@ def is_gathered_by_fsdp(param: torch.Tensor) -> bool:
 
 
 def _guessed_from(param: torch.Tensor) -> Engine:
-    """With no wrapper to ask, as after `gc.freeze()`, any vector may be a shard."""
+    """The engine of a marked parameter whose wrapper cannot be found, as after `gc.freeze()`.
+
+    A vector may be a shard.
+    """
     return Engine("FSDP1", flattens=True, shards=None) if param.ndim == 1 else Engine("FSDP1")
 
 
@@ -118,7 +121,7 @@ def _held_by_fsdp() -> Iterator[tuple[int, Engine]]:
 
 
 def _deepspeed(variables: dict[str, Any]) -> Engine | None:
-    """`variables` are those of a call within DeepSpeed."""
+    """The engine that a call within DeepSpeed belongs to, from the call's local `variables`."""
     wrapper: Any = variables.get("self")
     classes = {each.__name__ for each in type(wrapper).__mro__}
     if "DeepSpeedOptimizer" not in classes:

@@ -95,7 +95,7 @@ def gradient_squares(params: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def with_zero_gradients(asked: list[Member], members: list[Member]) -> list[Member]:
-    """Those of `asked` whose gradients are zero on all ranks. `members` are the same on every rank. The host waits."""
+    """The members in `asked` whose gradients are zero on all ranks, which all have `members`. The host waits."""
     parts = {member: member.local_gradient() for member in asked}
     moves = {member: not strides.has_values(part) or bool(part.any()) for member, part in parts.items()}
     for mesh in dict.fromkeys(member.sharding.mesh for member in asked if member.sharding):

@@ -69,7 +69,7 @@ def _padded_size(value: _Value, shape: shapes.Shape) -> int:
 
 
 def run_for_all(method: Method, code: TorchCode, positions: Positions) -> None:
-    """`positions` has the sharded members."""
+    """Run a stage's torch code for the sharded members in `positions`."""
     batches: dict[tuple[Any, int], list[Member]] = {}
     for member in sorted(positions, key=attrgetter("index")):  # in one order on every rank
         assert member.sharding
@@ -186,7 +186,7 @@ class _Batch:
         return message
 
     def _run_alike(self, alike: list[tuple[Member, Values]]) -> Iterator[tuple[Member, Values]]:
-        """For members whose inputs differ only in the values of their tensors."""
+        """Run the code on a stack of members whose inputs differ only in the values of their tensors."""
         members, common = [member for member, _ in alike], alike[0][1]
         own = (
             key for key, value in common.items() if isinstance(value, torch.Tensor) and key not in self._method.numbers

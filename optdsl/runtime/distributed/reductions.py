@@ -61,7 +61,7 @@ class _Collective:
             self._is_copy[place] = True
 
     def run(self, extra: torch.Tensor | None = None) -> torch.Tensor:
-        """`extra`, which is not negative, is reduced in the same collective and returned."""
+        """Complete the reductions. `extra`, which is not negative, is reduced in the same collective and returned."""
         partial = torch.full((self._size,), _NEUTRAL[self._operation], dtype=torch.float64, device=self._device)
         for (runner, key), (rows, places) in self._columns.items():
             partial[places] = runner.slot_column(key)[rows]
@@ -117,7 +117,10 @@ class ShardReductions:
         return self._gathers or bool(self._collectives)
 
     def run(self, *, checks_presence: bool) -> None:
-        """With `checks_presence`, all ranks raise if they disagree on which parameters take part."""
+        """Run the collectives.
+
+        With `checks_presence`, all ranks raise if they disagree on which parameters take part.
+        """
         waiting = list(self._collectives)
 
         def carry(ranks: Ranks, flags: torch.Tensor) -> torch.Tensor:

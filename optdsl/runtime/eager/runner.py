@@ -131,7 +131,7 @@ class EagerRunner(Runner):
         pack.scatter(joined, [column for stored in self._written for column in stored.columns])
 
     def _here(self, value: Any) -> Any:
-        """A scalar that can meet this device's tensors."""
+        """The scalar in a form that this device's tensors can be combined with, without waiting for a device."""
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cpu or self.members[0].scalar_device.type == "cpu":
@@ -170,7 +170,7 @@ class EagerRunner(Runner):
         return _shaped(data, frame)
 
     def _store_elements(self, update: Update, tensors: Tensors, start: int) -> None:
-        """`tensors` may be a piece of the member's, whose first element has the index `start`."""
+        """Store all results but scalars. `tensors` may be a piece of the member's, which begins at element `start`."""
         frame, (member,) = update.frame, update.members
         here = (s for s in self._written if (s.domain or s.shape) and (s.is_swept or member.holds_matrices))
         results = [(s, frame.new[s.name] if s.key else frame.new_parameter) for s in here]

@@ -22,7 +22,7 @@ from optdsl.runtime.rule.description import Method, Rule, Values
 def run_pure(
     rule: Rule, method: Method, values: Values, shared: Values, given: list[tuple[Member, Tensor, State | None]]
 ) -> list[tuple[Tensor, State]]:
-    """`given` has each member with its gradient and state. Returns each one's new tensor and new state."""
+    """Return the new tensor and new state of each member in `given`, which also has its gradient and state."""
     values = values | method.shared_values(shared, is_new=not shared)
     for member, _, state in given if method.variant_for_count else ():
         new = set(rule.states) - set(state or ())
@@ -44,7 +44,7 @@ def run_pure(
 
 
 class _GuardedProducts(TorchFunctionMode):
-    """No gradient passes through a product that is not finite.
+    """A mode in which no gradient passes through a product that is not finite.
 
     A rule may compute infinity on a side that it does not take. The gradient there is zero, and autograd would
     multiply that by the infinite factor and hand NaN to the other one.
@@ -108,7 +108,7 @@ def _results(member: Member, frame: Frame, state: State, shared: Values) -> tupl
 
 
 def _rounded(member: Member, stored: Stored, value: Tensor, step: float) -> Tensor:
-    """In its storage format, and never an alias of an input. Gradients pass through the rounding unchanged."""
+    """A copy of `value` in its storage format. Gradients pass through the rounding unchanged."""
     if (noise := draws.rounding_noise(member, stored, value, step)) is not None:
         value = value.float()
         rounded = formats.round_at_random(exact := value.detach(), stored.format.dtype, noise)

@@ -56,7 +56,7 @@ def _fault(member: Member, key: str, value: Any) -> str | None:
 
 
 def _missing(rule: Rule, state: Mapping[str, Any], own: list[str]) -> list[str]:
-    """Before the first step, state holds only what the rule's other methods have made."""
+    """The keys that `state` lacks. Before the first step it need hold only what other methods have made."""
     if "step" not in state:
         return ["step"]
     return [name for name in (*(own if state["step"] > 0 else ()), *rule.shared_states) if name not in state]

@@ -32,7 +32,7 @@ class Chunking:
 
     @classmethod
     def of(cls, shape: Shape, chunks: Any, dim: int) -> "Chunking | None":
-        """None if the tensor stays whole. Raises ValueError, with words that follow the parameter's name."""
+        """The chunking, or None if the tensor stays whole. A ValueError has words that follow the parameter's name."""
         if chunks is None or (isinstance(chunks, numbers.Integral) and int(chunks) == 1):
             return None
         if not -len(shape) <= dim < len(shape):
@@ -64,7 +64,7 @@ class Chunking:
         return (*self.shape[: self.dim], *[run.size] * (not self.drops_axis), *self.shape[self.dim + 1 :])
 
     def state_shape(self, own: list[Shape]) -> Shape:
-        """For state that is not elementwise, and has the shapes `own` for one chunk of each run.
+        """The shape of state that is not elementwise, given its shapes `own` for one chunk of each run.
 
         It gains a leading axis. If the chunks' sizes differ, it is flat and holds one after another.
         """

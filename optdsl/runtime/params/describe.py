@@ -24,7 +24,7 @@ MOST_MATRIX_BYTES = 2**31  # of one matrix state of one parameter or chunk: a fl
 def describe(
     rule: Rule, method: Method, groups: Groups, answers: Answers, first_index: int = 0, owners: Owners | None = None
 ) -> Iterator[Member]:
-    """For some of an optimizer's parameters, give the number that come before them, and the owners of all."""
+    """Make a member of each parameter. If `groups` is a part of an optimizer, pass its first index and all owners."""
     index, seen, owners = first_index, set(), assign_owners(rule, groups) if owners is None else owners
     forms: dict[tuple[Stored, ...], tuple[Stored, ...]] = {}
     for number, group in enumerate(groups):
@@ -46,7 +46,7 @@ def describe(
             sample = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
             if sample is member:
                 _fill_in(member, method, group, values)
-                member.stored = forms.setdefault(member.stored, member.stored)  # so that identity tells equality
+                member.stored = forms.setdefault(member.stored, member.stored)  # equal forms are then one object
             member.facts, member.variant, member.stored = sample.facts, sample.variant, sample.stored
             member.chunking, member.views = sample.chunking, sample.views
             member.wide_states = sample.wide_states
@@ -96,7 +96,7 @@ def _wide_states(member: Member, method: Method, group: Mapping[str, Any], value
 
 
 def chunking_of(member: Member, chunks: Any, dim: int) -> Chunking | None:
-    """None also where chunks would change nothing."""
+    """How the member is cut into chunks. None if it stays whole, or if chunks would change nothing for the rule."""
     try:
         chunking = Chunking.of(member.stored_shape, chunks, dim)
     except ValueError as error:
@@ -169,7 +169,7 @@ def check_groups(
 
 
 def check_last_group(rule: Rule, groups: Groups) -> None:
-    """For a group that has just been added. Those before it agree with each other, so one of them stands for all."""
+    """Check a group that has just been added. The earlier groups agree with each other, so the first stands for all."""
     check_groups(rule, groups[-1:], first_index=sum(len(group["params"]) for group in groups[:-1]), owners={})
     for name in (name for method in rule.methods for name in method.shared_from):
         hyperparameters.check_agreement(rule, name, {0: groups[0][name], len(groups) - 1: groups[-1][name]})

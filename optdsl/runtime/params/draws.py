@@ -83,7 +83,7 @@ def normal(probability: Tensor) -> Tensor:
 
 
 def _log(y: Tensor) -> Tensor:
-    """For a positive normal number."""
+    """The logarithm of a positive normal number."""
     mantissa, exponent = torch.frexp(y)
     is_low = mantissa < 0.70710677
     mantissa, exponent = torch.where(is_low, mantissa * 2.0, mantissa), exponent - is_low.int()

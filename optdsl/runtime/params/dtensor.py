@@ -25,7 +25,7 @@ def replicate() -> Any:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """Needs gradients to be off, or the result is a new view."""
+    """This rank's part of a tensor. Gradients must be off, or the result is a new view each time."""
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
@@ -74,12 +74,12 @@ class Sharding:
         return tuple(index for index, dim in enumerate(cuts) if dim in dims and self.mesh.size(index) > 1)
 
     def only(self, dims: Collection[int]) -> "Sharding":
-        """For a tensor that has just these of the parameter's dimensions."""
+        """The sharding of a tensor that has just these of the parameter's dimensions."""
         placements = (each if getattr(each, "dim", None) in dims else replicate() for each in self.placements)
         return Sharding(self.mesh, tuple(placements))
 
     def along_first_axis(self) -> "Sharding":
-        """For a tensor whose first dimension is cut wherever one of the parameter's is."""
+        """The sharding of a tensor whose first dimension is cut wherever one of the parameter's is."""
         return Sharding(
             self.mesh, tuple(each if each.is_replicate() else _module().Shard(0) for each in self.placements)
         )

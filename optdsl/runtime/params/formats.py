@@ -44,7 +44,7 @@ def _high(random: Tensor | None, count: int) -> Tensor | int:
 
 
 def load(form: Format, data: Tensor, extra: Tensor | None, dtype: torch.dtype, shape: Shape = ()) -> Tensor:
-    """`shape` is that of the values. Only packed codes, which have another, need it."""
+    """Decode stored values. Only packed codes need `shape`, the shape of the values, since theirs differs."""
     if extra is None:
         return data.to(dtype)
     if form.code:
@@ -58,7 +58,7 @@ def load(form: Format, data: Tensor, extra: Tensor | None, dtype: torch.dtype, s
 
 
 def store(form: Format, value: Tensor, data: Tensor, extra: Tensor | None, random: Tensor | None) -> None:
-    """Without `random`, a stochastic format rounds to nearest."""
+    """Encode `value` into `data` and `extra`. Without `random`, a stochastic format rounds to nearest."""
     if form.code:
         assert extra is not None
         (_pack if form.is_packed else _encode)(form.code, value.float(), data, extra, random)

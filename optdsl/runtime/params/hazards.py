@@ -26,7 +26,7 @@ class StorageWarning:
         self.is_given = False
 
     def check(self, method: Method, members: Iterable[Member], answers: Answers) -> None:
-        """Call it when a method is prepared for these members, before it stores. It reads no tensor."""
+        """Warn of these members' formats, without reading a tensor. Call it when a method is prepared for them."""
         members = list(members)
         if self.is_given:
             return
@@ -117,7 +117,7 @@ def _stalls(form: Format, carry: Carry, values: Values) -> bool:
 
 
 def _limit_hazards(method: Method, member: Member) -> Iterator[str]:
-    """A rule that computes with `finfo(x).eps` is another rule in each format."""
+    """The warnings for a rule that computes with `finfo(x).eps`, and so takes other steps in each format."""
     for key, fact in method.facts.items():
         if fact.name not in ("eps", "tiny") or member.facts[key] <= getattr(torch.finfo(torch.float32), fact.name):
             continue

@@ -42,8 +42,8 @@ class Member:
     variant: Variant = None
     stored: tuple[Stored, ...] = ()  # the parameter, then the state of this variant
     wide_states: frozenset[str] = frozenset()  # in float32, although the parameter has 16 bits
-    wave: int = 0  # see `step/waves.py`
-    shares_memory: bool = False  # with another member, so that the order of their updates matters
+    wave: int = 0  # which of the waves of `step/waves.py` it is stepped in
+    shares_memory: bool = False  # it overlaps another member, so the order of their updates matters
     new: frozenset[str] = frozenset()  # state that the coming step creates
     # With chunks, the facts and the variant above are those of the first.
     chunking: Chunking | None = None
@@ -51,13 +51,13 @@ class Member:
     count_variants: tuple[Variant, ...] = ()  # each view's variant for a known count: see `step/counts.py`
     owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
     noise_offset: int = 0  # from `index` to a number that no parameter on another rank has
-    # These two differ from their defaults only in what `runs` returns.
+    # Only the members that `runs` returns have other values than the defaults in these two fields.
     count: int = 1  # how many parameters it stands for
     origin: int = 0  # the index of the first one's first element in the whole parameter
 
     def __post_init__(self) -> None:
         self.is_dormant = is_dormant(self.param)
-        # Its shapes and its sharding are then those of the transpose, which is what the rule sees.
+        # A transposed member has the shapes and the sharding of the transpose, which is what the rule sees.
         self.is_transposed = self.rule.sees_axes and bool(self.options.transposed) and not self.is_dormant
         seen = self.oriented(self.param)
         self.shape: Shape = (0,) if isinstance(seen, UninitializedParameter) else tuple(seen.shape)
@@ -96,12 +96,12 @@ class Member:
 
     @cached_property
     def first_element(self) -> int | None:
-        """A complex element counts as two, here and wherever elements are numbered."""
+        """The index at which this rank's shard starts. A complex element counts as two, wherever they are numbered."""
         return self.sharding.first_element(self.real_shape) if self.sharding else 0
 
     @cached_property
     def transposition(self) -> tuple[int, int] | None:
-        """As `strides.transposition`, if kernels can follow it. They number such a parameter's elements in 32 bits."""
+        """The parameter's `strides.transposition`, if kernels can follow it. They number its elements in 32 bits."""
         if self.sharding or self.dtype.is_complex or self.numel >= 2**31 or self.local_param.is_contiguous():
             return None
         return strides.transposition(self.local_param)
@@ -119,7 +119,7 @@ class Member:
 
     @property
     def noise_index(self) -> int:
-        """What tells its random numbers from those of other parameters."""
+        """The number that makes this parameter's random numbers differ from those of others."""
         return self.index + self.noise_offset
 
     @property
@@ -144,7 +144,7 @@ class Member:
         return list(map(self.chunking.chunk_shape, self.chunking.runs)) if self.chunking else [self.shape]
 
     def own_shapes(self, stored: Stored) -> list[Shape]:
-        """For each of those, the shape of state that is not elementwise."""
+        """The shape of state that is not elementwise, for each of `seen_shapes`."""
         if stored.domain == "matrix":
             return self._matrix_shapes(stored.name)
         viewed = (shapes.viewed(shape, self.rule.matrix_view) for shape in self.seen_shapes())
@@ -209,7 +209,7 @@ class Member:
 
 
 def is_dormant(param: torch.Tensor) -> bool:
-    """`model.parameters()` has some that cannot be stepped: a lazy module's until it runs, and quantised weights."""
+    """Whether a parameter cannot be stepped: it is a quantised weight, or its lazy module has not run yet."""
     if param.dtype.itemsize == 1:
         return isinstance(param, Parameter) and not param.requires_grad and param.grad is None
     return isinstance(param, UninitializedParameter)

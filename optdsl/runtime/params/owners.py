@@ -32,5 +32,5 @@ def assign_owners(rule: Rule, groups: Groups) -> Owners:
 
 
 def cost(shape: shapes.Shape) -> int:
-    """That of multiplying a matrix by its transpose, the cheaper way round."""
+    """The cost of multiplying a matrix by its transpose, the cheaper way round."""
     return math.prod(shape) * min(shapes.lead_rows_cols(shape)[1:])

@@ -12,7 +12,7 @@ class MissingOptionError(ValueError):
 
 
 def refuse_defaults(method: Method, members: Iterable[Member], chunks_settled: int) -> None:
-    """For members that are about to step. The first `chunks_settled` are known to have the chunks that they need."""
+    """Raise for a member that lacks an option. The first `chunks_settled` are known to have the chunks they need."""
     members = list(members)
     for member in members:
         if "step" in member.new and member.index >= chunks_settled:  # a run that has begun goes on as it began
@@ -38,7 +38,7 @@ def refuse_flattened_stack(method: Method, member: Member) -> None:
 
 
 def _refuse_noisy_weights(method: Method, member: Member) -> None:
-    """Only a remainder would do, and a default adds no state: a distributed checkpoint would lack its key."""
+    """Refuse 16-bit weights whose noise a state would keep. Kahan rounding adds state, so it cannot be the default."""
     if extremes := active(method.weight_extremes, member.variant):
         raise MissingOptionError(
             f"{member.rule.name}: {member} is {member.dtype}, and the state '{extremes[0]}' is a running extreme of "

@@ -69,7 +69,7 @@ def find(wanted: Stored, entries: Entries) -> Stored | None:
 
 
 def _as_floats(wanted: Stored, key: str | None, entries: Entries) -> Stored:
-    """With the remainder that `entries` have for it, if any."""
+    """The form of state that `entries` hold as floats, with its remainder if they have one."""
     roundings = storage.REMAINDER_DTYPES if wanted.domain == "elements" else ()
     present = (each for each in roundings if entries.get(str(storage.remainder_key(key, each))) is not None)
     form = Format(torch.float32 if wanted.format.code else wanted.format.dtype, next(present, "nearest"))
@@ -88,7 +88,7 @@ def _types(member: Member, stored: Stored) -> dict[str, tuple[Shape, torch.dtype
 
 
 def local_types(member: Member, stored: Stored) -> dict[str, tuple[Shape, torch.dtype]]:
-    """The same for this rank's part."""
+    """The shape and dtype of this rank's part under each of the state's keys."""
     if _is_elsewhere(member, stored):
         return _types(member, stored)
     if stored.shape is not None and member.local_chunking:
@@ -183,7 +183,10 @@ def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
 
 
 def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
-    """Zeros. Element state lies in memory as the parameter does, but for codes, whose blocks follow rows."""
+    """Make state of zeros.
+
+    Element state lies in memory as the parameter does, except codes, whose blocks follow rows.
+    """
     param, entries = member.local_param, {}
     for key, (shape, dtype) in local_types(member, stored).items():
         if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):

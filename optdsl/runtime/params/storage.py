@@ -62,7 +62,7 @@ class Format:
         return REMAINDER_DTYPES.get(self.rounding)
 
     def limit(self, name: str) -> float:
-        """As `torch.finfo`. With its scale, a code has the range of float32."""
+        """A limit of the format, as `torch.finfo` names them. With its scale, a code has the range of float32."""
         if self.code and name == "eps":
             dropped = PACKED_DROPPED if self.is_packed else CODES[self.code][0]
             return torch.finfo(torch.float32).eps * (1 << dropped)
@@ -110,7 +110,7 @@ def in_codes(stored: Stored, code: Code, is_packed: bool = False) -> Stored:
 
 
 def remainder_key(name: str | None, rounding: str) -> str | None:
-    """For the state `name`, or for the parameter if that is None."""
+    """The key of the Kahan remainder of the state `name`, or of the parameter if `name` is None."""
     if rounding not in REMAINDER_DTYPES:
         return None
     key = name + interface.REMAINDER_SUFFIX if name else interface.PARAMETER_REMAINDER
@@ -191,7 +191,7 @@ def swept_shape(rule: Rule, shape: Shape) -> Shape:
 
 
 def _row_is_last_axis(rule: Rule, shape: Shape) -> bool:
-    """A vector is one row, except to a rule that takes a `Matrix`, which sees it as a column."""
+    """Whether the last axis is a row. A vector is one row, except under `Matrix`, where it is a column."""
     return rule.sweeps_last_axes or (len(shape) == 1 and not rule.matrix_view)
 
 

@@ -23,7 +23,7 @@ def reach(tensor: torch.Tensor) -> int:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """For a tensor that does not overlap itself: whether it has no gaps."""
+    """Whether a tensor that does not overlap itself has no gaps."""
     return reach(tensor) == tensor.numel()
 
 
@@ -93,7 +93,7 @@ def sharing_memory(tensors: Iterable[tuple[torch.Tensor, Owner]]) -> list[Owner]
 
 
 def refuse_common_elements(subject: str, params: list[tuple[torch.Tensor, str]]) -> None:
-    """For an optimizer that keeps a copy of each parameter, and writes it back. `params` come with their labels."""
+    """Refuse parameters that share elements, for an optimizer that writes copies of them back. Each has a label."""
     suspects = sorted(set(sharing_memory((tensor, index) for index, (tensor, _) in enumerate(params))))
     for (first, label), (second, other) in combinations(map(params.__getitem__, suspects), 2):
         # Columns of one buffer interleave, and have no element in common.

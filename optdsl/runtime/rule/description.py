@@ -134,7 +134,7 @@ class TorchCode:
 
 @dataclass(frozen=True)
 class Stage:
-    """In order: a scalar program, sweeps, totals and torch code. Stores come after all totals and torch code."""
+    """One stage: a scalar program, sweeps, totals and torch code, in that order. Stores follow all of the last two."""
 
     scalars: When = never
     scalar_stores: Mapping[str, When] = field(default_factory=dict)
@@ -201,7 +201,7 @@ class Method:
         return bool(self.reads_limits) or any(carry.is_extreme for carry in (self.carries or {}).values())
 
     def delicate_states(self, variant: Variant) -> frozenset[str]:
-        """Those that 16 bits do not suit: a running extreme, what it follows, and any whose `finfo` is read."""
+        """The states that 16 bits do not suit: a running extreme, what it follows, and any whose `finfo` is read."""
         mentioned, carries = active(self.mentions, variant), (self.carries or {}).items()
         extremes = [(name, *carry.follows) for name, carry in carries if carry.is_extreme and name in mentioned]
         return frozenset(self.facts[key].state for key in active(self.reads_limits, variant)).union(*extremes)
@@ -283,7 +283,7 @@ class Rule:
 
     @cached_property
     def group_keys(self) -> frozenset[str]:
-        """Its own keys in a parameter group. They win over an option of the same name."""
+        """The rule's own keys in a parameter group. They win over an option of the same name."""
         return frozenset((*self.hyperparameters, *self.shared_states))
 
     @cached_property

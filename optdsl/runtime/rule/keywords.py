@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def guard_constructor(cls: Any) -> None:
-    """For a generated class. A subclass's own constructor comes here when it calls that one."""
+    """Make a generated class's constructor translate or explain unknown keywords. Subclasses inherit that."""
     if "_rule" not in vars(cls) or "__init__" not in vars(cls):
         return
     constructor = cls.__init__
@@ -78,7 +78,7 @@ def _unknown(rule: Rule, name: str, names: list[str]) -> str:
 
 
 def closure_only(step: Function) -> Function:
-    """Some packages give `step` settings, which are hyperparameters here. It serves rules and layers."""
+    """Make a `step` refuse all but a closure, and explain that other packages' step arguments are group keys here."""
 
     @functools.wraps(step)
     def guarded(self: Any, /, *args: Any, **keywords: Any) -> Any:

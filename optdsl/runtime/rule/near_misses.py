@@ -18,7 +18,7 @@ def near_miss(given: str, names: Collection[str]) -> str | None:
 
 
 def nearest(given: str, names: Collection[str]) -> str | None:
-    """For a name that is known to be wrong, so a looser likeness will do."""
+    """The name most like `given`, which is known to be wrong, so that a looser likeness will do."""
     return near_miss(given, names) or next(iter(difflib.get_close_matches(given, names, 1)), None)
 
 

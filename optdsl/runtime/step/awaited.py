@@ -15,7 +15,7 @@ class AwaitedCalls:
         self.methods = dict(rule.followed.needs_calls)
 
     def count_step(self, states: States) -> None:
-        """Call it before a step stores."""
+        """Count a step, and raise if a method is overdue. Call it before the step stores."""
         overdue = [name for name, steps in self.methods.items() if self._steps >= steps]
         for name in overdue if states and not capture.is_capturing() else ():
             if not self._has_left_its_mark(name, states):  # it may have been called before a checkpoint

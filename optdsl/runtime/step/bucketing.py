@@ -44,7 +44,7 @@ class Bucket:
 class Bucketing:
     """The result of looking at all of an optimizer's parameters."""
 
-    members: list[Member]  # those in no bucket too, since every rank must lay a collective out alike
+    members: list[Member]  # also members in no bucket, since every rank must lay a collective out alike
     buckets: list[Bucket]
     missing: list[Missing]
 
@@ -62,7 +62,7 @@ def sort_into_buckets(
     reserved: Container[int],
     counts: Counts,
 ) -> Bucketing:
-    """`reserved` has the ids of parameters to put in a bucket even if they have no gradient now."""
+    """Inspect and sort the members. Those whose ids are `reserved` get a bucket even without a gradient."""
     assign_waves(method, members)
     missing: list[Missing] = []
     present = (
@@ -73,7 +73,7 @@ def sort_into_buckets(
     for member in members if counts else ():
         member.use_count_variants(variants_at(method, member, answers, counts[id(member.param)], member.new))
     if counts and method.counts and method.decomposes_at_times:
-        # Zeros have no directions to start from. So these get their state, and start with their first real gradient.
+        # A zero gradient has no directions to decompose. Its member gets state, and waits for a gradient that has.
         starting = [m for m in tensors if "step" in m.new and m.param.grad is not None and method.decomposes(m.variant)]
         for member in with_zero_gradients(starting, members):
             del tensors[member]

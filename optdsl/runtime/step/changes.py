@@ -101,7 +101,10 @@ class TensorChanges:
         self._present: list[bool] | None = None
 
     def look(self, states: States) -> Found | None:
-        """None if anything changed but the gradients' addresses, and which members have one."""
+        """Find the bucket's tensors.
+
+        None if anything changed but the gradients' addresses, or which members have one.
+        """
         if not self._has_looked:
             self._sizes, _, columns = self._gather(states)
             self._remember(columns, self._gradients())

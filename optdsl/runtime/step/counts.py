@@ -36,7 +36,7 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
 
 
 def read_counts(groups: Groups, states: States, *, device_may_skip: bool) -> Counts:
-    """With `device_may_skip`, a device decides by itself whether this step counts."""
+    """Each parameter's count. With `device_may_skip` a device decides whether a step counts, so its counts are None."""
     params = [param for group in groups for param in group["params"]]
     if capture.is_capturing():
         return dict.fromkeys(map(id, params))
@@ -60,7 +60,7 @@ def _count(param: torch.Tensor, entries: Any, device_may_skip: bool) -> float | 
 
 
 def count_along(counts: Counts, members: Iterable[Member], states: States) -> None:
-    """Call it when a step has added one to the counts of these members."""
+    """Update the host's copies of the counts, when a step has added one to those of these members."""
     is_captured = capture.is_capturing()
     for member in (member for member in members if not _is_on_host(member.param)):
         step, count = states[member.param]["step"], counts.get(id(member.param))
@@ -75,7 +75,7 @@ def count_along(counts: Counts, members: Iterable[Member], states: States) -> No
 def variants_at(
     method: Method, member: Member, answers: Answers, count: float | None, new: frozenset[str]
 ) -> tuple[Variant, ...]:
-    """`new` is the state that the step creates, beside any that a parameter has already."""
+    """A member's variants at a count. `new` is the state that the step adds to what the parameter has already."""
     values = answers.of_group(member.group)
     if count == NOT_STARTED:
         return variants_for_count(method, member, values, 0.0, member.rule.states)
@@ -83,7 +83,7 @@ def variants_at(
 
 
 class CountVariants:
-    """The variants that some members were given for their counts. It says whether other counts give the same."""
+    """The variants that some members were given for their counts. It tells whether later counts give the same."""
 
     def __init__(self, method: Method, members: Sequence[Member]) -> None:
         self._method = method
@@ -99,7 +99,7 @@ class CountVariants:
         return self._hold(map(counts.get, self._ids), answers)
 
     def hold_now(self, states: States, answers: Answers) -> bool:
-        """Reads all counts in one call, where they are on the CPU. The caller has seen that no tensor has moved."""
+        """Whether they hold for counts on the CPU, read in one call. The caller has seen that no tensor has moved."""
         if not self._steps:
             steps = [states.get(param, {}).get("step") for param in self._params]
             if not steps or not all(type(step) is torch.Tensor and step.shape == () for step in steps):

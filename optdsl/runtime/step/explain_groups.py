@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.+?\.)(0|[1-9][0-9]*)(\..+)")  # the first index in a 
 
 
 def explain_groups(rule: Rule, groups: Groups) -> Iterator[str]:
-    """Nothing, unless the parameters have names."""
+    """The lines that list the groups. There are none unless the parameters have names."""
     if not groups or not all("param_names" in group for group in groups):
         return
     keys = [_keys(rule, group) for group in groups]
@@ -46,7 +46,7 @@ def _parameters(group: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """As in "{0-3,7}"."""
+    """Write numbers as ranges, such as "{0-3,7}"."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{{{text}}}" if len(numbers) > 1 else text

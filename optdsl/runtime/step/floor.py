@@ -26,7 +26,7 @@ class FloorWatch:
         self._steps, self._next_look = 0, FIRST_LOOK
 
     def count_step(self, members: Iterable[Member], states: States) -> None:
-        """Call it before a step stores, with the members that take part and their gradients aligned."""
+        """Count a step, and look if it is time. Call it before the step stores, with the members that take part."""
         self._steps += 1
         if self._steps < self._next_look or self._warning.is_given or capture.is_capturing():
             return

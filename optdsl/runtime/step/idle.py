@@ -18,7 +18,7 @@ class IdleSteps:
         self._counts = state.SpareCounts()
 
     def run(self, groups: Groups, states: States, stepped: list[Bucket], skip: torch.Tensor | None) -> None:
-        """`stepped` tells those that have no gradient because they stepped in the backward pass."""
+        """Run the method on idle parameters. Those in `stepped` lack a gradient only because backward has used it."""
         idle = [[p for p in group["params"] if p.grad is None and states.get(p)] for group in groups]
         if not any(idle):
             return
@@ -27,7 +27,7 @@ class IdleSteps:
         shown = [group | {"params": params, "param_names": ()} for group, params in zip(groups, idle, strict=True)]
         entries: States = {param: dict(states[param]) for params in idle for param in params}
 
-        # The count picks the bits of stochastic rounding, and their own stands still. So they borrow one that moves.
+        # The count picks the bits of stochastic rounding, and an idle parameter's stands still. So it borrows one.
         borrowing = [param for param in entries if param.itemsize == 2 and moved and not self._reads_count]
         for param in borrowing:
             entries[param]["step"] = self._counts[param.device]

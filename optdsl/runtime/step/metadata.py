@@ -34,7 +34,7 @@ _READERS: tuple[Callable[[Any], Any], ...] = (
     *(type, attrgetter("dtype"), attrgetter("shape"), Tensor.stride, Tensor.is_neg),
     *(attrgetter("device"), Tensor.is_conj, torch_private.is_zero_tensor),
 )
-_LAZY = Metadata._fields.index("is_conj")  # negation is lazy too, but torch cannot write a list that has one
+_LAZY = Metadata._fields.index("is_conj")  # not `is_neg`, which eager must notice: torch cannot write to such a list
 
 
 def metadata_of(tensor: Tensor) -> Metadata:
@@ -59,7 +59,7 @@ class MetadataCheck:
         self._reaches: list[int] | None = None
 
     def addresses(self, tensors: list[Tensor]) -> "array[int] | None":
-        """None if the tensors do not match."""
+        """The tensors' addresses, or None if their metadata differs from what is expected."""
         if self._snapshot and (found := self._snapshot.addresses(tensors)) is not None:
             return found
         if len(tensors) != len(self.expected):
@@ -80,7 +80,7 @@ class MetadataCheck:
         return all(map(ge, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, present)), needed))
 
     def accept(self, tensors: list[Tensor]) -> "array[int]":
-        """For tensors that are known to match."""
+        """Return the addresses of tensors that are known to match, and take a snapshot for the next comparison."""
         found = array("q", map(Tensor.data_ptr, tensors) if self._has_addresses else ())
         if self._is_quick:
             from optdsl.runtime.c.snapshot import Snapshot  # here, so that importing optdsl stays quick

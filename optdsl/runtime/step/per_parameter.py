@@ -49,7 +49,7 @@ class PerParameter:
             stepper.forget()
 
     def step(self, param: torch.Tensor, groups: Groups, states: States) -> bool:
-        """Returns whether `param` is one of the parameters."""
+        """Step `param` and return True, or return False if it is not one of the optimizer's parameters."""
         if (known := self._steppers.get(param)) is None:
             return False
         place, stepper = known
@@ -64,7 +64,7 @@ class PerParameter:
         self._last_step, self.stepped, self.backends_used = self.stepped, {}, set()
 
     def buckets(self) -> list[Bucket]:
-        """Those of the step so far, or else of the last one, joined as an ordinary step would have them."""
+        """The buckets of the step so far, or else of the last one, joined as an ordinary step would have them."""
         joined: dict[tuple[Any, ...], Bucket] = {}
         for (number, _, _), buckets in sorted((self.stepped or self._last_step).items()):
             for bucket in buckets:

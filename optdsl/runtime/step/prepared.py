@@ -103,7 +103,7 @@ class BoundStep:
 
 
 class PreparedStep:
-    """All that running a method needs and that lasts from step to step. Any change to the optimizer ends its life."""
+    """What a method keeps from one step to the next. It is prepared again after any change to the optimizer."""
 
     def __init__(
         self,

@@ -84,7 +84,7 @@ def _shrunk(shape: Shape, kernel: Backend, part: Any) -> Shape:
 
 @forks.one_thread_if_forked()
 def check_kernel(work: Work, sample: Member, values: Values, kernel: Backend, trials: list[Shape]) -> None:
-    """`sample` is one of the parameters that the kernel is for."""
+    """Raise UnavailableError if the kernel disagrees with eager on `trials`. `sample` is one of its real members."""
     generator = torch.Generator().manual_seed(0)
     # A warm-up starts at lr=0, where any kernel is right.
     values = {k: 0.01 if isinstance(v, torch.Tensor) or (v == 0 and v is not False) else v for k, v in values.items()}
@@ -139,7 +139,7 @@ def _columns(work: Work, members: list[Member], generator: torch.Generator) -> C
 
 
 def _run(backend: Backend, work: Work, members: list[Member], columns: Columns, values: Values) -> float:
-    """Returns the sum of the gradients' squares."""
+    """Run one step on a back end, and return the sum of the gradients' squares."""
     rule, method = work.rule, work.method
     pointers = array("q", map(torch.Tensor.data_ptr, columns.get(GRADIENT_COLUMN, ())))
     answers = Answers({key: [values[key]] for key in method.numbers}, values)

@@ -107,7 +107,7 @@ class SparseStepper(Stepper):
         return result
 
     def _sparse_members(self, groups: Groups) -> list[tuple[Member, int]]:
-        """Each with its position in its group."""
+        """The members that have sparse gradients, each with its position in its group."""
         found, index = [], self._first_index
         for number, group in enumerate(groups):
             for position, param in enumerate(group["params"]):

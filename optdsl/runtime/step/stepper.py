@@ -286,7 +286,7 @@ class Stepper:
 
 
 def clipping_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
-    """That of `torch.nn.utils.clip_grad_norm_`."""
+    """The factor by which `torch.nn.utils.clip_grad_norm_` would scale the gradients."""
     factor: torch.Tensor = max_norm / (norm + 1e-6)
     return factor.clamp(max=1.0)
 

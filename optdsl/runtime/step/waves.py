@@ -16,7 +16,7 @@ CPU_WAVE_ELEMENTS = 1 << 21
 
 
 def assign_waves(method: Method, members: list[Member]) -> None:
-    """From whole shapes alone, so that waves are the same on every rank, whichever parameters have gradients."""
+    """Set each member's wave. Only whole shapes decide, so all ranks agree, whichever parameters have gradients."""
     if method.totals:  # a total needs all parameters at once
         return
     codes = method.torch_codes
@@ -38,5 +38,5 @@ def assign_waves(method: Method, members: list[Member]) -> None:
 
 
 def _elements(member: Member) -> int:
-    """New values of matrix state wait for the last stage too."""
+    """The elements that a member has in flight. They include new matrix state, which waits for the last stage."""
     return member.numel + sum(math.prod(stored.shape or ()) for stored in member.stored if not stored.is_swept)
