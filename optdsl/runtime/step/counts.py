@@ -4,7 +4,7 @@ A count on the CPU is simply read. Reading one on a device would wait, so the ho
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -91,22 +91,7 @@ class CountVariants:
         self._samples = [samples.setdefault((m.group, id(m.views), m.count_variants), m) for m in members]
         self._ids = [id(member.param) for member in members]
         self.fit_any_count = not any(member.count_variants for member in members)  # both sides of each branch run
-        is_plain = all(_is_on_host(member.param) and not member.sharding for member in members)
-        self._params = [member.param for member in members] if is_plain else []
-        self._steps: list[torch.Tensor] = []
 
     def hold_for(self, counts: Counts, answers: Answers) -> bool:
-        return self._hold(map(counts.get, self._ids), answers)
-
-    def hold_now(self, states: States, answers: Answers) -> bool:
-        """Whether they hold for counts on the CPU, read in one call. The caller has seen that no tensor has moved."""
-        if not self._steps:
-            steps = [states.get(param, {}).get("step") for param in self._params]
-            if not steps or not all(type(step) is torch.Tensor and step.shape == () for step in steps):
-                return False
-            self._steps = cast(list[torch.Tensor], steps)
-        return self._hold(torch.stack(self._steps).tolist(), answers)
-
-    def _hold(self, counts: Iterable[float | None], answers: Answers) -> bool:
-        cases = set(zip(self._samples, counts, strict=True))
-        return all(variants_at(self._method, m, answers, count, frozenset()) == m.count_variants for m, count in cases)
+        cases = set(zip(self._samples, map(counts.get, self._ids), strict=True))
+        return all(variants_at(self._method, m, answers, n, frozenset()) == m.count_variants for m, n in cases)

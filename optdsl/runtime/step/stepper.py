@@ -177,7 +177,7 @@ class Stepper:
     def _prepare(
         self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy | None
     ) -> tuple[PreparedStep, Tensors, Counts]:
-        """The prepared step that fits the optimizer now, its tensors, and the counts if they were read one by one.
+        """The prepared step that fits the optimizer now, its tensors, and the counts if the method branches on them.
 
         Without a `policy` no stage is going to run, so the variant for any count will do.
         """
@@ -186,8 +186,7 @@ class Stepper:
             self.release()  # the step takes the same memory again before anything else can
         prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
         counts: Counts = {}
-        branches_on_count = policy and self._method.variant_for_count
-        if policy and branches_on_count and not (last and tensors and last.count_variants.hold_now(states, answers)):
+        if policy and self._method.variant_for_count:
             may_skip = policy.skip is not None and not self._rule.matrix_states
             counts = read_counts(groups, states, device_may_skip=may_skip)
         is_first = last is None or tensors is None
