@@ -173,6 +173,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"variance": runtime.Carry((None,))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
             reads_limits={"row_var_eps": lambda v: v.eps_0_is_none},
         ),
     ),

@@ -244,6 +244,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg_sq": runtime.Carry((None,)), "exp_avg": runtime.Carry(("momentum",))},
+            reads_shape=lambda v: (v.exp_avg_sq_r_condition and v.ndim_at_least_2) or not v.clipping_threshold_is_none,
+            reduces_each_parameter=lambda v: (v.exp_avg_sq_r_condition and v.ndim_at_least_2) or not v.clipping_threshold_is_none,
         ),
     ),
     followed=runtime.Followed(

@@ -81,6 +81,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"m": runtime.Carry(("beta1",))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -145,6 +145,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
+            reads_shape=lambda v: v.ndim_at_least_2,
+            reduces_each_parameter=lambda v: v.ndim_at_least_2,
         ),
     ),
     followed=runtime.Followed(settings={"caution": runtime.Setting(only=(False,), help="use Cautious(AdamP)")}),

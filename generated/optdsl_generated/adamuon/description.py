@@ -117,6 +117,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",)), "v_buffer": runtime.Carry(("momentum",))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -83,7 +83,7 @@ RULE = runtime.Rule(
                 "low_rank_avg_sq": lambda v: v.low_rank_avg_condition,
                 "last_norm": lambda v: v.low_rank_avg_condition,
             },
-            reads_step=lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition) or (v.low_rank_avg_condition and not v.is_timed) or v.correct_bias,
+            reads_step=lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition) or (v.low_rank_avg_condition and not v.count_is_known) or v.correct_bias,
             needs_axes=lambda v: v.low_rank_avg_condition,
             numbers={
                 "proj_type_is_std": runtime.Question("proj_type", (), "equals", "std"),
@@ -149,7 +149,7 @@ RULE = runtime.Rule(
             },
             stages=(
                 runtime.Stage(
-                    scalars=lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition) or (v.low_rank_avg_condition and not v.is_timed),
+                    scalars=lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition) or (v.low_rank_avg_condition and not v.count_is_known),
                     sweeps=(
                         runtime.Sweep(
                             domain="elements",
@@ -163,16 +163,16 @@ RULE = runtime.Rule(
                         when=lambda v: v.low_rank_avg_condition,
                         reads={
                             "g": lambda v: v.low_rank_avg_condition,
-                            "rows": lambda v: (v.on_right and not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.is_timed) or (v.low_rank_avg_condition and v.projection_condition),
-                            "cols": lambda v: (not v.on_right and not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.is_timed) or (v.low_rank_avg_condition and v.projection_condition),
-                            "rank": lambda v: (v.low_rank_avg_condition and not v.is_timed) or (v.low_rank_avg_condition and v.projection_condition),
+                            "rows": lambda v: (v.on_right and not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
+                            "cols": lambda v: (not v.on_right and not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
+                            "rank": lambda v: (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
                             "eps": lambda v: v.low_rank_avg_condition,
                             "betas_0": lambda v: v.low_rank_avg_condition,
                             "betas_1": lambda v: v.low_rank_avg_condition,
-                            "projection_is_new": lambda v: v.proj_is_svd and v.low_rank_avg_condition and not v.is_timed,
-                            "projection_condition": lambda v: v.low_rank_avg_condition and not v.is_timed,
-                            "random_stream": lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and not v.is_timed) or (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
-                            "random_count": lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and not v.is_timed) or (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
+                            "projection_is_new": lambda v: v.proj_is_svd and v.low_rank_avg_condition and not v.count_is_known,
+                            "projection_condition": lambda v: v.low_rank_avg_condition and not v.count_is_known,
+                            "random_stream": lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and not v.count_is_known) or (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
+                            "random_count": lambda v: (not v.proj_is_svd and v.low_rank_avg_condition and not v.count_is_known) or (not v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
                         },
                         writes={
                             "low_projected_back_case": lambda v: v.on_right and v.project_back and v.low_rank_avg_condition,
@@ -182,16 +182,16 @@ RULE = runtime.Rule(
                             "g_times_gains": lambda v: not v.on_right and not v.project_back and v.low_rank_avg_condition,
                         },
                         loads={
-                            "projection": lambda v: (v.proj_is_svd and v.low_rank_avg_condition and not v.projection_is_new) or (v.low_rank_avg_condition and not v.is_timed) or (v.low_rank_avg_condition and not v.projection_condition),
+                            "projection": lambda v: (v.proj_is_svd and v.low_rank_avg_condition and not v.projection_is_new) or (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and not v.projection_condition),
                             "low_rank_avg": lambda v: v.low_rank_avg_condition,
                             "low_rank_avg_sq": lambda v: v.low_rank_avg_condition,
                         },
                         stores={
-                            "projection": lambda v: (v.low_rank_avg_condition and not v.is_timed) or (v.low_rank_avg_condition and v.projection_condition),
+                            "projection": lambda v: (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
                             "low_rank_avg": lambda v: v.low_rank_avg_condition,
                             "low_rank_avg_sq": lambda v: v.low_rank_avg_condition,
                         },
-                        decomposes=lambda v: (v.proj_is_svd and v.low_rank_avg_condition and not v.is_timed) or (v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
+                        decomposes=lambda v: (v.proj_is_svd and v.low_rank_avg_condition and not v.count_is_known) or (v.proj_is_svd and v.low_rank_avg_condition and v.projection_condition),
                     ),
                 ),
                 runtime.Stage(
@@ -240,7 +240,9 @@ RULE = runtime.Rule(
                 "low_rank_avg": runtime.Carry(("betas_0",)),
                 "low_rank_avg_sq": runtime.Carry(("betas_1",)),
             },
-            timed=step_eager.timed,
+            reads_shape=lambda v: (not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
+            reduces_each_parameter=lambda v: v.low_rank_avg_condition,
+            variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={
                 "projection": ("proj_type", "rank"),

@@ -13,7 +13,7 @@ static void od_scalars_0(const od_member member) {
     const double seed = member.numbers[23];
     const double identity = member.slots[9];
     // > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    if (!IF_IS_TIMED) member.slots[6] = od_either(
+    if (!IF_COUNT_IS_KNOWN) member.slots[6] = od_either(
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
     // > projection = randn(side, size) / sqrt(maximum(size, 1))
@@ -201,7 +201,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if ((!IF_PROJ_IS_SVD && IF_LOW_RANK_AVG_CONDITION && IF_PROJECTION_CONDITION) || (IF_LOW_RANK_AVG_CONDITION && !IF_IS_TIMED)) od_run_scalars(
+        if ((!IF_PROJ_IS_SVD && IF_LOW_RANK_AVG_CONDITION && IF_PROJECTION_CONDITION) || (IF_LOW_RANK_AVG_CONDITION && !IF_COUNT_IS_KNOWN)) od_run_scalars(
             launch, od_scalars_0
         );
         if (IF_LOW_RANK_AVG_CONDITION) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);

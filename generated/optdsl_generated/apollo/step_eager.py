@@ -70,7 +70,7 @@ class Variant(NamedTuple):
     project_back: bool
     low_rank_avg_condition: bool
     correct_bias: bool
-    is_timed: bool
+    count_is_known: bool
     projection_is_new: bool
     projection_condition: bool
 
@@ -90,16 +90,16 @@ def variant_of(values: runtime.Values) -> Variant:
         project_back=bool(values["project_back"]),
         low_rank_avg_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
         correct_bias=bool(values["correct_bias"]),
-        is_timed=False,
+        count_is_known=False,
         projection_is_new=False,
         projection_condition=False,
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         projection_is_new=bool(values["projection_is_new"]),
         projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
@@ -174,19 +174,19 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     betas_1 = frame.values["betas_1"]
     update_proj_gap = frame.values["update_proj_gap"]
     scale = frame.values["scale"]
-    if variant.low_rank_avg_condition and not variant.is_timed:
+    if variant.low_rank_avg_condition and not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"]
     seed = frame.values["seed"]
     identity = frame.values["identity"]
     if variant.low_rank_avg_condition:
         frame.values["g"] = g
-    if variant.low_rank_avg_condition and not variant.is_timed:
+    if variant.low_rank_avg_condition and not variant.count_is_known:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         frame.values["projection_condition"] = ops.either(
             projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0
         )
     if (
-        (not variant.proj_is_svd and variant.low_rank_avg_condition and not variant.is_timed)
+        (not variant.proj_is_svd and variant.low_rank_avg_condition and not variant.count_is_known)
         or (not variant.proj_is_svd and variant.low_rank_avg_condition and variant.projection_condition)
     ):
         # > projection = randn(side, size) / sqrt(maximum(size, 1))
@@ -269,19 +269,23 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
     g = frame.values["g"]
-    if (variant.on_right and not variant.scale_type_is_channel) or not variant.is_timed or variant.projection_condition:
+    if (
+        (variant.on_right and not variant.scale_type_is_channel)
+        or not variant.count_is_known
+        or variant.projection_condition
+    ):
         rows = frame.values["rows"]
     if (
         (not variant.on_right and not variant.scale_type_is_channel)
-        or not variant.is_timed
+        or not variant.count_is_known
         or variant.projection_condition
     ):
         cols = frame.values["cols"]
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         rank = frame.values["rank"]
     if (
         (variant.proj_is_svd and not variant.projection_is_new)
-        or not variant.is_timed
+        or not variant.count_is_known
         or not variant.projection_condition
     ):
         projection = frame.state["projection"]
@@ -290,57 +294,63 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     eps = frame.values["eps"]
     betas_0 = frame.values["betas_0"]
     betas_1 = frame.values["betas_1"]
-    if variant.proj_is_svd and not variant.is_timed:
+    if variant.proj_is_svd and not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"] != 0
-    if not variant.is_timed:
+    if not variant.count_is_known:
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_condition = frame.values["projection_condition"] != 0
-    if (not variant.proj_is_svd and not variant.is_timed) or (not variant.proj_is_svd and variant.projection_condition):
+    if (
+        (not variant.proj_is_svd and not variant.count_is_known)
+        or (not variant.proj_is_svd and variant.projection_condition)
+    ):
         random_stream = frame.values["random_stream"]
         random_count = frame.values["random_count"]
         # > side, size = p.shape[1] if on_right else p.shape[0], minimum(rank, minimum(p.shape[0], p.shape[1]))
         side = cols if variant.on_right else rows
         size = ops.minimum(rank, ops.minimum(rows, cols))
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         # > projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
         leading_vectors_svd_input = ops.minimum(ops.minimum(cols, rows), rank)
-    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
+    if (variant.proj_is_svd and not variant.count_is_known) or (variant.proj_is_svd and variant.projection_condition):
         leading_vectors_part_input = frame.svd(g, leading_vectors_svd_input)
     if (
-        (not variant.on_right and variant.proj_is_svd and not variant.is_timed)
+        (not variant.on_right and variant.proj_is_svd and not variant.count_is_known)
         or (not variant.on_right and variant.proj_is_svd and variant.projection_condition)
     ):
         u = leading_vectors_part_input[0]
     if (
-        (variant.proj_is_svd and not variant.is_timed)
+        (variant.proj_is_svd and not variant.count_is_known)
         or (variant.proj_is_svd and not variant.projection_is_new and variant.projection_condition)
     ):
         values_1 = leading_vectors_part_input[1]
     if (
-        (variant.on_right and variant.proj_is_svd and not variant.is_timed)
+        (variant.on_right and variant.proj_is_svd and not variant.count_is_known)
         or (variant.on_right and variant.proj_is_svd and variant.projection_condition)
     ):
         vh = leading_vectors_part_input[2]
-    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
+    if (variant.proj_is_svd and not variant.count_is_known) or (variant.proj_is_svd and variant.projection_condition):
         vectors = ops.transpose(vh) if variant.on_right else u
     if (
-        (variant.proj_is_svd and not variant.is_timed)
+        (variant.proj_is_svd and not variant.count_is_known)
         or (variant.proj_is_svd and not variant.projection_is_new and variant.projection_condition)
     ):
         leading_vectors_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
-    if (variant.proj_is_svd and not variant.is_timed) or (variant.proj_is_svd and variant.projection_condition):
+    if (variant.proj_is_svd and not variant.count_is_known) or (variant.proj_is_svd and variant.projection_condition):
         projection_2 = (
             (vectors if variant.projection_is_new else leading_vectors_case)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(projection_is_new, vectors, leading_vectors_case)
         )
-    if (not variant.proj_is_svd and not variant.is_timed) or (not variant.proj_is_svd and variant.projection_condition):
+    if (
+        (not variant.proj_is_svd and not variant.count_is_known)
+        or (not variant.proj_is_svd and variant.projection_condition)
+    ):
         # > projection = randn(side, size) / sqrt(maximum(size, 1))
         projection_2 = ops.div(
             ops.normal(frame.uniform_matrix(random_stream, random_count, 0.0, side, leading_vectors_svd_input)),
             ops.sqrt(ops.maximum(size, 1.0))
         )
-    if variant.is_timed:
+    if variant.count_is_known:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         projection_1 = projection_2 if variant.projection_condition else projection
     else:
@@ -378,7 +388,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.values["transpose_gains"] = ops.transpose(gains)
     if not variant.on_right and not variant.project_back:
         frame.values["g_times_gains"] = g * gains
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1
     frame.new["low_rank_avg_sq"] = low_rank_avg_sq_1

@@ -12,16 +12,16 @@ from optdsl.runtime.triton import ops
 
 
 @ops.kernel
-def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_PROJ_IS_SVD: tl.constexpr):
+def scalars_0(tables, LAYOUT: tl.constexpr, IF_COUNT_IS_KNOWN: tl.constexpr, IF_PROJ_IS_SVD: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         update_proj_gap = ops.number(block, 16)
         projection_is_new = ops.slot(block, 5) != 0
     if not IF_PROJ_IS_SVD:
         seed = ops.number(block, 23)
         identity = ops.slot(block, 9)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         ops.store_slot(block, 6, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
     if not IF_PROJ_IS_SVD:

@@ -91,6 +91,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

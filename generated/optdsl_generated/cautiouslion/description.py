@@ -79,6 +79,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta2",))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -38,21 +38,21 @@ from optdsl.runtime.eager import ops
 class Variant(NamedTuple):
     """The conditions that are settled before a kernel is compiled."""
 
-    is_timed: bool
+    count_is_known: bool
     q_is_new: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
     return Variant(
-        is_timed=False,
+        count_is_known=False,
         q_is_new=False,
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         q_is_new=bool(values["q_is_new"]),
     )
 
@@ -91,7 +91,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     seed = frame.values["seed"]
     step = frame.step
     identity = frame.values["identity"]
-    if not variant.is_timed or variant.q_is_new:
+    if not variant.count_is_known or variant.q_is_new:
         # > Q = randn(p.shape[1], minimum(rank, minimum(p.shape[0], p.shape[1])))
         random_stream = ops.mod(
             identity + (ops.mod(ops.floordiv(seed, 1.0), 16777213.0) + ops.floordiv(step, 16777213.0)) * 7368787.0,
@@ -117,26 +117,26 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
-    if not variant.is_timed or variant.q_is_new:
+    if not variant.count_is_known or variant.q_is_new:
         rank = frame.values["rank"]
-    if not variant.is_timed or not variant.q_is_new:
+    if not variant.count_is_known or not variant.q_is_new:
         q = frame.state["Q"]
     epsilon = frame.values["epsilon"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         q_is_new = frame.values["q_is_new"] != 0
-    if not variant.is_timed or variant.q_is_new:
+    if not variant.count_is_known or variant.q_is_new:
         cols = frame.values["cols"]
         rows = frame.values["rows"]
         random_stream = frame.values["random_stream"]
         random_count = frame.values["random_count"]
     momentum_1 = frame.values["momentum_1"]
-    if not variant.is_timed or variant.q_is_new:
+    if not variant.count_is_known or variant.q_is_new:
         # > Q = randn(p.shape[1], minimum(rank, minimum(p.shape[0], p.shape[1])))
         q_1 = ops.normal(
             frame.uniform_matrix(random_stream, random_count, 0.0, cols, ops.minimum(ops.minimum(cols, rows), rank))
         )
     # > if is_new(Q): ...
-    q_2 = (q_1 if variant.q_is_new else q) if variant.is_timed else ops.where(q_is_new, q_1, q)
+    q_2 = (q_1 if variant.q_is_new else q) if variant.count_is_known else ops.where(q_is_new, q_1, q)
     # > P, _ = qr(momentum @ Q)
     p_1 = frame.qr(ops.matmul(momentum_1, q_2))[0]
     # > R = momentum.mT @ P

@@ -69,7 +69,7 @@ RULE = runtime.Rule(
                 "low_rank_avg": lambda v: v.update_condition,
                 "low_rank_avg_sq": lambda v: v.update_condition,
             },
-            reads_step=lambda v: (v.update_condition and not v.is_timed) or v.correct_bias,
+            reads_step=lambda v: (v.update_condition and not v.count_is_known) or v.correct_bias,
             needs_axes=lambda v: v.update_condition,
             numbers={
                 "proj_type_is_std": runtime.Question("proj_type", (), "equals", "std"),
@@ -115,7 +115,7 @@ RULE = runtime.Rule(
             },
             stages=(
                 runtime.Stage(
-                    scalars=lambda v: v.update_condition and not v.is_timed,
+                    scalars=lambda v: v.update_condition and not v.count_is_known,
                     sweeps=(
                         runtime.Sweep(
                             domain="elements",
@@ -129,30 +129,30 @@ RULE = runtime.Rule(
                         when=lambda v: v.update_condition,
                         reads={
                             "g": lambda v: v.update_condition,
-                            "rows": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and v.projection_condition),
-                            "cols": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and v.projection_condition),
-                            "rank": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and v.projection_condition),
+                            "rows": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
+                            "cols": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
+                            "rank": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
                             "eps": lambda v: v.update_condition,
                             "betas_0": lambda v: v.update_condition,
                             "betas_1": lambda v: v.update_condition,
-                            "projection_is_new": lambda v: v.update_condition and not v.is_timed,
-                            "projection_condition": lambda v: v.update_condition and not v.is_timed,
+                            "projection_is_new": lambda v: v.update_condition and not v.count_is_known,
+                            "projection_condition": lambda v: v.update_condition and not v.count_is_known,
                         },
                         writes={
                             "direction_projected_back_case": lambda v: v.on_right and v.update_condition,
                             "projection_projected_back_case": lambda v: not v.on_right and v.update_condition,
                         },
                         loads={
-                            "projection": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and not v.projection_is_new) or (v.update_condition and not v.projection_condition),
+                            "projection": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and not v.projection_is_new) or (v.update_condition and not v.projection_condition),
                             "low_rank_avg": lambda v: v.update_condition,
                             "low_rank_avg_sq": lambda v: v.update_condition,
                         },
                         stores={
-                            "projection": lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and v.projection_condition),
+                            "projection": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
                             "low_rank_avg": lambda v: v.update_condition,
                             "low_rank_avg_sq": lambda v: v.update_condition,
                         },
-                        decomposes=lambda v: (v.update_condition and not v.is_timed) or (v.update_condition and v.projection_condition),
+                        decomposes=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
                     ),
                 ),
                 runtime.Stage(
@@ -182,7 +182,9 @@ RULE = runtime.Rule(
                 "low_rank_avg": runtime.Carry(("betas_0",)),
                 "low_rank_avg_sq": runtime.Carry(("betas_1",)),
             },
-            timed=step_eager.timed,
+            reads_shape=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
+            reduces_each_parameter=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and not v.projection_is_new and v.projection_condition),
+            variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={
                 "projection": ("proj_type", "rank"),

@@ -50,7 +50,7 @@ class Variant(NamedTuple):
     on_right: bool
     update_condition: bool
     correct_bias: bool
-    is_timed: bool
+    count_is_known: bool
     projection_is_new: bool
     projection_condition: bool
 
@@ -67,16 +67,16 @@ def variant_of(values: runtime.Values) -> Variant:
         on_right=bool(on_right),
         update_condition=bool(not values["rank_is_none"] and values["ndim"] > 1.0),
         correct_bias=bool(values["correct_bias"]),
-        is_timed=False,
+        count_is_known=False,
         projection_is_new=False,
         projection_condition=False,
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         projection_is_new=bool(values["projection_is_new"]),
         projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
@@ -143,11 +143,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     betas_1 = frame.values["betas_1"]
     update_proj_gap = frame.values["update_proj_gap"]
     scale = frame.values["scale"]
-    if variant.update_condition and not variant.is_timed:
+    if variant.update_condition and not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"]
     if variant.update_condition:
         frame.values["g"] = g
-    if variant.update_condition and not variant.is_timed:
+    if variant.update_condition and not variant.count_is_known:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         frame.values["projection_condition"] = ops.either(
             projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0
@@ -193,42 +193,42 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
     g = frame.values["g"]
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         rows = frame.values["rows"]
         cols = frame.values["cols"]
         rank = frame.values["rank"]
-    if not variant.is_timed or not variant.projection_is_new or not variant.projection_condition:
+    if not variant.count_is_known or not variant.projection_is_new or not variant.projection_condition:
         projection = frame.state["projection"]
     low_rank_avg = frame.state["low_rank_avg"]
     low_rank_avg_sq = frame.state["low_rank_avg_sq"]
     eps = frame.values["eps"]
     betas_0 = frame.values["betas_0"]
     betas_1 = frame.values["betas_1"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"] != 0
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_condition = frame.values["projection_condition"] != 0
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         # > projection = leading_vectors(g, rank, on_right, projection, is_new(projection))
         leading_vectors_part_input = frame.svd(g, ops.minimum(ops.minimum(cols, rows), rank))
-    if (not variant.on_right and not variant.is_timed) or (not variant.on_right and variant.projection_condition):
+    if (not variant.on_right and not variant.count_is_known) or (not variant.on_right and variant.projection_condition):
         u = leading_vectors_part_input[0]
-    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+    if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         values_1 = leading_vectors_part_input[1]
-    if (variant.on_right and not variant.is_timed) or (variant.on_right and variant.projection_condition):
+    if (variant.on_right and not variant.count_is_known) or (variant.on_right and variant.projection_condition):
         vh = leading_vectors_part_input[2]
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         vectors = ops.transpose(vh) if variant.on_right else u
-    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+    if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         leading_vectors_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
-    if variant.is_timed and variant.projection_condition:
+    if variant.count_is_known and variant.projection_condition:
         projection_2 = vectors if variant.projection_is_new else leading_vectors_case
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_2 = ops.where(projection_is_new, vectors, leading_vectors_case)
     else:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         projection_1 = projection_2 if variant.projection_condition else projection
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projected(g, projection, on_right)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
@@ -243,7 +243,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         )
     else:
         frame.values["projection_projected_back_case"] = ops.matmul(projection_1, direction)
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1
     frame.new["low_rank_avg_sq"] = low_rank_avg_sq_1

@@ -15,7 +15,7 @@ static void od_scalars_0(const od_member member) {
     const double share = od_pow(step, decay_rate);
     member.slots[6] = share;
     // > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-    if (!IF_NDIM_BELOW_2 && !IF_IS_TIMED) member.slots[8] = od_either(
+    if (!IF_NDIM_BELOW_2 && !IF_COUNT_IS_KNOWN) member.slots[8] = od_either(
         projection_is_new, od_mod(step - REAL(1.0), update_proj_gap) == REAL(0.0)
     );
 }

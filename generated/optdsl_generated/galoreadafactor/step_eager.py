@@ -63,7 +63,7 @@ class Variant(NamedTuple):
     is_tall: bool
     rank_is_none: bool
     ndim_below_2: bool
-    is_timed: bool
+    count_is_known: bool
     projection_is_new: bool
     projection_condition: bool
 
@@ -74,16 +74,16 @@ def variant_of(values: runtime.Values) -> Variant:
         is_tall=bool(is_tall),
         rank_is_none=bool(values["rank_is_none"]),
         ndim_below_2=bool(values["ndim"] < 2.0),
-        is_timed=False,
+        count_is_known=False,
         projection_is_new=False,
         projection_condition=False,
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         projection_is_new=bool(values["projection_is_new"]),
         projection_condition=bool(
             values["projection_is_new"] or ops.mod(values["step count"] - 1.0, values["update_proj_gap"]) == 0.0
@@ -142,7 +142,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update_proj_gap = frame.values["update_proj_gap"]
     scale = frame.values["scale"]
     numel = frame.values["numel"]
-    if not variant.rank_is_none and not variant.ndim_below_2 and not variant.is_timed:
+    if not variant.rank_is_none and not variant.ndim_below_2 and not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"]
     if not variant.rank_is_none and not variant.ndim_below_2:
         frame.values["g"] = g
@@ -163,7 +163,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share, eps[0])
         frame.values["row_sum_g_squared"] = ops.sum(g_squared, -1)
         frame.values["col_sum_g_squared"] = ops.sum(g_squared, -2)
-    if not variant.rank_is_none and not variant.ndim_below_2 and not variant.is_timed:
+    if not variant.rank_is_none and not variant.ndim_below_2 and not variant.count_is_known:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         frame.values["projection_condition"] = ops.either(
             projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0
@@ -232,42 +232,42 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     rows = frame.values["rows"]
     cols = frame.values["cols"]
     rank = frame.values["rank"]
-    if not variant.is_timed or not variant.projection_is_new or not variant.projection_condition:
+    if not variant.count_is_known or not variant.projection_is_new or not variant.projection_condition:
         projection = frame.state["projection"]
     low_rank_sq_row = frame.state["low_rank_sq_row"]
     low_rank_sq_col = frame.state["low_rank_sq_col"]
     eps_0 = frame.values["eps_0"]
     clip_threshold = frame.values["clip_threshold"]
     share = frame.values["share"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_is_new = frame.values["projection_is_new"] != 0
         # = either(projection_is_new, mod(step - 1, update_proj_gap) == 0)
         projection_condition = frame.values["projection_condition"] != 0
     lead_1 = frame.values["lead_1"]
     # > u, values, vh = svd(g, maximum(rank, 1))
     u_svd_input = ops.minimum(ops.minimum(cols, rows), ops.maximum(rank, 1.0))
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         u_part_input = frame.svd(g, u_svd_input)
-    if (not variant.is_tall and not variant.is_timed) or (not variant.is_tall and variant.projection_condition):
+    if (not variant.is_tall and not variant.count_is_known) or (not variant.is_tall and variant.projection_condition):
         u = u_part_input[0]
-    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+    if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         values_1 = u_part_input[1]
-    if (variant.is_tall and not variant.is_timed) or (variant.is_tall and variant.projection_condition):
+    if (variant.is_tall and not variant.count_is_known) or (variant.is_tall and variant.projection_condition):
         vh = u_part_input[2]
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         # > vectors = vh.mT if is_tall else u
         vectors = ops.transpose(vh) if variant.is_tall else u
-    if not variant.is_timed or (not variant.projection_is_new and variant.projection_condition):
+    if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         # > projection = vectors if is_new(projection) else projection if amax(values, dim=-1) == 0 else vectors
         projection_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
-    if variant.is_timed and variant.projection_condition:
+    if variant.count_is_known and variant.projection_condition:
         projection_2 = vectors if variant.projection_is_new else projection_case
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_2 = ops.where(projection_is_new, vectors, projection_case)
     else:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         projection_1 = projection_2 if variant.projection_condition else projection
-    if not variant.is_timed:
+    if not variant.count_is_known:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projection.mT @ (g.mT if is_tall else g)
     low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.is_tall else g)
@@ -303,7 +303,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.values["direction_update_case"] = ops.matmul(ops.transpose(direction), ops.transpose(projection_1))
     else:
         frame.values["projection_update_case"] = ops.matmul(projection_1, direction)
-    if not variant.is_timed or variant.projection_condition:
+    if not variant.count_is_known or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_sq_row"] = low_rank_sq_row_1
     frame.new["low_rank_sq_col"] = low_rank_sq_col_1

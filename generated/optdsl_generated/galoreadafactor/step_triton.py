@@ -12,17 +12,17 @@ from optdsl.runtime.triton import ops
 
 
 @ops.kernel
-def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_NDIM_BELOW_2: tl.constexpr):
+def scalars_0(tables, LAYOUT: tl.constexpr, IF_COUNT_IS_KNOWN: tl.constexpr, IF_NDIM_BELOW_2: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
     decay_rate = ops.number(block, 11)
-    if not IF_NDIM_BELOW_2 and not IF_IS_TIMED:
+    if not IF_NDIM_BELOW_2 and not IF_COUNT_IS_KNOWN:
         update_proj_gap = ops.number(block, 14)
         projection_is_new = ops.slot(block, 7) != 0
     # > share = step**decay_rate
     share = ops.pow(step, decay_rate)
     ops.store_slot(block, 6, share)
-    if not IF_NDIM_BELOW_2 and not IF_IS_TIMED:
+    if not IF_NDIM_BELOW_2 and not IF_COUNT_IS_KNOWN:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
         ops.store_slot(block, 8, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
 

@@ -133,6 +133,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -160,6 +160,7 @@ RULE = runtime.Rule(
                 "exp_avg_sq": runtime.Carry(("beta2",)),
                 "grok_ema": runtime.Carry((None,)),
             },
+            reduces_each_parameter=lambda v: v.gradient_clipping_above_0,
         ),
     ),
     followed=runtime.Followed(

@@ -26,7 +26,9 @@ static void od_scalars_0(const od_member member) {
         ? od_minimum(od_maximum(od_exp(REAL(0.001) * (REAL(501.0) - step)), REAL(0.03)), REAL(1.0))
         : preconditioner_update_probability
     );
-    if (!IF_IS_TIMED) member.slots[7] = od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0);
+    if (!IF_COUNT_IS_KNOWN) member.slots[7] = (
+        od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0)
+    );
     // > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
     const double random_stream = od_mod(
         identity
@@ -34,9 +36,9 @@ static void od_scalars_0(const od_member member) {
                 * REAL(7368787.0),
         REAL(16777213.0)
     );
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[13] = random_stream;
+    if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) member.slots[13] = random_stream;
     const double random_count = od_mod(step, REAL(16777213.0));
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[14] = random_count;
+    if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) member.slots[14] = random_count;
 }
 #undef REAL
 
@@ -46,7 +48,7 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
     const real scale = member.slots[16];
     const int left_diagonal_is_new = member.slots[18] != 0;
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_start_places(
+    if ((IF_NDIM_ABOVE_ONE && !IF_COUNT_IS_KNOWN) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_start_places(
         OD_AMAX, od_terms_0
     );
     OD_EACH_ROW(row, tile) {
@@ -59,20 +61,20 @@ static void od_sweep_0_rows(const od_member member, const od_tile tile) {
                 const real left_diagonal_2 = od_where(left_diagonal_is_new, scale, left_diagonal);
                 od_out_4[i] = left_diagonal_2;
                 // > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
-                if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_add_to_place(
+                if ((IF_NDIM_ABOVE_ONE && !IF_COUNT_IS_KNOWN) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) od_add_to_place(
                     OD_AMAX, &od_terms_0[i], od_abs(left_diagonal_2)
                 );
             }
         }
     }
-    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) tile.partials[0] = od_finish_places(
+    if ((IF_NDIM_ABOVE_ONE && !IF_COUNT_IS_KNOWN) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) tile.partials[0] = od_finish_places(
         OD_AMAX, od_terms_0
     );
 }
 #undef REAL
 
 static void od_sweep_0_rows_combine(const od_member member, const int od_domain) {
-    if ((IF_NDIM_ABOVE_ONE && !IF_IS_TIMED) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) member.slots[9] = od_combine(
+    if ((IF_NDIM_ABOVE_ONE && !IF_COUNT_IS_KNOWN) || (IF_NDIM_ABOVE_ONE && IF_RIGHT_DIAGONAL_CONDITION)) member.slots[9] = od_combine(
         OD_AMAX, member, od_domain, 0
     );
 }
@@ -108,10 +110,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     const real random_stream = member.slots[13];
     const real random_count = member.slots[14];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_start_places(OD_AMAX, od_terms_0);
+    if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) od_start_places(OD_AMAX, od_terms_0);
     OD_EACH_ROW(row, tile) {
         const real left_diagonal_2 = (
-            (!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)
+            (!IF_HAS_LEFT && !IF_COUNT_IS_KNOWN) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)
             ? od_scratch(member, 4)[row]
             : 0
         );
@@ -133,30 +135,32 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 od_out_6[i] = m;
                 // > x = m if momentum_into_precond_update else g
                 const real x = IF_MOMENTUM_INTO_PRECOND_UPDATE ? m : g;
-                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_7[i] = x;
+                if ((IF_HAS_LEFT && !IF_COUNT_IS_KNOWN) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_7[i] = x;
                 // > a = times(right, times(left, x).mT)
-                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_8[i] = (
+                if ((!IF_HAS_LEFT && !IF_COUNT_IS_KNOWN) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_8[i] = (
                     left_diagonal_2 * x
                 );
                 // > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
                 const real randn_like_p = od_normal(
                     od_uniform(member, span.at + i, random_stream, random_count, REAL(0.0))
                 );
-                if ((IF_HAS_LEFT && !IF_IS_TIMED) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_9[i] = randn_like_p;
-                if ((!IF_HAS_LEFT && !IF_IS_TIMED) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_10[i] = (
+                if ((IF_HAS_LEFT && !IF_COUNT_IS_KNOWN) || (IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_9[i] = randn_like_p;
+                if ((!IF_HAS_LEFT && !IF_COUNT_IS_KNOWN) || (!IF_HAS_LEFT && IF_RIGHT_DIAGONAL_CONDITION)) od_out_10[i] = (
                     randn_like_p / left_diagonal_2
                 );
                 // > rate = precond_lr * (amax(abs(g)) > 0)
-                if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_add_to_place(OD_AMAX, &od_terms_0[i], od_abs(g));
+                if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) od_add_to_place(
+                    OD_AMAX, &od_terms_0[i], od_abs(g)
+                );
             }
         }
     }
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) tile.partials[0] = od_finish_places(OD_AMAX, od_terms_0);
+    if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) tile.partials[0] = od_finish_places(OD_AMAX, od_terms_0);
 }
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) member.slots[15] = od_combine(OD_AMAX, member, od_domain, 0);
+    if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) member.slots[15] = od_combine(OD_AMAX, member, od_domain, 0);
 }
 
 #define REAL(x) ((double)(x))
@@ -203,7 +207,7 @@ static void od_sweep_2_elements_combine(const od_member member, const int od_dom
 
 #define REAL(x) ((double)(x))
 static void od_scalars_3(const od_member member) {
-    const double step = !IF_HAS_RIGHT && !IF_IS_TIMED ? *od_scalar(member, 3) + 1 : 0;
+    const double step = !IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN ? *od_scalar(member, 3) + 1 : 0;
     const double b1 = member.numbers[3];
     const double weight_decay = member.numbers[4];
     const double precond_init_scale = member.numbers[6];
@@ -213,7 +217,7 @@ static void od_scalars_3(const od_member member) {
     const double numel = member.slots[4];
     // > scale = sqrt(precond_init_scale)
     const double scale = od_sqrt(precond_init_scale);
-    if ((!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && !IF_RIGHT_DIAGONAL_CONDITION)) member.slots[16] = scale;
+    if ((!IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) || (!IF_HAS_RIGHT && !IF_RIGHT_DIAGONAL_CONDITION)) member.slots[16] = scale;
     // > momentum_buffer = ema(momentum_buffer, g, b1)
     member.slots[11] = REAL(1.0) - b1;
     // > if step % period(preconditioner_update_probability, step) == 0: ...
@@ -222,7 +226,7 @@ static void od_scalars_3(const od_member member) {
         ? od_minimum(od_maximum(od_exp(REAL(0.001) * (REAL(501.0) - step)), REAL(0.03)), REAL(1.0))
         : preconditioner_update_probability
     );
-    if (!IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[7] = (
+    if (!IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) member.slots[7] = (
         od_mod(step, od_neg(od_floordiv(REAL(-1.0) / share, REAL(1.0)))) == REAL(0.0)
     );
     // > p = p - lr * (update * minimum(1.1 / (rms(update) + 1e-6), 1) + weight_decay * (p.ndim > 1) * p)
@@ -257,18 +261,18 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
     const int right_diagonal_condition = member.slots[7] != 0;  // = mod(step, neg(floordiv(-1 / share, 1))) == 0
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            od_open(od_right_diagonal_tensor, span, !IF_IS_TIMED || !IF_RIGHT_DIAGONAL_CONDITION);
+            od_open(od_right_diagonal_tensor, span, !IF_COUNT_IS_KNOWN || !IF_RIGHT_DIAGONAL_CONDITION);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real right_diagonal = (
-                    !IF_IS_TIMED || !IF_RIGHT_DIAGONAL_CONDITION ? od_get(od_right_diagonal_tensor, span, i) : 0
+                    !IF_COUNT_IS_KNOWN || !IF_RIGHT_DIAGONAL_CONDITION ? od_get(od_right_diagonal_tensor, span, i) : 0
                 );
-                const real transpose_diagonal = !IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION ? od_in_0[i] : 0;
+                const real transpose_diagonal = !IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION ? od_in_0[i] : 0;
                 // > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
                 const real right_diagonal_2 = od_where(right_diagonal_is_new, scale, right_diagonal);
                 // > if step % period(preconditioner_update_probability, step) == 0: ...
                 const real new_right_diagonal = (
-                    IF_IS_TIMED
+                    IF_COUNT_IS_KNOWN
                     ? (IF_RIGHT_DIAGONAL_CONDITION ? transpose_diagonal : right_diagonal_2)
                     : od_where(right_diagonal_condition, transpose_diagonal, right_diagonal_2)
                 );
@@ -331,7 +335,7 @@ static void od_stage(const od_launch *launch, const int stage) {
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
-        if (!IF_IS_TIMED || IF_RIGHT_DIAGONAL_CONDITION) od_run_scalars(launch, od_scalars_1);
+        if (!IF_COUNT_IS_KNOWN || IF_RIGHT_DIAGONAL_CONDITION) od_run_scalars(launch, od_scalars_1);
     }
     if (stage == 2) {
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, od_sweep_2_elements_combine);

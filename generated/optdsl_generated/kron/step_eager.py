@@ -69,7 +69,7 @@ class Variant(NamedTuple):
     preconditioner_update_probability_is_non: bool
     momentum_into_precond_update: bool
     ndim_above_one: bool
-    is_timed: bool
+    count_is_known: bool
     left_triangle_is_new: bool
     right_triangle_is_new: bool
     right_diagonal_condition: bool
@@ -105,14 +105,14 @@ def variant_of(values: runtime.Values) -> Variant:
         preconditioner_update_probability_is_non=bool(values["preconditioner_update_probability_is_non"]),
         momentum_into_precond_update=bool(values["momentum_into_precond_update"]),
         ndim_above_one=bool(ndim_above_one),
-        is_timed=False,
+        count_is_known=False,
         left_triangle_is_new=False,
         right_triangle_is_new=False,
         right_diagonal_condition=False,
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     share = (
         ops.minimum(ops.maximum(ops.exp(0.001 * (501.0 - values["step count"])), 0.03), 1.0)
@@ -120,7 +120,7 @@ def timed(variant: Variant, values: runtime.Values) -> Variant:
         else values["preconditioner_update_probability"]
     )
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         left_triangle_is_new=bool(values["left_triangle_is_new"]),
         right_triangle_is_new=bool(values["right_triangle_is_new"]),
         right_diagonal_condition=bool(
@@ -200,14 +200,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_momentum_buffer = b1 * momentum_buffer + (1.0 - b1) * g
     # > m = debias(momentum_buffer, b1, step)
     m = new_momentum_buffer * ops.div(1.0, 1.0 - ops.pow(b1, step))
-    if variant.preconditioner_update_probability_is_non and not variant.is_timed:
+    if variant.preconditioner_update_probability_is_non and not variant.count_is_known:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         share = ops.minimum(ops.maximum(ops.exp(0.001 * (501.0 - step)), 0.03), 1.0)
-    if not variant.preconditioner_update_probability_is_non and not variant.is_timed:
+    if not variant.preconditioner_update_probability_is_non and not variant.count_is_known:
         share = preconditioner_update_probability
-    if not variant.is_timed:
+    if not variant.count_is_known:
         right_diagonal_condition = ops.mod(step, ops.neg(ops.floordiv(ops.div(-1.0, share), 1.0))) == 0.0
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         # > x = m if momentum_into_precond_update else g
         x = m if variant.momentum_into_precond_update else g
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
@@ -220,7 +220,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > rate = precond_lr * (amax(abs(g)) > 0)
         frame.values["amax_abs_g"] = ops.amax(ops.abs(g), None)
     if (
-        (not variant.has_left and variant.ndim_above_one and not variant.is_timed)
+        (not variant.has_left and variant.ndim_above_one and not variant.count_is_known)
         or (not variant.has_left and variant.ndim_above_one and variant.right_diagonal_condition)
     ):
         # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
@@ -228,33 +228,42 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
     indicator_ndim_above_one = ops.indicator(ndim > 1.0)
     yield
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         amax_abs_g = frame.values["amax_abs_g"]
     if not variant.has_left:
         frame.values["left_diagonal_2"] = left_diagonal_2
     if not variant.has_right:
         frame.values["right_diagonal_2"] = right_diagonal_2
     frame.values["m"] = m
-    if not variant.is_timed:
+    if not variant.count_is_known:
         frame.values["right_diagonal_condition"] = right_diagonal_condition
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.right_diagonal_condition):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.right_diagonal_condition):
         frame.values["x"] = x
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
+    if (
+        (not variant.has_left and not variant.count_is_known)
+        or (not variant.has_left and variant.right_diagonal_condition)
+    ):
         # > a = times(right, times(left, x).mT)
         frame.values["left_diagonal_times_x"] = left_diagonal_2 * x
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.right_diagonal_condition):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.right_diagonal_condition):
         frame.values["randn_like_p"] = randn_like_p
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
+    if (
+        (not variant.has_left and not variant.count_is_known)
+        or (not variant.has_left and variant.right_diagonal_condition)
+    ):
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         frame.values["transposed_solve_case"] = ops.div(randn_like_p, left_diagonal_2)
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         # > rate = precond_lr * (amax(abs(g)) > 0)
         rate = precond_lr * ops.indicator(amax_abs_g > 0.0)
         frame.values["rate"] = rate
         # > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
         frame.values["triangle_factor"] = rate * indicator_ndim_above_one
     yield
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
+    if (
+        (not variant.has_right and not variant.count_is_known)
+        or (not variant.has_right and variant.right_diagonal_condition)
+    ):
         transpose_diagonal = frame.values["transpose_diagonal"]
     if not variant.has_left:
         new_left_diagonal = frame.values["new_left_diagonal"]
@@ -263,10 +272,10 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     else:
         # = matmul(transpose(new_left_triangle), where(has_left, ..., ...))
         transposed_times_case = frame.values["transposed_times_case"]
-    if not variant.has_right and variant.is_timed:
+    if not variant.has_right and variant.count_is_known:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         new_right_diagonal = transpose_diagonal if variant.right_diagonal_condition else right_diagonal_2
-    if not variant.has_right and not variant.is_timed:
+    if not variant.has_right and not variant.count_is_known:
         new_right_diagonal = ops.where(right_diagonal_condition, transpose_diagonal, right_diagonal_2)
     # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
     update = transposed_times_case if variant.has_left else new_left_diagonal * has_left_update_times
@@ -293,60 +302,66 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and not variant.left_triangle_is_new):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and not variant.left_triangle_is_new):
         left_triangle = frame.state["left_triangle"]
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and not variant.right_triangle_is_new):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and not variant.right_triangle_is_new):
         right_triangle = frame.state["right_triangle"]
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.left_triangle_is_new)
-        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.right_triangle_is_new)
     ):
         precond_init_scale = frame.values["precond_init_scale"]
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_triangle_is_new):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.left_triangle_is_new):
         rows = frame.values["rows"]
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_triangle_is_new):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_triangle_is_new):
         cols = frame.values["cols"]
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         left_triangle_is_new = frame.values["left_triangle_is_new"] != 0
     if not variant.has_left:
         left_diagonal_2 = frame.values["left_diagonal_2"]
-    if variant.has_right and not variant.is_timed:
+    if variant.has_right and not variant.count_is_known:
         right_triangle_is_new = frame.values["right_triangle_is_new"] != 0
     if not variant.has_right:
         right_diagonal_2 = frame.values["right_diagonal_2"]
     m = frame.values["m"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         # = mod(step, neg(floordiv(-1 / share, 1))) == 0
         right_diagonal_condition = frame.values["right_diagonal_condition"] != 0
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.right_diagonal_condition):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.right_diagonal_condition):
         x = frame.values["x"]
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
+    if (
+        (not variant.has_left and not variant.count_is_known)
+        or (not variant.has_left and variant.right_diagonal_condition)
+    ):
         left_diagonal_times_x = frame.values["left_diagonal_times_x"]
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.right_diagonal_condition):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.right_diagonal_condition):
         randn_like_p = frame.values["randn_like_p"]
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
+    if (
+        (not variant.has_left and not variant.count_is_known)
+        or (not variant.has_left and variant.right_diagonal_condition)
+    ):
         # = normal(uniform(random_stream, random_count, 0)) / left_diagonal_2
         transposed_solve_case = frame.values["transposed_solve_case"]
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         rate = frame.values["rate"]
     if (
-        (not variant.has_left and variant.ndim_above_one and not variant.is_timed)
+        (not variant.has_left and variant.ndim_above_one and not variant.count_is_known)
         or (not variant.has_left and variant.ndim_above_one and variant.right_diagonal_condition)
     ):
         amax_abs_left_diagonal = frame.values["amax_abs_left_diagonal"]
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         triangle_factor = frame.values["triangle_factor"]  # = rate * indicator(ndim > 1)
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.left_triangle_is_new)
-        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.right_triangle_is_new)
     ):
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_triangle_is_new):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.left_triangle_is_new):
         # > left_triangle, left_diagonal = (scale * eye(p.shape[0]), left_diagonal) if has_left else (left_triangle,
         # >     scale)
         left_triangle_1 = scale * frame.eye(rows)
@@ -354,10 +369,10 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         # > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
         left_triangle_2 = (
             (left_triangle_1 if variant.left_triangle_is_new else left_triangle)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(left_triangle_is_new, left_triangle_1, left_triangle)
         )
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_triangle_is_new):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_triangle_is_new):
         # > right_triangle, right_diagonal = (
         # >     (scale * eye(p.shape[1]), right_diagonal) if has_right else (right_triangle, scale)
         # > )
@@ -366,13 +381,13 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
         right_triangle_2 = (
             (right_triangle_1 if variant.right_triangle_is_new else right_triangle)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(right_triangle_is_new, right_triangle_1, right_triangle)
         )
     else:
         # > a = times(right, times(left, x).mT)
         diagonal_1 = ops.transpose(right_diagonal_2)
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         a_factor = ops.transpose(ops.matmul(left_triangle_2, x) if variant.has_left else left_diagonal_times_x)
         a = ops.matmul(right_triangle_2, a_factor) if variant.has_right else diagonal_1 * a_factor
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
@@ -381,12 +396,15 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
             if variant.has_left
             else transposed_solve_case
         )
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_diagonal_condition):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_diagonal_condition):
         b = ops.solve_triangular(ops.transpose(right_triangle_2), b_solve_triangular_input, upper=False, left=True)
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
+    if (
+        (not variant.has_right and not variant.count_is_known)
+        or (not variant.has_right and variant.right_diagonal_condition)
+    ):
         b = ops.div(b_solve_triangular_input, diagonal_1)
     if (
-        (variant.ndim_above_one and not variant.is_timed)
+        (variant.ndim_above_one and not variant.count_is_known)
         or (variant.ndim_above_one and variant.right_diagonal_condition)
     ):
         # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
@@ -397,15 +415,15 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
             )
         )
     if (
-        (not variant.ndim_above_one and not variant.is_timed)
+        (not variant.ndim_above_one and not variant.count_is_known)
         or (not variant.ndim_above_one and variant.right_diagonal_condition)
     ):
         balance = 1.0
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         # > left, right = fit(left, a.mT, b.mT, rate, balance), fit(right, a, b, rate * (p.ndim > 1), 1 / balance)
         transpose_a = ops.transpose(a)
         transpose_b = ops.transpose(b)
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.right_diagonal_condition):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.right_diagonal_condition):
         of_a = ops.matmul(transpose_a, ops.transpose(transpose_a))
         of_b = ops.matmul(transpose_b, ops.transpose(transpose_b))
         of_a_plus_of_b = of_a + of_b
@@ -425,7 +443,10 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
             )
                 * ops.matmul(ops.triu(of_a - of_b), left_triangle_2)
         )
-    if (not variant.has_left and not variant.is_timed) or (not variant.has_left and variant.right_diagonal_condition):
+    if (
+        (not variant.has_left and not variant.count_is_known)
+        or (not variant.has_left and variant.right_diagonal_condition)
+    ):
         a_squares = ops.sum(transpose_a * transpose_a, -1)
         b_squares = ops.sum(transpose_b * transpose_b, -1)
         diagonal_2 = (
@@ -438,9 +459,9 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
                 )
             )
         )
-    if not variant.is_timed or variant.right_diagonal_condition:
+    if not variant.count_is_known or variant.right_diagonal_condition:
         inverse_balance = ops.div(1.0, balance)
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_diagonal_condition):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_diagonal_condition):
         of_a_1 = ops.matmul(a, transpose_a)
         of_b_1 = ops.matmul(b, transpose_b)
         of_a_plus_of_b_1 = of_a_1 + of_b_1
@@ -460,7 +481,10 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
             )
                 * ops.matmul(ops.triu(of_a_1 - of_b_1), right_triangle_2)
         )
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
+    if (
+        (not variant.has_right and not variant.count_is_known)
+        or (not variant.has_right and variant.right_diagonal_condition)
+    ):
         a_squares_1 = ops.sum(a * a, -1)
         b_squares_1 = ops.sum(b * b, -1)
         diagonal_3 = (
@@ -474,23 +498,23 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
                 )
             )
         )
-    if variant.has_left and variant.is_timed:
+    if variant.has_left and variant.count_is_known:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         new_left_triangle = triangle if variant.right_diagonal_condition else left_triangle_2
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         new_left_triangle = ops.where(right_diagonal_condition, triangle, left_triangle_2)
-    if not variant.has_left and variant.is_timed:
+    if not variant.has_left and variant.count_is_known:
         new_left_diagonal = diagonal_2 if variant.right_diagonal_condition else left_diagonal_2
-    if not variant.has_left and not variant.is_timed:
+    if not variant.has_left and not variant.count_is_known:
         new_left_diagonal = ops.where(right_diagonal_condition, diagonal_2, left_diagonal_2)
-    if variant.has_right and variant.is_timed:
+    if variant.has_right and variant.count_is_known:
         new_right_triangle = triangle_1 if variant.right_diagonal_condition else right_triangle_2
-    if variant.has_right and not variant.is_timed:
+    if variant.has_right and not variant.count_is_known:
         new_right_triangle = ops.where(right_diagonal_condition, triangle_1, right_triangle_2)
-    if not variant.has_right and variant.is_timed:
+    if not variant.has_right and variant.count_is_known:
         # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
         diagonal = diagonal_3 if variant.right_diagonal_condition else diagonal_1
-    if not variant.has_right and not variant.is_timed:
+    if not variant.has_right and not variant.count_is_known:
         diagonal = ops.where(right_diagonal_condition, diagonal_3, diagonal_1)
     transpose_m = ops.transpose(m)
     if variant.has_right:
@@ -506,7 +530,10 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         has_left_update_times = ops.matmul(new_left_triangle, update_factor)
     else:
         has_left_update_times = new_left_diagonal * update_factor
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.right_diagonal_condition):
+    if (
+        (not variant.has_right and not variant.count_is_known)
+        or (not variant.has_right and variant.right_diagonal_condition)
+    ):
         # > right_diagonal = right_diagonal if has_right else right[2].mT
         frame.values["transpose_diagonal"] = ops.transpose(diagonal_3)
     if not variant.has_left:
@@ -516,13 +543,13 @@ def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
         # > update = transposed_times(left, times(left, transposed_times(right, times(right, m.mT)).mT))
         frame.values["transposed_times_case"] = ops.matmul(ops.transpose(new_left_triangle), has_left_update_times)
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.left_triangle_is_new)
         or (variant.has_left and variant.right_diagonal_condition)
     ):
         frame.new["left_triangle"] = new_left_triangle
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.right_triangle_is_new)
         or (variant.has_right and variant.right_diagonal_condition)
     ):

@@ -112,6 +112,7 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
+            reduces_each_parameter=lambda v: not v.weight_decay_is_0 or v.always_adapt,
         ),
     ),
 )

@@ -112,6 +112,7 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
+            reduces_each_parameter=runtime.always,
         ),
     ),
 )

@@ -141,6 +141,7 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta1", "beta1_1")), "exp_avg_sq": runtime.Carry(("beta2", "beta2_1"))},
+            reduces_each_parameter=lambda v: v.corrects,
         ),
     ),
     followed=runtime.Followed(

@@ -111,6 +111,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
+            reads_shape=lambda v: not v.clipping_threshold_is_none,
+            reduces_each_parameter=lambda v: not v.clipping_threshold_is_none,
         ),
     ),
     followed=runtime.Followed(

@@ -96,6 +96,7 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"moments": runtime.Carry(("beta1",))},
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -124,6 +124,7 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry(("beta1",)), "exp_avg_sq": runtime.Carry(("beta2",))},
+            reduces_each_parameter=lambda v: not v.weight_decay_is_0 or v.always_adapt,
         ),
     ),
     followed=runtime.Followed(

@@ -169,6 +169,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry((None,))},
+            reads_shape=lambda v: v.shrinks or not v.norm_is_sign or v.direction_condition,
+            reduces_each_parameter=lambda v: not v.norm_is_sign or v.direction_condition,
         ),
     ),
     followed=runtime.Followed(

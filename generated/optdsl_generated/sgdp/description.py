@@ -127,6 +127,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
+            reads_shape=lambda v: v.ndim_at_least_2,
+            reduces_each_parameter=lambda v: v.ndim_at_least_2,
         ),
     ),
     followed=runtime.Followed(

@@ -7,7 +7,7 @@
 
 #define REAL(x) ((double)(x))
 static void od_scalars_0(const od_member member) {
-    const double step = !IF_IS_TIMED ? *od_scalar(member, 3) + 1 : 0;
+    const double step = !IF_COUNT_IS_KNOWN ? *od_scalar(member, 3) + 1 : 0;
     const double beta2 = member.numbers[11];
     const double graft_type = member.numbers[12];
     const double start_preconditioning_step = member.numbers[13];
@@ -18,11 +18,11 @@ static void od_scalars_0(const od_member member) {
     // > simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
     if (!IF_GRAFT_TYPE_IS_2 && IF_GRAFT_TYPE_IS_3 && !IF_GRAFT_TYPE_IS_0) member.slots[9] = REAL(1.0) - beta2;
     // > if step % statistics_compute_steps == 0: ...
-    if (!IF_IS_TIMED) member.slots[5] = od_mod(step, statistics_compute_steps) == REAL(0.0);
+    if (!IF_COUNT_IS_KNOWN) member.slots[5] = od_mod(step, statistics_compute_steps) == REAL(0.0);
     // > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-    if (!IF_IS_TIMED) member.slots[6] = od_both(REAL(1.0) < step, step == start_preconditioning_step);
+    if (!IF_COUNT_IS_KNOWN) member.slots[6] = od_both(REAL(1.0) < step, step == start_preconditioning_step);
     // > if is_first or step % preconditioning_compute_steps == 0: ...
-    if (!IF_IS_TIMED) member.slots[7] = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
+    if (!IF_COUNT_IS_KNOWN) member.slots[7] = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
 }
 #undef REAL
 
@@ -254,7 +254,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if ((!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_0 && IF_UPDATE_CONDITION) || (IF_UPDATE_CONDITION && !IF_IS_TIMED)) od_run_scalars(
+        if ((!IF_GRAFT_TYPE_IS_2 && !IF_GRAFT_TYPE_IS_0 && IF_UPDATE_CONDITION) || (IF_UPDATE_CONDITION && !IF_COUNT_IS_KNOWN)) od_run_scalars(
             launch, od_scalars_0
         );
         if (IF_UPDATE_CONDITION) od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);

@@ -83,7 +83,7 @@ class Variant(NamedTuple):
     moving_average_for_momentum: bool
     start_preconditioning_step_velocity_cond: bool
     nesterov: bool
-    is_timed: bool
+    count_is_known: bool
     left_factor_is_new: bool
     left_factor_condition: bool
     step_left_root_condition: bool
@@ -105,7 +105,7 @@ def variant_of(values: runtime.Values) -> Variant:
         moving_average_for_momentum=bool(values["moving_average_for_momentum"]),
         start_preconditioning_step_velocity_cond=bool(values["start_preconditioning_step"] > 1.0),
         nesterov=bool(values["nesterov"]),
-        is_timed=False,
+        count_is_known=False,
         left_factor_is_new=False,
         left_factor_condition=False,
         step_left_root_condition=False,
@@ -113,10 +113,10 @@ def variant_of(values: runtime.Values) -> Variant:
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         left_factor_is_new=bool(values["left_factor_is_new"]),
         left_factor_condition=bool(ops.mod(values["step count"], values["statistics_compute_steps"]) == 0.0),
         step_left_root_condition=bool(ops.mod(values["step count"], values["preconditioning_compute_steps"]) == 0.0),
@@ -211,7 +211,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         or (not variant.graft_type_is_2 and variant.start_preconditioning_step_velocity_cond)
     ):
         simple = graft_case if variant.graft_type_is_3 else ops.where(graft_type == 4.0, ops.sign(g), g)
-    if variant.update_condition and not variant.is_timed:
+    if variant.update_condition and not variant.count_is_known:
         # > if step % statistics_compute_steps == 0: ...
         frame.values["left_factor_condition"] = ops.mod(step, statistics_compute_steps) == 0.0
         # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
@@ -291,70 +291,70 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     """What no sweep can do. Every back end runs this, on whole matrices."""
     g = frame.values["g"]
     if (
-        not variant.is_timed
+        not variant.count_is_known
         or (not variant.left_factor_is_new and variant.left_factor_condition)
         or (not variant.left_factor_is_new and variant.step_left_root_condition)
         or (not variant.left_factor_is_new and variant.step_left_root_condition_1)
     ):
         left_factor = frame.state["left_factor"]
         right_factor = frame.state["right_factor"]
-    if not variant.is_timed or (not variant.left_factor_is_new and not variant.step_left_root_condition):
+    if not variant.count_is_known or (not variant.left_factor_is_new and not variant.step_left_root_condition):
         left_root = frame.state["left_root"]
         right_root = frame.state["right_root"]
-    if not variant.is_timed or variant.left_factor_is_new:
+    if not variant.count_is_known or variant.left_factor_is_new:
         matrix_eps = frame.values["matrix_eps"]
-    if not variant.is_timed or variant.step_left_root_condition or variant.step_left_root_condition_1:
+    if not variant.count_is_known or variant.step_left_root_condition or variant.step_left_root_condition_1:
         inverse_exponent_override = frame.values["inverse_exponent_override"]
-    if not variant.is_timed or variant.left_factor_condition:
+    if not variant.count_is_known or variant.left_factor_condition:
         beta2 = frame.values["beta2"]
-    if not variant.is_timed or variant.step_left_root_condition_1:
+    if not variant.count_is_known or variant.step_left_root_condition_1:
         start_preconditioning_step = frame.values["start_preconditioning_step"]
         preconditioning_compute_steps = frame.values["preconditioning_compute_steps"]
-    if not variant.is_timed or variant.left_factor_is_new:
+    if not variant.count_is_known or variant.left_factor_is_new:
         rows = frame.values["rows"]
         cols = frame.values["cols"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         left_factor_is_new = frame.values["left_factor_is_new"] != 0
         left_factor_condition = frame.values["left_factor_condition"] != 0  # = mod(step, statistics_compute_steps) == 0
         # = both(1 < step, step == start_preconditioning_step)
         step_left_root_condition = frame.values["step_left_root_condition"] != 0
         # = mod(step, preconditioning_compute_steps) == 0
         step_left_root_condition_1 = frame.values["step_left_root_condition_1"] != 0
-    if not variant.is_timed or variant.left_factor_is_new:
+    if not variant.count_is_known or variant.left_factor_is_new:
         # > left_root, right_root = eye(p.shape[0]), eye(p.shape[1])
         left_root_1 = frame.eye(rows)
         right_root_1 = frame.eye(cols)
         # > left_factor, right_factor = matrix_eps * left_root, matrix_eps * right_root
         left_factor_1 = matrix_eps * left_root_1
         right_factor_1 = matrix_eps * right_root_1
-    if variant.is_timed and not variant.step_left_root_condition:
+    if variant.count_is_known and not variant.step_left_root_condition:
         # > if is_new(left_factor): ...
         left_root_3 = left_root_1 if variant.left_factor_is_new else left_root
-    if not variant.is_timed:
+    if not variant.count_is_known:
         left_root_3 = ops.where(left_factor_is_new, left_root_1, left_root)
-    if variant.is_timed and not variant.step_left_root_condition:
+    if variant.count_is_known and not variant.step_left_root_condition:
         right_root_3 = right_root_1 if variant.left_factor_is_new else right_root
-    if not variant.is_timed:
+    if not variant.count_is_known:
         right_root_3 = ops.where(left_factor_is_new, right_root_1, right_root)
     if (
-        (variant.is_timed and variant.left_factor_is_new)
-        or (variant.is_timed and variant.left_factor_condition)
-        or (variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.step_left_root_condition_1)
+        (variant.count_is_known and variant.left_factor_is_new)
+        or (variant.count_is_known and variant.left_factor_condition)
+        or (variant.count_is_known and variant.step_left_root_condition)
+        or (variant.count_is_known and variant.step_left_root_condition_1)
     ):
         left_factor_2 = left_factor_1 if variant.left_factor_is_new else left_factor
-    if not variant.is_timed:
+    if not variant.count_is_known:
         left_factor_2 = ops.where(left_factor_is_new, left_factor_1, left_factor)
     if (
-        (variant.is_timed and variant.left_factor_is_new)
-        or (variant.is_timed and variant.left_factor_condition)
-        or (variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.step_left_root_condition_1)
+        (variant.count_is_known and variant.left_factor_is_new)
+        or (variant.count_is_known and variant.left_factor_condition)
+        or (variant.count_is_known and variant.step_left_root_condition)
+        or (variant.count_is_known and variant.step_left_root_condition_1)
     ):
         right_factor_2 = right_factor_1 if variant.left_factor_is_new else right_factor
-    if not variant.is_timed:
+    if not variant.count_is_known:
         right_factor_2 = ops.where(left_factor_is_new, right_factor_1, right_factor)
-    if not variant.is_timed or variant.left_factor_condition:
+    if not variant.count_is_known or variant.left_factor_condition:
         # > share = 1 if beta2 == 1 else 1 - beta2
         share = ops.where(beta2 == 1.0, 1.0, 1.0 - beta2)
         # > left_factor = beta2 * left_factor + share * (g @ g.mT)
@@ -363,28 +363,28 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > right_factor = beta2 * right_factor + share * (g.mT @ g)
         right_factor_3 = frame.add_product(beta2, right_factor_2, share, transpose_g, g)
     if (
-        (variant.is_timed and variant.left_factor_is_new)
-        or (variant.is_timed and variant.left_factor_condition)
-        or (variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.step_left_root_condition_1)
+        (variant.count_is_known and variant.left_factor_is_new)
+        or (variant.count_is_known and variant.left_factor_condition)
+        or (variant.count_is_known and variant.step_left_root_condition)
+        or (variant.count_is_known and variant.step_left_root_condition_1)
     ):
         # > if step % statistics_compute_steps == 0: ...
         left_factor_4 = left_factor_3 if variant.left_factor_condition else left_factor_2
-    if not variant.is_timed:
+    if not variant.count_is_known:
         left_factor_4 = ops.where(left_factor_condition, left_factor_3, left_factor_2)
     if (
-        (variant.is_timed and variant.left_factor_is_new)
-        or (variant.is_timed and variant.left_factor_condition)
-        or (variant.is_timed and variant.step_left_root_condition)
-        or (variant.is_timed and variant.step_left_root_condition_1)
+        (variant.count_is_known and variant.left_factor_is_new)
+        or (variant.count_is_known and variant.left_factor_condition)
+        or (variant.count_is_known and variant.step_left_root_condition)
+        or (variant.count_is_known and variant.step_left_root_condition_1)
     ):
         right_factor_4 = right_factor_3 if variant.left_factor_condition else right_factor_2
-    if not variant.is_timed:
+    if not variant.count_is_known:
         right_factor_4 = ops.where(left_factor_condition, right_factor_3, right_factor_2)
-    if not variant.is_timed or variant.step_left_root_condition_1:
+    if not variant.count_is_known or variant.step_left_root_condition_1:
         # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
         start_preconditioning_step_left_root_con = start_preconditioning_step < preconditioning_compute_steps
-    if not variant.is_timed or variant.step_left_root_condition or variant.step_left_root_condition_1:
+    if not variant.count_is_known or variant.step_left_root_condition or variant.step_left_root_condition_1:
         # > power = inverse_exponent_override if inverse_exponent_override > 0 else 4
         power = ops.where(inverse_exponent_override > 0.0, inverse_exponent_override, 4.0)
         # > left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
@@ -404,47 +404,51 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
                 * ops.pow(ops.maximum(values_2, 1e-07 * ops.amax(ops.abs(values_2), -1) + 1e-30), minus_1_over_power),
             ops.transpose(basis_1)
         )
-    if variant.is_timed:
+    if variant.count_is_known:
         # > if is_first or step % preconditioning_compute_steps == 0: ...
-        is_timed_left_root_case = left_root_2 if variant.step_left_root_condition else left_root_3
+        count_is_known_left_root_case = left_root_2 if variant.step_left_root_condition else left_root_3
     else:
-        is_timed_left_root_case = ops.where(step_left_root_condition_1, left_root_2, left_root_3)
-    if not variant.is_timed or variant.step_left_root_condition_1:
+        count_is_known_left_root_case = ops.where(step_left_root_condition_1, left_root_2, left_root_3)
+    if not variant.count_is_known or variant.step_left_root_condition_1:
         start_preconditioning_step_left_root_cas = ops.where(
-            start_preconditioning_step_left_root_con, left_root_2, is_timed_left_root_case
+            start_preconditioning_step_left_root_con, left_root_2, count_is_known_left_root_case
         )
-    if variant.is_timed:
+    if variant.count_is_known:
         left_root_4 = (
-            start_preconditioning_step_left_root_cas if variant.step_left_root_condition_1 else is_timed_left_root_case
+            start_preconditioning_step_left_root_cas
+            if variant.step_left_root_condition_1
+            else count_is_known_left_root_case
         )
     else:
         left_root_4 = ops.where(
-            step_left_root_condition, start_preconditioning_step_left_root_cas, is_timed_left_root_case
+            step_left_root_condition, start_preconditioning_step_left_root_cas, count_is_known_left_root_case
         )
-    if variant.is_timed:
-        is_timed_right_root_case = right_root_2 if variant.step_left_root_condition else right_root_3
+    if variant.count_is_known:
+        count_is_known_right_root_case = right_root_2 if variant.step_left_root_condition else right_root_3
     else:
-        is_timed_right_root_case = ops.where(step_left_root_condition_1, right_root_2, right_root_3)
-    if not variant.is_timed or variant.step_left_root_condition_1:
+        count_is_known_right_root_case = ops.where(step_left_root_condition_1, right_root_2, right_root_3)
+    if not variant.count_is_known or variant.step_left_root_condition_1:
         start_preconditioning_step_right_root_ca = ops.where(
-            start_preconditioning_step_left_root_con, right_root_2, is_timed_right_root_case
+            start_preconditioning_step_left_root_con, right_root_2, count_is_known_right_root_case
         )
-    if variant.is_timed:
+    if variant.count_is_known:
         right_root_4 = (
-            start_preconditioning_step_right_root_ca if variant.step_left_root_condition_1 else is_timed_right_root_case
+            start_preconditioning_step_right_root_ca
+            if variant.step_left_root_condition_1
+            else count_is_known_right_root_case
         )
     else:
         right_root_4 = ops.where(
-            step_left_root_condition, start_preconditioning_step_right_root_ca, is_timed_right_root_case
+            step_left_root_condition, start_preconditioning_step_right_root_ca, count_is_known_right_root_case
         )
     # > update = left_root @ g @ right_root
     update = ops.matmul(ops.matmul(left_root_4, g), right_root_4)
     frame.values["update"] = update
-    if not variant.is_timed or variant.left_factor_is_new or variant.left_factor_condition:
+    if not variant.count_is_known or variant.left_factor_is_new or variant.left_factor_condition:
         frame.new["left_factor"] = left_factor_4
         frame.new["right_factor"] = right_factor_4
     if (
-        not variant.is_timed
+        not variant.count_is_known
         or variant.left_factor_is_new
         or variant.step_left_root_condition
         or variant.step_left_root_condition_1

@@ -15,19 +15,19 @@ from optdsl.runtime.triton import ops
 def scalars_0(
     tables,
     LAYOUT: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_GRAFT_TYPE_IS_0: tl.constexpr,
     IF_GRAFT_TYPE_IS_2: tl.constexpr,
     IF_GRAFT_TYPE_IS_3: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         step = ops.scalar(block, 3) + 1
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         beta2 = ops.number(block, 11)
     if not IF_GRAFT_TYPE_IS_2 and not IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         graft_type = ops.number(block, 12)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         start_preconditioning_step = ops.number(block, 13)
         preconditioning_compute_steps = ops.number(block, 14)
         statistics_compute_steps = ops.number(block, 15)
@@ -37,7 +37,7 @@ def scalars_0(
     if not IF_GRAFT_TYPE_IS_2 and IF_GRAFT_TYPE_IS_3 and not IF_GRAFT_TYPE_IS_0:
         # > simple, graft_squares = graft(g, graft_squares, graft_type, beta2, diagonal_eps)
         ops.store_slot(block, 9, 1.0 - beta2)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         # > if step % statistics_compute_steps == 0: ...
         ops.store_slot(block, 5, ops.mod(step, statistics_compute_steps) == 0.0)
         # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps

@@ -33,12 +33,12 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
             od_open(
                 od_exp_avg_tensor,
                 span,
-                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                IF_HAS_LEFT || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
             );
             od_open(
                 od_exp_avg_sq_tensor,
                 span,
-                IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                IF_HAS_LEFT || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
             );
             real *const od_out_6 = od_scratch(member, 6) + span.at;
             real *const od_out_7 = od_scratch(member, 7) + span.at;
@@ -48,22 +48,22 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real exp_avg = (
-                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                    IF_HAS_LEFT || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_get(od_exp_avg_tensor, span, i)
                     : 0
                 );
                 const real exp_avg_sq = (
-                    IF_HAS_LEFT || !IF_IS_TIMED || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                    IF_HAS_LEFT || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0 || (IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_get(od_exp_avg_sq_tensor, span, i)
                     : 0
                 );
                 od_out_6[i] = g;
-                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_7[i] = exp_avg;
-                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_IS_TIMED || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_8[i] = exp_avg_sq;
+                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_COUNT_IS_KNOWN || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_7[i] = exp_avg;
+                if ((IF_HAS_LEFT && !IF_T_ABOVE_0) || !IF_COUNT_IS_KNOWN || (!IF_T_ABOVE_0 && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)) od_out_8[i] = exp_avg_sq;
                 // > exp_avg = ema(exp_avg, rotated, beta1)
-                if (!IF_IS_TIMED || IF_T_ABOVE_0) od_out_9[i] = beta1 * exp_avg;
+                if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_out_9[i] = beta1 * exp_avg;
                 // > exp_avg_sq = ema(exp_avg_sq, rotated * rotated, beta2)
-                if (!IF_IS_TIMED || IF_T_ABOVE_0) od_out_10[i] = beta2 * exp_avg_sq;
+                if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_out_10[i] = beta2 * exp_avg_sq;
             }
         }
     }
@@ -99,7 +99,7 @@ static void od_sweep_1_elements_combine(const od_member member, const int od_dom
 
 #define REAL(x) ((double)(x))
 static void od_scalars_2(const od_member member) {
-    const double step = (IF_CORRECT_BIAS && IF_T_ABOVE_0) || !IF_IS_TIMED ? *od_scalar(member, 3) + 1 : 0;
+    const double step = (IF_CORRECT_BIAS && IF_T_ABOVE_0) || !IF_COUNT_IS_KNOWN ? *od_scalar(member, 3) + 1 : 0;
     const double lr = member.numbers[2];
     const double weight_decay = member.numbers[4];
     const double precondition_frequency = member.numbers[5];
@@ -110,21 +110,21 @@ static void od_scalars_2(const od_member member) {
     // > (beta1, beta2), t = betas, step - 1
     const double t = step - REAL(1.0);
     // > if t > 0: ...
-    if (!IF_IS_TIMED) member.slots[5] = t > REAL(0.0);
+    if (!IF_COUNT_IS_KNOWN) member.slots[5] = t > REAL(0.0);
     // > update = update * (1 / (rms(update) + 1e-30))
-    if ((IF_NORMALIZE_GRADS && !IF_IS_TIMED) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) member.slots[10] = (
+    if ((IF_NORMALIZE_GRADS && !IF_COUNT_IS_KNOWN) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) member.slots[10] = (
         REAL(1.0) / (od_sqrt(sum_update_squared / numel) + REAL(1e-30))
     );
     // > step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
     const double step_size = (
         IF_CORRECT_BIAS ? lr * od_sqrt(REAL(1.0) - od_pow(beta2, t)) / (REAL(1.0) - od_pow(beta1, t)) : lr
     );
-    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[11] = step_size;
+    if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) member.slots[11] = step_size;
     // > p = decay(p - step_size * update, lr, weight_decay)
-    if (!IF_IS_TIMED || IF_T_ABOVE_0) member.slots[12] = REAL(1.0) - lr * weight_decay;
+    if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) member.slots[12] = REAL(1.0) - lr * weight_decay;
     // > is_due = t % precondition_frequency == 0
     const int is_due = od_mod(t, precondition_frequency) == REAL(0.0);
-    if (IF_HAS_RIGHT && !IF_IS_TIMED) member.slots[6] = is_due;
+    if (IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) member.slots[6] = is_due;
     od_count_step(member);
 }
 #undef REAL
@@ -142,7 +142,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     const int right_basis_is_new = member.slots[8] != 0;
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            od_open(od_parameter_tensor, span, !IF_IS_TIMED || IF_T_ABOVE_0);
+            od_open(od_parameter_tensor, span, !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0);
             od_open(od_exp_avg_tensor, span, 0);
             od_open(od_exp_avg_sq_tensor, span, 0);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
@@ -152,25 +152,27 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
             const real *const od_in_4 = od_scratch(member, 4) + span.at;
             const real *const od_in_5 = od_scratch(member, 5) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real p = !IF_IS_TIMED || IF_T_ABOVE_0 ? od_get(od_parameter_tensor, span, i) : 0;
-                const real x = (!IF_HAS_RIGHT && !IF_IS_TIMED) || (!IF_HAS_RIGHT && IF_T_ABOVE_0) ? od_in_0[i] : 0;
+                const real p = !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0 ? od_get(od_parameter_tensor, span, i) : 0;
+                const real x = (
+                    (!IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) || (!IF_HAS_RIGHT && IF_T_ABOVE_0) ? od_in_0[i] : 0
+                );
                 // = matmul(x, transpose(right_basis))
                 const real sandwich_case = (
-                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_T_ABOVE_0) ? od_in_1[i] : 0
+                    (IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) || (IF_HAS_RIGHT && IF_T_ABOVE_0) ? od_in_1[i] : 0
                 );
                 const real exp_avg_1 = (
-                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_2[i] : 0
+                    !IF_HAS_RIGHT || !IF_COUNT_IS_KNOWN || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_2[i] : 0
                 );
                 const real exp_avg_sq_1 = (
-                    !IF_HAS_RIGHT || !IF_IS_TIMED || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_3[i] : 0
+                    !IF_HAS_RIGHT || !IF_COUNT_IS_KNOWN || !IF_IS_DUE || IF_RIGHT_BASIS_IS_NEW ? od_in_3[i] : 0
                 );
                 const real m = (
-                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                    (IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_in_4[i]
                     : 0
                 );
                 const real v = (
-                    (IF_HAS_RIGHT && !IF_IS_TIMED) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
+                    (IF_HAS_RIGHT && !IF_COUNT_IS_KNOWN) || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW)
                     ? od_in_5[i]
                     : 0
                 );
@@ -183,17 +185,17 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > p = decay(p - step_size * update, lr, weight_decay)
                 const real p_1 = (p - step_size * update_1) * decay_factor;
                 // > if t > 0: ...
-                const real new_p = IF_IS_TIMED ? p_1 : od_where(t_above_0, p_1, p);
+                const real new_p = IF_COUNT_IS_KNOWN ? p_1 : od_where(t_above_0, p_1, p);
                 // > right_basis, exp_avg, exp_avg_sq = follow(
                 // >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
                 // > )
-                const real m_1 = IF_IS_TIMED ? (IF_IS_DUE ? m : exp_avg_1) : od_where(is_due, m, exp_avg_1);
-                const real v_1 = IF_IS_TIMED ? (IF_IS_DUE ? v : exp_avg_sq_1) : od_where(is_due, v, exp_avg_sq_1);
+                const real m_1 = IF_COUNT_IS_KNOWN ? (IF_IS_DUE ? m : exp_avg_1) : od_where(is_due, m, exp_avg_1);
+                const real v_1 = IF_COUNT_IS_KNOWN ? (IF_IS_DUE ? v : exp_avg_sq_1) : od_where(is_due, v, exp_avg_sq_1);
                 // > if has_right: ...
                 const real new_exp_avg = (
                     IF_HAS_RIGHT
                     ? (
-                        IF_IS_TIMED
+                        IF_COUNT_IS_KNOWN
                         ? (IF_RIGHT_BASIS_IS_NEW ? exp_avg_1 : m_1)
                         : od_where(right_basis_is_new, exp_avg_1, m_1)
                     )
@@ -202,17 +204,17 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 const real new_exp_avg_sq = (
                     IF_HAS_RIGHT
                     ? (
-                        IF_IS_TIMED
+                        IF_COUNT_IS_KNOWN
                         ? (IF_RIGHT_BASIS_IS_NEW ? exp_avg_sq_1 : v_1)
                         : od_where(right_basis_is_new, exp_avg_sq_1, v_1)
                     )
                     : exp_avg_sq_1
                 );
-                if (!IF_IS_TIMED || IF_T_ABOVE_0) od_put(od_parameter_tensor, span, i, new_p);
+                if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_put(od_parameter_tensor, span, i, new_p);
                 od_put(od_exp_avg_tensor, span, i, new_exp_avg);
                 od_put(od_exp_avg_sq_tensor, span, i, new_exp_avg_sq);
             }
-            if (!IF_IS_TIMED || IF_T_ABOVE_0) od_close(od_parameter_tensor, span);
+            if (!IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_close(od_parameter_tensor, span);
             od_close(od_exp_avg_tensor, span);
             od_close(od_exp_avg_sq_tensor, span);
         }
@@ -222,19 +224,19 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
-        if (!IF_IS_TIMED) od_run_scalars(launch, od_scalars_0);
-        if (IF_HAS_LEFT || IF_HAS_RIGHT || !IF_IS_TIMED || IF_T_ABOVE_0) od_run_sweep(
+        if (!IF_COUNT_IS_KNOWN) od_run_scalars(launch, od_scalars_0);
+        if (IF_HAS_LEFT || IF_HAS_RIGHT || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_0_elements, NULL
         );
     }
     if (stage == 1) {
-        if ((IF_NORMALIZE_GRADS && !IF_IS_TIMED) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) od_run_sweep(
+        if ((IF_NORMALIZE_GRADS && !IF_COUNT_IS_KNOWN) || (IF_NORMALIZE_GRADS && IF_T_ABOVE_0)) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_1_elements, od_sweep_1_elements_combine
         );
     }
     if (stage == 2) {
         od_run_scalars(launch, od_scalars_2);
-        if (IF_HAS_LEFT || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW) || !IF_IS_TIMED || IF_T_ABOVE_0) od_run_sweep(
+        if (IF_HAS_LEFT || (IF_HAS_RIGHT && IF_IS_DUE && !IF_RIGHT_BASIS_IS_NEW) || !IF_COUNT_IS_KNOWN || IF_T_ABOVE_0) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_2_elements, NULL
         );
     }

@@ -69,7 +69,7 @@ class Variant(NamedTuple):
     normalize_grads: bool
     correct_bias: bool
     shampoo_beta_is_none: bool
-    is_timed: bool
+    count_is_known: bool
     t_above_0: bool
     is_due: bool
     left_basis_is_new: bool
@@ -89,7 +89,7 @@ def variant_of(values: runtime.Values) -> Variant:
         normalize_grads=bool(values["normalize_grads"]),
         correct_bias=bool(values["correct_bias"]),
         shampoo_beta_is_none=bool(values["shampoo_beta_is_none"]),
-        is_timed=False,
+        count_is_known=False,
         t_above_0=False,
         is_due=False,
         left_basis_is_new=False,
@@ -97,12 +97,12 @@ def variant_of(values: runtime.Values) -> Variant:
     )
 
 
-def timed(variant: Variant, values: runtime.Values) -> Variant:
+def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
     t = values["step count"] - 1.0
     is_due = ops.mod(t, values["precondition_frequency"]) == 0.0
     return variant._replace(
-        is_timed=True,
+        count_is_known=True,
         t_above_0=bool(t > 0.0),
         is_due=bool(is_due),
         left_basis_is_new=bool(values["left_basis_is_new"]),
@@ -147,7 +147,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if (
         variant.has_left
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
-        or not variant.is_timed
+        or not variant.count_is_known
         or variant.t_above_0
     ):
         exp_avg = frame.state["exp_avg"]
@@ -158,98 +158,98 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     numel = frame.values["numel"]
-    if variant.has_right and not variant.is_timed:
+    if variant.has_right and not variant.count_is_known:
         right_basis_is_new = frame.values["right_basis_is_new"]
-    if variant.has_left or variant.has_right or not variant.is_timed or variant.t_above_0:
+    if variant.has_left or variant.has_right or not variant.count_is_known or variant.t_above_0:
         frame.values["g"] = g
     if (
         (variant.has_left and not variant.t_above_0)
         or (variant.has_right and not variant.t_above_0 and variant.is_due and not variant.right_basis_is_new)
-        or not variant.is_timed
+        or not variant.count_is_known
     ):
         frame.values["exp_avg"] = exp_avg
         frame.values["exp_avg_sq"] = exp_avg_sq
-    if (variant.correct_bias and variant.t_above_0) or not variant.is_timed:
+    if (variant.correct_bias and variant.t_above_0) or not variant.count_is_known:
         # > (beta1, beta2), t = betas, step - 1
         t = step - 1.0
-    if not variant.is_timed:
+    if not variant.count_is_known:
         # > if t > 0: ...
         t_above_0 = t > 0.0
         frame.values["t_above_0"] = t_above_0
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         # > exp_avg = ema(exp_avg, rotated, beta1)
         frame.values["beta1_times_exp_avg"] = beta1 * exp_avg
         # > exp_avg_sq = ema(exp_avg_sq, rotated * rotated, beta2)
         frame.values["beta2_times_exp_avg_sq"] = beta2 * exp_avg_sq
-    if (variant.correct_bias and not variant.is_timed) or (variant.correct_bias and variant.t_above_0):
+    if (variant.correct_bias and not variant.count_is_known) or (variant.correct_bias and variant.t_above_0):
         # > step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
         step_size = ops.div(lr * ops.sqrt(1.0 - ops.pow(beta2, t)), 1.0 - ops.pow(beta1, t))
-    if (not variant.correct_bias and not variant.is_timed) or (not variant.correct_bias and variant.t_above_0):
+    if (not variant.correct_bias and not variant.count_is_known) or (not variant.correct_bias and variant.t_above_0):
         step_size = lr
-    if (variant.has_left and not variant.is_timed) or (variant.has_right and not variant.is_timed):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_right and not variant.count_is_known):
         # > is_due = t % precondition_frequency == 0
         is_due = ops.mod(t, precondition_frequency) == 0.0
         frame.values["is_due"] = is_due
     yield
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.t_above_0):
+    if (not variant.has_right and not variant.count_is_known) or (not variant.has_right and variant.t_above_0):
         x = frame.values["x"]
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.t_above_0):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.t_above_0):
         sandwich_case = frame.values["sandwich_case"]  # = matmul(x, transpose(right_basis))
     if (
         (variant.has_left and not variant.has_right)
         or (variant.has_left and not variant.is_due)
         or (variant.has_left and variant.right_basis_is_new)
         or (not variant.has_right and variant.t_above_0)
-        or not variant.is_timed
+        or not variant.count_is_known
         or (variant.t_above_0 and not variant.is_due)
         or (variant.t_above_0 and variant.right_basis_is_new)
     ):
         exp_avg_1 = frame.values["exp_avg_1"]
         exp_avg_sq_1 = frame.values["exp_avg_sq_1"]
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         m = frame.values["m"]
         v = frame.values["v"]
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left, has_right)
         update = sandwich_case if variant.has_right else x
-    if (variant.normalize_grads and not variant.is_timed) or (variant.normalize_grads and variant.t_above_0):
+    if (variant.normalize_grads and not variant.count_is_known) or (variant.normalize_grads and variant.t_above_0):
         # > update = update * (1 / (rms(update) + 1e-30))
         frame.values["sum_update_squared"] = ops.sum(update * update, None)
     if (
         (variant.has_left and variant.has_right and not variant.right_basis_is_new)
-        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.t_above_0 and not variant.right_basis_is_new)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         # > right_basis, exp_avg, exp_avg_sq = follow(
         # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         # > )
-        m_1 = (m if variant.is_due else exp_avg_1) if variant.is_timed else ops.where(is_due, m, exp_avg_1)
-        v_1 = (v if variant.is_due else exp_avg_sq_1) if variant.is_timed else ops.where(is_due, v, exp_avg_sq_1)
+        m_1 = (m if variant.is_due else exp_avg_1) if variant.count_is_known else ops.where(is_due, m, exp_avg_1)
+        v_1 = (v if variant.is_due else exp_avg_sq_1) if variant.count_is_known else ops.where(is_due, v, exp_avg_sq_1)
     if (
         (variant.has_left and variant.has_right)
-        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         new_exp_avg = (
             (exp_avg_1 if variant.right_basis_is_new else m_1)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(right_basis_is_new, exp_avg_1, m_1)
         )
     if (
         (variant.has_left and not variant.has_right)
-        or (not variant.has_right and not variant.is_timed)
+        or (not variant.has_right and not variant.count_is_known)
         or (not variant.has_right and variant.t_above_0)
     ):
         # > if has_right: ...
         new_exp_avg = exp_avg_1
     if (
         (variant.has_left and variant.has_right)
-        or (variant.has_right and not variant.is_timed)
+        or (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
@@ -258,34 +258,37 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > )
         new_exp_avg_sq = (
             (exp_avg_sq_1 if variant.right_basis_is_new else v_1)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(right_basis_is_new, exp_avg_sq_1, v_1)
         )
     if (
         (variant.has_left and not variant.has_right)
-        or (not variant.has_right and not variant.is_timed)
+        or (not variant.has_right and not variant.count_is_known)
         or (not variant.has_right and variant.t_above_0)
     ):
         # > if has_right: ...
         new_exp_avg_sq = exp_avg_sq_1
     yield
-    if (variant.normalize_grads and not variant.is_timed) or (variant.normalize_grads and variant.t_above_0):
+    if (variant.normalize_grads and not variant.count_is_known) or (variant.normalize_grads and variant.t_above_0):
         sum_update_squared = frame.values["sum_update_squared"]
         # > update = update * (1 / (rms(update) + 1e-30))
         update_1 = update * ops.div(1.0, ops.sqrt(ops.div(sum_update_squared, numel)) + 1e-30)
-    if (not variant.normalize_grads and not variant.is_timed) or (not variant.normalize_grads and variant.t_above_0):
+    if (
+        (not variant.normalize_grads and not variant.count_is_known)
+        or (not variant.normalize_grads and variant.t_above_0)
+    ):
         # > if normalize_grads: ...
         update_1 = update
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         # > p = decay(p - step_size * update, lr, weight_decay)
         p_1 = (p - step_size * update_1) * (1.0 - lr * weight_decay)
         # > if t > 0: ...
-        new_p = p_1 if variant.is_timed else ops.where(t_above_0, p_1, p)
+        new_p = p_1 if variant.count_is_known else ops.where(t_above_0, p_1, p)
         frame.new_parameter = new_p
     if (
         variant.has_left
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
-        or not variant.is_timed
+        or not variant.count_is_known
         or variant.t_above_0
     ):
         frame.new["exp_avg"] = new_exp_avg
@@ -298,7 +301,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     g = frame.values["g"]
     if (
         (variant.has_left and not variant.t_above_0)
-        or not variant.is_timed
+        or not variant.count_is_known
         or (not variant.t_above_0 and variant.is_due and not variant.right_basis_is_new)
     ):
         exp_avg = frame.values["exp_avg"]
@@ -308,18 +311,18 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if variant.has_right:
         right_factor = frame.state["right_factor"]
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.t_above_0)
         or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         left_basis = frame.state["left_basis"]
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         right_basis = frame.state["right_basis"]
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         eps = frame.values["eps"]
         beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
@@ -329,36 +332,36 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ):
         shampoo_beta = frame.values["shampoo_beta"]
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.is_due)
         or (variant.has_left and variant.left_basis_is_new)
     ):
         rows = frame.values["rows"]
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due)
         or (variant.has_right and variant.right_basis_is_new)
     ):
         cols = frame.values["cols"]
-    if not variant.is_timed:
+    if not variant.count_is_known:
         t_above_0 = frame.values["t_above_0"] != 0
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         beta1_times_exp_avg = frame.values["beta1_times_exp_avg"]
         beta2_times_exp_avg_sq = frame.values["beta2_times_exp_avg_sq"]
-    if (variant.has_left and not variant.is_timed) or (variant.has_right and not variant.is_timed):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_right and not variant.count_is_known):
         is_due = frame.values["is_due"] != 0
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         left_basis_is_new = frame.values["left_basis_is_new"] != 0
-    if variant.has_right and not variant.is_timed:
+    if variant.has_right and not variant.count_is_known:
         right_basis_is_new = frame.values["right_basis_is_new"] != 0
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.t_above_0)
         or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         # > rotated = sandwich(left_basis.mT, g, right_basis, has_left, has_right)
         transpose_left_basis = ops.transpose(left_basis)
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         x_1 = ops.matmul(transpose_left_basis, g) if variant.has_left else g
         rotated = ops.matmul(x_1, right_basis) if variant.has_right else x_1
         # > exp_avg = ema(exp_avg, rotated, beta1)
@@ -368,29 +371,29 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left, has_right)
         x_factor = ops.div(exp_avg_2, ops.sqrt(exp_avg_sq_2) + eps)
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         transpose_right_basis = ops.transpose(right_basis)
-    if not variant.is_timed or variant.t_above_0:
+    if not variant.count_is_known or variant.t_above_0:
         x = ops.matmul(left_basis, x_factor) if variant.has_left else x_factor
     if (
-        (variant.has_left and variant.is_timed)
-        or (variant.is_timed and variant.t_above_0)
-        or (variant.is_timed and variant.is_due and not variant.right_basis_is_new)
+        (variant.has_left and variant.count_is_known)
+        or (variant.count_is_known and variant.t_above_0)
+        or (variant.count_is_known and variant.is_due and not variant.right_basis_is_new)
     ):
         # > if t > 0: ...
         exp_avg_3 = exp_avg_2 if variant.t_above_0 else exp_avg
-    if not variant.is_timed:
+    if not variant.count_is_known:
         exp_avg_3 = ops.where(t_above_0, exp_avg_2, exp_avg)
     if (
-        (variant.has_left and variant.is_timed)
-        or (variant.is_timed and variant.t_above_0)
-        or (variant.is_timed and variant.is_due and not variant.right_basis_is_new)
+        (variant.has_left and variant.count_is_known)
+        or (variant.count_is_known and variant.t_above_0)
+        or (variant.count_is_known and variant.is_due and not variant.right_basis_is_new)
     ):
         exp_avg_sq_3 = exp_avg_sq_2 if variant.t_above_0 else exp_avg_sq
-    if not variant.is_timed:
+    if not variant.count_is_known:
         exp_avg_sq_3 = ops.where(t_above_0, exp_avg_sq_2, exp_avg_sq)
     if variant.has_left or variant.has_right:
         # > left_factor = ema(left_factor, g @ g.mT, beta)
@@ -405,13 +408,13 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # >     is_due)
         transpose_exp_avg = ops.transpose(exp_avg_3)
         transpose_exp_avg_sq = ops.transpose(exp_avg_sq_3)
-    if (variant.has_left and not variant.is_timed) or (variant.has_left and variant.left_basis_is_new):
+    if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.left_basis_is_new):
         eigh_left_factor = frame.eigh(left_factor_1)
         values_1 = eigh_left_factor[0]
         basis = eigh_left_factor[1]
         basis_1 = ops.take_along_dim(basis, frame.argsort(ops.neg(values_1), -1, rows), -1)
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         power = ops.matmul(left_factor_1, left_basis)
@@ -419,36 +422,36 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         turned = frame.qr(ops.take_along_dim(power, order, -1))[0]
         m_2 = ops.matmul(ops.matmul(transpose_exp_avg, transpose_left_basis), turned)
         v_2 = ops.take_along_dim(transpose_exp_avg_sq, order, -1)
-        basis_2 = turned if variant.is_timed else ops.where(is_due, turned, left_basis)
-    if variant.has_left and variant.is_timed and not variant.left_basis_is_new:
+        basis_2 = turned if variant.count_is_known else ops.where(is_due, turned, left_basis)
+    if variant.has_left and variant.count_is_known and not variant.left_basis_is_new:
         m_3 = m_2 if variant.is_due else transpose_exp_avg
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         m_3 = ops.where(is_due, m_2, transpose_exp_avg)
-    if variant.has_left and variant.is_timed and not variant.left_basis_is_new:
+    if variant.has_left and variant.count_is_known and not variant.left_basis_is_new:
         v_3 = v_2 if variant.is_due else transpose_exp_avg_sq
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         v_3 = ops.where(is_due, v_2, transpose_exp_avg_sq)
-    if variant.has_left and variant.is_timed:
+    if variant.has_left and variant.count_is_known:
         m_4 = transpose_exp_avg if variant.left_basis_is_new else m_3
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         m_4 = ops.where(left_basis_is_new, transpose_exp_avg, m_3)
-    if variant.has_left and variant.is_timed:
+    if variant.has_left and variant.count_is_known:
         v_4 = transpose_exp_avg_sq if variant.left_basis_is_new else v_3
-    if variant.has_left and not variant.is_timed:
+    if variant.has_left and not variant.count_is_known:
         v_4 = ops.where(left_basis_is_new, transpose_exp_avg_sq, v_3)
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.is_due)
         or (variant.has_left and variant.left_basis_is_new)
     ):
         new_left_basis = (
             (basis_1 if variant.left_basis_is_new else basis_2)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(left_basis_is_new, basis_1, basis_2)
         )
     if (
         variant.has_left
-        or not variant.is_timed
+        or not variant.count_is_known
         or variant.t_above_0
         or (variant.is_due and not variant.right_basis_is_new)
     ):
@@ -459,7 +462,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if variant.has_right:
         # > right_factor = ema(right_factor, g.mT @ g, beta)
         right_factor_1 = frame.add_product(beta, right_factor, one_minus_beta, transpose_g, g)
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.right_basis_is_new):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_basis_is_new):
         # > right_basis, exp_avg, exp_avg_sq = follow(
         # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
         # > )
@@ -468,7 +471,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         basis_3 = eigh_right_factor[1]
         basis_4 = ops.take_along_dim(basis_3, frame.argsort(ops.neg(values_2), -1, cols), -1)
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         power_1 = ops.matmul(right_factor_1, right_basis)
@@ -476,34 +479,34 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         turned_1 = frame.qr(ops.take_along_dim(power_1, order_1, -1))[0]
         m = ops.matmul(ops.matmul(exp_avg_1, transpose_right_basis), turned_1)
         v = ops.take_along_dim(exp_avg_sq_1, order_1, -1)
-        basis_5 = turned_1 if variant.is_timed else ops.where(is_due, turned_1, right_basis)
+        basis_5 = turned_1 if variant.count_is_known else ops.where(is_due, turned_1, right_basis)
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due)
         or (variant.has_right and variant.right_basis_is_new)
     ):
         new_right_basis = (
             (basis_4 if variant.right_basis_is_new else basis_5)
-            if variant.is_timed
+            if variant.count_is_known
             else ops.where(right_basis_is_new, basis_4, basis_5)
         )
-    if (not variant.has_right and not variant.is_timed) or (not variant.has_right and variant.t_above_0):
+    if (not variant.has_right and not variant.count_is_known) or (not variant.has_right and variant.t_above_0):
         frame.values["x"] = x
-    if (variant.has_right and not variant.is_timed) or (variant.has_right and variant.t_above_0):
+    if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.t_above_0):
         # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left, has_right)
         frame.values["sandwich_case"] = ops.matmul(x, transpose_right_basis)
     if (
         (variant.has_left and not variant.is_due)
         or (variant.has_left and variant.right_basis_is_new)
         or not variant.has_right
-        or not variant.is_timed
+        or not variant.count_is_known
         or (variant.t_above_0 and not variant.is_due)
         or (variant.t_above_0 and variant.right_basis_is_new)
     ):
         frame.values["exp_avg_1"] = exp_avg_1
         frame.values["exp_avg_sq_1"] = exp_avg_sq_1
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
         frame.values["m"] = m
@@ -513,13 +516,13 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if variant.has_right:
         frame.new["right_factor"] = right_factor_1
     if (
-        (variant.has_left and not variant.is_timed)
+        (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.is_due)
         or (variant.has_left and variant.left_basis_is_new)
     ):
         frame.new["left_basis"] = new_left_basis
     if (
-        (variant.has_right and not variant.is_timed)
+        (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due)
         or (variant.has_right and variant.right_basis_is_new)
     ):

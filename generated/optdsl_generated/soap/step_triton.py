@@ -34,27 +34,27 @@ def sweep_0_elements(
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_LEFT: tl.constexpr,
     IF_IS_DUE: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_RIGHT_BASIS_IS_NEW: tl.constexpr,
     IF_T_ABOVE_0: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
+    if IF_HAS_LEFT or not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
         exp_avg__at = ops.tensor(block, 4, FORMAT_4)
         exp_avg_sq__at = ops.tensor(block, 6, FORMAT_6)
     scratch__6 = ops.scratch(block, 6)
     if (
         (IF_HAS_LEFT and not IF_T_ABOVE_0)
-        or not IF_IS_TIMED
+        or not IF_COUNT_IS_KNOWN
         or (not IF_T_ABOVE_0 and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW)
     ):
         scratch__7 = ops.scratch(block, 7)
         scratch__8 = ops.scratch(block, 8)
-    if not IF_IS_TIMED or IF_T_ABOVE_0:
+    if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
         scratch__9 = ops.scratch(block, 9)
         scratch__10 = ops.scratch(block, 10)
         beta1 = ops.number(block, 9)
@@ -64,18 +64,18 @@ def sweep_0_elements(
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                if IF_HAS_LEFT or not IF_IS_TIMED or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
+                if IF_HAS_LEFT or not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0 or (IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
                     exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
                     exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
                 ops.store_elements(span, scratch__6, g)
                 if (
                     (IF_HAS_LEFT and not IF_T_ABOVE_0)
-                    or not IF_IS_TIMED
+                    or not IF_COUNT_IS_KNOWN
                     or (not IF_T_ABOVE_0 and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW)
                 ):
                     ops.store_elements(span, scratch__7, exp_avg)
                     ops.store_elements(span, scratch__8, exp_avg_sq)
-                if not IF_IS_TIMED or IF_T_ABOVE_0:
+                if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
                     # > exp_avg = ema(exp_avg, rotated, beta1)
                     ops.store_elements(span, scratch__9, beta1 * exp_avg)
                     # > exp_avg_sq = ema(exp_avg_sq, rotated * rotated, beta2)
@@ -111,45 +111,45 @@ def scalars_2(
     tables,
     LAYOUT: tl.constexpr,
     IF_CORRECT_BIAS: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_NORMALIZE_GRADS: tl.constexpr,
     IF_T_ABOVE_0: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
-    if (IF_CORRECT_BIAS and IF_T_ABOVE_0) or not IF_IS_TIMED:
+    if (IF_CORRECT_BIAS and IF_T_ABOVE_0) or not IF_COUNT_IS_KNOWN:
         step = ops.scalar(block, 3) + 1
-    if not IF_IS_TIMED or IF_T_ABOVE_0:
+    if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
         lr = ops.number(block, 2)
         weight_decay = ops.number(block, 4)
-    if IF_HAS_RIGHT and not IF_IS_TIMED:
+    if IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN:
         precondition_frequency = ops.number(block, 5)
-    if (IF_CORRECT_BIAS and not IF_IS_TIMED) or (IF_CORRECT_BIAS and IF_T_ABOVE_0):
+    if (IF_CORRECT_BIAS and not IF_COUNT_IS_KNOWN) or (IF_CORRECT_BIAS and IF_T_ABOVE_0):
         beta1 = ops.number(block, 9)
         beta2 = ops.number(block, 11)
-    if (IF_NORMALIZE_GRADS and not IF_IS_TIMED) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
+    if (IF_NORMALIZE_GRADS and not IF_COUNT_IS_KNOWN) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
         sum_update_squared = ops.slot(block, 9)
         numel = ops.slot(block, 4)
-    if (IF_CORRECT_BIAS and IF_T_ABOVE_0) or not IF_IS_TIMED:
+    if (IF_CORRECT_BIAS and IF_T_ABOVE_0) or not IF_COUNT_IS_KNOWN:
         # > (beta1, beta2), t = betas, step - 1
         t = step - 1.0
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         # > if t > 0: ...
         ops.store_slot(block, 5, t > 0.0)
-    if (IF_NORMALIZE_GRADS and not IF_IS_TIMED) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
+    if (IF_NORMALIZE_GRADS and not IF_COUNT_IS_KNOWN) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
         # > update = update * (1 / (rms(update) + 1e-30))
         ops.store_slot(
             block,
             10,
             ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(sum_update_squared, numel)) + ops.real(block, 1e-30))
         )
-    if not IF_IS_TIMED or IF_T_ABOVE_0:
+    if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
         # > step_size = lr * sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else lr
         step_size = ops.div(lr * ops.sqrt(1.0 - ops.pow(beta2, t)), 1.0 - ops.pow(beta1, t)) if IF_CORRECT_BIAS else lr
         ops.store_slot(block, 11, step_size)
         # > p = decay(p - step_size * update, lr, weight_decay)
         ops.store_slot(block, 12, 1.0 - lr * weight_decay)
-    if IF_HAS_RIGHT and not IF_IS_TIMED:
+    if IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN:
         # > is_due = t % precondition_frequency == 0
         is_due = ops.mod(t, precondition_frequency) == 0.0
         ops.store_slot(block, 6, is_due)
@@ -163,55 +163,58 @@ def sweep_2_elements(
     FORMAT_0: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
     IF_IS_DUE: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_NORMALIZE_GRADS: tl.constexpr,
     IF_RIGHT_BASIS_IS_NEW: tl.constexpr,
     IF_T_ABOVE_0: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
-    if not IF_IS_TIMED or IF_T_ABOVE_0:
+    if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
         parameter__at = ops.tensor(block, 0, FORMAT_0)
-    if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and IF_T_ABOVE_0):
+    if (not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_RIGHT and IF_T_ABOVE_0):
         scratch__0 = ops.scratch(block, 0)
-    if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
+    if (IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
         scratch__1 = ops.scratch(block, 1)
-    if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
+    if not IF_HAS_RIGHT or not IF_COUNT_IS_KNOWN or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
         scratch__2 = ops.scratch(block, 2)
         scratch__3 = ops.scratch(block, 3)
-    if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
+    if (IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
         scratch__4 = ops.scratch(block, 4)
         scratch__5 = ops.scratch(block, 5)
     exp_avg__at = ops.tensor(block, 4, FORMAT_4)
     exp_avg_sq__at = ops.tensor(block, 6, FORMAT_6)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         t_above_0 = ops.slot(block, 5) != 0
-    if (IF_NORMALIZE_GRADS and not IF_IS_TIMED) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
+    if (IF_NORMALIZE_GRADS and not IF_COUNT_IS_KNOWN) or (IF_NORMALIZE_GRADS and IF_T_ABOVE_0):
         update_factor = ops.slot(block, 10)  # = 1 / (sqrt(sum(update**2) / numel) + 1e-30)
-    if not IF_IS_TIMED or IF_T_ABOVE_0:
+    if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
         step_size = ops.slot(block, 11)
         decay_factor = ops.slot(block, 12)  # = 1 - lr * weight_decay
-    if IF_HAS_RIGHT and not IF_IS_TIMED:
+    if IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN:
         is_due = ops.slot(block, 6) != 0
         right_basis_is_new = ops.slot(block, 8) != 0
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
-                if not IF_IS_TIMED or IF_T_ABOVE_0:
+                if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
                     p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and IF_T_ABOVE_0):
+                if (not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_RIGHT and IF_T_ABOVE_0):
                     x = ops.load_elements(span, scratch__0)
-                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
+                if (IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (IF_HAS_RIGHT and IF_T_ABOVE_0):
                     sandwich_case = ops.load_elements(span, scratch__1)  # = matmul(x, transpose(right_basis))
-                if not IF_HAS_RIGHT or not IF_IS_TIMED or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
+                if not IF_HAS_RIGHT or not IF_COUNT_IS_KNOWN or not IF_IS_DUE or IF_RIGHT_BASIS_IS_NEW:
                     exp_avg_1 = ops.load_elements(span, scratch__2)
                     exp_avg_sq_1 = ops.load_elements(span, scratch__3)
-                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW):
+                if (
+                    (IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN)
+                    or (IF_HAS_RIGHT and IF_IS_DUE and not IF_RIGHT_BASIS_IS_NEW)
+                ):
                     m = ops.load_elements(span, scratch__4)
                     v = ops.load_elements(span, scratch__5)
-                if not IF_IS_TIMED or IF_T_ABOVE_0:
+                if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
                     # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left,
                     # >     has_right)
                     update = sandwich_case if IF_HAS_RIGHT else x
@@ -221,18 +224,20 @@ def sweep_2_elements(
                     # > p = decay(p - step_size * update, lr, weight_decay)
                     p_1 = (p - step_size * update_1) * decay_factor
                     # > if t > 0: ...
-                    new_p = p_1 if IF_IS_TIMED else ops.where(t_above_0, p_1, p)
-                if (IF_HAS_RIGHT and not IF_IS_TIMED) or (IF_HAS_RIGHT and not IF_RIGHT_BASIS_IS_NEW):
+                    new_p = p_1 if IF_COUNT_IS_KNOWN else ops.where(t_above_0, p_1, p)
+                if (IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (IF_HAS_RIGHT and not IF_RIGHT_BASIS_IS_NEW):
                     # > right_basis, exp_avg, exp_avg_sq = follow(
                     # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
                     # > )
-                    m_1 = (m if IF_IS_DUE else exp_avg_1) if IF_IS_TIMED else ops.where(is_due, m, exp_avg_1)
-                    v_1 = (v if IF_IS_DUE else exp_avg_sq_1) if IF_IS_TIMED else ops.where(is_due, v, exp_avg_sq_1)
+                    m_1 = (m if IF_IS_DUE else exp_avg_1) if IF_COUNT_IS_KNOWN else ops.where(is_due, m, exp_avg_1)
+                    v_1 = (
+                        (v if IF_IS_DUE else exp_avg_sq_1) if IF_COUNT_IS_KNOWN else ops.where(is_due, v, exp_avg_sq_1)
+                    )
                 # > if has_right: ...
                 new_exp_avg = (
                     (
                         (exp_avg_1 if IF_RIGHT_BASIS_IS_NEW else m_1)
-                        if IF_IS_TIMED
+                        if IF_COUNT_IS_KNOWN
                         else ops.where(right_basis_is_new, exp_avg_1, m_1)
                     )
                     if IF_HAS_RIGHT
@@ -241,14 +246,14 @@ def sweep_2_elements(
                 new_exp_avg_sq = (
                     (
                         (exp_avg_sq_1 if IF_RIGHT_BASIS_IS_NEW else v_1)
-                        if IF_IS_TIMED
+                        if IF_COUNT_IS_KNOWN
                         else ops.where(right_basis_is_new, exp_avg_sq_1, v_1)
                     )
                     if IF_HAS_RIGHT
                     else exp_avg_sq_1
                 )
                 ops.finish_loads(LAYOUT)
-                if not IF_IS_TIMED or IF_T_ABOVE_0:
+                if not IF_COUNT_IS_KNOWN or IF_T_ABOVE_0:
                     ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, new_exp_avg_sq)

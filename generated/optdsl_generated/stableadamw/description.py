@@ -112,6 +112,8 @@ RULE = runtime.Rule(
                 ),
             ),
             carries={"exp_avg": runtime.Carry((None,)), "exp_avg_sq": runtime.Carry((None,))},
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
     followed=runtime.Followed(

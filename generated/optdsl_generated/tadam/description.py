@@ -127,6 +127,8 @@ RULE = runtime.Rule(
                 "exp_avg_sq": runtime.Carry(("beta2",)),
                 "max_exp_avg_sq": runtime.Carry((), is_extreme=True, follows=("exp_avg_sq",)),
             },
+            reads_shape=runtime.always,
+            reduces_each_parameter=runtime.always,
         ),
     ),
 )

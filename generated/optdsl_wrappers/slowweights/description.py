@@ -253,6 +253,7 @@ RULE = runtime.Rule(
                 runtime.Stage(scalars=runtime.always, scalar_stores={"coherence": runtime.always}),
             ),
             carries={},
+            reduces_each_parameter=runtime.always,
             reads_limits={"slow_eps": runtime.always},
         ),
     ),
