@@ -25,6 +25,7 @@ OPTIONS = {
     "chunks": ("int | str | runtime.Items | None", "None"),
     "chunk_dim": ("int", "0"),
     "transposed": ("bool", "False"),
+    "offload_state": ("bool", "False"),
     "process_group": ("torch.distributed.ProcessGroup | None", "None"),
     "fused": ("bool | None", "None"),
     "foreach": ("bool | None", "None"),
@@ -33,7 +34,7 @@ OPTIONS = {
 }
 
 # Options that came after the first release. A spec may have Shared state of such a name, which then wins.
-LATER_OPTIONS = {"narrow_vectors", "chunks", "chunk_dim", "transposed"}
+LATER_OPTIONS = {"narrow_vectors", "chunks", "chunk_dim", "transposed", "offload_state"}
 
 # Keys of a parameter group that belong to torch or to the runtime.
 RESERVED_GROUP_KEYS = ("params", "param_names", "optdsl", "rounding_seed", "train_mode", "shared_started")

@@ -17,7 +17,7 @@ from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.stages import ONE_PROCESS
 from optdsl.runtime.base import StateDict, hooks_of
 from optdsl.runtime.checkpoint import loading
-from optdsl.runtime.checkpoint.foreign import load_whole, match, prepare_undo
+from optdsl.runtime.checkpoint.foreign import SavedParameter, load_whole, match, prepare_undo
 from optdsl.runtime.checkpoint.outline import TAG
 from optdsl.runtime.commit import Integrity, apart, begin_storing, hold_signals, outside_inference_mode
 from optdsl.runtime.distributed.engine_guard import CLIPPING, EngineGuard
@@ -29,6 +29,7 @@ from optdsl.runtime.optimizer import RuleOptimizer
 from optdsl.runtime.options import Options
 from optdsl.runtime.params import dtensor
 from optdsl.runtime.params.describe import check_groups
+from optdsl.runtime.params.host_memory import all_for_saving
 from optdsl.runtime.params.member import is_dormant
 from optdsl.runtime.params.strides import refuse_common_elements, sharing_memory
 from optdsl.runtime.rule.keywords import closure_only
@@ -50,8 +51,10 @@ __all__ = [
     "ParameterSteps",
     "Passes",
     "RuleOptimizer",
+    "SavedParameter",
     "StateDict",
     "Traits",
+    "all_for_saving",
     "allow_regrouping",
     "apart",
     "begin_storing",
@@ -180,7 +183,7 @@ def make_passes(rule_class: type[RuleOptimizer], wrapped: Sequence[Optimizer]) -
     """The further methods of a built rule, on the back end that the first generated optimizer in `wrapped` asks for."""
     theirs = next((each._options for each in wrapped if isinstance(each, RuleOptimizer)), Options())
     use_triton = theirs.use_triton if theirs.backend == "auto" else theirs.backend == "triton" or None
-    options = Options("eager") if theirs.backend == "eager" else Options(use_triton=use_triton)
+    options = Options("eager" if theirs.backend == "eager" else "auto", use_triton, offload_state=theirs.offload_state)
     return Passes(rule_class._rule, options, depth=len(wrapped))
 
 

@@ -1,6 +1,7 @@
 """The class that every generated optimizer extends."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from optdsl.runtime.commit import Integrity
 from optdsl.runtime.distributed.engine_guard import blaming_flattening
 from optdsl.runtime.functional import Functional
 from optdsl.runtime.options import Options, check_max_grad_norm, take_group_defaults
+from optdsl.runtime.params import host_memory
 from optdsl.runtime.params.describe import check_groups, check_last_group
 from optdsl.runtime.params.draws import next_seed
 from optdsl.runtime.params.hazards import StorageWarning
@@ -109,7 +111,9 @@ class RuleOptimizer(AtomicOptimizer):
 
     def _refuse_misplaced_options(self, group: dict[str, Any]) -> None:
         """Refuse a whole optimizer's option in a group. ZeRO copies the constructor's value there, which is fine."""
-        own = {name: getattr(self._options, name) for name in ("backend", "use_triton", "process_group")}
+        own = {
+            name: getattr(self._options, name) for name in ("backend", "use_triton", "process_group", "offload_state")
+        }
         for name, value in (own | {"max_grad_norm": self.max_grad_norm}).items():
             if name not in self._rule.group_keys and group.get(name) not in (None, value):
                 raise ValueError(
@@ -206,7 +210,7 @@ class RuleOptimizer(AtomicOptimizer):
         return saving.save(self._rule, self.param_groups, self.state)
 
     def _take_state_dict(self, state_dict: StateDict) -> None:
-        options = {"max_grad_norm": self.max_grad_norm}
+        options = {"max_grad_norm": self.max_grad_norm, "offload_state": self._options.offload_state}
         loading.load(self._rule, state_dict, self.param_groups, self.state, options=options, release=self._forget)
 
     def _forget(self) -> None:
@@ -218,6 +222,8 @@ class RuleOptimizer(AtomicOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._integrity.require()
         state = {**super().__getstate__(), "_options": self._options, "max_grad_norm": self.max_grad_norm}
+        if self._options.offload_state:
+            state["state"] = defaultdict(dict, host_memory.all_for_saving(self.state))
         return state | {"_chunks_settled": self._storage_warning.chunks_settled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

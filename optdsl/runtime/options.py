@@ -23,7 +23,7 @@ _ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0, "tra
 GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
-    *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable"),
+    *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "offload_state"),
     *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim", "transposed"),
 )
 
@@ -116,10 +116,11 @@ class Options:
     foreach: bool | None = None
     capturable: bool = False
     differentiable: bool = False
+    offload_state: bool = False
 
     def __post_init__(self) -> None:
         _require_one_of("backend", self.backend, BACKENDS)
-        for name in ("use_triton", "fused", "foreach", "capturable", "differentiable"):
+        for name in ("use_triton", "fused", "foreach", "capturable", "differentiable", "offload_state"):
             _require_one_of(name, getattr(self, name), (None, False, True))
         if self.backend != "auto" and self.use_triton not in (None, self.backend == "triton"):
             raise ValueError(f"backend={self.backend!r} contradicts use_triton={self.use_triton}")

@@ -5,7 +5,7 @@ tensors join each parameter's state, and its settings and counts join each group
 `wrapper_`. The keys of a wrapper further in become `wrapper_inner_...`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,13 +15,11 @@ from torch.optim import Optimizer
 
 from optdsl.optim.wrapper._arguments import checked_count, checked_number
 from optdsl.runtime import layers
-from optdsl.runtime.layers import Buffers, StateDict
+from optdsl.runtime.layers import Buffers, SavedParameter, StateDict
 
 FORMAT_VERSION = 1
 _OWN = "wrapper_"
 _INNER = "wrapper_inner_"
-
-Dtypes = Callable[[dict[str, Any], Tensor], dict[str, torch.dtype]]  # of the buffers, for a group and a parameter
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,15 @@ def merge(
     return {**base, "state": state, "param_groups": saved_groups}
 
 
+def copies(saved: SavedParameter, dtypes: Mapping[str, torch.dtype]) -> Buffers:
+    """A parameter's buffers, checked and copied to where it is."""
+    return {name: saved.copy(_OWN + name, dtype) for name, dtype in dtypes.items()}
+
+
 def split(
-    wrapper: Optimizer, state_dict: StateDict, kind: str, dtypes_for: Dtypes
-) -> tuple[StateDict, Progress, dict[Tensor, Buffers]]:
-    """The base's checkpoint, the wrapper's progress, and new buffers beside their parameters. All are checked."""
+    wrapper: Optimizer, state_dict: StateDict, kind: str
+) -> tuple[StateDict, Progress, dict[Tensor, SavedParameter]]:
+    """The base's checkpoint, the wrapper's progress, and the entries of the parameters that have buffers."""
     matched = layers.match(wrapper, state_dict)
     saved_groups = state_dict["param_groups"]
     for index, saved_group in enumerate(saved_groups):
@@ -69,8 +72,7 @@ def split(
             # torch.distributed.checkpoint leaves out all state of a parameter that is frozen now,
             # and FSDP1 that of one of which this rank has no elements.
             if digit == "1" and (saved.entry or (saved.param.requires_grad and saved.param.numel())):
-                dtypes = dtypes_for(wrapper.param_groups[index], saved.param)
-                buffers[saved.param] = {name: saved.copy(_OWN + name, dtypes[name]) for name in dtypes}
+                buffers[saved.param] = saved
 
     state = dict(state_dict["state"])
     for key in (key for saved_group in saved_groups for key in saved_group["params"]):

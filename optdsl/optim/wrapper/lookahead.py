@@ -126,7 +126,8 @@ class Lookahead(Wrapper):
         return f"sync_rate={self.sync_rate}, sync_period={self.sync_period}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_showing_slow_weights": False, "_unmoved": ()}
+        own = {"_buffers": layers.all_for_saving(self._buffers), "_showing_slow_weights": False, "_unmoved": ()}
+        return super().__getstate__() | own
 
     @cached_property
     def _passes(self) -> layers.Passes:
@@ -214,20 +215,37 @@ class Lookahead(Wrapper):
         for param, version in self._unmoved:
             if layers.torch_private.version_of(param) != version:
                 self._buffers.pop(param, None)
-        self._unmoved, fitted = () if start_new else self._unmoved, {}
+        self._unmoved = () if start_new else self._unmoved
+        fitted: dict[Tensor, Buffers] = {}
+        unfit = []
         for group in self.param_groups:
             for param in group["params"]:
                 own = self._buffers.get(param)
                 if own is not None and (slow := own["slow"]).shape == param.shape:
-                    if slow.dtype != layers.buffer_dtype(group, param) or slow.device != param.device:
-                        dtypes = self._buffer_dtypes(group, param)
-                        with layers.outside_inference_mode():
-                            own = {name: own[name].to(param.device, dtype) for name, dtype in dtypes.items()}
                     fitted[param] = own
+                    if slow.dtype != layers.buffer_dtype(group, param) or slow.device != param.device:
+                        unfit.append((group, param))
                 elif start_new and _is_trained(param):
-                    with layers.outside_inference_mode():
-                        fitted[param] = self._new_buffers(group, param)
-        return fitted
+                    fitted[param] = {}
+                    unfit.append((group, param))
+
+        def make(group: dict[str, Any], param: Tensor) -> Buffers:
+            if not (own := fitted[param]):
+                return self._new_buffers(group, param)
+            return {
+                name: own[name].to(param.device, dtype) for name, dtype in self._buffer_dtypes(group, param).items()
+            }
+
+        return fitted | self._placed(unfit, make) if unfit else fitted
+
+    def _placed(
+        self, params: list[tuple[dict[str, Any], Tensor]], make: Callable[[dict[str, Any], Tensor], Buffers]
+    ) -> dict[Tensor, Buffers]:
+        """Make buffers for parameters, given with their groups. Under `offload_state`, each leaves the GPU at once."""
+        dtypes = ((param, dtype) for group, param in params for dtype in self._buffer_dtypes(group, param).values())
+        with layers.outside_inference_mode():
+            place = self._passes.placing(dtypes)
+            return {param: {name: place(t) for name, t in make(group, param).items()} for group, param in params}
 
     def _is_training(self) -> bool:
         return all(group.get("train_mode", True) for group in self.param_groups)
@@ -240,7 +258,9 @@ class Lookahead(Wrapper):
         progress = Progress(self.sync_rate, self.sync_period, self._steps, self._steps_since_sync)
         fitted = self._fitted_buffers(start_new=False).items()
         buffers = {param: {name: own[name] for name in self._buffer_dtypes({}, param)} for param, own in fitted}
-        return _checkpoint.merge(self, self.base_optimizer.state_dict(), self._kind, progress, buffers)
+        return _checkpoint.merge(
+            self, self.base_optimizer.state_dict(), self._kind, progress, layers.all_for_saving(buffers)
+        )
 
     def _take_state_dict(self, state_dict: StateDict) -> None:
         self._refuse_on_slow_weights("load_state_dict")
@@ -250,7 +270,9 @@ class Lookahead(Wrapper):
             base, buffers = state_dict["base_state_dict"], {}
             progress = Progress(self.sync_rate, self.sync_period, 0, 0)
         else:
-            base, progress, buffers = _checkpoint.split(self, state_dict, self._kind, self._buffer_dtypes)
+            base, progress, saved = _checkpoint.split(self, state_dict, self._kind)
+            tracked = [(group, param) for group in self.param_groups for param in group["params"] if param in saved]
+            buffers = self._placed(tracked, lambda g, p: _checkpoint.copies(saved[p], self._buffer_dtypes(g, p)))
         layers.hold_signals()
         layers.load_whole(self.base_optimizer, base)
         self.sync_rate, self.sync_period = progress.sync_rate, progress.sync_period

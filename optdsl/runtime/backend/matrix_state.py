@@ -10,7 +10,7 @@ from torch import Tensor
 from optdsl.interface import STEP_COLUMN
 from optdsl.runtime import torch_private
 from optdsl.runtime.backend.runner import Columns
-from optdsl.runtime.params import draws, formats, storage
+from optdsl.runtime.params import draws, formats, host_memory, storage
 from optdsl.runtime.params.member import Member
 
 
@@ -51,7 +51,7 @@ class MatrixState:
         """A stack for each run of the member's chunks. Without chunks, one stack of one."""
         member, stored = self._members[position], self._stored[name]
         value = formats.load(stored.format, *self._tensors(position, name), storage.arithmetic_dtype(member.dtype))
-        chunking = member.local_chunking
+        value, chunking = host_memory.staged(value), member.local_chunking
         return chunking.split_state(value, member.own_shapes(stored)) if chunking else [value[None]]
 
     def hold(self, position: int, name: str, value: Tensor) -> None:

@@ -13,7 +13,8 @@ from optdsl.runtime.checkpoint import outline, translation
 from optdsl.runtime.checkpoint.outline import FORMAT, TAG
 from optdsl.runtime.options import NOT_LOADED, group_options
 from optdsl.runtime.params import state
-from optdsl.runtime.params.describe import check_groups, chunking_of
+from optdsl.runtime.params.describe import check_groups, chunking_of, offload
+from optdsl.runtime.params.host_memory import Pool
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Rule, States
 
@@ -46,10 +47,13 @@ def load(
 ) -> None:
     """Everything is checked before anything changes. Then `release` must drop other references to the old state."""
     merged, incoming = check(rule, saved, groups, options or {})
+    incoming = [item for item in incoming if item.entries]
+    offload((item.member for item in incoming), bool(options and options.get("offload_state")))
+    pool = state.pool_for((item.member, wanted) for item in incoming for _, wanted in item.forms)
     commit.hold_signals()
     release()
     with commit.outside_inference_mode(), torch.no_grad():
-        _replace_state(states, [item for item in incoming if item.entries])
+        _replace_state(states, incoming, pool)
     for group, new in zip(groups, merged, strict=True):
         group.update(new)
 
@@ -100,14 +104,14 @@ def _check_view(member: Member, their_group: Mapping[str, Any]) -> None:
         )
 
 
-def _replace_state(states: States, incoming: list[_Incoming]) -> None:
+def _replace_state(states: States, incoming: list[_Incoming], pool: Pool) -> None:
     """Old state makes way one parameter at a time. It is never written to, since a state dict may refer to it."""
     loaded, count = {}, len(states)
     try:
         for item in incoming:
             if item.member.sharding is None:  # a shard's conversion may yet fail, in a collective
                 states.pop(item.member.param, None)
-            loaded[item.member.param] = _convert(item)
+            loaded[item.member.param] = _convert(item, pool)
             states.pop(item.member.param, None)
     except BaseException:
         # Not sooner: a layer that loads several optimizers would be torn by a later one's mere refusal.
@@ -172,10 +176,12 @@ def _forms(member: Member, entries: Any, is_ours: bool) -> list[tuple[Any, Any]]
     return pairs
 
 
-def _convert(incoming: _Incoming) -> dict[str, Any]:
+def _convert(incoming: _Incoming, pool: Pool) -> dict[str, Any]:
     member, entries, converted = incoming.member, incoming.entries, dict[str, Any]()
     for found, wanted in incoming.forms:
-        converted |= state.convert(member, found, entries, wanted) if found else state.create(member, wanted)
+        converted |= (
+            state.convert(member, found, entries, wanted, pool) if found else state.create(member, wanted, pool)
+        )
     return converted | incoming.extras
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.collectives import moved_to
-from optdsl.runtime.params import dtensor, formats, state
+from optdsl.runtime.params import dtensor, formats, host_memory, state
 from optdsl.runtime.params.describe import describe
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, Rule, States
@@ -47,7 +47,7 @@ def save(rule: Rule, groups: Groups, states: States) -> dict[str, Any]:
     saved = {
         member.index: _save_entries(member, states[member.param]) for member in members if states.get(member.param)
     }
-    return {"state": saved, "param_groups": saved_groups}
+    return {"state": host_memory.all_for_saving(saved), "param_groups": saved_groups}
 
 
 def _save_entries(member: Member, entries: dict[str, Any]) -> dict[str, Any]:

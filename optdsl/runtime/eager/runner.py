@@ -16,7 +16,7 @@ from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.eager.update import Update
-from optdsl.runtime.params import draws, formats, shapes, storage
+from optdsl.runtime.params import draws, formats, host_memory, shapes, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import TorchCode, Values
@@ -162,7 +162,7 @@ class EagerRunner(Runner):
     def _load_stored(self, stored: Stored, tensors: Tensors, frame: Frame) -> Any:
         data = tensors[stored.column]
         if not stored.is_swept:
-            return formats.load(stored.format, data, tensors.get(stored.column + 1), self._dtype)
+            return host_memory.staged(formats.load(stored.format, data, tensors.get(stored.column + 1), self._dtype))
         if stored.domain != "elements":
             return data if stored.domain or stored.shape else self._here(data.clone())
         if stored.extra_key:

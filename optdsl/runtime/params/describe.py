@@ -1,14 +1,14 @@
 """Turns parameter groups into members: each parameter checked, with its variant and the forms of its state."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from optdsl.interface import COUNT
 from optdsl.runtime.options import check_group_options, group_options
-from optdsl.runtime.params import dtensor, shapes, storage, strides
+from optdsl.runtime.params import dtensor, host_memory, shapes, storage, strides
 from optdsl.runtime.params.chunks import Chunking
 from optdsl.runtime.params.member import Member, View, check_parameter
 from optdsl.runtime.params.owners import Owners, assign_owners
@@ -54,6 +54,16 @@ def describe(
             if strides.overlaps_itself(dtensor.local(param)):
                 raise ValueError(f"{rule.name}: {member} overlaps itself in memory, as `expand` does; clone it")
             yield member
+
+
+def offload(members: Iterable[Member], is_asked: bool) -> None:
+    """Apply `offload_state`, which does nothing for parameters on a CPU."""
+    for member in members if is_asked else ():
+        member.is_offloaded = host_memory.applies_to(member.device)
+        if member.is_offloaded and not host_memory.can_map(member.device):
+            raise RuntimeError(
+                f"{member.rule.name}: offload_state needs a GPU with kernels, and {member.device} has none"
+            )
 
 
 def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: Values) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class Member:
     views: tuple[View, ...] = ()  # one for each run of chunks, or for the whole
     count_variants: tuple[Variant, ...] = ()  # each view's variant for a known count: see `step/counts.py`
     owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
+    is_offloaded: bool = False  # its large state is in host memory: see `params/host_memory.py`
     noise_offset: int = 0  # from `index` to a number that no parameter on another rank has
     # Only the members that `runs` returns have other values than the defaults in these two fields.
     count: int = 1  # how many parameters it stands for
@@ -185,6 +187,12 @@ class Member:
             one.first_element = one.origin = (self.first_element or 0) + run.start * inner
             one.sharding = one.chunking = one.local_chunking = None
         return runs
+
+    def offloaded_keys(self, stored: Stored) -> Collection[str]:
+        """Those of a state's keys that are in host memory. Scales, rows, columns and single numbers are small."""
+        if not self.is_offloaded or stored.domain not in ("elements", "matrix"):
+            return ()
+        return (str(stored.key),) if stored.format.code else stored.keys.values()
 
     def stored_parameter(self) -> Stored:
         return storage.stored_parameter(self.rule, self.dtype, self.options)

@@ -1,7 +1,8 @@
 """Creates a parameter's state, and converts state from a checkpoint or another program to the form it needs."""
 
+import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import torch
 
 from optdsl import interface
 from optdsl.runtime.commit import outside_inference_mode
-from optdsl.runtime.params import dtensor, formats, storage, strides
+from optdsl.runtime.params import dtensor, formats, host_memory, storage, strides
+from optdsl.runtime.params.host_memory import Pool
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Format, Stored
@@ -157,6 +159,8 @@ def is_ready(member: Member, stored: Stored, entries: Entries) -> bool:
         part = dtensor.local(value)
         if strides.overlaps_itself(part) or strides.has_lost_storage(part):
             return False
+        if member.is_offloaded and part.numel() and host_memory.holds(part) != (key in member.offloaded_keys(stored)):
+            return False
         is_like_param = stored.domain == "elements" and shape == member.shape and not (sharding or stored.format.code)
         if is_like_param and _lies_otherwise(value, member.local_param):
             return False
@@ -182,28 +186,40 @@ def _lies_otherwise(value: torch.Tensor, param: torch.Tensor) -> bool:
     return not strides.same_order(value, param) and strides.is_dense(param) and strides.is_dense(value)
 
 
-def create(member: Member, stored: Stored) -> dict[str, torch.Tensor]:
-    """Make state of zeros.
+def offloaded_bytes(member: Member, stored: Stored) -> list[int]:
+    keys = member.offloaded_keys(stored)
+    types = local_types(member, stored) if keys else {}
+    return [math.prod(shape) * dtype.itemsize for key, (shape, dtype) in types.items() if key in keys]
+
+
+def pool_for(states: Iterable[tuple[Member, Stored]]) -> Pool:
+    """The host memory that making these states takes, if any."""
+    return Pool((member.device, size) for member, stored in states for size in offloaded_bytes(member, stored))
+
+
+def create(member: Member, stored: Stored, pool: Pool | None = None) -> dict[str, torch.Tensor]:
+    """Make state of zeros. What is offloaded comes from the `pool`.
 
     Element state lies in memory as the parameter does, except codes, whose blocks follow rows.
     """
-    param, entries = member.local_param, {}
+    param, entries, offloaded = member.local_param, {}, member.offloaded_keys(stored) if pool else ()
     for key, (shape, dtype) in local_types(member, stored).items():
+        device = "meta" if key in offloaded else member.device if stored.domain else member.scalar_device
         if stored.domain == "elements" and shape == member.local_shape and not (stored.format.code or member.sharding):
-            entries[key] = torch.zeros_like(param, dtype=dtype)
+            entries[key] = torch.zeros_like(param, dtype=dtype, device=device)
         else:
-            entries[key] = torch.zeros(
-                shape, dtype=dtype, device=member.device if stored.domain else member.scalar_device
-            )
+            entries[key] = torch.zeros(shape, dtype=dtype, device=device)
+        if pool and key in offloaded:
+            entries[key] = pool.zeros_like(entries[key], member.device)
     if sharding := member.sharding_of_state(stored):
         whole_types = storage.tensor_types(member.rule, stored, member.shape, member.dtype)
         entries = {key: sharding.wrap_here(part, whole_types[key][0]) for key, part in entries.items()}
     return dict(oriented(member, stored, entries))
 
 
-def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> dict[str, torch.Tensor]:
+def convert(member: Member, found: Stored, entries: Entries, wanted: Stored, pool: Pool) -> dict[str, torch.Tensor]:
     """New tensors in the form `wanted`, with the values that `entries` hold in the form `found`."""
-    converted, entries = create(member, wanted), oriented(member, found, entries)
+    converted, entries = create(member, wanted, pool), oriented(member, found, entries)
     sharding = member.sharding_of_state(wanted)
 
     def source(key: str) -> Any:
@@ -232,22 +248,24 @@ def convert(member: Member, found: Stored, entries: Entries, wanted: Stored) -> 
         return converted
     assert wanted.key
     data, extra = sources[found.key], sources.get(found.extra_key or "")
+    extra = None if extra is None else extra.to(data.device)  # offloaded codes are saved apart from their scales
     form = found.format if found.format.code else replace(found.format, dtype=data.dtype)
     value = formats.load(form, data, extra, torch.promote_types(data.dtype, torch.float32), member.local_shape)
     formats.store(wanted.format, value, targets[wanted.key], targets.get(wanted.extra_key or ""), None)
     return converted
 
 
-def make_missing(missing: Iterable[Missing], states: States) -> States:
+def make_missing(missing: Sequence[Missing], states: States) -> States:
     """The complete new entries of each parameter that lacks something. `states` stays as it is."""
     made: States = {}
+    pool = pool_for((member, wanted) for member, wanted, _ in missing)
     with outside_inference_mode(), torch.no_grad():
         for member, wanted, found in missing:
             old = states.get(member.param, {})
             entries = made.setdefault(member.param, dict(old))
             for key in _all_keys(wanted) if old else ():
                 entries.pop(key, None)
-            entries |= convert(member, found, old, wanted) if found else create(member, wanted)
+            entries |= convert(member, found, old, wanted, pool) if found else create(member, wanted, pool)
     return made
 
 

@@ -60,7 +60,7 @@ class BackendChooser:
     _proved: set[tuple[Any, Work]] = set()  # noqa: RUF012 - kernels are shared by the whole process
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self._chosen: dict[Work, tuple[Backend, str]] = {}
         self._warned: set[str] = set()
 
@@ -69,10 +69,13 @@ class BackendChooser:
         sample, shapes = members[0].runs()[0], [*dict.fromkeys(run.local_shape for m in members for run in m.runs())]
         if work not in self._chosen or self._unproved(self._chosen[work][0], work, shapes):
             self._chosen[work] = self._choose(work, sample, shapes, values)
-        return self._chosen[work]
+        backend, reason = self._chosen[work]
+        if sample.is_offloaded and backend is EAGER:
+            raise RuntimeError(f"{work.rule.name}: offload_state needs kernels, and {sample} has none: {reason}")
+        return backend, reason
 
     def _choose(self, work: Work, sample: Member, shapes: list[Shape], values: Values) -> tuple[Backend, str]:
-        demand, use_triton, device = self._options.backend, self._options.use_triton, work.device.type
+        demand, use_triton, device = self.options.backend, self.options.use_triton, work.device.type
         if demand == "eager":
             return EAGER, "backend='eager'"
         if demand != "auto":

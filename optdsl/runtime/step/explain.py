@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from optdsl.interface import GRADIENT_COLUMN, SLOWEST_PACKED_DECAY, Role
 from optdsl.runtime.options import INT4
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.params.state import local_types
+from optdsl.runtime.params.state import local_types, offloaded_bytes
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import Groups, Rule, States
 from optdsl.runtime.step.backend_choice import NO_C_KERNEL
@@ -87,7 +87,7 @@ def _some_of(names: list[str]) -> str:
 
 
 def _memory(buckets: list[Bucket]) -> str:
-    weights = gradients = state = elements = 0
+    weights = gradients = state = offloaded = elements = 0
     for bucket in buckets:
         gradient = dict(bucket.work.formats).get(GRADIENT_COLUMN)
         for member in bucket.members:
@@ -98,5 +98,8 @@ def _memory(buckets: list[Bucket]) -> str:
             for stored in member.stored:
                 types = local_types(member, stored)
                 state += sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.values())
+                offloaded += sum(offloaded_bytes(member, stored))
     shares = [amount / max(elements, 1) for amount in (weights + gradients + state, weights, gradients, state)]
-    return "{:.2f} bytes per parameter: weight {:.2f}, gradient {:.2f}, state {:.2f}".format(*shares)
+    text = "{:.2f} bytes per parameter: weight {:.2f}, gradient {:.2f}, state {:.2f}".format(*shares)
+    sides = ((weights + gradients + state - offloaded, "on the device"), (offloaded, "in host memory"))
+    return "; ".join([text, *(f"{size / elements:.2f} {side} ({size:,} bytes)" for size, side in sides if offloaded)])

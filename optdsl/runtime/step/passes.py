@@ -1,6 +1,6 @@
 """Runs a rule's further methods as passes over tensors that a wrapper owns, beside another optimizer's parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from optdsl.runtime.options import Options, StateDtypes
-from optdsl.runtime.params import dtensor, formats, state
+from optdsl.runtime.params import dtensor, formats, host_memory, state
 from optdsl.runtime.params.storage import Format, remainder_key
 from optdsl.runtime.rule.description import Groups, Rule, States, Values
 from optdsl.runtime.step.backend_choice import BackendChooser
@@ -26,13 +26,34 @@ class Passes:
 
     def __init__(self, rule: Rule, options: Options, depth: int) -> None:
         """`depth` is different for each of several wrappers around one optimizer, and at least 1."""
-        chooser = BackendChooser(options)
+        chooser, self._offloads = BackendChooser(options), options.offload_state
         self._steppers = {method.name: Stepper(rule, method, chooser) for method in rule.methods}
         # With the base's seed, a pass would draw the bits that have just rounded the weight, and be biased.
         self._seed_offset = depth * _SEED_STRIDE
         self._hyperparameters = tuple(rule.hyperparameters)
         self._counts = state.SpareCounts()
         self._has_compiled: set[str] = set()
+
+    def placing(self, buffers: Iterable[tuple[torch.Tensor, torch.dtype]]) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A function that puts each of these new buffers where the passes want it: with `offload_state`, on the host.
+
+        `buffers` has the parameter and the dtype of each.
+        """
+        if not self._offloads:
+            return lambda buffer: buffer
+        with torch.no_grad():
+            sizes = [(param.device, dtensor.local(param).numel() * dtype.itemsize) for param, dtype in buffers]
+        pool = host_memory.Pool(each for each in sizes if host_memory.can_map(each[0]))
+
+        @torch.no_grad()
+        def place(buffer: torch.Tensor) -> torch.Tensor:
+            if not host_memory.can_map(buffer.device):
+                return buffer
+            part, sharding = dtensor.local(buffer), dtensor.Sharding.of(buffer)
+            moved = pool.zeros_like(part, part.device).copy_(part)
+            return sharding.wrap(moved, tuple(buffer.shape)) if sharding else moved
+
+        return place
 
     def compile(self, name: str, base: Optimizer, buffers: AllBuffers, at_random: bool, **arguments: Any) -> None:
         """Load a pass's kernels, the first time, so that this need not happen in the middle of a step."""

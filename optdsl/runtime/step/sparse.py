@@ -14,7 +14,7 @@ import torch
 
 from optdsl.runtime import commit
 from optdsl.runtime.params import dtensor, state, storage
-from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.describe import describe, offload
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, IsNew, Method, Rule, States
 from optdsl.runtime.step.bucketing import Bucketing, SparseGradientError, find_missing
@@ -29,6 +29,10 @@ class _Rows:
     def __init__(self) -> None:
         self._tensors: dict[str | None, torch.Tensor] = {}  # by key in the state; None for the parameter
 
+    @property
+    def stand_in(self) -> torch.Tensor:
+        return self._tensors[None]
+
     def gather(self, member: Member, gradient: torch.Tensor, entries: dict[str, Any]) -> tuple[torch.Tensor, States]:
         """Returns the stand-in, with its gradient, and its state. Single numbers, such as the count, are shared."""
         index, values = tuple(gradient.indices()), gradient.values()
@@ -42,7 +46,7 @@ class _Rows:
                 with commit.outside_inference_mode():
                     self._tensors[key] = held = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
             held[: len(rows)] = rows
-        stand_in = self._tensors[None]
+        stand_in = self.stand_in
         stand_in.grad_dtype = None  # a gradient may have a dtype of its own
         stand_in.grad = torch.cat([values, values.new_zeros(room - len(values), *values.shape[1:])])
         return stand_in, {stand_in: {key: self._tensors.get(key, value) for key, value in entries.items()}}
@@ -73,6 +77,9 @@ class SparseStepper(Stepper):
 
     def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         return self._with_dense_tensors(groups, states, partial(super().preview, reserved=reserved))
+
+    def _is_own(self, member: Member) -> bool:
+        return not (self._has_met_one and any(rows.stand_in is member.param for rows in self._rows.values()))
 
     def _with_dense_tensors(self, groups: Groups, states: States, action: Callable[[Groups, States], Result]) -> Result:
         if not self._has_met_one:
@@ -117,6 +124,7 @@ class SparseStepper(Stepper):
                     answers = self._reader.read(groups).only(number)
                     (member,) = describe(self._rule, self._method, alone, answers, index + position)
                     member.group = number
+                    offload([member], self._chooser.options.offload_state)
                     found.append((member, position))
             index += len(group["params"])
         return found

@@ -17,7 +17,7 @@ from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engine_guard import RuleGuard
 from optdsl.runtime.distributed.gradients import GradientAligner
 from optdsl.runtime.params import dtensor
-from optdsl.runtime.params.describe import describe
+from optdsl.runtime.params.describe import describe, offload
 from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.owners import Owners
@@ -171,6 +171,10 @@ class Stepper:
     def forget(self) -> None:
         self._prepared, self._for_other_counts = None, []
 
+    def _is_own(self, member: Member) -> bool:
+        """Whether this is one of the optimizer's parameters, and no stand-in for one."""
+        return True
+
     def _may_have_shards(self) -> bool:
         return self._method.takes_gradient and (self._prepared is None or self._prepared.is_sharded)
 
@@ -215,6 +219,7 @@ class Stepper:
         self.guard.check(groups, answers)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, self.owners))
         self.guard.tell_ranks_apart(members)
+        offload(filter(self._is_own, members), self._chooser.options.offload_state)
         if self._method.has_torch_code:  # before a kernel that has yet to be loaded asks for a warm-up, in vain
             self._refuse_captured_decompositions(m for m in members if takes_part(self._method, m.param, states))
         # A graph needs the variant for an unknown count, and cannot prepare it. So the first step takes that one.
