@@ -232,8 +232,8 @@ def Shampoo(
             share = 1 if beta2 == 1 else 1 - beta2
             left_factor = beta2 * left_factor + share * (g @ g.mT)
             right_factor = beta2 * right_factor + share * (g.mT @ g)
-        is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-        if is_first or step % preconditioning_compute_steps == 0:
+        is_start, is_due = 1 < step == start_preconditioning_step, step % preconditioning_compute_steps == 0
+        if is_due or (is_start and start_preconditioning_step < preconditioning_compute_steps):
             power = inverse_exponent_override if inverse_exponent_override > 0 else 4
             left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
         update = left_root @ g @ right_root

@@ -8,7 +8,7 @@ from sympy import Symbol
 
 from optdsl.compiler import operations as op
 from optdsl.compiler.rule import Method, Rule
-from optdsl.interface import Fact
+from optdsl.interface import SEED, Fact
 
 Shape = tuple[int, ...]
 
@@ -16,7 +16,9 @@ _FLOAT32 = {"eps": 2.0**-23, "tiny": 2.0**-126, "max": 2.0**128 - 2.0**104, "min
 
 
 def defaults(rule: Rule) -> dict[str, Any]:
-    return {own.name: own.default for own in rule.hyperparameters if own.has_default}
+    """A seed that the constructor would choose is 0 here, so that what is derived from these values repeats."""
+    values = {own.name: own.default for own in rule.hyperparameters if own.has_default}
+    return values | {SEED: 0} if rule.draws and values.get(SEED, 0) is None else values
 
 
 def lead_rows_cols(rule: Rule, shape: Shape) -> tuple[int, int, int]:

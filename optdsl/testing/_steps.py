@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from optdsl.interface import SCALE_SUFFIX
+from optdsl.interface import SCALE_SUFFIX, WITHOUT_GRADIENT
+from optdsl.runtime.layers import RuleOptimizer
 from optdsl.runtime.params.formats import NAN_PACKED_SCALE
 from optdsl.testing._closeness import require_close
-from optdsl.testing._subject import Run, Subject, gradient_for
+from optdsl.testing._subject import Run, Subject, gradient_for, innermost
 from optdsl.testing._verdicts import (
     FailedError,
     SkippedError,
@@ -39,6 +40,9 @@ def missing_gradients(subject: Subject) -> None:
         first.requires_grad_(False)
         weights, state = snapshot((first, run.state_of(first)))
         run.step(3)
+        rules = [leaf._rule for leaf in innermost(run.optimizer) if isinstance(leaf, RuleOptimizer)]
+        idle_steps = [rule.by_name[WITHOUT_GRADIENT] for rule in rules if WITHOUT_GRADIENT in rule.by_name]
+        state |= {name: run.state_of(first)[name] for idle in idle_steps for name in idle.mentions if name in state}
         require_same(run.state_of(first), state, "its state went on changing")
         if not subject.is_wrapper:  # which may be due to move all weights
             require_same(first, weights, "it went on changing")

@@ -45,6 +45,7 @@ MATRIX_FUNCTIONS = {
     "eigenvectors": lambda x: torch.linalg.eigh(x).eigenvectors,
     "qr_q": lambda x: torch.linalg.qr(x).Q,
     "svd_u": lambda x, rank: _svd(x, rank)[0],
+    "svd_s": lambda x, rank: _svd(x, rank)[1],
     "svd_vh": lambda x, rank: _svd(x, rank)[2],
     "solve_lower": lambda a, b: torch.linalg.solve_triangular(a, b, upper=False),
     "argsort": lambda x, k=None, *, dim: x.argsort(dim=dim, stable=True).narrow(dim, 0, k or x.shape[dim]),

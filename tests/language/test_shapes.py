@@ -190,7 +190,7 @@ def test_a_1_by_1_product_is_stored_in_a_scalar(define, backend, annotation, sha
     """)
     g = noise(*shape)
     expected = g.flatten(1).sum(1) @ g.flatten(1) @ g.flatten(1).sum(0)
-    p, optimizer = stepped(cls, 0 * g, g, g, backend=backend)
+    p, optimizer = stepped(cls, 0 * g, g, g, backend=backend, chunks=1)
     found = optimizer.state[p]["last"], optimizer.state[p]["average"], p
     torch.testing.assert_close(found, (expected, 0.75 * expected, 0.75 * expected * g))
 

@@ -36,7 +36,7 @@ def steps(folder, seed, backend, dtype, *, exact):
     generator, settings = torch.Generator().manual_seed(seed), random_settings(random.Random(seed))
     device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
     params = [torch.randn(shape, generator=generator, dtype=dtype).to(device) for shape in SHAPES]
-    optimizer = built(path).Random(params, backend=backend, **settings)
+    optimizer = built(path).Random(params, backend=backend, chunks=1, **settings)
     for step in (1, 2):
         for p in params:
             p.grad = torch.randn(p.shape, generator=generator, dtype=dtype).to(device)

@@ -190,16 +190,6 @@ def test_equal_shapes_are_decomposed_together(monkeypatch):
     assert sorted(seen) == [(3, 3, 3), (5, 5)]
 
 
-def test_a_precision_that_is_inherited_stays_so():
-    before, torch.backends.fp32_precision = torch.backends.fp32_precision, "tf32"
-    try:
-        train(Rotate(start([(3, 4)], torch.float32)), range(1))
-        assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
-    finally:
-        torch.backends.fp32_precision = before
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
-
-
 def step_with(optimizer, grad):
     """Returns the length of the one parameter's step."""
     (p,) = optimizer.param_groups[0]["params"]

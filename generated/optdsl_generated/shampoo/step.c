@@ -19,10 +19,11 @@ static void od_scalars_0(const od_member member) {
     if (!IF_GRAFT_TYPE_IS_2 && IF_GRAFT_TYPE_IS_3 && !IF_GRAFT_TYPE_IS_0) member.slots[9] = REAL(1.0) - beta2;
     // > if step % statistics_compute_steps == 0: ...
     if (!IF_COUNT_IS_KNOWN) member.slots[5] = od_mod(step, statistics_compute_steps) == REAL(0.0);
-    // > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-    if (!IF_COUNT_IS_KNOWN) member.slots[6] = od_both(REAL(1.0) < step, step == start_preconditioning_step);
-    // > if is_first or step % preconditioning_compute_steps == 0: ...
-    if (!IF_COUNT_IS_KNOWN) member.slots[7] = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
+    // > is_start, is_due = 1 < step == start_preconditioning_step, step % preconditioning_compute_steps == 0
+    const int is_start = od_both(REAL(1.0) < step, step == start_preconditioning_step);
+    if (!IF_COUNT_IS_KNOWN) member.slots[6] = is_start;
+    const int is_due = od_mod(step, preconditioning_compute_steps) == REAL(0.0);
+    if (!IF_COUNT_IS_KNOWN) member.slots[7] = is_due;
 }
 #undef REAL
 

@@ -48,8 +48,8 @@
 #                 share = 1 if beta2 == 1 else 1 - beta2
 #                 left_factor = beta2 * left_factor + share * (g @ g.mT)
 #                 right_factor = beta2 * right_factor + share * (g.mT @ g)
-#             is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-#             if is_first or step % preconditioning_compute_steps == 0:
+#             is_start, is_due = 1 < step == start_preconditioning_step, step % preconditioning_compute_steps == 0
+#             if is_due or (is_start and start_preconditioning_step < preconditioning_compute_steps):
 #                 power = inverse_exponent_override if inverse_exponent_override > 0 else 4
 #                 left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
 #             update = left_root @ g @ right_root
@@ -86,8 +86,8 @@ class Variant(NamedTuple):
     count_is_known: bool
     left_factor_is_new: bool
     left_factor_condition: bool
-    step_left_root_condition: bool
-    step_left_root_condition_1: bool
+    is_start: bool
+    is_due: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
@@ -108,19 +108,21 @@ def variant_of(values: runtime.Values) -> Variant:
         count_is_known=False,
         left_factor_is_new=False,
         left_factor_condition=False,
-        step_left_root_condition=False,
-        step_left_root_condition_1=False,
+        is_start=False,
+        is_due=False,
     )
 
 
 def variant_for_count(variant: Variant, values: runtime.Values) -> Variant:
     """The variant for a step whose count the host knows. It leaves out the branches that this step does not take."""
+    is_start = 1.0 < values["step count"] == values["start_preconditioning_step"]
+    is_due = ops.mod(values["step count"], values["preconditioning_compute_steps"]) == 0.0
     return variant._replace(
         count_is_known=True,
         left_factor_is_new=bool(values["left_factor_is_new"]),
         left_factor_condition=bool(ops.mod(values["step count"], values["statistics_compute_steps"]) == 0.0),
-        step_left_root_condition=bool(ops.mod(values["step count"], values["preconditioning_compute_steps"]) == 0.0),
-        step_left_root_condition_1=bool(1.0 < values["step count"] == values["start_preconditioning_step"]),
+        is_start=bool(is_start),
+        is_due=bool(is_due),
     )
 
 
@@ -214,10 +216,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if variant.update_condition and not variant.count_is_known:
         # > if step % statistics_compute_steps == 0: ...
         frame.values["left_factor_condition"] = ops.mod(step, statistics_compute_steps) == 0.0
-        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-        frame.values["step_left_root_condition"] = ops.both(step > 1.0, step == start_preconditioning_step)
-        # > if is_first or step % preconditioning_compute_steps == 0: ...
-        frame.values["step_left_root_condition_1"] = ops.mod(step, preconditioning_compute_steps) == 0.0
+        # > is_start, is_due = 1 < step == start_preconditioning_step, step % preconditioning_compute_steps == 0
+        is_start = ops.both(step > 1.0, step == start_preconditioning_step)
+        frame.values["is_start"] = is_start
+        is_due = ops.mod(step, preconditioning_compute_steps) == 0.0
+        frame.values["is_due"] = is_due
     if not variant.graft_type_is_0 and variant.update_condition:
         # > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
         frame.values["sum_simple_squared"] = ops.sum(simple * simple, None)
@@ -293,21 +296,21 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         not variant.count_is_known
         or (not variant.left_factor_is_new and variant.left_factor_condition)
-        or (not variant.left_factor_is_new and variant.step_left_root_condition)
-        or (not variant.left_factor_is_new and variant.step_left_root_condition_1)
+        or (not variant.left_factor_is_new and variant.is_start)
+        or (not variant.left_factor_is_new and variant.is_due)
     ):
         left_factor = frame.state["left_factor"]
         right_factor = frame.state["right_factor"]
-    if not variant.count_is_known or (not variant.left_factor_is_new and not variant.step_left_root_condition):
+    if not variant.count_is_known or (not variant.left_factor_is_new and not variant.is_due):
         left_root = frame.state["left_root"]
         right_root = frame.state["right_root"]
     if not variant.count_is_known or variant.left_factor_is_new:
         matrix_eps = frame.values["matrix_eps"]
-    if not variant.count_is_known or variant.step_left_root_condition or variant.step_left_root_condition_1:
+    if not variant.count_is_known or variant.is_start or variant.is_due:
         inverse_exponent_override = frame.values["inverse_exponent_override"]
     if not variant.count_is_known or variant.left_factor_condition:
         beta2 = frame.values["beta2"]
-    if not variant.count_is_known or variant.step_left_root_condition_1:
+    if not variant.count_is_known or (variant.is_start and not variant.is_due):
         start_preconditioning_step = frame.values["start_preconditioning_step"]
         preconditioning_compute_steps = frame.values["preconditioning_compute_steps"]
     if not variant.count_is_known or variant.left_factor_is_new:
@@ -316,10 +319,8 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if not variant.count_is_known:
         left_factor_is_new = frame.values["left_factor_is_new"] != 0
         left_factor_condition = frame.values["left_factor_condition"] != 0  # = mod(step, statistics_compute_steps) == 0
-        # = both(1 < step, step == start_preconditioning_step)
-        step_left_root_condition = frame.values["step_left_root_condition"] != 0
-        # = mod(step, preconditioning_compute_steps) == 0
-        step_left_root_condition_1 = frame.values["step_left_root_condition_1"] != 0
+        is_start = frame.values["is_start"] != 0
+        is_due = frame.values["is_due"] != 0
     if not variant.count_is_known or variant.left_factor_is_new:
         # > left_root, right_root = eye(p.shape[0]), eye(p.shape[1])
         left_root_1 = frame.eye(rows)
@@ -327,20 +328,20 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > left_factor, right_factor = matrix_eps * left_root, matrix_eps * right_root
         left_factor_1 = matrix_eps * left_root_1
         right_factor_1 = matrix_eps * right_root_1
-    if variant.count_is_known and not variant.step_left_root_condition:
+    if variant.count_is_known and not variant.is_due:
         # > if is_new(left_factor): ...
         left_root_3 = left_root_1 if variant.left_factor_is_new else left_root
     if not variant.count_is_known:
         left_root_3 = ops.where(left_factor_is_new, left_root_1, left_root)
-    if variant.count_is_known and not variant.step_left_root_condition:
+    if variant.count_is_known and not variant.is_due:
         right_root_3 = right_root_1 if variant.left_factor_is_new else right_root
     if not variant.count_is_known:
         right_root_3 = ops.where(left_factor_is_new, right_root_1, right_root)
     if (
         (variant.count_is_known and variant.left_factor_is_new)
         or (variant.count_is_known and variant.left_factor_condition)
-        or (variant.count_is_known and variant.step_left_root_condition)
-        or (variant.count_is_known and variant.step_left_root_condition_1)
+        or (variant.count_is_known and variant.is_start)
+        or (variant.count_is_known and variant.is_due)
     ):
         left_factor_2 = left_factor_1 if variant.left_factor_is_new else left_factor
     if not variant.count_is_known:
@@ -348,8 +349,8 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.count_is_known and variant.left_factor_is_new)
         or (variant.count_is_known and variant.left_factor_condition)
-        or (variant.count_is_known and variant.step_left_root_condition)
-        or (variant.count_is_known and variant.step_left_root_condition_1)
+        or (variant.count_is_known and variant.is_start)
+        or (variant.count_is_known and variant.is_due)
     ):
         right_factor_2 = right_factor_1 if variant.left_factor_is_new else right_factor
     if not variant.count_is_known:
@@ -365,8 +366,8 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.count_is_known and variant.left_factor_is_new)
         or (variant.count_is_known and variant.left_factor_condition)
-        or (variant.count_is_known and variant.step_left_root_condition)
-        or (variant.count_is_known and variant.step_left_root_condition_1)
+        or (variant.count_is_known and variant.is_start)
+        or (variant.count_is_known and variant.is_due)
     ):
         # > if step % statistics_compute_steps == 0: ...
         left_factor_4 = left_factor_3 if variant.left_factor_condition else left_factor_2
@@ -375,16 +376,16 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (
         (variant.count_is_known and variant.left_factor_is_new)
         or (variant.count_is_known and variant.left_factor_condition)
-        or (variant.count_is_known and variant.step_left_root_condition)
-        or (variant.count_is_known and variant.step_left_root_condition_1)
+        or (variant.count_is_known and variant.is_start)
+        or (variant.count_is_known and variant.is_due)
     ):
         right_factor_4 = right_factor_3 if variant.left_factor_condition else right_factor_2
     if not variant.count_is_known:
         right_factor_4 = ops.where(left_factor_condition, right_factor_3, right_factor_2)
-    if not variant.count_is_known or variant.step_left_root_condition_1:
-        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-        start_preconditioning_step_left_root_con = start_preconditioning_step < preconditioning_compute_steps
-    if not variant.count_is_known or variant.step_left_root_condition or variant.step_left_root_condition_1:
+    if not variant.count_is_known or (variant.is_start and not variant.is_due):
+        # > if is_due or (is_start and start_preconditioning_step < preconditioning_compute_steps): ...
+        left_root_condition = start_preconditioning_step < preconditioning_compute_steps
+    if not variant.count_is_known or variant.is_start or variant.is_due:
         # > power = inverse_exponent_override if inverse_exponent_override > 0 else 4
         power = ops.where(inverse_exponent_override > 0.0, inverse_exponent_override, 4.0)
         # > left_root, right_root = inverse_root(left_factor, power), inverse_root(right_factor, power)
@@ -404,54 +405,33 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
                 * ops.pow(ops.maximum(values_2, 1e-07 * ops.amax(ops.abs(values_2), -1) + 1e-30), minus_1_over_power),
             ops.transpose(basis_1)
         )
-    if variant.count_is_known:
-        # > if is_first or step % preconditioning_compute_steps == 0: ...
-        count_is_known_left_root_case = left_root_2 if variant.step_left_root_condition else left_root_3
+    if not variant.count_is_known or (variant.is_start and not variant.is_due):
+        # > if is_due or (is_start and start_preconditioning_step < preconditioning_compute_steps): ...
+        start_preconditioning_step_left_root_cas = ops.where(left_root_condition, left_root_2, left_root_3)
+    if variant.count_is_known and not variant.is_due:
+        count_is_known_left_root_case = start_preconditioning_step_left_root_cas if variant.is_start else left_root_3
+    if not variant.count_is_known:
+        count_is_known_left_root_case = ops.where(is_start, start_preconditioning_step_left_root_cas, left_root_3)
     else:
-        count_is_known_left_root_case = ops.where(step_left_root_condition_1, left_root_2, left_root_3)
-    if not variant.count_is_known or variant.step_left_root_condition_1:
-        start_preconditioning_step_left_root_cas = ops.where(
-            start_preconditioning_step_left_root_con, left_root_2, count_is_known_left_root_case
-        )
-    if variant.count_is_known:
-        left_root_4 = (
-            start_preconditioning_step_left_root_cas
-            if variant.step_left_root_condition_1
-            else count_is_known_left_root_case
-        )
+        left_root_4 = left_root_2 if variant.is_due else count_is_known_left_root_case
+    if not variant.count_is_known:
+        left_root_4 = ops.where(is_due, left_root_2, count_is_known_left_root_case)
+    if not variant.count_is_known or (variant.is_start and not variant.is_due):
+        start_preconditioning_step_right_root_ca = ops.where(left_root_condition, right_root_2, right_root_3)
+    if variant.count_is_known and not variant.is_due:
+        count_is_known_right_root_case = start_preconditioning_step_right_root_ca if variant.is_start else right_root_3
+    if not variant.count_is_known:
+        count_is_known_right_root_case = ops.where(is_start, start_preconditioning_step_right_root_ca, right_root_3)
     else:
-        left_root_4 = ops.where(
-            step_left_root_condition, start_preconditioning_step_left_root_cas, count_is_known_left_root_case
-        )
-    if variant.count_is_known:
-        count_is_known_right_root_case = right_root_2 if variant.step_left_root_condition else right_root_3
-    else:
-        count_is_known_right_root_case = ops.where(step_left_root_condition_1, right_root_2, right_root_3)
-    if not variant.count_is_known or variant.step_left_root_condition_1:
-        start_preconditioning_step_right_root_ca = ops.where(
-            start_preconditioning_step_left_root_con, right_root_2, count_is_known_right_root_case
-        )
-    if variant.count_is_known:
-        right_root_4 = (
-            start_preconditioning_step_right_root_ca
-            if variant.step_left_root_condition_1
-            else count_is_known_right_root_case
-        )
-    else:
-        right_root_4 = ops.where(
-            step_left_root_condition, start_preconditioning_step_right_root_ca, count_is_known_right_root_case
-        )
+        right_root_4 = right_root_2 if variant.is_due else count_is_known_right_root_case
+    if not variant.count_is_known:
+        right_root_4 = ops.where(is_due, right_root_2, count_is_known_right_root_case)
     # > update = left_root @ g @ right_root
     update = ops.matmul(ops.matmul(left_root_4, g), right_root_4)
     frame.values["update"] = update
     if not variant.count_is_known or variant.left_factor_is_new or variant.left_factor_condition:
         frame.new["left_factor"] = left_factor_4
         frame.new["right_factor"] = right_factor_4
-    if (
-        not variant.count_is_known
-        or variant.left_factor_is_new
-        or variant.step_left_root_condition
-        or variant.step_left_root_condition_1
-    ):
+    if not variant.count_is_known or variant.left_factor_is_new or variant.is_start or variant.is_due:
         frame.new["left_root"] = left_root_4
         frame.new["right_root"] = right_root_4

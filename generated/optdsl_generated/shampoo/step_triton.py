@@ -40,10 +40,11 @@ def scalars_0(
     if not IF_COUNT_IS_KNOWN:
         # > if step % statistics_compute_steps == 0: ...
         ops.store_slot(block, 5, ops.mod(step, statistics_compute_steps) == 0.0)
-        # > is_first = 1 < step == start_preconditioning_step < preconditioning_compute_steps
-        ops.store_slot(block, 6, ops.both(ops.real(block, 1.0) < step, step == start_preconditioning_step))
-        # > if is_first or step % preconditioning_compute_steps == 0: ...
-        ops.store_slot(block, 7, ops.mod(step, preconditioning_compute_steps) == 0.0)
+        # > is_start, is_due = 1 < step == start_preconditioning_step, step % preconditioning_compute_steps == 0
+        is_start = ops.both(ops.real(block, 1.0) < step, step == start_preconditioning_step)
+        ops.store_slot(block, 6, is_start)
+        is_due = ops.mod(step, preconditioning_compute_steps) == 0.0
+        ops.store_slot(block, 7, is_due)
 
 
 @ops.kernel
