@@ -167,6 +167,14 @@ def test_torch_func_transforms():
     assert_close(by_func, torch.autograd.grad(three_steps(adamw, lr, tensors).square().sum(), lr)[0])
 
 
+def test_stochastic_rounding_under_torch_func():
+    adamw, tensors, vmap = AdamW.functional(), torch.randn(2, 4, 30).bfloat16(), torch.func.vmap
+    expected = torch.stack([three_steps(adamw, 0.1, row) for row in tensors.flatten(0, 1)]).view_as(tensors)
+    assert torch.equal(vmap(vmap(lambda row: three_steps(adamw, 0.1, row)), 1, 1)(tensors), expected)
+    loss, lr = (lambda lr: three_steps(adamw, lr, tensors).float().sum()), torch.tensor(0.1)
+    assert_close(torch.func.jacfwd(loss)(lr), torch.func.grad(loss)(lr), rtol=0.02, atol=0)
+
+
 def test_state_moves_between_devices():
     lion, tensor = Lion.functional(), torch.ones(3)
     _, state = lion.step(0.1, tensor, tensor, None)

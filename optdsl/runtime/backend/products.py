@@ -56,9 +56,9 @@ def needs_guard(dtype: torch.dtype) -> bool:
 def _guarded_product(y: Tensor, z: Tensor) -> Tensor:
     if y.is_cpu:
         return (y.double() @ z.double()).float()
-    # Most GPUs are slow in float64. TF32 holds the high bits of a value exactly, and the rest well enough.
-    y_high, z_high = ((x.detach().view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for x in (y, z))
-    return y_high @ z_high + ((y - y_high) @ z_high + y_high @ (z - z_high))
+    # Most GPUs are slow in float64. TF32 holds a value's first 8 bits exactly, and 11 more of the rest.
+    y_high, z_high = (x.detach().bfloat16().float() for x in (y, z))
+    return y_high @ z_high + ((y - y_high) @ z + y_high @ (z - z_high))
 
 
 def _kernel_for(y: Tensor, z: Tensor) -> Kernel | None:

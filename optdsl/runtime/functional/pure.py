@@ -107,10 +107,24 @@ def _results(member: Member, frame: Frame, state: State, shared: Values) -> tupl
     return in_storage(parameter, member.stored[0]), new
 
 
+class _RoundAtRandom(torch.autograd.Function):
+    """Under `torch.vmap`, torch 2.11 cannot view a float's bits, so this takes the whole batch at once."""
+
+    forward = staticmethod(formats.round_at_random)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        """Nothing is saved, since the value comes detached."""
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, value: Tensor, dtype: torch.dtype, noise: Tensor) -> tuple[Tensor, int]:
+        return _RoundAtRandom.apply(value.movedim(in_dims[0], 0), dtype, noise), 0  # type: ignore[no-untyped-call]
+
+
 def _rounded(member: Member, stored: Stored, value: Tensor, step: float) -> Tensor:
     """A copy of `value` in its storage format. Gradients pass through the rounding unchanged."""
     if (noise := draws.rounding_noise(member, stored, value, step)) is not None:
         value = value.float()
-        rounded = formats.round_at_random(exact := value.detach(), stored.format.dtype, noise)
+        rounded = _RoundAtRandom.apply(exact := value.detach(), stored.format.dtype, noise)  # type: ignore[no-untyped-call]
         value = torch.where(exact.isfinite(), rounded + (value - exact), value)
     return value.to(stored.format.dtype, copy=True)
