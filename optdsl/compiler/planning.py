@@ -115,7 +115,10 @@ class _Planner:
 
     def _request(self, stage: int, statement: Statement, when: Guard) -> None:
         """Have `stage` compute and keep a value, unless it is in a number, a slot or scratch already."""
-        if not self._staging.arrives(statement) or self._column(statement) is not None or statement.op is op.CONSTANT:
+        if statement.level.domain:  # scratch lasts for the whole step
+            when &= ~reduce(or_, (earlier.get(statement.symbol, NEVER) for earlier in self._exports[:stage]), NEVER)
+        is_kept = self._staging.arrives(statement) and self._column(statement) is None
+        if when and (not is_kept or statement.op is op.CONSTANT):
             _add(self._exports[stage], statement.symbol, when)
 
     def _torch_block(self, stage: int) -> Block:

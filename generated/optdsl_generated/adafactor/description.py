@@ -146,7 +146,6 @@ RULE = runtime.Rule(
                 runtime.Stage(
                     scalars=runtime.always,
                     sweeps=(
-                        runtime.Sweep(domain="lead", when=lambda v: v.ndim_at_least_2, loads={}, stores={}),
                         runtime.Sweep(
                             domain="rows",
                             when=lambda v: v.ndim_at_least_2,

@@ -223,7 +223,6 @@ static void od_scalars_3(const od_member member) {
     member.slots[7] = share;
     // > floor = finfo(row_var).eps if eps[0] is None else eps[0]
     const double floor = IF_EPS_0_IS_NONE ? row_var_eps : eps_0;
-    if (IF_NDIM_AT_LEAST_2) member.slots[10] = floor;
     // > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
     const double rate = od_maximum(eps_1, od_sqrt(sum_p_squared / numel)) * od_minimum(lr, REAL(1.0) / od_sqrt(step));
     member.slots[11] = rate;
@@ -236,43 +235,21 @@ static void od_scalars_3(const od_member member) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_3_lead(const od_member member, const od_tile tile) {
-    const real rows = member.slots[4];
-    const real floor = member.slots[10];
-    OD_EACH_ROW(row, tile) {
-        OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
-            real *const od_out_5 = od_scratch(member, 5) + span.at;
-            OD_EACH_ELEMENT(i, span) {
-                const real col_sum_row_var = od_in_2[i];
-                // > scale = factored_rsqrt(row_var, col_var, floor)
-                od_out_5[i] = od_maximum(col_sum_row_var / rows, floor);
-            }
-        }
-    }
-}
-#undef REAL
-
-#define REAL(x) ((real)(x))
 static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
     const real share = member.slots[7];
     const real cols = member.slots[3];
     OD_EACH_ROW(row, tile) {
-        // = maximum(sum(row_var_1, dim=-2) / rows, floor)
-        const real factored_rsqrt_divisor = od_scratch(member, 5)[row];
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_row_var_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real row_var = od_get(od_row_var_tensor, span, i);
                 const real row_sum_g_squared = od_in_0[i];
+                // > if p.ndim >= 2: ...
                 // > row_var = lerp(row_var, mean(g * g, dim=-1), share)
-                const real row_var_1 = od_lerp(row_var, row_sum_g_squared / cols, share);
-                // > scale = factored_rsqrt(row_var, col_var, floor)
-                od_out_3[i] = REAL(1.0) / od_sqrt(row_var_1 / factored_rsqrt_divisor);
-                od_put(od_row_var_tensor, span, i, row_var_1);
+                const real new_row_var = od_lerp(row_var, row_sum_g_squared / cols, share);
+                od_put(od_row_var_tensor, span, i, new_row_var);
             }
             od_close(od_row_var_tensor, span);
         }
@@ -289,15 +266,13 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_col_var_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
-            real *const od_out_4 = od_scratch(member, 4) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real col_var = od_get(od_col_var_tensor, span, i);
                 const real col_sum_g_squared = od_in_1[i];
+                // > if p.ndim >= 2: ...
                 // > col_var = lerp(col_var, mean(g * g, dim=-2), share)
-                const real col_var_1 = od_lerp(col_var, col_sum_g_squared / rows, share);
-                // > scale = factored_rsqrt(row_var, col_var, floor)
-                od_out_4[i] = REAL(1.0) / od_sqrt(col_var_1);
-                od_put(od_col_var_tensor, span, i, col_var_1);
+                const real new_col_var = od_lerp(col_var, col_sum_g_squared / rows, share);
+                od_put(od_col_var_tensor, span, i, new_col_var);
             }
             od_close(od_col_var_tensor, span);
         }
@@ -366,7 +341,6 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
-        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
         if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
         if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);

@@ -210,7 +210,7 @@ def sweep_2_elements(
 
 
 @ops.kernel
-def scalars_3(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr, IF_NDIM_AT_LEAST_2: tl.constexpr):
+def scalars_3(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
     lr = ops.number(block, 2)
@@ -230,8 +230,6 @@ def scalars_3(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr, IF_N
     ops.store_slot(block, 7, share)
     # > floor = finfo(row_var).eps if eps[0] is None else eps[0]
     floor = row_var_eps if IF_EPS_0_IS_NONE else eps_0
-    if IF_NDIM_AT_LEAST_2:
-        ops.store_slot(block, 10, floor)
     # > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
     rate = (
         ops.maximum(eps_1, ops.sqrt(ops.div(sum_p_squared, numel)))
@@ -252,44 +250,22 @@ def scalars_3(tables, LAYOUT: tl.constexpr, IF_EPS_0_IS_NONE: tl.constexpr, IF_N
 
 
 @ops.kernel
-def sweep_3_lead(tables, LAYOUT: tl.constexpr):
-    block = ops.tile(tables, LAYOUT)
-    scratch__2 = ops.scratch(block, 2)
-    scratch__5 = ops.scratch(block, 5)
-    rows = ops.slot(block, 4)
-    floor = ops.slot(block, 10)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for col in range(0, block.width, LAYOUT.cols):
-            span = ops.span(block, row, col, LAYOUT, False)
-            col_sum_row_var = ops.load_elements(span, scratch__2)
-            # > scale = factored_rsqrt(row_var, col_var, floor)
-            ops.store_elements(span, scratch__5, ops.maximum(ops.div(col_sum_row_var, rows), floor))
-
-
-@ops.kernel
 def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     row_var__at = ops.tensor(block, 4, FORMAT_4)
     scratch__0 = ops.scratch(block, 0)
-    scratch__5 = ops.scratch(block, 5)
-    scratch__3 = ops.scratch(block, 3)
     share = ops.slot(block, 7)
     cols = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        # = maximum(sum(row_var_1, dim=-2) / rows, floor)
-        factored_rsqrt_divisor = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             row_var = ops.load(block, span, row_var__at, FORMAT_4, False)
             row_sum_g_squared = ops.load_elements(span, scratch__0)
+            # > if p.ndim >= 2: ...
             # > row_var = lerp(row_var, mean(g * g, dim=-1), share)
-            row_var_1 = ops.lerp(row_var, ops.div(row_sum_g_squared, cols), share)
-            # > scale = factored_rsqrt(row_var, col_var, floor)
-            ops.store_elements(
-                span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(row_var_1, factored_rsqrt_divisor)))
-            )
+            new_row_var = ops.lerp(row_var, ops.div(row_sum_g_squared, cols), share)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, row_var__at, FORMAT_4, False, row_var_1)
+            ops.store(block, span, row_var__at, FORMAT_4, False, new_row_var)
 
 
 @ops.kernel
@@ -297,7 +273,6 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     col_var__at = ops.tensor(block, 6, FORMAT_6)
     scratch__1 = ops.scratch(block, 1)
-    scratch__4 = ops.scratch(block, 4)
     share = ops.slot(block, 7)
     rows = ops.slot(block, 4)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
@@ -305,12 +280,11 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             span = ops.span(block, row, col, LAYOUT, False)
             col_var = ops.load(block, span, col_var__at, FORMAT_6, False)
             col_sum_g_squared = ops.load_elements(span, scratch__1)
+            # > if p.ndim >= 2: ...
             # > col_var = lerp(col_var, mean(g * g, dim=-2), share)
-            col_var_1 = ops.lerp(col_var, ops.div(col_sum_g_squared, rows), share)
-            # > scale = factored_rsqrt(row_var, col_var, floor)
-            ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(col_var_1)))
+            new_col_var = ops.lerp(col_var, ops.div(col_sum_g_squared, rows), share)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, col_var__at, FORMAT_6, False, col_var_1)
+            ops.store(block, span, col_var__at, FORMAT_6, False, new_col_var)
 
 
 @ops.kernel

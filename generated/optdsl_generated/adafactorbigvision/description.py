@@ -209,7 +209,7 @@ RULE = runtime.Rule(
                     sweeps=(
                         runtime.Sweep(
                             domain="lead",
-                            when=lambda v: v.exp_avg_sq_r_condition and v.ndim_at_least_2,
+                            when=lambda v: v.exp_avg_sq_r_condition and v.ndim_at_least_2 and v.clipping_threshold_is_none,
                             loads={},
                             stores={},
                         ),

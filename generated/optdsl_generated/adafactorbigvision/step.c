@@ -275,7 +275,7 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     const real floor = member.slots[9];
     const real one_minus_beta2 = member.slots[10];
     OD_EACH_ROW(row, tile) {
-        const real mean_exp_avg_sq_r = od_scratch(member, 5)[row];
+        const real mean_exp_avg_sq_r = IF_CLIPPING_THRESHOLD_IS_NONE ? od_scratch(member, 5)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_exp_avg_sq_r_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
@@ -286,7 +286,9 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
                 // > exp_avg_sq_r = ema(exp_avg_sq_r, mean(g * g, dim=-1) + floor, beta2)
                 const real exp_avg_sq_r_1 = beta2 * exp_avg_sq_r + one_minus_beta2 * (row_sum_g_squared / cols + floor);
                 // > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_r_1 / mean_exp_avg_sq_r);
+                if (IF_CLIPPING_THRESHOLD_IS_NONE) od_out_3[i] = (
+                    REAL(1.0) / od_sqrt(exp_avg_sq_r_1 / mean_exp_avg_sq_r)
+                );
                 od_put(od_exp_avg_sq_r_tensor, span, i, exp_avg_sq_r_1);
             }
             od_close(od_exp_avg_sq_r_tensor, span);
@@ -313,7 +315,7 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
                 // > exp_avg_sq_c = ema(exp_avg_sq_c, mean(g * g, dim=-2) + floor, beta2)
                 const real exp_avg_sq_c_1 = beta2 * exp_avg_sq_c + one_minus_beta2 * (col_sum_g_squared / rows + floor);
                 // > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
-                od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_c_1);
+                if (IF_CLIPPING_THRESHOLD_IS_NONE) od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_c_1);
                 od_put(od_exp_avg_sq_c_tensor, span, i, exp_avg_sq_c_1);
             }
             od_close(od_exp_avg_sq_c_tensor, span);
@@ -412,7 +414,9 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
-        if (IF_EXP_AVG_SQ_R_CONDITION && IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
+        if (IF_EXP_AVG_SQ_R_CONDITION && IF_NDIM_AT_LEAST_2 && IF_CLIPPING_THRESHOLD_IS_NONE) od_run_sweep(
+            launch, OD_LEAD, od_sweep_3_lead, NULL
+        );
         if (IF_EXP_AVG_SQ_R_CONDITION && IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
         if (IF_EXP_AVG_SQ_R_CONDITION && IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);

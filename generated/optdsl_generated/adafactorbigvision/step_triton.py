@@ -277,38 +277,44 @@ def sweep_3_lead(tables, LAYOUT: tl.constexpr):
 
 
 @ops.kernel
-def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
+def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr, IF_CLIPPING_THRESHOLD_IS_NONE: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     exp_avg_sq_r__at = ops.tensor(block, 4, FORMAT_4)
     scratch__0 = ops.scratch(block, 0)
-    scratch__5 = ops.scratch(block, 5)
-    scratch__3 = ops.scratch(block, 3)
+    if IF_CLIPPING_THRESHOLD_IS_NONE:
+        scratch__5 = ops.scratch(block, 5)
+        scratch__3 = ops.scratch(block, 3)
     beta2 = ops.slot(block, 8)
     cols = ops.slot(block, 6)
     floor = ops.slot(block, 9)
     one_minus_beta2 = ops.slot(block, 10)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        mean_exp_avg_sq_r = ops.load_rows(block, row, scratch__5, LAYOUT, False)
+        if IF_CLIPPING_THRESHOLD_IS_NONE:
+            mean_exp_avg_sq_r = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_r = ops.load(block, span, exp_avg_sq_r__at, FORMAT_4, False)
             row_sum_g_squared = ops.load_elements(span, scratch__0)
             # > exp_avg_sq_r = ema(exp_avg_sq_r, mean(g * g, dim=-1) + floor, beta2)
             exp_avg_sq_r_1 = beta2 * exp_avg_sq_r + one_minus_beta2 * (ops.div(row_sum_g_squared, cols) + floor)
-            # > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
-            ops.store_elements(
-                span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_sq_r_1, mean_exp_avg_sq_r)))
-            )
+            if IF_CLIPPING_THRESHOLD_IS_NONE:
+                # > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
+                ops.store_elements(
+                    span,
+                    scratch__3,
+                    ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_sq_r_1, mean_exp_avg_sq_r)))
+                )
             ops.finish_loads(LAYOUT)
             ops.store(block, span, exp_avg_sq_r__at, FORMAT_4, False, exp_avg_sq_r_1)
 
 
 @ops.kernel
-def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
+def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr, IF_CLIPPING_THRESHOLD_IS_NONE: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     exp_avg_sq_c__at = ops.tensor(block, 6, FORMAT_6)
     scratch__1 = ops.scratch(block, 1)
-    scratch__4 = ops.scratch(block, 4)
+    if IF_CLIPPING_THRESHOLD_IS_NONE:
+        scratch__4 = ops.scratch(block, 4)
     beta2 = ops.slot(block, 8)
     rows = ops.slot(block, 2)
     floor = ops.slot(block, 9)
@@ -320,8 +326,9 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             col_sum_g_squared = ops.load_elements(span, scratch__1)
             # > exp_avg_sq_c = ema(exp_avg_sq_c, mean(g * g, dim=-2) + floor, beta2)
             exp_avg_sq_c_1 = beta2 * exp_avg_sq_c + one_minus_beta2 * (ops.div(col_sum_g_squared, rows) + floor)
-            # > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
-            ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_c_1)))
+            if IF_CLIPPING_THRESHOLD_IS_NONE:
+                # > update = g * rsqrt(exp_avg_sq_r / mean(exp_avg_sq_r, dim=-2)) * rsqrt(exp_avg_sq_c)
+                ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_c_1)))
             ops.finish_loads(LAYOUT)
             ops.store(block, span, exp_avg_sq_c__at, FORMAT_6, False, exp_avg_sq_c_1)
 

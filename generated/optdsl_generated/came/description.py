@@ -172,19 +172,6 @@ RULE = runtime.Rule(
                 runtime.Stage(
                     scalars=lambda v: v.ndim_at_least_2,
                     sweeps=(
-                        runtime.Sweep(domain="lead", when=lambda v: v.ndim_at_least_2, loads={}, stores={}),
-                        runtime.Sweep(
-                            domain="rows",
-                            when=lambda v: v.ndim_at_least_2,
-                            loads={"exp_avg_sq_row": lambda v: v.ndim_at_least_2},
-                            stores={},
-                        ),
-                        runtime.Sweep(
-                            domain="cols",
-                            when=lambda v: v.ndim_at_least_2,
-                            loads={"exp_avg_sq_col": lambda v: v.ndim_at_least_2},
-                            stores={},
-                        ),
                         runtime.Sweep(
                             domain="elements",
                             when=lambda v: v.ndim_at_least_2,

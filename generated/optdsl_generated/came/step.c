@@ -212,89 +212,13 @@ static void od_sweep_2_elements_combine(const od_member member, const int od_dom
 static void od_scalars_3(const od_member member) {
     const double clip_threshold = member.numbers[9];
     const double beta1 = member.numbers[12];
-    const double beta2 = member.numbers[14];
     // = sum((g * (1 / sqrt(...) * (1 / sqrt(exp_avg_sq_col_1))))**2)
     const double update_clip_rms_sum = member.slots[7];
     const double numel = member.slots[4];
-    // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-    member.slots[5] = REAL(1.0) - beta2;
     // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
     member.slots[8] = REAL(1.0) / od_maximum(od_sqrt(update_clip_rms_sum / numel) / clip_threshold, REAL(1.0));
     // > exp_avg = ema(exp_avg, update, beta1)
     member.slots[9] = REAL(1.0) - beta1;
-}
-#undef REAL
-
-#define REAL(x) ((real)(x))
-static void od_sweep_3_lead(const od_member member, const od_tile tile) {
-    const real rows = member.slots[3];
-    OD_EACH_ROW(row, tile) {
-        OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
-            real *const od_out_5 = od_scratch(member, 5) + span.at;
-            OD_EACH_ELEMENT(i, span) {
-                const real col_sum_exp_avg_sq_row = od_in_2[i];
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_5[i] = od_maximum(col_sum_exp_avg_sq_row / rows, REAL(0.0));
-            }
-        }
-    }
-}
-#undef REAL
-
-#define REAL(x) ((real)(x))
-static void od_sweep_3_rows(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
-    const real eps1 = member.numbers[6];
-    const real beta2 = member.numbers[14];
-    const real cols = member.slots[2];
-    const real one_minus_beta2 = member.slots[5];
-    OD_EACH_ROW(row, tile) {
-        // = maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0)
-        const real exp_avg_sq_row_factored_rsqrt_divisor = od_scratch(member, 5)[row];
-        OD_EACH_SPAN(span, tile, row) {
-            od_open(od_exp_avg_sq_row_tensor, span, 1);
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
-            OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
-                const real row_sum_g_squared = od_in_0[i];
-                // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-                const real exp_avg_sq_row_1 = (
-                    beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_g_squared / cols + eps1)
-                );
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / exp_avg_sq_row_factored_rsqrt_divisor);
-            }
-        }
-    }
-}
-#undef REAL
-
-#define REAL(x) ((real)(x))
-static void od_sweep_3_cols(const od_member member, const od_tile tile) {
-    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
-    const real eps1 = member.numbers[6];
-    const real beta2 = member.numbers[14];
-    const real one_minus_beta2 = member.slots[5];
-    const real rows = member.slots[3];
-    OD_EACH_ROW(row, tile) {
-        OD_EACH_SPAN(span, tile, row) {
-            od_open(od_exp_avg_sq_col_tensor, span, 1);
-            const real *const od_in_1 = od_scratch(member, 1) + span.at;
-            real *const od_out_4 = od_scratch(member, 4) + span.at;
-            OD_EACH_ELEMENT(i, span) {
-                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
-                const real col_sum_g_squared = od_in_1[i];
-                // > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
-                const real exp_avg_sq_col_1 = (
-                    beta2 * exp_avg_sq_col + one_minus_beta2 * (col_sum_g_squared / rows + eps1)
-                );
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
-            }
-        }
-    }
 }
 #undef REAL
 
@@ -421,15 +345,10 @@ static void od_sweep_5_lead(const od_member member, const od_tile tile) {
     const real rows = member.slots[3];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
             const real *const od_in_8 = od_scratch(member, 8) + span.at;
-            real *const od_out_5 = od_scratch(member, 5) + span.at;
             real *const od_out_11 = od_scratch(member, 11) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real col_sum_exp_avg_sq_row = od_in_2[i];
                 const real col_sum_exp_avg_res_row = od_in_8[i];
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_5[i] = od_maximum(col_sum_exp_avg_sq_row / rows, REAL(0.0));
                 // > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
                 od_out_11[i] = od_maximum(col_sum_exp_avg_res_row / rows, REAL(0.0));
             }
@@ -450,8 +369,6 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
     const real one_minus_beta2 = member.slots[5];
     const real one_minus_beta3 = member.slots[10];
     OD_EACH_ROW(row, tile) {
-        // = maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0)
-        const real exp_avg_sq_row_factored_rsqrt_divisor = od_scratch(member, 5)[row];
         // = maximum(sum(exp_avg_res_row_1, dim=-2) / rows, 0)
         const real exp_avg_res_row_factored_rsqrt_divisor = od_scratch(member, 11)[row];
         OD_EACH_SPAN(span, tile, row) {
@@ -459,26 +376,24 @@ static void od_sweep_5_rows(const od_member member, const od_tile tile) {
             od_open(od_exp_avg_res_row_tensor, span, 1);
             const real *const od_in_0 = od_scratch(member, 0) + span.at;
             const real *const od_in_6 = od_scratch(member, 6) + span.at;
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
             real *const od_out_9 = od_scratch(member, 9) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
                 const real exp_avg_res_row = od_get(od_exp_avg_res_row_tensor, span, i);
                 const real row_sum_g_squared = od_in_0[i];
                 const real row_sum_residual_squared = od_in_6[i];
-                // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-                const real exp_avg_sq_row_1 = (
-                    beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_g_squared / cols + eps1)
-                );
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_3[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / exp_avg_sq_row_factored_rsqrt_divisor);
                 // > exp_avg_res_row = ema(exp_avg_res_row, mean(residual * residual, dim=-1) + eps2, beta3)
                 const real exp_avg_res_row_1 = (
                     beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_residual_squared / cols + eps2)
                 );
                 // > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
                 od_out_9[i] = REAL(1.0) / od_sqrt(exp_avg_res_row_1 / exp_avg_res_row_factored_rsqrt_divisor);
-                od_put(od_exp_avg_sq_row_tensor, span, i, exp_avg_sq_row_1);
+                // > if p.ndim >= 2: ...
+                // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+                const real new_exp_avg_sq_row = (
+                    beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_g_squared / cols + eps1)
+                );
+                od_put(od_exp_avg_sq_row_tensor, span, i, new_exp_avg_sq_row);
                 od_put(od_exp_avg_res_row_tensor, span, i, exp_avg_res_row_1);
             }
             od_close(od_exp_avg_sq_row_tensor, span);
@@ -505,26 +420,24 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
             od_open(od_exp_avg_res_col_tensor, span, 1);
             const real *const od_in_1 = od_scratch(member, 1) + span.at;
             const real *const od_in_7 = od_scratch(member, 7) + span.at;
-            real *const od_out_4 = od_scratch(member, 4) + span.at;
             real *const od_out_10 = od_scratch(member, 10) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
                 const real exp_avg_res_col = od_get(od_exp_avg_res_col_tensor, span, i);
                 const real col_sum_g_squared = od_in_1[i];
                 const real col_sum_residual_squared = od_in_7[i];
-                // > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
-                const real exp_avg_sq_col_1 = (
-                    beta2 * exp_avg_sq_col + one_minus_beta2 * (col_sum_g_squared / rows + eps1)
-                );
-                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-                od_out_4[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
                 // > exp_avg_res_col = ema(exp_avg_res_col, mean(residual * residual, dim=-2) + eps2, beta3)
                 const real exp_avg_res_col_1 = (
                     beta3 * exp_avg_res_col + one_minus_beta3 * (col_sum_residual_squared / rows + eps2)
                 );
                 // > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
                 od_out_10[i] = REAL(1.0) / od_sqrt(exp_avg_res_col_1);
-                od_put(od_exp_avg_sq_col_tensor, span, i, exp_avg_sq_col_1);
+                // > if p.ndim >= 2: ...
+                // > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+                const real new_exp_avg_sq_col = (
+                    beta2 * exp_avg_sq_col + one_minus_beta2 * (col_sum_g_squared / rows + eps1)
+                );
+                od_put(od_exp_avg_sq_col_tensor, span, i, new_exp_avg_sq_col);
                 od_put(od_exp_avg_res_col_tensor, span, i, exp_avg_res_col_1);
             }
             od_close(od_exp_avg_sq_col_tensor, span);
@@ -623,9 +536,6 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 3) {
         if (IF_NDIM_AT_LEAST_2) od_run_scalars(launch, od_scalars_3);
-        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
-        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
-        if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         if (IF_NDIM_AT_LEAST_2) od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, od_sweep_3_elements_combine);
     }
     if (stage == 4) {

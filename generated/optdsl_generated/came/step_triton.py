@@ -207,11 +207,8 @@ def scalars_3(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     clip_threshold = ops.number(block, 9)
     beta1 = ops.number(block, 12)
-    beta2 = ops.number(block, 14)
     update_clip_rms_sum = ops.slot(block, 7)  # = sum((g * (1 / sqrt(...) * (1 / sqrt(exp_avg_sq_col_1))))**2)
     numel = ops.slot(block, 4)
-    # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-    ops.store_slot(block, 5, 1.0 - beta2)
     # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
     ops.store_slot(
         block,
@@ -223,73 +220,6 @@ def scalars_3(tables, LAYOUT: tl.constexpr):
     )
     # > exp_avg = ema(exp_avg, update, beta1)
     ops.store_slot(block, 9, 1.0 - beta1)
-
-
-@ops.kernel
-def sweep_3_lead(tables, LAYOUT: tl.constexpr):
-    block = ops.tile(tables, LAYOUT)
-    scratch__2 = ops.scratch(block, 2)
-    scratch__5 = ops.scratch(block, 5)
-    rows = ops.slot(block, 3)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for col in range(0, block.width, LAYOUT.cols):
-            span = ops.span(block, row, col, LAYOUT, False)
-            col_sum_exp_avg_sq_row = ops.load_elements(span, scratch__2)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(
-                span, scratch__5, ops.maximum(ops.div(col_sum_exp_avg_sq_row, rows), ops.real(block, 0.0))
-            )
-
-
-@ops.kernel
-def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
-    block = ops.tile(tables, LAYOUT)
-    exp_avg_sq_row__at = ops.tensor(block, 6, FORMAT_6)
-    scratch__0 = ops.scratch(block, 0)
-    scratch__5 = ops.scratch(block, 5)
-    scratch__3 = ops.scratch(block, 3)
-    eps1 = ops.number(block, 6)
-    beta2 = ops.number(block, 14)
-    cols = ops.slot(block, 2)
-    one_minus_beta2 = ops.slot(block, 5)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        # = maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0)
-        exp_avg_sq_row_factored_rsqrt_divisor = ops.load_rows(block, row, scratch__5, LAYOUT, False)
-        for col in range(0, block.width, LAYOUT.cols):
-            span = ops.span(block, row, col, LAYOUT, False)
-            exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, False)
-            row_sum_g_squared = ops.load_elements(span, scratch__0)
-            # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-            exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_g_squared, cols) + eps1)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(
-                span,
-                scratch__3,
-                ops.div(
-                    ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_sq_row_1, exp_avg_sq_row_factored_rsqrt_divisor))
-                )
-            )
-
-
-@ops.kernel
-def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_8: tl.constexpr):
-    block = ops.tile(tables, LAYOUT)
-    exp_avg_sq_col__at = ops.tensor(block, 8, FORMAT_8)
-    scratch__1 = ops.scratch(block, 1)
-    scratch__4 = ops.scratch(block, 4)
-    eps1 = ops.number(block, 6)
-    beta2 = ops.number(block, 14)
-    one_minus_beta2 = ops.slot(block, 5)
-    rows = ops.slot(block, 3)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for col in range(0, block.width, LAYOUT.cols):
-            span = ops.span(block, row, col, LAYOUT, False)
-            exp_avg_sq_col = ops.load(block, span, exp_avg_sq_col__at, FORMAT_8, False)
-            col_sum_g_squared = ops.load_elements(span, scratch__1)
-            # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
-            exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(col_sum_g_squared, rows) + eps1)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1)))
 
 
 @ops.kernel
@@ -417,20 +347,13 @@ def scalars_5(tables, LAYOUT: tl.constexpr, IF_NDIM_AT_LEAST_2: tl.constexpr):
 @ops.kernel
 def sweep_5_lead(tables, LAYOUT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
-    scratch__2 = ops.scratch(block, 2)
     scratch__8 = ops.scratch(block, 8)
-    scratch__5 = ops.scratch(block, 5)
     scratch__11 = ops.scratch(block, 11)
     rows = ops.slot(block, 3)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            col_sum_exp_avg_sq_row = ops.load_elements(span, scratch__2)
             col_sum_exp_avg_res_row = ops.load_elements(span, scratch__8)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(
-                span, scratch__5, ops.maximum(ops.div(col_sum_exp_avg_sq_row, rows), ops.real(block, 0.0))
-            )
             # > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
             ops.store_elements(
                 span, scratch__11, ops.maximum(ops.div(col_sum_exp_avg_res_row, rows), ops.real(block, 0.0))
@@ -443,10 +366,8 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
     exp_avg_sq_row__at = ops.tensor(block, 6, FORMAT_6)
     exp_avg_res_row__at = ops.tensor(block, 10, FORMAT_10)
     scratch__0 = ops.scratch(block, 0)
-    scratch__5 = ops.scratch(block, 5)
     scratch__6 = ops.scratch(block, 6)
     scratch__11 = ops.scratch(block, 11)
-    scratch__3 = ops.scratch(block, 3)
     scratch__9 = ops.scratch(block, 9)
     eps1 = ops.number(block, 6)
     eps2 = ops.number(block, 8)
@@ -456,8 +377,6 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
     one_minus_beta2 = ops.slot(block, 5)
     one_minus_beta3 = ops.slot(block, 10)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        # = maximum(sum(exp_avg_sq_row_1, dim=-2) / rows, 0)
-        exp_avg_sq_row_factored_rsqrt_divisor = ops.load_rows(block, row, scratch__5, LAYOUT, False)
         # = maximum(sum(exp_avg_res_row_1, dim=-2) / rows, 0)
         exp_avg_res_row_factored_rsqrt_divisor = ops.load_rows(block, row, scratch__11, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
@@ -466,16 +385,6 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
             exp_avg_res_row = ops.load(block, span, exp_avg_res_row__at, FORMAT_10, False)
             row_sum_g_squared = ops.load_elements(span, scratch__0)
             row_sum_residual_squared = ops.load_elements(span, scratch__6)
-            # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
-            exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_g_squared, cols) + eps1)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(
-                span,
-                scratch__3,
-                ops.div(
-                    ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_sq_row_1, exp_avg_sq_row_factored_rsqrt_divisor))
-                )
-            )
             # > exp_avg_res_row = ema(exp_avg_res_row, mean(residual * residual, dim=-1) + eps2, beta3)
             exp_avg_res_row_1 = (
                 beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_residual_squared, cols) + eps2)
@@ -488,8 +397,11 @@ def sweep_5_rows(tables, LAYOUT: tl.constexpr, FORMAT_10: tl.constexpr, FORMAT_6
                     ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_res_row_1, exp_avg_res_row_factored_rsqrt_divisor))
                 )
             )
+            # > if p.ndim >= 2: ...
+            # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+            new_exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_g_squared, cols) + eps1)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, False, exp_avg_sq_row_1)
+            ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, False, new_exp_avg_sq_row)
             ops.store(block, span, exp_avg_res_row__at, FORMAT_10, False, exp_avg_res_row_1)
 
 
@@ -500,7 +412,6 @@ def sweep_5_cols(tables, LAYOUT: tl.constexpr, FORMAT_12: tl.constexpr, FORMAT_8
     exp_avg_res_col__at = ops.tensor(block, 12, FORMAT_12)
     scratch__1 = ops.scratch(block, 1)
     scratch__7 = ops.scratch(block, 7)
-    scratch__4 = ops.scratch(block, 4)
     scratch__10 = ops.scratch(block, 10)
     eps1 = ops.number(block, 6)
     eps2 = ops.number(block, 8)
@@ -516,18 +427,17 @@ def sweep_5_cols(tables, LAYOUT: tl.constexpr, FORMAT_12: tl.constexpr, FORMAT_8
             exp_avg_res_col = ops.load(block, span, exp_avg_res_col__at, FORMAT_12, False)
             col_sum_g_squared = ops.load_elements(span, scratch__1)
             col_sum_residual_squared = ops.load_elements(span, scratch__7)
-            # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
-            exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(col_sum_g_squared, rows) + eps1)
-            # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
-            ops.store_elements(span, scratch__4, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1)))
             # > exp_avg_res_col = ema(exp_avg_res_col, mean(residual * residual, dim=-2) + eps2, beta3)
             exp_avg_res_col_1 = (
                 beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(col_sum_residual_squared, rows) + eps2)
             )
             # > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
             ops.store_elements(span, scratch__10, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_res_col_1)))
+            # > if p.ndim >= 2: ...
+            # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+            new_exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(col_sum_g_squared, rows) + eps1)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, False, exp_avg_sq_col_1)
+            ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, False, new_exp_avg_sq_col)
             ops.store(block, span, exp_avg_res_col__at, FORMAT_12, False, exp_avg_res_col_1)
 
 

@@ -234,12 +234,6 @@ RULE = runtime.Rule(
                     scalars=runtime.always,
                     sweeps=(
                         runtime.Sweep(
-                            domain="lead",
-                            when=lambda v: v.rank_is_none and not v.ndim_below_2,
-                            loads={},
-                            stores={},
-                        ),
-                        runtime.Sweep(
                             domain="rows",
                             when=lambda v: v.rank_is_none and not v.ndim_below_2,
                             loads={"exp_avg_sq_row": lambda v: v.rank_is_none and not v.ndim_below_2},

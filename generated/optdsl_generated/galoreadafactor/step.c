@@ -243,43 +243,24 @@ static void od_scalars_3(const od_member member) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_3_lead(const od_member member, const od_tile tile) {
-    const real rows = member.slots[1];
-    OD_EACH_ROW(row, tile) {
-        OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_5 = od_scratch(member, 5) + span.at;
-            real *const od_out_8 = od_scratch(member, 8) + span.at;
-            OD_EACH_ELEMENT(i, span) {
-                const real col_sum_exp_avg_sq_row = od_in_5[i];
-                // > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share,
-                // >     eps[0])
-                od_out_8[i] = col_sum_exp_avg_sq_row / rows;
-            }
-        }
-    }
-}
-#undef REAL
-
-#define REAL(x) ((real)(x))
 static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_exp_avg_sq_row_tensor, 4, FORMAT_4);
     const real cols = member.slots[2];
     const real eps_0 = member.numbers[6];
     const real share = member.slots[6];
     OD_EACH_ROW(row, tile) {
-        const real mean_exp_avg_sq_row = od_scratch(member, 8)[row];
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_exp_avg_sq_row_tensor, span, 1);
             const real *const od_in_3 = od_scratch(member, 3) + span.at;
-            real *const od_out_6 = od_scratch(member, 6) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
                 const real row_sum_g_squared = od_in_3[i];
+                // > if p.ndim < 2: ...
+                // > elif rank is None: ...
                 // > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share,
                 // >     eps[0])
-                const real exp_avg_sq_row_1 = od_lerp(exp_avg_sq_row, row_sum_g_squared / cols + eps_0, share);
-                od_out_6[i] = REAL(1.0) / od_sqrt(exp_avg_sq_row_1 / mean_exp_avg_sq_row);
-                od_put(od_exp_avg_sq_row_tensor, span, i, exp_avg_sq_row_1);
+                const real new_exp_avg_sq_row = od_lerp(exp_avg_sq_row, row_sum_g_squared / cols + eps_0, share);
+                od_put(od_exp_avg_sq_row_tensor, span, i, new_exp_avg_sq_row);
             }
             od_close(od_exp_avg_sq_row_tensor, span);
         }
@@ -297,15 +278,15 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_exp_avg_sq_col_tensor, span, 1);
             const real *const od_in_4 = od_scratch(member, 4) + span.at;
-            real *const od_out_7 = od_scratch(member, 7) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
                 const real col_sum_g_squared = od_in_4[i];
+                // > if p.ndim < 2: ...
+                // > elif rank is None: ...
                 // > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share,
                 // >     eps[0])
-                const real exp_avg_sq_col_1 = od_lerp(exp_avg_sq_col, col_sum_g_squared / rows + eps_0, share);
-                od_out_7[i] = REAL(1.0) / od_sqrt(exp_avg_sq_col_1);
-                od_put(od_exp_avg_sq_col_tensor, span, i, exp_avg_sq_col_1);
+                const real new_exp_avg_sq_col = od_lerp(exp_avg_sq_col, col_sum_g_squared / rows + eps_0, share);
+                od_put(od_exp_avg_sq_col_tensor, span, i, new_exp_avg_sq_col);
             }
             od_close(od_exp_avg_sq_col_tensor, span);
         }
@@ -400,7 +381,6 @@ static void od_stage(const od_launch *launch, const int stage) {
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
-        if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_run_sweep(launch, OD_LEAD, od_sweep_3_lead, NULL);
         if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
         if (IF_RANK_IS_NONE && !IF_NDIM_BELOW_2) od_run_sweep(launch, OD_COLS, od_sweep_3_cols, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);

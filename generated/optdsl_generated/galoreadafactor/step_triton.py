@@ -257,46 +257,25 @@ def scalars_3(tables, LAYOUT: tl.constexpr, IF_NDIM_BELOW_2: tl.constexpr, IF_RA
 
 
 @ops.kernel
-def sweep_3_lead(tables, LAYOUT: tl.constexpr):
-    block = ops.tile(tables, LAYOUT)
-    scratch__5 = ops.scratch(block, 5)
-    scratch__8 = ops.scratch(block, 8)
-    rows = ops.slot(block, 1)
-    for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        for col in range(0, block.width, LAYOUT.cols):
-            span = ops.span(block, row, col, LAYOUT, False)
-            col_sum_exp_avg_sq_row = ops.load_elements(span, scratch__5)
-            # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g,
-            # >     share, eps[0])
-            ops.store_elements(span, scratch__8, ops.div(col_sum_exp_avg_sq_row, rows))
-
-
-@ops.kernel
 def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_4: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     exp_avg_sq_row__at = ops.tensor(block, 4, FORMAT_4)
     scratch__3 = ops.scratch(block, 3)
-    scratch__8 = ops.scratch(block, 8)
-    scratch__6 = ops.scratch(block, 6)
     cols = ops.slot(block, 2)
     eps_0 = ops.number(block, 6)
     share = ops.slot(block, 6)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
-        mean_exp_avg_sq_row = ops.load_rows(block, row, scratch__8, LAYOUT, False)
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_4, False)
             row_sum_g_squared = ops.load_elements(span, scratch__3)
+            # > if p.ndim < 2: ...
+            # > elif rank is None: ...
             # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g,
             # >     share, eps[0])
-            exp_avg_sq_row_1 = ops.lerp(exp_avg_sq_row, ops.div(row_sum_g_squared, cols) + eps_0, share)
-            ops.store_elements(
-                span,
-                scratch__6,
-                ops.div(ops.real(block, 1.0), ops.sqrt(ops.div(exp_avg_sq_row_1, mean_exp_avg_sq_row)))
-            )
+            new_exp_avg_sq_row = ops.lerp(exp_avg_sq_row, ops.div(row_sum_g_squared, cols) + eps_0, share)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, exp_avg_sq_row__at, FORMAT_4, False, exp_avg_sq_row_1)
+            ops.store(block, span, exp_avg_sq_row__at, FORMAT_4, False, new_exp_avg_sq_row)
 
 
 @ops.kernel
@@ -304,7 +283,6 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     exp_avg_sq_col__at = ops.tensor(block, 6, FORMAT_6)
     scratch__4 = ops.scratch(block, 4)
-    scratch__7 = ops.scratch(block, 7)
     rows = ops.slot(block, 1)
     eps_0 = ops.number(block, 6)
     share = ops.slot(block, 6)
@@ -313,12 +291,13 @@ def sweep_3_cols(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             span = ops.span(block, row, col, LAYOUT, False)
             exp_avg_sq_col = ops.load(block, span, exp_avg_sq_col__at, FORMAT_6, False)
             col_sum_g_squared = ops.load_elements(span, scratch__4)
+            # > if p.ndim < 2: ...
+            # > elif rank is None: ...
             # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g,
             # >     share, eps[0])
-            exp_avg_sq_col_1 = ops.lerp(exp_avg_sq_col, ops.div(col_sum_g_squared, rows) + eps_0, share)
-            ops.store_elements(span, scratch__7, ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1)))
+            new_exp_avg_sq_col = ops.lerp(exp_avg_sq_col, ops.div(col_sum_g_squared, rows) + eps_0, share)
             ops.finish_loads(LAYOUT)
-            ops.store(block, span, exp_avg_sq_col__at, FORMAT_6, False, exp_avg_sq_col_1)
+            ops.store(block, span, exp_avg_sq_col__at, FORMAT_6, False, new_exp_avg_sq_col)
 
 
 @ops.kernel
