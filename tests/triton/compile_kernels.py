@@ -68,6 +68,7 @@ def describe(kernel, log, layout):
     return {
         "name": kernel.name,
         "spills": sum(map(int, spills)),
+        "words_on_stack": max(map(int, re.findall(r"(\d+) bytes stack frame", log)), default=0) // 4,
         "registers": int(re.findall(r"Used (\d+) registers", log)[0]) if "ptx" in kernel.asm else None,
         "barriers_in_loop": barriers_in_loop(kernel),
         "tensors_loaded": accesses("load", kernel, layout),
@@ -91,7 +92,7 @@ class Compiler:
     def usage(self, function, tables, arguments):
         """What the driver would report."""
         kernel = self.compile(function, tables, arguments)
-        return kernel["spills"], kernel["registers"]
+        return kernel["words_on_stack"], kernel["registers"]
 
     def __call__(self, function, grid, tables, arguments):
         registers.decide(function, tables, arguments)

@@ -40,6 +40,7 @@ STORAGE = {
     "bf16 8-bit": (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
     "bf16 4-bit": (torch.bfloat16, {"rounding": "kahan8", "state_dtype": "int4"}),
     "fp16 4-bit": (torch.float16, {"rounding": "kahan8", "state_dtype": "int4"}),
+    "fp32 4-bit": (torch.float32, {"state_dtype": "int4"}),
     "fp64 8-bit": (torch.float64, {"state_dtype": torch.int8}),
     "fp64 bf16 state": (torch.float64, {"state_dtype": torch.bfloat16}),
     "fp32 fp64 state": (torch.float32, {"state_dtype": torch.float64}),
@@ -97,3 +98,26 @@ def Copy(p, g, signed, nonnegative, quadratic, rooted, root):
     quadratic = 0.5 * quadratic + g * g
     rooted = 0.5 * rooted + g * g
     root = sqrt(rooted)  # which makes `rooted` a state that bears four bits, as `signed` is
+
+
+@rule
+def Root(p, g, coded):
+    coded = g
+    p = sqrt(p)
+
+
+@rule
+def Ratio(p, g, coded):
+    coded = g
+    p = p / g
+
+
+@rule
+def Factored(p, g, row: Rows, col: Cols, average, top: Scalar, *, lr=0.1):
+    """Each stage that sweeps rows or columns has a flat form."""
+    row = 0.5 * row + sum(g * g + p * p, dim=-1)
+    col = maximum(col, amax(abs(g) + 1, dim=-2))
+    update = g * sum(row + 1, dim=-2) / (sqrt(row) * col)
+    top = amax(update)
+    average = lerp(average, update / (1 + abs(top)), 0.25)
+    p = p - lr * average

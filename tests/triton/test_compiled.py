@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
+from optdsl.runtime.triton import registers
 from tests.triton.problem import CATALOGUE
 
 TARGETS = ["sm_80", "sm_90", "gfx942"]
@@ -60,6 +61,10 @@ OTHER_CASES = [
     Case("AdamW", "gfx942", "bf16 8-bit", varied=True),
     Case("AdamW", "sm_90", "bf16 4-bit", varied=True),
     Case("AdamW", "gfx942", "bf16 4-bit", varied=True),
+    Case("Adan", "sm_90", "bf16 8-bit", shape=(64, 512)),
+    Case("AdamW", "sm_90", "bf16 8-bit", shape=(64, 512)),
+    Case("Adafactor", "sm_90", shape=(64, 64, 1, 1)),
+    Case("Adafactor", "gfx942", shape=(64, 64, 1, 1)),
     Case("Reductions", "sm_90", shape=(64, 3, 3)),
     WIDE_ADAFACTOR,
 ]
@@ -95,9 +100,11 @@ def count(kernel, *parts):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_no_kernel_spills(compiled, case):
+def test_no_kernel_spills_but_for_a_few_words_beside_coded_state(compiled, case):
     assert compiled[case]
-    assert [kernel["name"] for kernel in compiled[case] if kernel["spills"]] == []
+    for kernel in compiled[case]:
+        may_spill = kernel["maxnreg"] in registers.CODED_LIMITS and kernel["words_on_stack"] <= registers.FEW_SPILLS
+        assert may_spill or not kernel["spills"], kernel["name"]
 
 
 @pytest.mark.parametrize("case", RULE_CASES, ids=str)
@@ -122,10 +129,21 @@ def test_sweeps_are_ieee_float32(compiled, case):
         # Hyperparameters and the step count arrive as float64, once for each tile.
         in_float64 = {name for name in kernel["instructions"] if "f64" in name}
         assert in_float64 <= {"cvt.rn.f32.f64", "cvt.rzi.s64.f64"}, kernel["name"]
-        assert not count(kernel, "mad.rn", "ftz", "approx", "div.full"), kernel["name"]
+        assert not count(kernel, "mad.rn", "ftz", "div.approx"), kernel["name"]  # they lose subnormals, or the range
+        assert "-bit" in case.storage or not count(kernel, "approx", "div.full"), kernel["name"]
         assert "-bit" in case.storage or not count(kernel, "fma"), kernel["name"]  # codes have some that are exact
         # `ptxas` may fuse a multiply and an add that name no rounding.
         assert not count(kernel, "mul.f32", "add.f32", "sub.f32"), kernel["name"]
+
+
+@pytest.mark.parametrize("case", [case for case in NVIDIA if "-bit" in case.storage], ids=str)
+def test_only_sweeps_beside_coded_state_approximate(compiled, case):
+    (sweep,) = sweeps(compiled[case])
+    assert count(sweep, "sqrt.approx.f32") and count(sweep, "div.full.f32")
+    assert not count(sweep, "sqrt.rn", "div.rn")
+    assert sweep["maxnreg"] == (128 if case.rule == "Adan" else 80)
+    scalars = [kernel for kernel in compiled[case] if kernel["name"].startswith("scalars")]
+    assert scalars and not any(count(kernel, "approx.f32", "div.full") for kernel in scalars)
 
 
 def test_the_instructions_that_are_ruled_out_would_be_seen(compiled):

@@ -45,6 +45,22 @@ def assert_close(actual, expected, tolerance):
         assert (actual[key].double() - value.double()).norm() <= tolerance * value.double().norm(), key
 
 
+def assert_stores_the_same(actual, expected, device, storage):
+    """The same bits, except that a GPU approximates roots and quotients beside coded state.
+
+    They are then off by two parts in 2**23 at most, and what is stored keeps 16 bits at most. So a rounding goes the
+    other way with a chance under 2**-7, and far less often for a code, or for a weight that is larger than its update.
+    """
+    if device == "cpu" or "-bit" not in storage:
+        return assert_same_bits(actual, expected)
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        differs = (actual[key] != value) & ~(actual[key].isnan() & value.isnan())
+        assert differs.sum() <= value.numel() // 1000, key
+        if value.is_floating_point():
+            torch.testing.assert_close(actual[key], value, rtol=torch.finfo(value.dtype).eps, atol=0, equal_nan=True)
+
+
 def movement(optimizer):
     """The result, with the distance that each weight went in place of the weight."""
     found, params = result(optimizer), parameters(optimizer)
@@ -138,7 +154,7 @@ def test_every_storage_format_has_the_same_bits(storage, device):
     dtype, options = rules.STORAGE[storage]
     shapes = [(17, 272), (64, 67), (), (0, 3)]
     ours, theirs = (train(rules.Copy, shapes, each, dtype, **options) for each in (device, None))
-    assert_same_bits(result(ours), result(theirs))
+    assert_stores_the_same(result(ours), result(theirs), device, storage)
     if "-bit" in storage:
         assert sum("_scales" in key for key in result(ours)) == 10
         assert sum("int4" in key for key in result(ours)) == 4 * ("4-bit" in storage)
@@ -150,7 +166,8 @@ def test_transposed_parameters(cls, storage, device):
     dtype, options = rules.STORAGE[storage]
     options = options | seeded(cls)
     ours = train(cls, TRANSPOSED_SHAPES, device, dtype, steps=1, place=transposed, **options)
-    assert_same_bits(result(ours), result(train(cls, TRANSPOSED_SHAPES, None, dtype, steps=1, **options)))
+    theirs = train(cls, TRANSPOSED_SHAPES, None, dtype, steps=1, **options)
+    assert_stores_the_same(result(ours), result(theirs), device, storage)
 
 
 @on_each_device
@@ -160,7 +177,7 @@ def test_transposed_parameters(cls, storage, device):
 def test_catalogue_rules_in_small_formats(cls, storage, device):
     dtype, options = rules.STORAGE[storage]
     ours, theirs = (train(cls, SHAPES, each, dtype, maximize=True, **options) for each in (device, None))
-    assert_same_bits(result(ours), result(theirs))
+    assert_stores_the_same(result(ours), result(theirs), device, storage)
 
 
 def edge_values(dtype):
@@ -198,7 +215,24 @@ def test_transcendental_operations_on_the_same(dtype, device):
 )
 def test_storage_formats_on_the_same(storage, device):
     dtype, options = rules.STORAGE[storage]
-    assert_same_bits(*(step_on_edge_values(rules.Copy, each, dtype, 8, **options) for each in (device, None)))
+    ours, theirs = (step_on_edge_values(rules.Copy, each, dtype, 8, **options) for each in (device, None))
+    assert_stores_the_same(ours, theirs, device, storage)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:.*unsuitable storage")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("cls", [rules.Root, rules.Ratio])
+def test_roots_and_quotients_beside_coded_state_on_the_same(cls, dtype, device):
+    found = [step_on_edge_values(cls, each, dtype, 8, state_dtype=torch.int8) for each in (device, None)]
+    assert any("_scales" in key for key in found[0])
+    ours, theirs = (each["weights of parameter 0"] for each in found)
+    is_ordinary = theirs.isfinite() & (theirs != 0) & (device == "cuda" and dtype is torch.float32)
+    assert_same_bits(ours[~is_ordinary], theirs[~is_ordinary])
+    # PTX promises two units of the last place, which for a subnormal are of a fixed size.
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(ours[is_ordinary], theirs[is_ordinary], rtol=2 * info.eps, atol=2 * info.tiny * info.eps)
+    assert ours[is_ordinary].all()
 
 
 def reduce_whole_numbers(device, shapes):
@@ -241,7 +275,10 @@ def test_with_the_spans_that_a_gpu_gets(device_shapes):
 
 
 @on_each_device
-@pytest.mark.parametrize(("cls", "storage"), [(Lamb, "fp32"), (AdamW, "bf16 8-bit"), (rules.Reductions, "fp32")])
+@pytest.mark.parametrize(
+    ("cls", "storage"),
+    [(Lamb, "fp32"), (AdamW, "bf16 8-bit"), (AdamW, "fp32 4-bit"), (Lamb, "fp32 4-bit"), (rules.Reductions, "fp32")],
+)
 def test_misaligned_views_give_the_bits_of_aligned_tensors(cls, storage, device):
     dtype, options = rules.STORAGE[storage]
     moved, plain = (

@@ -17,7 +17,7 @@ from tests.support.same_bits import assert_same_bits
 from tests.support.settings import soon
 from tests.triton import rules
 from tests.triton.problem import CATALOGUE, DEVICES, find, give_gradients, misaligned, random, result, train
-from tests.triton.test_equals_c import assert_close, movement, reduce_whole_numbers
+from tests.triton.test_equals_c import assert_close, assert_stores_the_same, movement, reduce_whole_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # advice on formats
 MODELS = {name: Counter(WORKLOADS[name]) for name in ("gpt2", "resnet50", "vit", "lora")}
@@ -119,6 +119,29 @@ def test_sums_and_maxima_in_each_shape_of_span(device, launched, unchecked):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("storage", "place"), [("fp32", torch.clone), ("fp32", misaligned), ("fp16 stochastic", torch.clone)]
+)
+def test_matrices_of_one_element_are_a_flat_list(storage, place, device, launched):
+    """Sums of one term and a maximum have no order, so the bits are C's."""
+    (dtype, options), shapes = rules.STORAGE[storage], [(66, 64, 1, 1), (7, 1, 1)]
+    ours, theirs = (train(rules.Factored, shapes, each, dtype, 2, place, **options) for each in (device, None))
+    assert_same_bits(result(ours), result(theirs))
+    launched.clear()
+    ours.step()
+    assert {name.split("_")[0] for name, _ in launched} == {"flat", "scalars", "combine"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["Adafactor", "CAME"])
+def test_so_they_are_beside_other_matrices(name, device, launched, unchecked):
+    shapes = [(8, 5, 1, 1), (4, 3, 3, 3), (40, 130), (9, 1, 1)]
+    ours, theirs = (train(find(name), shapes, each, lr=0.1) for each in (device, None))
+    assert any(name.startswith("flat") for name, _ in launched)
+    assert_close(result(ours), result(theirs), 2e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_rows_that_several_tiles_share(device, launched, unchecked):
     shapes, cls = [(1, 2, 2100), (4, 1100)], find("AdamP")
     ours, theirs = (train(cls, shapes, each, steps=1, lr=0.1) for each in (device, None))
@@ -138,7 +161,7 @@ def test_blocks_of_codes_in_short_and_long_rows(place, device, launched, uncheck
     shapes = [(520, 8), (1, 4100)] if place is misaligned else [(520, 8), (180, 24), (2, 2056), (1, 4104)]
     for dtype, options in (form for form in FORMATS.values() if "state_dtype" in form[1]):
         ours, theirs = (train(rules.Copy, shapes, each, dtype, 1, place, **options) for each in (device, None))
-        assert_same_bits(result(ours), result(theirs))
+        assert_stores_the_same(result(ours), result(theirs), device, "8-bit or 4-bit")
     assert len(spans(launched)) > 1
 
 

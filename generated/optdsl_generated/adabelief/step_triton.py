@@ -140,14 +140,19 @@ def sweep_0_elements(
                 new_p = (
                     ops.where(
                         rectifier_above_0,
-                        p_1 - ops.div(p_factor * update, ops.sqrt(new_exp_avg_var) + eps),
+                        p_1 - ops.div(p_factor * update, ops.sqrt(new_exp_avg_var, LAYOUT.coded) + eps, LAYOUT.coded),
                         p_1 - lr_times_update if IF_DEGENERATED_TO_SGD else p_1
                     )
                     if IF_RECTIFY
                     else p_1
                         - ops.div(
                             lr_times_update,
-                            ops.sqrt((max_exp_avg_var_1 if IF_AMSGRAD else new_exp_avg_var) * beta2_debias_factor) + eps
+                            ops.sqrt(
+                                (max_exp_avg_var_1 if IF_AMSGRAD else new_exp_avg_var) * beta2_debias_factor,
+                                LAYOUT.coded
+                            )
+                                + eps,
+                            LAYOUT.coded
                         )
                 )
                 ops.finish_loads(LAYOUT)

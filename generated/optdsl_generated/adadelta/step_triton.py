@@ -56,7 +56,7 @@ def sweep_0_elements(
                 # > square_avg = ema(square_avg, g * g, rho)
                 new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1)
                 # > delta = sqrt((acc_delta + eps) / (square_avg + eps)) * g
-                delta = ops.sqrt(ops.div(acc_delta + eps, new_square_avg + eps)) * g_1
+                delta = ops.sqrt(ops.div(acc_delta + eps, new_square_avg + eps, LAYOUT.coded), LAYOUT.coded) * g_1
                 # > acc_delta = ema(acc_delta, delta * delta, rho)
                 new_acc_delta = rho * acc_delta + one_minus_rho * (delta * delta)
                 # > p = p - lr * delta

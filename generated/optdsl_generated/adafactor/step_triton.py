@@ -201,7 +201,7 @@ def sweep_2_elements(
                 scale = (
                     factored_rsqrt_factor * rsqrt_col_var
                     if IF_NDIM_AT_LEAST_2
-                    else ops.div(ops.real(block, 1.0), ops.sqrt(variance_1))
+                    else ops.div(ops.real(block, 1.0), ops.sqrt(variance_1, LAYOUT.coded), LAYOUT.coded)
                 )
                 # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
                 clip_rms_input = g * ops.minimum(scale, inverse_floor)
@@ -333,7 +333,7 @@ def sweep_3_elements(
                 scale = (
                     factored_rsqrt_factor * rsqrt_col_var
                     if IF_NDIM_AT_LEAST_2
-                    else ops.div(ops.real(block, 1.0), ops.sqrt(variance_1))
+                    else ops.div(ops.real(block, 1.0), ops.sqrt(variance_1, LAYOUT.coded), LAYOUT.coded)
                 )
                 # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
                 new_p = p * decay_factor - rate * (g * ops.minimum(scale, inverse_floor) * clip_rms_factor)
@@ -341,3 +341,129 @@ def sweep_3_elements(
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_NDIM_AT_LEAST_2:
                     ops.store(block, span, variance__at, FORMAT_8, aligned, variance_1)
+
+
+@ops.kernel
+def flat_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr):
+    block = ops.tile(tables, LAYOUT)
+    parameter__at = ops.tensor(block, 0, FORMAT_0)
+    lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
+                # > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
+                lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, p * p)
+    ops.finish_tile(ops.SUM, block, 2, lanes__2)
+
+
+@ops.kernel
+def flat_2_elements(
+    tables,
+    LAYOUT: tl.constexpr,
+    FORMAT_2: tl.constexpr,
+    FORMAT_4: tl.constexpr,
+    FORMAT_6: tl.constexpr,
+):
+    block = ops.tile(tables, LAYOUT)
+    gradient__at = ops.tensor(block, 2, FORMAT_2)
+    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
+    row_var__at = ops.tensor(block, 4, FORMAT_4)
+    col_var__at = ops.tensor(block, 6, FORMAT_6)
+    share = ops.slot(block, 7)
+    cols = ops.slot(block, 3)
+    rows = ops.slot(block, 4)
+    floor = ops.slot(block, 10)
+    inverse_floor = ops.slot(block, 8)
+    lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
+                row_var = ops.load(block, span, row_var__at, FORMAT_4, aligned)
+                col_var = ops.load(block, span, col_var__at, FORMAT_6, aligned)
+                # > row_var = lerp(row_var, mean(g * g, dim=-1), share)
+                g_squared = g * g
+                row_var_1 = ops.lerp(row_var, ops.div(g_squared, cols, LAYOUT.coded), share)
+                # > col_var = lerp(col_var, mean(g * g, dim=-2), share)
+                col_var_1 = ops.lerp(col_var, ops.div(g_squared, rows, LAYOUT.coded), share)
+                # > if p.ndim >= 2: ...
+                # > scale = factored_rsqrt(row_var, col_var, floor)
+                scale = (
+                    ops.div(
+                        ops.real(block, 1.0),
+                        ops.sqrt(
+                            ops.div(
+                                row_var_1, ops.maximum(ops.div(row_var_1, rows, LAYOUT.coded), floor), LAYOUT.coded
+                            ),
+                            LAYOUT.coded
+                        ),
+                        LAYOUT.coded
+                    )
+                    * ops.div(ops.real(block, 1.0), ops.sqrt(col_var_1, LAYOUT.coded), LAYOUT.coded)
+                )
+                # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
+                clip_rms_input = g * ops.minimum(scale, inverse_floor)
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, clip_rms_input * clip_rms_input)
+    ops.finish_tile(ops.SUM, block, 0, lanes__0)
+
+
+@ops.kernel
+def flat_3_elements(
+    tables,
+    LAYOUT: tl.constexpr,
+    FORMAT_0: tl.constexpr,
+    FORMAT_2: tl.constexpr,
+    FORMAT_4: tl.constexpr,
+    FORMAT_6: tl.constexpr,
+):
+    block = ops.tile(tables, LAYOUT)
+    parameter__at = ops.tensor(block, 0, FORMAT_0)
+    gradient__at = ops.tensor(block, 2, FORMAT_2)
+    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
+    row_var__at = ops.tensor(block, 4, FORMAT_4)
+    col_var__at = ops.tensor(block, 6, FORMAT_6)
+    share = ops.slot(block, 7)
+    cols = ops.slot(block, 3)
+    rows = ops.slot(block, 4)
+    floor = ops.slot(block, 10)
+    rate = ops.slot(block, 11)
+    decay_factor = ops.slot(block, 12)  # = 1 - lr * weight_decay
+    inverse_floor = ops.slot(block, 8)
+    clip_rms_factor = ops.slot(block, 13)  # = 1 / maximum(sqrt(sum(...) / numel) / d, 1)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
+                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
+                row_var = ops.load(block, span, row_var__at, FORMAT_4, aligned)
+                col_var = ops.load(block, span, col_var__at, FORMAT_6, aligned)
+                # > row_var = lerp(row_var, mean(g * g, dim=-1), share)
+                g_squared = g * g
+                row_var_1 = ops.lerp(row_var, ops.div(g_squared, cols, LAYOUT.coded), share)
+                # > col_var = lerp(col_var, mean(g * g, dim=-2), share)
+                col_var_1 = ops.lerp(col_var, ops.div(g_squared, rows, LAYOUT.coded), share)
+                # > if p.ndim >= 2: ...
+                # > scale = factored_rsqrt(row_var, col_var, floor)
+                scale = (
+                    ops.div(
+                        ops.real(block, 1.0),
+                        ops.sqrt(
+                            ops.div(
+                                row_var_1, ops.maximum(ops.div(row_var_1, rows, LAYOUT.coded), floor), LAYOUT.coded
+                            ),
+                            LAYOUT.coded
+                        ),
+                        LAYOUT.coded
+                    )
+                    * ops.div(ops.real(block, 1.0), ops.sqrt(col_var_1, LAYOUT.coded), LAYOUT.coded)
+                )
+                # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
+                new_p = p * decay_factor - rate * (g * ops.minimum(scale, inverse_floor) * clip_rms_factor)
+                ops.finish_loads(LAYOUT)
+                ops.store(block, span, row_var__at, FORMAT_4, aligned, row_var_1)
+                ops.store(block, span, col_var__at, FORMAT_6, aligned, col_var_1)
+                ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)

@@ -199,7 +199,7 @@ def sweep_2_elements(
                     # > exp_avg_sq = ema(exp_avg_sq, g * g + floor, beta2)
                     exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g * g + floor)
                     # > update = g * rsqrt(exp_avg_sq)
-                    update_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1))
+                    update_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
                 # > if p.ndim >= 2 and minimum(p.shape[0], channels(p)) >= min_dim_size_to_factor: ...
                 update_2 = (update if IF_EXP_AVG_SQ_R_CONDITION else update_1) if IF_NDIM_AT_LEAST_2 else update_1
                 # > update = clip_rms(update, clipping_threshold)
@@ -390,7 +390,7 @@ def sweep_3_elements(
                     # > exp_avg_sq = ema(exp_avg_sq, g * g + floor, beta2)
                     exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g * g + floor)
                     # > update = g * rsqrt(exp_avg_sq)
-                    update_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1))
+                    update_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
                 # > if p.ndim >= 2 and minimum(p.shape[0], channels(p)) >= min_dim_size_to_factor: ...
                 update_2 = (update if IF_EXP_AVG_SQ_R_CONDITION else update_1) if IF_NDIM_AT_LEAST_2 else update_1
                 # > if clipping_threshold is not None: ...

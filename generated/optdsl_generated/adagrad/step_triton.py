@@ -55,7 +55,7 @@ def sweep_0_elements(
                 # > sum = (initial_accumulator_value if is_new(sum) else sum) + g * g
                 new_sum = ops.where(sum_is_new, initial_accumulator_value, sum) + g_1 * g_1
                 # > p = p - lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum) + eps)
-                new_p = p - ops.div(p_factor * g_1, ops.sqrt(new_sum) + eps)
+                new_p = p - ops.div(p_factor * g_1, ops.sqrt(new_sum, LAYOUT.coded) + eps, LAYOUT.coded)
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, sum__at, FORMAT_4, aligned, new_sum)

@@ -71,7 +71,7 @@ def sweep_0_elements(
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > update = atan2(debias(exp_avg, beta1, step), b * sqrt(debias(exp_avg_sq, beta2, step)))
                 update = ops.atan2(
-                    new_exp_avg * beta1_debias_factor, b * ops.sqrt(new_exp_avg_sq * beta2_debias_factor)
+                    new_exp_avg * beta1_debias_factor, b * ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded)
                 )
                 # > p = decay(p, lr, weight_decay) - lr * a * update
                 new_p = p * decay_factor - lr_times_a * update

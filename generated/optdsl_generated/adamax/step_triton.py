@@ -63,7 +63,7 @@ def sweep_0_elements(
                 # > exp_inf = maximum(beta2 * exp_inf, abs(g) + eps)
                 new_exp_inf = ops.maximum(beta2 * exp_inf, ops.abs(g_1) + eps)
                 # > p = p - lr * debias(exp_avg, beta1, step) / exp_inf
-                new_p = p - ops.div(lr * (new_exp_avg * debias_factor), new_exp_inf)
+                new_p = p - ops.div(lr * (new_exp_avg * debias_factor), new_exp_inf, LAYOUT.coded)
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

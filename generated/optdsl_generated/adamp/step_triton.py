@@ -74,7 +74,8 @@ def sweep_0_elements(
                 # >     step)) + eps)
                 update = ops.div(
                     beta1 * new_exp_avg + one_minus_beta1_times_g if IF_NESTEROV else new_exp_avg,
-                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                    LAYOUT.coded
                 )
                 # > update, invariant = project(update, p, g, delta, eps)
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, p * p)
@@ -251,7 +252,8 @@ def sweep_2_elements(
                 # >     step)) + eps)
                 update = ops.div(
                     beta1 * new_exp_avg + one_minus_beta1_times_g if IF_NESTEROV else new_exp_avg,
-                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                    LAYOUT.coded
                 )
                 # > if p.ndim >= 2: ...
                 # > update, invariant = project(update, p, g, delta, eps)

@@ -77,7 +77,7 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
                 # > v_buffer = ema(v_buffer, orthogonal * orthogonal, momentum)
                 new_v_buffer = momentum * v_buffer + one_minus_momentum * (orthogonal * orthogonal)
                 # > update = orthogonal / (sqrt(v_buffer) + eps)
-                update = ops.div(orthogonal, ops.sqrt(new_v_buffer) + eps)
+                update = ops.div(orthogonal, ops.sqrt(new_v_buffer, LAYOUT.coded) + eps, LAYOUT.coded)
                 # > p = decay(p, lr, weight_decay) - lr * 0.2 * sqrt(p.numel()) / (norm(update) + eps) * update
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, update * update)
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
@@ -135,7 +135,7 @@ def sweep_2_elements(
                 # > v_buffer = ema(v_buffer, orthogonal * orthogonal, momentum)
                 new_v_buffer = momentum * v_buffer + one_minus_momentum * (orthogonal * orthogonal)
                 # > update = orthogonal / (sqrt(v_buffer) + eps)
-                update = ops.div(orthogonal, ops.sqrt(new_v_buffer) + eps)
+                update = ops.div(orthogonal, ops.sqrt(new_v_buffer, LAYOUT.coded) + eps, LAYOUT.coded)
                 # > p = decay(p, lr, weight_decay) - lr * 0.2 * sqrt(p.numel()) / (norm(update) + eps) * update
                 new_p = p * decay_factor - p_factor * update
                 ops.finish_loads(LAYOUT)

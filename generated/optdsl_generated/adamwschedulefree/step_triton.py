@@ -87,7 +87,7 @@ def sweep_0_elements(
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
-                add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * debias_factor) + eps)
+                add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * debias_factor, LAYOUT.coded) + eps, LAYOUT.coded)
                 update = ops.where(weight_decay_is_0, add_decay_input, add_decay_input + weight_decay * p)
                 # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
                 rate_times_update = rate * update

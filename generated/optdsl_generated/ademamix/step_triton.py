@@ -135,7 +135,12 @@ def sweep_0_elements(
                 )
                 # > p = decay(p, lr, weight_decay) - lr * momentum / (sqrt(debias(exp_avg_sq, beta2, step)) +
                 # >     eps)
-                new_p = p * decay_factor - ops.div(lr * momentum, ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps)
+                new_p = (
+                    p * decay_factor
+                    - ops.div(
+                        lr * momentum, ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps, LAYOUT.coded
+                    )
+                )
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 if not IF_BETA1_IS_0:

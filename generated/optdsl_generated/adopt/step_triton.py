@@ -91,7 +91,7 @@ def sweep_0_elements(
                 # > g = add_decay(g, p, weight_decay)
                 g_1 = g if IF_DECOUPLE else ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 # > normalised = g / maximum(sqrt(exp_avg_sq), eps)
-                normalised = ops.div(g_1, ops.maximum(ops.sqrt(exp_avg_sq), eps))
+                normalised = ops.div(g_1, ops.maximum(ops.sqrt(exp_avg_sq, LAYOUT.coded), eps), LAYOUT.coded)
                 # > if clip_exp is not None: ...
                 # > normalised = clamp(normalised, -bound, bound)
                 normalised_1 = (

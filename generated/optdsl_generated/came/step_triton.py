@@ -62,7 +62,9 @@ def sweep_0_elements(
                     # > exp_avg_sq = ema(exp_avg_sq, g * g + eps1, beta2)
                     exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1)
                     # > exp_avg = ema(exp_avg, clip_rms(g * rsqrt(exp_avg_sq), clip_threshold), beta1)
-                    g_times_rsqrt_exp_avg_sq = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1))
+                    g_times_rsqrt_exp_avg_sq = (
+                        g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
+                    )
                     lanes__2 = ops.add_to_lanes(
                         ops.SUM, span, lanes__2, g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq
                     )
@@ -506,7 +508,11 @@ def sweep_5_elements(
                     exp_avg_2 = (
                         beta1_times_exp_avg
                         + one_minus_beta1
-                            * (g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1)) * exp_avg_clip_rms_factor)
+                            * (
+                                g
+                                * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
+                                * exp_avg_clip_rms_factor
+                            )
                     )
                 # > if p.ndim >= 2: ...
                 # > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
@@ -523,3 +529,179 @@ def sweep_5_elements(
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)
                 if not IF_NDIM_AT_LEAST_2:
                     ops.store(block, span, exp_avg_sq__at, FORMAT_14, aligned, exp_avg_sq_1)
+
+
+@ops.kernel
+def flat_2_elements(
+    tables,
+    LAYOUT: tl.constexpr,
+    FORMAT_2: tl.constexpr,
+    FORMAT_6: tl.constexpr,
+    FORMAT_8: tl.constexpr,
+):
+    block = ops.tile(tables, LAYOUT)
+    gradient__at = ops.tensor(block, 2, FORMAT_2)
+    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
+    exp_avg_sq_row__at = ops.tensor(block, 6, FORMAT_6)
+    exp_avg_sq_col__at = ops.tensor(block, 8, FORMAT_8)
+    eps1 = ops.number(block, 6)
+    beta2 = ops.number(block, 14)
+    cols = ops.slot(block, 2)
+    one_minus_beta2 = ops.slot(block, 5)
+    rows = ops.slot(block, 3)
+    lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
+                exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, aligned)
+                exp_avg_sq_col = ops.load(block, span, exp_avg_sq_col__at, FORMAT_8, aligned)
+                # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+                g_squared = g * g
+                exp_avg_sq_row_1 = (
+                    beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(g_squared, cols, LAYOUT.coded) + eps1)
+                )
+                # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+                exp_avg_sq_col_1 = (
+                    beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(g_squared, rows, LAYOUT.coded) + eps1)
+                )
+                # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
+                clip_rms_input = (
+                    g
+                    * (
+                        ops.div(
+                            ops.real(block, 1.0),
+                            ops.sqrt(
+                                ops.div(
+                                    exp_avg_sq_row_1,
+                                    ops.maximum(ops.div(exp_avg_sq_row_1, rows, LAYOUT.coded), ops.real(block, 0.0)),
+                                    LAYOUT.coded
+                                ),
+                                LAYOUT.coded
+                            ),
+                            LAYOUT.coded
+                        )
+                        * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1, LAYOUT.coded), LAYOUT.coded)
+                    )
+                )
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, clip_rms_input * clip_rms_input)
+    ops.finish_tile(ops.SUM, block, 0, lanes__0)
+
+
+@ops.kernel
+def flat_5_elements(
+    tables,
+    LAYOUT: tl.constexpr,
+    FORMAT_0: tl.constexpr,
+    FORMAT_10: tl.constexpr,
+    FORMAT_12: tl.constexpr,
+    FORMAT_2: tl.constexpr,
+    FORMAT_4: tl.constexpr,
+    FORMAT_6: tl.constexpr,
+    FORMAT_8: tl.constexpr,
+):
+    block = ops.tile(tables, LAYOUT)
+    parameter__at = ops.tensor(block, 0, FORMAT_0)
+    gradient__at = ops.tensor(block, 2, FORMAT_2)
+    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
+    exp_avg__at = ops.tensor(block, 4, FORMAT_4)
+    exp_avg_sq_row__at = ops.tensor(block, 6, FORMAT_6)
+    exp_avg_sq_col__at = ops.tensor(block, 8, FORMAT_8)
+    exp_avg_res_row__at = ops.tensor(block, 10, FORMAT_10)
+    exp_avg_res_col__at = ops.tensor(block, 12, FORMAT_12)
+    lr = ops.number(block, 4)
+    eps1 = ops.number(block, 6)
+    eps2 = ops.number(block, 8)
+    beta1 = ops.number(block, 12)
+    beta2 = ops.number(block, 14)
+    beta3 = ops.number(block, 16)
+    cols = ops.slot(block, 2)
+    one_minus_beta2 = ops.slot(block, 5)
+    rows = ops.slot(block, 3)
+    update_clip_rms_factor = ops.slot(block, 8)  # = 1 / maximum(sqrt(sum(...) / numel) / clip_threshold, 1)
+    one_minus_beta1 = ops.slot(block, 9)
+    one_minus_beta3 = ops.slot(block, 10)
+    decay_factor = ops.slot(block, 12)  # = 1 - lr * weight_decay
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
+                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
+                exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
+                exp_avg_sq_row = ops.load(block, span, exp_avg_sq_row__at, FORMAT_6, aligned)
+                exp_avg_sq_col = ops.load(block, span, exp_avg_sq_col__at, FORMAT_8, aligned)
+                exp_avg_res_row = ops.load(block, span, exp_avg_res_row__at, FORMAT_10, aligned)
+                exp_avg_res_col = ops.load(block, span, exp_avg_res_col__at, FORMAT_12, aligned)
+                # > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+                g_squared = g * g
+                exp_avg_sq_row_1 = (
+                    beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(g_squared, cols, LAYOUT.coded) + eps1)
+                )
+                # > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+                exp_avg_sq_col_1 = (
+                    beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(g_squared, rows, LAYOUT.coded) + eps1)
+                )
+                # > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
+                update = (
+                    g
+                    * (
+                        ops.div(
+                            ops.real(block, 1.0),
+                            ops.sqrt(
+                                ops.div(
+                                    exp_avg_sq_row_1,
+                                    ops.maximum(ops.div(exp_avg_sq_row_1, rows, LAYOUT.coded), ops.real(block, 0.0)),
+                                    LAYOUT.coded
+                                ),
+                                LAYOUT.coded
+                            ),
+                            LAYOUT.coded
+                        )
+                        * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_col_1, LAYOUT.coded), LAYOUT.coded)
+                    )
+                    * update_clip_rms_factor
+                )
+                # > exp_avg = ema(exp_avg, update, beta1)
+                exp_avg_1 = beta1 * exp_avg + one_minus_beta1 * update
+                # > residual = update - exp_avg
+                residual = update - exp_avg_1
+                # > exp_avg_res_row = ema(exp_avg_res_row, mean(residual * residual, dim=-1) + eps2, beta3)
+                residual_squared = residual * residual
+                exp_avg_res_row_1 = (
+                    beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(residual_squared, cols, LAYOUT.coded) + eps2)
+                )
+                # > exp_avg_res_col = ema(exp_avg_res_col, mean(residual * residual, dim=-2) + eps2, beta3)
+                exp_avg_res_col_1 = (
+                    beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(residual_squared, rows, LAYOUT.coded) + eps2)
+                )
+                # > if p.ndim >= 2: ...
+                # > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
+                update_1 = (
+                    exp_avg_1
+                    * (
+                        ops.div(
+                            ops.real(block, 1.0),
+                            ops.sqrt(
+                                ops.div(
+                                    exp_avg_res_row_1,
+                                    ops.maximum(ops.div(exp_avg_res_row_1, rows, LAYOUT.coded), ops.real(block, 0.0)),
+                                    LAYOUT.coded
+                                ),
+                                LAYOUT.coded
+                            ),
+                            LAYOUT.coded
+                        )
+                        * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_res_col_1, LAYOUT.coded), LAYOUT.coded)
+                    )
+                )
+                # > p = decay(p, lr, weight_decay) - lr * update
+                new_p = p * decay_factor - lr * update_1
+                ops.finish_loads(LAYOUT)
+                ops.store(block, span, exp_avg_sq_row__at, FORMAT_6, aligned, exp_avg_sq_row_1)
+                ops.store(block, span, exp_avg_res_row__at, FORMAT_10, aligned, exp_avg_res_row_1)
+                ops.store(block, span, exp_avg_sq_col__at, FORMAT_8, aligned, exp_avg_sq_col_1)
+                ops.store(block, span, exp_avg_res_col__at, FORMAT_12, aligned, exp_avg_res_col_1)
+                ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
+                ops.store(block, span, exp_avg__at, FORMAT_4, aligned, exp_avg_1)

@@ -112,7 +112,8 @@ def sweep_1_elements(
                 agrees = new_exp_avg * g > 0.0
                 update = ops.div(
                     new_exp_avg * ops.indicator(block, agrees) * cautious_factor * beta1_debias_factor,
-                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                    LAYOUT.coded
                 )
                 # > p = decay(p, lr, weight_decay) - lr * update
                 new_p = p * decay_factor - lr * update

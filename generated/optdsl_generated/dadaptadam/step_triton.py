@@ -93,7 +93,9 @@ def sweep_0_elements(
                 # > g = add_decay(g, p, weight_decay)
                 g_1 = g if IF_DECOUPLE else ops.where(weight_decay_is_0, g, g + weight_decay * p)
                 # > progress = total(layer_scale * rate * dot(g, s / (sqrt(exp_avg_sq) + eps)))
-                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_1 * ops.div(s, ops.sqrt(exp_avg_sq) + eps))
+                lanes__0 = ops.add_to_lanes(
+                    ops.SUM, span, lanes__0, g_1 * ops.div(s, ops.sqrt(exp_avg_sq, LAYOUT.coded) + eps, LAYOUT.coded)
+                )
                 # > if lr > 0: ...
                 # > s = ema(s, rate * g, memory)
                 new_s = ops.where(lr_above_0, memory * s + one_minus_memory * (rate * g_1), s)
@@ -253,7 +255,9 @@ def sweep_2_elements(
                 # >     (sqrt(exp_avg_sq) + eps)
                 new_p = (
                     (p * decay_factor if IF_DECOUPLE else p)
-                    - ops.div(indicator_lr_above_0 * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+                    - ops.div(
+                        indicator_lr_above_0 * new_exp_avg, ops.sqrt(new_exp_avg_sq, LAYOUT.coded) + eps, LAYOUT.coded
+                    )
                 )
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)

@@ -121,7 +121,7 @@ def sweep_1_elements(
                 update = (
                     scale * (direction_projected_back_case if IF_ON_RIGHT else projection_projected_back_case)
                     if IF_UPDATE_CONDITION
-                    else ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
+                    else ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1, LAYOUT.coded) + eps, LAYOUT.coded)
                 )
                 # > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
                 new_p = (p - p_factor * update) * decay_factor

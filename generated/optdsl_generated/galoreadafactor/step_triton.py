@@ -69,7 +69,7 @@ def sweep_0_elements(
                 if IF_NDIM_BELOW_2:
                     exp_avg_sq_1 = ops.lerp(exp_avg_sq, g_squared + eps_0, share)
                     # > vector = g * rsqrt(exp_avg_sq)
-                    vector_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1))
+                    vector_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
                     # > length = rms(vector)
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, vector_1 * vector_1)
                 if IF_RANK_IS_NONE and not IF_NDIM_BELOW_2:
@@ -359,7 +359,7 @@ def sweep_3_elements(
                     # > exp_avg_sq = lerp(exp_avg_sq, g * g + eps[0], share)
                     exp_avg_sq_1 = ops.lerp(exp_avg_sq, g * g + eps_0, share)
                     # > vector = g * rsqrt(exp_avg_sq)
-                    vector_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1))
+                    vector_1 = g * ops.div(ops.real(block, 1.0), ops.sqrt(exp_avg_sq_1, LAYOUT.coded), LAYOUT.coded)
                 if IF_RANK_IS_NONE and not IF_NDIM_BELOW_2:
                     # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g,
                     # >     share, eps[0])

@@ -77,7 +77,7 @@ def sweep_0_elements(
                 # > v = debias(exp_avg_sq, beta2, step) if bias_correction else exp_avg_sq
                 v = new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq
                 # > update = add_decay(m / (sqrt(v) + eps), p, weight_decay)
-                m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v) + eps)
+                m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v, LAYOUT.coded) + eps, LAYOUT.coded)
                 update = ops.where(weight_decay_is_0, m_over_sqrt_v_plus_eps, m_over_sqrt_v_plus_eps + weight_decay * p)
                 # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, p * p)
@@ -184,7 +184,7 @@ def sweep_1_elements(
                 # > v = debias(exp_avg_sq, beta2, step) if bias_correction else exp_avg_sq
                 v = new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq
                 # > update = add_decay(m / (sqrt(v) + eps), p, weight_decay)
-                m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v) + eps)
+                m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v, LAYOUT.coded) + eps, LAYOUT.coded)
                 update = ops.where(weight_decay_is_0, m_over_sqrt_v_plus_eps, m_over_sqrt_v_plus_eps + weight_decay * p)
                 # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
                 new_p = p - layerwise_rate_p * update

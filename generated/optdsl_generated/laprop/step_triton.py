@@ -75,7 +75,10 @@ def sweep_0_elements(
                 # > exp_avg = ema(exp_avg, lr * g / (sqrt(exp_avg_sq * (1 / exp_avg_lr_2)) + eps), beta1)
                 new_exp_avg = (
                     beta1 * exp_avg
-                    + one_minus_beta1 * ops.div(lr * g, ops.sqrt(new_exp_avg_sq * inverse_exp_avg_lr_2) + eps)
+                    + one_minus_beta1
+                        * ops.div(
+                            lr * g, ops.sqrt(new_exp_avg_sq * inverse_exp_avg_lr_2, LAYOUT.coded) + eps, LAYOUT.coded
+                        )
                 )
                 # > p = decay(p - (lr / exp_avg_lr_1 if exp_avg_lr_1 != 0 else 0.0) * exp_avg, lr, weight_decay)
                 new_p = (p - p_factor * new_exp_avg) * decay_factor

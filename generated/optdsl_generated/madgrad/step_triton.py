@@ -105,7 +105,8 @@ def sweep_0_elements(
                             ops.exp(ops.log(grad_sum_sq) * ops.real(block, 0.3333333333333333)),
                             grad_sum_sq
                         )
-                            + eps
+                            + eps,
+                        LAYOUT.coded
                     )
                 # > s, grad_sum_sq = s + weight * g, grad_sum_sq + weight * (g * g)
                 new_s = s + weight * g_1
@@ -118,7 +119,8 @@ def sweep_0_elements(
                         ops.exp(ops.log(new_grad_sum_sq) * ops.real(block, 0.3333333333333333)),
                         new_grad_sum_sq
                     )
-                        + eps
+                        + eps,
+                    LAYOUT.coded
                 )
                 # > p = lerp(p, x0 - move, 1 - momentum) if momentum != 0 else p + (offset - move)
                 new_p = p_1 + (offset - move) if IF_MOMENTUM_IS_0 else ops.lerp(p_1, new_x0 - move, one_minus_momentum)

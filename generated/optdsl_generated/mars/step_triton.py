@@ -156,7 +156,11 @@ def sweep_1_elements(
                 update = (
                     ops.sign(new_exp_avg)
                     if IF_UPDATE_CONDITION
-                    else ops.div(new_exp_avg * beta1_debias_factor, ops.sqrt(exp_avg_sq_1 * beta2_debias_factor) + eps)
+                    else ops.div(
+                        new_exp_avg * beta1_debias_factor,
+                        ops.sqrt(exp_avg_sq_1 * beta2_debias_factor, LAYOUT.coded) + eps,
+                        LAYOUT.coded
+                    )
                 )
                 # > p = decay(p, lr, weight_decay) - lr * update
                 new_p = p * decay_factor - lr_1 * update

@@ -42,10 +42,10 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > denominator = sqrt(debias(exp_avg_sq, beta2, step)) + eps
-                denominator = ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                denominator = ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps
                 # > rate = lr if clipping_threshold is None else lr / maximum(rms(g / denominator) /
                 # >     clipping_threshold, 1.0)
-                g_over_denominator = ops.div(g, denominator)
+                g_over_denominator = ops.div(g, denominator, LAYOUT.coded)
                 lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_over_denominator * g_over_denominator)
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
@@ -123,13 +123,15 @@ def sweep_1_elements(
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > denominator = sqrt(debias(exp_avg_sq, beta2, step)) + eps
-                denominator = ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                denominator = ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps
                 # > p = decay(p, lr, weight_decay) - rate * debias(ema(exp_avg, g, beta1), beta1, step) /
                 # >     denominator
                 new_p = (
                     p * decay_factor
                     - ops.div(
-                        rate * ((beta1 * new_exp_avg + one_minus_beta1_times_g) * beta1_debias_factor), denominator
+                        rate * ((beta1 * new_exp_avg + one_minus_beta1_times_g) * beta1_debias_factor),
+                        denominator,
+                        LAYOUT.coded
                     )
                 )
                 ops.finish_loads(LAYOUT)

@@ -92,7 +92,12 @@ def sweep_0_elements(
                 # > update = m / (sqrt(debias(exp_avg_sq, beta2, step) if bias_correction else exp_avg_sq) +
                 # >     eps)
                 update = ops.div(
-                    m, ops.sqrt(new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq) + eps
+                    m,
+                    ops.sqrt(
+                        new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq, LAYOUT.coded
+                    )
+                        + eps,
+                    LAYOUT.coded
                 )
                 # > p, update = (decay(p, lr, weight_decay), update) if decoupled_decay else (p,
                 # >     add_decay(update, p, weight_decay))
@@ -208,7 +213,12 @@ def sweep_1_elements(
                 # > update = m / (sqrt(debias(exp_avg_sq, beta2, step) if bias_correction else exp_avg_sq) +
                 # >     eps)
                 update = ops.div(
-                    m, ops.sqrt(new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq) + eps
+                    m,
+                    ops.sqrt(
+                        new_exp_avg_sq * beta2_debias_factor if IF_BIAS_CORRECTION else new_exp_avg_sq, LAYOUT.coded
+                    )
+                        + eps,
+                    LAYOUT.coded
                 )
                 # > p, update = (decay(p, lr, weight_decay), update) if decoupled_decay else (p,
                 # >     add_decay(update, p, weight_decay))

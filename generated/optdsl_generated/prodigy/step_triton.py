@@ -309,7 +309,11 @@ def sweep_2_elements(
                     # > exp_avg = ema(exp_avg, d * g, beta1)
                     new_exp_avg = ops.where(lr_above_0, beta1 * exp_avg + one_minus_beta1 * d_times_g, exp_avg)
                 # > update = (exp_avg if beta1 > 0 else d * g) / (sqrt(exp_avg_sq) + d * eps)
-                update = ops.div(new_exp_avg if IF_BETA1_ABOVE_0 else d_2 * g_1, ops.sqrt(new_exp_avg_sq) + d_times_eps)
+                update = ops.div(
+                    new_exp_avg if IF_BETA1_ABOVE_0 else d_2 * g_1,
+                    ops.sqrt(new_exp_avg_sq, LAYOUT.coded) + d_times_eps,
+                    LAYOUT.coded
+                )
                 # > if d_denom != 0: ...
                 # > p = (decay(p, rate, weight_decay) if decouple else p) - rate * update
                 new_p = ops.where(d_denom_is_0, p, (p * decay_factor if IF_DECOUPLE else p) - rate * update)

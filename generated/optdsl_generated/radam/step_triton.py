@@ -107,7 +107,11 @@ def sweep_0_elements(
                 # > update = rectifier * update / (sqrt(debias(exp_avg_sq, beta2, step)) + eps)
                 update_1 = ops.where(
                     rectifier_above_0,
-                    ops.div(rectifier * update, ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps),
+                    ops.div(
+                        rectifier * update,
+                        ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                        LAYOUT.coded
+                    ),
                     update
                 )
                 # > p = p - lr * update

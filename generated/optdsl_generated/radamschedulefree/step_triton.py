@@ -100,7 +100,11 @@ def sweep_0_elements(
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > update = g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps) if rectifier > 0 else g
-                update = ops.where(rectifier_above_0, ops.div(g, ops.sqrt(new_exp_avg_sq * debias_factor) + eps), g)
+                update = ops.where(
+                    rectifier_above_0,
+                    ops.div(g, ops.sqrt(new_exp_avg_sq * debias_factor, LAYOUT.coded) + eps, LAYOUT.coded),
+                    g
+                )
                 # > p, z = advance(p, z, rate * add_decay(update, p, weight_decay), beta1, weight, weight_sum)
                 rate_times_add_decay_update = rate * ops.where(weight_decay_is_0, update, update + weight_decay * p)
                 new_p = ops.lerp(p, z_1, share) - advance_factor * rate_times_add_decay_update

@@ -90,7 +90,11 @@ def sweep_0_elements(
                 update = new_exp_avg * beta1_debias_factor
                 # > update = (rectifier if rectifier > 0 else 1.0) * update / (sqrt(debias(exp_avg_sq, beta2,
                 # >     step)) + eps)
-                update_1 = ops.div(update_factor * update, ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps)
+                update_1 = ops.div(
+                    update_factor * update,
+                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                    LAYOUT.coded
+                )
                 # > if rectifier > 0 or force_adaptive_momentum: ...
                 update_2 = ops.where(rectifier_above_0, update_1, update_1 if IF_FORCE_ADAPTIVE_MOMENTUM else update)
                 # > update = add_decay(update, p, weight_decay)
@@ -207,7 +211,11 @@ def sweep_1_elements(
                 update = new_exp_avg * beta1_debias_factor
                 # > update = (rectifier if rectifier > 0 else 1.0) * update / (sqrt(debias(exp_avg_sq, beta2,
                 # >     step)) + eps)
-                update_1 = ops.div(update_factor * update, ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps)
+                update_1 = ops.div(
+                    update_factor * update,
+                    ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                    LAYOUT.coded
+                )
                 # > if rectifier > 0 or force_adaptive_momentum: ...
                 update_2 = ops.where(rectifier_above_0, update_1, update_1 if IF_FORCE_ADAPTIVE_MOMENTUM else update)
                 # > update = add_decay(update, p, weight_decay)

@@ -80,7 +80,7 @@ def sweep_0_elements(
                     else new_square_avg
                 )
                 # > update = g / (sqrt(variance) + eps)
-                update = ops.div(g_1, ops.sqrt(variance) + eps)
+                update = ops.div(g_1, ops.sqrt(variance, LAYOUT.coded) + eps, LAYOUT.coded)
                 if IF_MOMENTUM_ABOVE_0:
                     # > momentum_buffer = momentum * momentum_buffer + update
                     momentum_buffer_1 = momentum * momentum_buffer + update

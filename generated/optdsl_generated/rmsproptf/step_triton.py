@@ -102,7 +102,7 @@ def sweep_0_elements(
                     else new_square_avg
                 )
                 # > update = (lr if lr_in_momentum else 1.0) * g / sqrt(variance + eps)
-                update = ops.div(update_factor * g_1, ops.sqrt(variance + eps))
+                update = ops.div(update_factor * g_1, ops.sqrt(variance + eps, LAYOUT.coded), LAYOUT.coded)
                 if IF_MOMENTUM_ABOVE_0:
                     # > momentum_buffer = momentum * momentum_buffer + update
                     momentum_buffer_1 = momentum * momentum_buffer + update

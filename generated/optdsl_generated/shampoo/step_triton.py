@@ -89,7 +89,7 @@ def sweep_0_elements(
                         if IF_GRAFT_TYPE_IS_2
                         else beta2 * graft_squares + one_minus_beta2 * g_squared
                     )
-                    graft_case = ops.div(g, ops.sqrt(squares) + diagonal_eps)
+                    graft_case = ops.div(g, ops.sqrt(squares, LAYOUT.coded) + diagonal_eps, LAYOUT.coded)
                 if not IF_GRAFT_TYPE_IS_0:
                     simple = (
                         graft_case
@@ -277,7 +277,7 @@ def sweep_2_elements(
                     or (IF_GRAFT_TYPE_IS_3 and not IF_UPDATE_CONDITION)
                     or (IF_GRAFT_TYPE_IS_3 and IF_START_PRECONDITIONING_STEP_VELOCITY_COND)
                 ):
-                    graft_case = ops.div(g, ops.sqrt(squares) + diagonal_eps)
+                    graft_case = ops.div(g, ops.sqrt(squares, LAYOUT.coded) + diagonal_eps, LAYOUT.coded)
                 if not IF_UPDATE_CONDITION or IF_START_PRECONDITIONING_STEP_VELOCITY_COND:
                     simple = (
                         graft_case

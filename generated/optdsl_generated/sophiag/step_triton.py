@@ -63,7 +63,7 @@ def sweep_0_elements(
                     - lr
                         * ops.minimum(
                             ops.maximum(
-                                ops.div(new_exp_avg, rho_times_bs * hessian + ops.real(block, 1e-15)),
+                                ops.div(new_exp_avg, rho_times_bs * hessian + ops.real(block, 1e-15), LAYOUT.coded),
                                 ops.real(block, -1.0)
                             ),
                             ops.real(block, 1.0)

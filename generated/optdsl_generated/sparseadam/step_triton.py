@@ -60,7 +60,7 @@ def sweep_0_elements(
                 # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
                 new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
                 # > p = p - lr * sqrt(1 - beta2**step) / (1 - beta1**step) * exp_avg / (sqrt(exp_avg_sq) + eps)
-                new_p = p - ops.div(p_factor * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+                new_p = p - ops.div(p_factor * new_exp_avg, ops.sqrt(new_exp_avg_sq, LAYOUT.coded) + eps, LAYOUT.coded)
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

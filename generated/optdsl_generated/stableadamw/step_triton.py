@@ -47,7 +47,7 @@ def sweep_0_elements(tables, LAYOUT: tl.constexpr, FORMAT_2: tl.constexpr, FORMA
                 new_exp_avg_sq = exp_avg_sq_debiased_beta * exp_avg_sq + beta2_ema_factor * g_squared
                 # > rate = lr / maximum(1.0, sqrt(mean(g * g / maximum(exp_avg_sq, eps * eps))))
                 lanes__0 = ops.add_to_lanes(
-                    ops.SUM, span, lanes__0, ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps_squared))
+                    ops.SUM, span, lanes__0, ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps_squared), LAYOUT.coded)
                 )
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
@@ -119,7 +119,10 @@ def sweep_1_elements(
                 new_exp_avg_sq = exp_avg_sq_debiased_beta * exp_avg_sq + beta2_ema_factor * (g * g)
                 # > p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg /
                 # >     (sqrt(exp_avg_sq) + eps)
-                new_p = p * decay_factor - ops.div(rate * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+                new_p = (
+                    p * decay_factor
+                    - ops.div(rate * new_exp_avg, ops.sqrt(new_exp_avg_sq, LAYOUT.coded) + eps, LAYOUT.coded)
+                )
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

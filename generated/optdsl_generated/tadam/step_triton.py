@@ -52,7 +52,7 @@ def sweep_0_elements(
                 # >     + eps)))
                 g_minus_exp_avg = g_1 - exp_avg
                 lanes__0 = ops.add_to_lanes(
-                    ops.SUM, span, lanes__0, ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps)
+                    ops.SUM, span, lanes__0, ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps, LAYOUT.coded)
                 )
     ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
@@ -140,9 +140,12 @@ def sweep_1_elements(
                     # > max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)
                     max_exp_avg_sq_1 = ops.maximum(max_exp_avg_sq, new_exp_avg_sq)
                 # > denominator = sqrt(debias(max_exp_avg_sq if amsgrad else exp_avg_sq, beta2, step)) + eps
-                denominator = ops.sqrt((max_exp_avg_sq_1 if IF_AMSGRAD else new_exp_avg_sq) * beta2_debias_factor) + eps
+                denominator = (
+                    ops.sqrt((max_exp_avg_sq_1 if IF_AMSGRAD else new_exp_avg_sq) * beta2_debias_factor, LAYOUT.coded)
+                    + eps
+                )
                 # > p = p - lr * debias(exp_avg, beta1, step) / denominator
-                new_p = p - ops.div(lr * (new_exp_avg * beta1_debias_factor), denominator)
+                new_p = p - ops.div(lr * (new_exp_avg * beta1_debias_factor), denominator, LAYOUT.coded)
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
                 ops.store(block, span, exp_avg__at, FORMAT_4, aligned, new_exp_avg)

@@ -95,7 +95,9 @@ def sweep_0_elements(
                 new_p = (
                     p_1
                     - ops.div(
-                        lr * (new_exp_avg * beta1_debias_factor), ops.sqrt(new_exp_avg_sq * beta2_debias_factor) + eps
+                        lr * (new_exp_avg * beta1_debias_factor),
+                        ops.sqrt(new_exp_avg_sq * beta2_debias_factor, LAYOUT.coded) + eps,
+                        LAYOUT.coded
                     )
                 )
                 ops.finish_loads(LAYOUT)

@@ -7,7 +7,7 @@ from optdsl.codegen.conditions import Logic
 from optdsl.codegen.expressions import Expressions
 from optdsl.codegen.text import Text, literal
 from optdsl.compiler import operations as op
-from optdsl.compiler.operations import Binding
+from optdsl.compiler.operations import Binding, Kind
 from optdsl.compiler.rule import Statement
 
 LOGIC = Logic("IF_{upper}")
@@ -45,3 +45,15 @@ class TritonExpressions(Expressions):
 
     def static_choice(self, flag: str, if_true: Text, if_false: Text) -> Text:
         return Text(f"{if_true.within(Binding.OR)} if {LOGIC.name(flag)} else {if_false.code}", Binding.CHOICE)
+
+
+class ElementExpressions(TritonExpressions):
+    """Those of a sweep over elements. Beside coded state, whose own error is far larger, it may approximate."""
+
+    def spelling(self, statement: Statement) -> str:
+        exact = statement.op.triton
+        return f"{exact[:-1]}, LAYOUT.coded)" if statement.op in (op.DIV, op.SQRT) else exact
+
+    def print(self, statement: Statement) -> Text:
+        """Only a flat sweep computes a reduction itself, and there it has one term."""
+        return self.operand(statement, 0) if statement.op.kind is Kind.REDUCTION else super().print(statement)

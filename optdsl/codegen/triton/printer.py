@@ -8,7 +8,8 @@ from optdsl.codegen.conditions import Conditions
 from optdsl.codegen.lines import Line, in_order, quoted
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import LINE_LENGTH, render
-from optdsl.codegen.triton.expressions import LOGIC, TritonExpressions
+from optdsl.codegen.triton.expressions import LOGIC, ElementExpressions, TritonExpressions
+from optdsl.codegen.triton.flat import flat_sweeps
 from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
@@ -26,6 +27,8 @@ def print_triton(plan: Plan, names: Names) -> str:
             kernels.append(_kernel(f"scalars_{index}", _Scalars(plan, names, stage.scalars).body(index)))
         for sweep in stage.sweeps:
             kernels.append(_kernel(f"sweep_{index}_{sweep.domain.name.lower()}", _Sweep(plan, names, sweep).body()))
+    for index, sweep in flat_sweeps(plan).items():
+        kernels.append(_kernel(f"flat_{index}_elements", _Sweep(plan, names, sweep).body()))
     return wrap_python(render("triton/templates/method.py.j2", kernels=kernels))
 
 
@@ -49,13 +52,14 @@ def _kernel(name: str, body: list[str]) -> list[str]:
 
 
 class _Printer:
-    def __init__(self, plan: Plan, names: Names, block: Block, reductions: tuple[Access, ...] = ()) -> None:
+    def __init__(self, plan: Plan, names: Names, block: Block, sweep: Sweep | None = None) -> None:
         self._plan = plan
         self._names = names
         self._block = block
-        self._terms = {reduction: plan.method[reduction.symbol].args[0] for reduction in reductions}
+        self._terms = {each: plan.method[each.symbol].args[0] for each in (sweep.reductions if sweep else ())}
         roots = (*(write.symbol for write in block.writes), *self._terms.values())
-        self._expressions = TritonExpressions(plan, names, block.live, (read.symbol for read in block.reads), roots)
+        spelling = ElementExpressions if sweep and sweep.domain is Domain.ELEMENTS else TritonExpressions
+        self._expressions = spelling(plan, names, block.live, (read.symbol for read in block.reads), roots)
 
     def _guarded(self, lines: Lines) -> list[str]:
         return Conditions(self._plan, self._names, LOGIC).guarded(lines, self._block.when)
@@ -94,7 +98,7 @@ def _scalar_memory(access: Access) -> str:
 
 class _Sweep(_Printer):
     def __init__(self, plan: Plan, names: Names, sweep: Sweep) -> None:
-        super().__init__(plan, names, sweep.block, sweep.reductions)
+        super().__init__(plan, names, sweep.block, sweep)
         self._sweep = sweep
         self._tensors = {PARAMETER_COLUMN: "parameter", GRADIENT_COLUMN: "gradient", **names.tensors}
         # Values per row or column are too few to be worth a second, vectorised loop.
@@ -113,7 +117,8 @@ class _Sweep(_Printer):
                 barrier = [Line(self._block.when, "ops.finish_loads(LAYOUT)")]
             else:
                 stores.append((write, f"ops.store_elements(span, {self._scratch(write.index, write.when)}"))
-        stores += [(access, self._reduce(position, access)) for position, access in enumerate(self._sweep.reductions)]
+        positions = {each: index for sweep in self._plan.sweeps for index, each in enumerate(sweep.reductions)}
+        stores += [(access, self._reduce(positions[access], access)) for access in self._sweep.reductions]
         self._lines["span"] += self._arithmetic(stores, indent=20, barrier=barrier)
         return self._loops()
 

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     lead: int
     rows: int
     cols: int
-    span_cols: int = 0  # for a back end whose spans have several shapes
+    span_cols: int = 0  # for a back end whose spans have several shapes, unless the tiling is flat
 
 
 class Tiling(NamedTuple):
@@ -143,6 +143,7 @@ class Tiler(Protocol):
     """A back end's choice of blocks."""
 
     flat_block: int
+    flattens: bool  # it has kernels that take matrices of one element as a flat list, without scratch
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile: ...
 
@@ -177,9 +178,9 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
     elements = dict.fromkeys(DOMAINS, 0)
     scratch_size = 0
     number_rows: dict[int, int] = {}  # in the order of `NumberTable`
-    by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str]], _ShapeEntries] = {}
+    by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str], bool], _ShapeEntries] = {}
     for member in members:
-        key = (member.shape, member.local_shape, member.new)
+        key = (member.shape, member.local_shape, member.new, _shares_matrices(member))
         alike = by_shape.get(key) or by_shape.setdefault(key, _shape_entries(work, member, tiler))
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         heading = Heading(member.identity, member.first_element or 0, first_number, *member.transposition or (1, 1))
@@ -224,15 +225,21 @@ class _ShapeEntries(NamedTuple):
     slots: list[float]
 
 
+def _shares_matrices(member: Member) -> bool:
+    """Whether ranks exchange its sums of rows or columns, which they find in scratch."""
+    return bool(member.sharding and member.sharding.mesh_dims(range(len(member.shape))[-2:]))
+
+
 def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
-    tilings = tilings_of(work, member.local_shape, tiler, member.dtype.is_complex)
+    tilings = tilings_of(work, member.local_shape, tiler, member.dtype.is_complex, _shares_matrices(member))
     fields = [field for domain in DOMAINS for field in tilings.get(domain, _NOT_SWEPT)]
     swept = [(tiling_start(domain) + Tiling._fields.index("first_block"), domain, t) for domain, t in tilings.items()]
     slots = [
         float(source.state in member.new) if isinstance(source, IsNew) else member.facts.get(key, 0.0)
         for key, source in work.method.slots.items()
     ]
-    scratch = _lay_out_scratch(work, member.local_shape, tilings)
+    is_flat = tiler.flattens and tilings["elements"].span_cols == 0
+    scratch = ([0] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
     return _ShapeEntries(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
 
 
@@ -262,11 +269,13 @@ def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tili
     return list(offsets.values()), end
 
 
-def tilings_of(work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False) -> dict[Domain, Tiling]:
+def tilings_of(
+    work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False, shares_matrices: bool = False
+) -> dict[Domain, Tiling]:
     """The tiling of each domain that is swept, for a parameter or a shard of this shape."""
     method = work.method
     lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
-    if not work.in_rows:
+    if not work.in_rows or (tiler.flattens and lead > rows == cols == 1 and not shares_matrices):
         numel, block = lead * rows * cols * (1 + is_complex), tiler.flat_block
         return {"elements": Tiling.of((1, -(-numel // block), block), Tile(1, 1, block))._replace(numel=numel)}
     is_long_row = lead * rows == 1 and cols >= storage.BLOCK  # a chunk may be shorter, and kernels divide by `rows`

@@ -61,6 +61,7 @@ class _Tiler:
     """Blocks of whole rows."""
 
     flat_block = FLAT_BLOCK
+    flattens = False
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
         cols = max(matrices[2], 1)

@@ -18,13 +18,14 @@ def indicator(block, condition):
 
 
 @helper
-def div(a, b):
-    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b  # in float32, `/` and `tl.sqrt` are approximate
+def div(a, b, APPROXIMATE: tl.constexpr = False):
+    """In float32, `/` and `tl.sqrt` are within two units of the last place. They keep subnormals and the full range."""
+    return tl.div_rn(a, b) if a.dtype == tl.float32 and not APPROXIMATE else a / b
 
 
 @helper
-def sqrt(x):
-    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+def sqrt(x, APPROXIMATE: tl.constexpr = False):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 and not APPROXIMATE else tl.sqrt(x)
 
 
 @helper

@@ -50,7 +50,8 @@ class Layout(NamedTuple):
     slow_rows: int  # of a span in the loop that takes one element at a time
     slow_cols: int
     vector: int  # neighbouring elements that one thread loads at once
-    mixes_widths: bool  # so the thread that stores an element need not be the one that loaded it
+    mixes_widths: bool = False  # so the thread that stores an element need not be the one that loaded it
+    coded: bool = False  # a sweep over elements with coded state, whose root and division may be approximate
 
 
 class Members(NamedTuple):
@@ -205,6 +206,8 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
     lanes = tl.arange(0, LAYOUT.cols if aligned else LAYOUT.slow_cols)[None, :]
     count = tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
     has_col = lanes < count
+    if LAYOUT.coded:  # changes no value. Without it, the compiler keeps an address for each element from turn to turn
+        col = tl.minimum(col, stride)
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
     return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask, count)
 

@@ -36,8 +36,7 @@ class ScalarKernel:
 class SweepKernel:
     """A sweep, with a program for each tile. It is compiled for each shape of span."""
 
-    function: Any
-    arguments_for: Callable[[SpanShape], Arguments]
+    for_span: Callable[[SpanShape], tuple[Any, Arguments] | None]  # None if it has nothing to do in a flat list
     domain: Domain
 
 
@@ -58,6 +57,8 @@ class AxisReduction(NamedTuple):
 
     def sizes(self, tiling: Tiling) -> tuple[int, int]:
         """How many parts there are of each result, and how many results."""
+        if not tiling.span_cols:  # a flat list has none
+            return 1, 0
         if self.parts == self.result:
             return tiling.across, tiling.lead * tiling.rows
         return tiling.down, tiling.lead * tiling.cols
@@ -89,7 +90,9 @@ class Kernels:
     def __init__(self, work: Work, shapes: Shapes) -> None:
         method, variant = work.method, work.variant
         self.shapes = shapes
-        self.tiler = Tiler(work, shapes)
+        module = importlib.import_module(f"{work.rule.package}.{method.stem}_triton")
+        flat = [getattr(module, f"flat_{index}_elements", None) for index in range(len(method.stages))]
+        self.tiler = Tiler(work, shapes, any(flat))
         self.parts_for = cache(self._parts_for)
         self._work = work
         addresses, _, slot_count, partials_width = Widths.of(method)
@@ -97,7 +100,6 @@ class Kernels:
         self._constants = {f"IF_{name.upper()}": bool(value) for name, value in variant._asdict().items()}
         self._constants |= {f"FORMAT_{column}": format_constant(form) for column, form in work.formats}  # type: ignore[misc]
 
-        module = importlib.import_module(f"{work.rule.package}.{method.stem}_triton")
         self.stages: list[list[Kernel]] = []
         for index, stage in enumerate(method.stages):
             stores = index >= method.first_storing
@@ -107,20 +109,22 @@ class Kernels:
             for sweep in (sweep for sweep in stage.sweeps if sweep.when(variant)):
                 function = getattr(module, f"sweep_{index}_{sweep.domain}")
                 reduces = any(reduction.when(variant) for reduction in sweep.reductions)
-                kernels += [self._sweep(function, sweep.domain, stores, reduces), *self._combines(sweep)]
+                for_flat = flat[index] if work.in_rows else function
+                kernels += [self._sweep(function, for_flat, sweep.domain, stores, reduces), *self._combines(sweep)]
             self.stages.append(kernels)
         self.measure: list[Kernel] = []
         if method.takes_gradient:
-            squares = self._sweep(reductions.gradient_squares, "elements", obeys_skip=False, reduces=True)
+            function = reductions.gradient_squares
+            squares = self._sweep(function, function, "elements", obeys_skip=False, reduces=True)
             self.measure = [squares, self._combine_tiles("elements", "sum", (0, 0))]
 
     def _parts_for(self, shape: Shape) -> frozenset[Any]:
         """The compiled kernels that a parameter of this shape needs, where that depends on the shape."""
         tilings, parts = tilings_of(self._work, shape, self.tiler), set[Any]((self,))
         for kernel in chain(*self.stages):
-            if isinstance(kernel, SweepKernel) and tilings[kernel.domain].blocks:
+            if isinstance(kernel, SweepKernel) and kernel.domain in tilings and tilings[kernel.domain].blocks:
                 parts.add((kernel, SpanShape.of(tilings[kernel.domain])))
-            elif isinstance(kernel, PartCombine):
+            elif isinstance(kernel, PartCombine) and kernel.domain in tilings:
                 sizes = (each.sizes(tilings[kernel.domain]) for each in kernel.along_axes)
                 parts.update(kernel for count, results in sizes if count != 1 and results)
         return frozenset(parts)
@@ -132,37 +136,40 @@ class Kernels:
 
     def _scalars(self, function: Any, obeys_skip: bool) -> ScalarKernel:
         lanes = self.shapes.members
-        layout = Layout(*self._sizes, 0, False, False, obeys_skip, 1, lanes, 1, lanes, 1, False)
+        layout = Layout(*self._sizes, 0, False, False, obeys_skip, 1, lanes, 1, lanes, 1)
         return ScalarKernel(function, self._arguments(function, layout) | _options(lanes))
 
-    def _sweep(self, function: Any, domain: Domain, obeys_skip: bool, reduces: bool) -> SweepKernel:
-        def arguments_for(span: SpanShape) -> Arguments:
+    def _sweep(self, in_rows: Any, flat: Any, domain: Domain, obeys_skip: bool, reduces: bool) -> SweepKernel:
+        def for_span(span: SpanShape) -> tuple[Any, Arguments] | None:
+            if (function := in_rows if span.cols else flat) is None:
+                return None
             layout = self._layout(domain, span, obeys_skip, reduces)
-            return self._arguments(function, layout) | _options(self._threads(layout.rows * layout.cols, layout.vector))
+            threads = self._threads(domain, layout.rows * layout.cols, layout.vector)
+            return function, self._arguments(function, layout) | _options(threads)
 
-        return SweepKernel(function, cache(arguments_for), domain)
+        return SweepKernel(cache(for_span), domain)
 
-    def _threads(self, span_size: int, vector: int) -> int:
+    def _threads(self, domain: Domain, span_size: int, vector: int) -> int:
         """Elements that are no neighbours each take registers for an address, so a thread gets only four."""
-        return max(span_size // max(vector, 4), self.shapes.threads)
+        return max(span_size // max(vector, 4), self.tiler.threads if domain == "elements" else self.shapes.threads)
 
     def _layout(self, domain: Domain, span: SpanShape, obeys_skip: bool, reduces: bool) -> Layout:
-        size, is_flat = self.tiler.span_size(domain, span.is_stack), not self._work.in_rows
+        size, is_flat = self.tiler.span_size(domain, span.is_stack), not span.cols
         rows, cols = (1, min(size, FLAT_BLOCK)) if is_flat else (size // span.cols, span.cols)
         start = *self._sizes, tiling_start(domain), is_flat, span.is_stack, obeys_skip, rows, cols
         if domain != "elements":
-            return Layout(*start, rows, cols, 1, False)
+            return Layout(*start, rows, cols, 1)
         vector = min(self.tiler.vector, cols)
         # A sum must not depend on where the tensors lie, and a stack loads the values of its matrices for both loops.
         if reduces or span.is_stack:
             slow = rows, cols
         else:  # small, since this rare loop would set the number of registers for the common one too
-            threads = self._threads(rows * cols, vector)
+            threads = self._threads(domain, rows * cols, vector)
             narrow = cols if self.tiler.code_block else min(threads, cols)
             slow = max(min(threads // narrow, rows), 1), narrow
         widths = {form.dtype.itemsize for _, form in self._work.formats}
         gathers = any(form.order == "gathered" for _, form in self._work.formats)
-        return Layout(*start, *slow, vector, len(widths) > 1 or gathers)
+        return Layout(*start, *slow, vector, len(widths) > 1 or gathers, self.tiler.is_coded)
 
     def _combines(self, sweep: Sweep) -> list[Kernel]:
         method = self._work.method

@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,14 +13,18 @@ from optdsl.runtime.triton.kernels import Arguments, Kernel, PartCombine, Scalar
 from optdsl.runtime.triton.tiles import Shapes, SpanShape
 
 _JOB = 5  # entries for a program of `combine_parts`
+Bound = Callable[[Any], None]  # launches a compiled kernel, given its tables
 
 
-class Launch(NamedTuple):
+@dataclass
+class Launch:
     """What one kernel is launched with, for one bucket."""
 
+    function: Any
     grid: tuple[int, ...]
     owners: torch.Tensor
     arguments: Arguments
+    bound: Bound | None = None  # from its first time on
 
 
 class Dealer:
@@ -34,16 +39,18 @@ class Dealer:
         count = self._count
         match kernel:
             case ScalarKernel():
-                return [Launch((-(-count // self._shapes.members),), self._lanes, kernel.arguments)]
+                return [Launch(kernel.function, (-(-count // self._shapes.members),), self._lanes, kernel.arguments)]
             case SweepKernel():
-                by_span = self._tiles_of(kernel.domain).items()
-                return [Launch((tiles,), owners, kernel.arguments_for(span)) for span, (tiles, owners) in by_span]
+                by_span = ((kernel.for_span(span), *tiles) for span, tiles in self._tiles_of(kernel.domain).items())
+                return [Launch(each[0], (tiles,), owners, each[1]) for each, tiles, owners in by_span if each]
             case TileCombine():
                 grid = -(-count // self._shapes.tile_combine[0]), len(kernel.pairs) // 2
-                return [Launch(grid, self._send(array("i", kernel.pairs)), kernel.arguments | {"count": count})]
+                pairs = self._send(array("i", kernel.pairs))
+                return [Launch(kernel.function, grid, pairs, kernel.arguments | {"count": count})]
             case PartCombine():
                 jobs = self._jobs(kernel)
-                return [Launch((len(jobs) // _JOB,), self._send(jobs), kernel.arguments)] if jobs else []
+                programs = len(jobs) // _JOB
+                return [Launch(kernel.function, (programs,), self._send(jobs), kernel.arguments)] if jobs else []
 
     def _tiles_of(self, domain: Domain) -> dict[SpanShape, tuple[int, torch.Tensor]]:
         """For each shape of span: how many tiles have it, and the member and the index of each."""

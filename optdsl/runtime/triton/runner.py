@@ -20,13 +20,18 @@ from optdsl.runtime.triton import registers
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.kernels import Kernel, Kernels
-from optdsl.runtime.triton.programs import Dealer, Launch
+from optdsl.runtime.triton.programs import Bound, Dealer, Launch
 from optdsl.runtime.triton.uploads import StepTable, Uploader
 
 
-def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict[str, Any]) -> None:
+def launch(function: Any, grid: tuple[int, ...], tables: Tables, arguments: dict[str, Any]) -> Bound | None:
+    """Returns the same launch for later tables of the same sizes. It skips Triton's search for the compiled kernel."""
     registers.decide(function, tables, arguments)
-    function[grid](tables, **arguments)
+    compiled = function[grid](tables, **arguments)
+    if INTERPRETED or not tables.owners.is_cuda:
+        return None
+    run, others = compiled[(*grid, 1, 1)[:3]], [arguments[name] for name in function.arg_names[1:]]
+    return lambda tables: run(tables, *others)
 
 
 class TritonRunner(KernelRunner):
@@ -61,11 +66,13 @@ class TritonRunner(KernelRunner):
 
     def _member_rows(self) -> "array[int]":
         count, width = self.row_count, self.tables.widths.geometry_width
-        swept = [stored for stored in self.members[0].stored if stored.domain == "elements"]
-        columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.remainder_dtype]
+        own = [stored for stored in self.members[0].stored if stored.is_swept and stored.domain]
+        in_rows = [stored for stored in own if stored.domain == "elements"]
         rows = array("q")
         for position in range(count):
             addresses = self.pointers[position::count]
+            swept = in_rows if self.tables.tiling(position, "elements").span_cols else own
+            columns = [s.column for s in swept] + [s.column + 1 for s in swept if s.format.remainder_dtype]
             addresses[GRADIENT_COLUMN] = reduce(or_, (addresses[column] for column in columns))
             rows += self.tables.geometry[position * width : (position + 1) * width] + addresses
         return rows
@@ -88,14 +95,17 @@ class TritonRunner(KernelRunner):
         scratch = self._partials if self.scratch is None else self.scratch
         shared = self._members, self._gradients, self._numbers, self.slots, scratch, self._partials
         with _launching_on(self.work.device):
-            for kernel in kernels:
+            for each in chain.from_iterable(map(self._launches.__getitem__, kernels)):
+                tables = Tables(*shared, each.owners)
                 try:
-                    for grid, owners, arguments in self._launches[kernel]:
-                        launch(kernel.function, grid, Tables(*shared, owners), arguments)
+                    if each.bound:
+                        each.bound(tables)
+                    else:
+                        each.bound = launch(each.function, each.grid, tables, each.arguments)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # the self-check meets it first, before any weight has changed
-                    raise UnavailableError(f"{kernel.function.__name__} failed: {_root_cause(error)}") from error
+                    raise UnavailableError(f"{each.function.__name__} failed: {_root_cause(error)}") from error
 
 
 def _launching_on(device: torch.device) -> AbstractContextManager[Any]:

@@ -5,6 +5,8 @@ A span's shape is a constant of a kernel. So a sweep is compiled, and launched, 
 
 from typing import NamedTuple
 
+import torch
+
 from optdsl.runtime.backend.runner import Work
 from optdsl.runtime.backend.tables import Matrices, Tile, Tiling
 from optdsl.runtime.params import storage
@@ -19,6 +21,7 @@ class Shapes(NamedTuple):
 
     members: int  # of a scalar program
     threads: int  # of a sweep
+    coded_threads: int  # of one over elements with coded state. One warp finds a block's scale without a barrier
     row: int  # the usual width of a span. A row of it lies in one warp, whose sums need no barrier
     small_span: int  # of a sweep over values per row, column or matrix
     tile_combine: tuple[int, int]  # members, tiles
@@ -26,15 +29,15 @@ class Shapes(NamedTuple):
 
 
 # They are fixed, because tuning would step live weights.
-DEVICE_SHAPES = Shapes(32, 128, 128, 512, (1, 512), (64, 16))
+DEVICE_SHAPES = Shapes(32, 128, 32, 128, 512, (1, 512), (64, 16))
 # The interpreter pays by the operation, and hardly by the element.
-INTERPRETER_SHAPES = Shapes(256, 8192, 256, 512, (64, 16), (4, 1024))
+INTERPRETER_SHAPES = Shapes(256, 8192, 8192, 256, 512, (64, 16), (4, 1024))
 
 
 class SpanShape(NamedTuple):
     """What tells one kernel of a sweep from another."""
 
-    cols: int
+    cols: int  # 0 for a flat list
     is_stack: bool  # each row of the span is in another matrix
 
     @classmethod
@@ -51,10 +54,14 @@ class Tiler:
 
     flat_block = FLAT_BLOCK
 
-    def __init__(self, work: Work, shapes: Shapes) -> None:
+    def __init__(self, work: Work, shapes: Shapes, has_flat_sweeps: bool = False) -> None:
         self._shapes = shapes
         # A span must see a block of codes whole.
         self.code_block = storage.BLOCK if any(form.code for _, form in work.formats) else 0
+        self.flattens = has_flat_sweeps and work.method.needs_axes(work.variant) and not self.code_block
+        # AMD's warps are wider than a block of codes, and its approximate root drops subnormals.
+        self.is_coded = bool(self.code_block) and not torch.version.hip
+        self.threads = shapes.coded_threads if self.is_coded else shapes.threads  # of a sweep over elements
         # Neighbours that a thread loads at once. Sixteen 8-bit codes would not fit in its registers.
         self.vector = 16 // max(min(form.dtype.itemsize for _, form in work.formats), 2)
 
@@ -62,7 +69,7 @@ class Tiler:
         if domain != "elements":
             return self._shapes.small_span
         # A stack's tile is one span high, which must hold a fair number of elements even if they are matrices.
-        return min(self._shapes.threads * (8 if is_stack else self.vector), 2 * FLAT_BLOCK)
+        return min(self.threads * (8 if is_stack else self.vector), 2 * FLAT_BLOCK)
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
         lead, rows, cols = matrices
