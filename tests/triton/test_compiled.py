@@ -141,7 +141,7 @@ def test_only_sweeps_beside_coded_state_approximate(compiled, case):
     (sweep,) = sweeps(compiled[case])
     assert count(sweep, "sqrt.approx.f32") and count(sweep, "div.full.f32")
     assert not count(sweep, "sqrt.rn", "div.rn")
-    assert sweep["maxnreg"] == (128 if case.rule == "Adan" else 80)
+    assert sweep["maxnreg"] in {"Adan": [128], "AdamW": [64] if "8-bit" in case.storage else [64, 80]}[case.rule]
     scalars = [kernel for kernel in compiled[case] if kernel["name"].startswith("scalars")]
     assert scalars and not any(count(kernel, "approx.f32", "div.full") for kernel in scalars)
 

@@ -73,7 +73,7 @@ def test_programs_are_many_and_large_enough_in_real_models(name, monkeypatch):
             for shape, by_domain in tilings.items():
                 for domain, tiling in by_domain.items():
                     # Held for each tensor, so that it is true of any sweep: of one wave too, and of a shard.
-                    assert tiling.numel / tiling.blocks <= 4e6 / FILLS_A_GPU, (form, shape, domain)
+                    assert tiling.numel / tiling.blocks <= 4.4e6 / FILLS_A_GPU, (form, shape, domain)
                     assert tiling.numel >= 512 or tiling.blocks == 1, (form, shape, domain)
                     for model, counts in MODELS.items() if tiling.numel >= 512 else ():
                         elements[model, domain] += counts[shape] * tiling.numel
@@ -115,7 +115,7 @@ ODD_SHAPES = [(1030, 1, 1), (260, 3, 3), (3, 2, 132), (70, 8), (600, 1), (1, 116
 @pytest.mark.parametrize("device", DEVICES)
 def test_sums_and_maxima_in_each_shape_of_span(device, launched, unchecked):
     reduce_whole_numbers(device, ODD_SHAPES)
-    assert spans(launched) == {(1, True), (4, True), (128, True), (8, False), (1, False), (512, False), (128, False)}
+    assert spans(launched) == {(1, True), (4, True), (128, True), (8, False), (1, False), (1024, False), (128, False)}
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -142,8 +142,9 @@ class NumberTable:
 class Tiler(Protocol):
     """A back end's choice of blocks."""
 
-    flat_block: int
     flattens: bool  # it has kernels that take matrices of one element as a flat list, without scratch
+
+    def flat_block(self, numel: int) -> int: ...
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile: ...
 
@@ -269,6 +270,10 @@ def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tili
     return list(offsets.values()), end
 
 
+def sums_columns(work: Work) -> bool:
+    return any(entry.domain == "tiles" and entry.when(work.variant) for entry in work.method.scratch.values())
+
+
 def tilings_of(
     work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False, shares_matrices: bool = False
 ) -> dict[Domain, Tiling]:
@@ -276,7 +281,8 @@ def tilings_of(
     method = work.method
     lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
     if not work.in_rows or (tiler.flattens and lead > rows == cols == 1 and not shares_matrices):
-        numel, block = lead * rows * cols * (1 + is_complex), tiler.flat_block
+        numel = lead * rows * cols * (1 + is_complex)
+        block = tiler.flat_block(numel)
         return {"elements": Tiling.of((1, -(-numel // block), block), Tile(1, 1, block))._replace(numel=numel)}
     is_long_row = lead * rows == 1 and cols >= storage.BLOCK  # a chunk may be shorter, and kernels divide by `rows`
     if is_long_row and not method.needs_axes(work.variant):
@@ -285,7 +291,6 @@ def tilings_of(
         tiling = Tiling.of(cut, tiler.tile("elements", cut, False))
         return {"elements": tiling._replace(numel=cols, blocks=tiling.blocks + bool(cols % storage.BLOCK))}
     swept = {"elements", *(sweep.domain for sweep in method.sweeps if sweep.when(work.variant))}
-    reduces_cols = any(entry.domain == "tiles" and entry.when(work.variant) for entry in method.scratch.values())
     by_domain: dict[Domain, Matrices] = {
         "lead": (1, 1, lead),
         "rows": (1, lead, rows),
@@ -293,7 +298,7 @@ def tilings_of(
         "elements": (lead, rows, cols),
     }
     return {
-        domain: Tiling.of(matrices, tiler.tile(domain, matrices, reduces_cols and domain == "elements"))
+        domain: Tiling.of(matrices, tiler.tile(domain, matrices, domain == "elements" and sums_columns(work)))
         for domain, matrices in by_domain.items()
         if domain in swept
     }

@@ -60,8 +60,10 @@ class _Launch(ctypes.Structure):
 class _Tiler:
     """Blocks of whole rows."""
 
-    flat_block = FLAT_BLOCK
     flattens = False
+
+    def flat_block(self, numel: int) -> int:
+        return FLAT_BLOCK
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
         cols = max(matrices[2], 1)

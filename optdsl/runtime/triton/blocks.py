@@ -206,8 +206,8 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
     lanes = tl.arange(0, LAYOUT.cols if aligned else LAYOUT.slow_cols)[None, :]
     count = tl.minimum(stop - col, LAYOUT.cols).to(tl.int32)
     has_col = lanes < count
-    if LAYOUT.coded:  # changes no value. Without it, the compiler keeps an address for each element from turn to turn
-        col = tl.minimum(col, stride)
+    if LAYOUT.coded or LAYOUT.vector == 1:
+        col = tl.minimum(col, stride)  # changes no value, and stops the compiler keeping an address for each element
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
     return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask, count)
 

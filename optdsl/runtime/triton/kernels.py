@@ -144,17 +144,17 @@ class Kernels:
             if (function := in_rows if span.cols else flat) is None:
                 return None
             layout = self._layout(domain, span, obeys_skip, reduces)
-            threads = self._threads(domain, layout.rows * layout.cols, layout.vector)
+            threads = self._threads(domain, span, layout.rows * layout.cols, layout.vector)
             return function, self._arguments(function, layout) | _options(threads)
 
         return SweepKernel(cache(for_span), domain)
 
-    def _threads(self, domain: Domain, span_size: int, vector: int) -> int:
-        """Elements that are no neighbours each take registers for an address, so a thread gets only four."""
-        return max(span_size // max(vector, 4), self.tiler.threads if domain == "elements" else self.shapes.threads)
+    def _threads(self, domain: Domain, span: SpanShape, size: int, vector: int) -> int:
+        """Elements that are no neighbours each take registers for an address, so a thread gets only four at a time."""
+        return max(size // (max(vector, 4) * self.tiler.loads(domain, span)), self.tiler.threads(domain, span))
 
     def _layout(self, domain: Domain, span: SpanShape, obeys_skip: bool, reduces: bool) -> Layout:
-        size, is_flat = self.tiler.span_size(domain, span.is_stack), not span.cols
+        size, is_flat = self.tiler.span_size(domain, span), not span.cols
         rows, cols = (1, min(size, FLAT_BLOCK)) if is_flat else (size // span.cols, span.cols)
         start = *self._sizes, tiling_start(domain), is_flat, span.is_stack, obeys_skip, rows, cols
         if domain != "elements":
@@ -164,7 +164,7 @@ class Kernels:
         if reduces or span.is_stack:
             slow = rows, cols
         else:  # small, since this rare loop would set the number of registers for the common one too
-            threads = self._threads(domain, rows * cols, vector)
+            threads = self._threads(domain, span, rows * cols, vector)
             narrow = cols if self.tiler.code_block else min(threads, cols)
             slow = max(min(threads // narrow, rows), 1), narrow
         widths = {form.dtype.itemsize for _, form in self._work.formats}

@@ -2,7 +2,7 @@
 
 Left to itself, ptxas sometimes spills a few registers to reach a round number. Given a limit it does not, but it takes
 the limit as leave to use more of them, and then fewer programs fit on a multiprocessor. For a sweep with coded state,
-which is one warp, it takes 120 and more where 80 would do.
+which is one warp, it takes 120 and more where 64 would do.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from optdsl.runtime.triton.jit import INTERPRETED
 
 LIMIT = 168  # of a thread, so that three programs of 128 threads fit on a multiprocessor
-CODED_LIMITS = 80, 128  # so that 24 warps fit, or 16
+CODED_LIMITS = 64, 80, 128  # so that 32 warps fit, or 24, or 16
 FEW_SPILLS = 8  # words. So few fall outside the loop for aligned tensors, which needs fewer registers than the other
 
 

@@ -189,7 +189,8 @@ def load_cols(block, span, entry):
 
 @helper
 def load_elements(span, entry):
-    return tl.load(entry + span.starts + span.lanes, span.mask)
+    """Idle lanes get 1. A zero would send their whole warp down the slow paths of roots and quotients."""
+    return tl.load(entry + span.starts + span.lanes, span.mask, 1.0)
 
 
 @helper

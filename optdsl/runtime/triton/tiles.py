@@ -8,12 +8,14 @@ from typing import NamedTuple
 import torch
 
 from optdsl.runtime.backend.runner import Work
-from optdsl.runtime.backend.tables import Matrices, Tile, Tiling
+from optdsl.runtime.backend.tables import Matrices, Tile, Tiling, sums_columns
 from optdsl.runtime.params import storage
 from optdsl.runtime.rule.description import Domain
 
-FLAT_BLOCK = 4096  # and about the most elements of any tile
+FLAT_BLOCK = 4096  # and about the elements of most tiles
 _SMALL_MATRIX = 512  # elements; smaller ones share a tile
+_LARGE_MATRIX = 1 << 19
+_FEWEST_PROGRAMS = 64
 
 
 class Shapes(NamedTuple):
@@ -52,49 +54,64 @@ def _ceil(size: int, unit: int) -> int:
 class Tiler:
     """The tiles for one kind of work. They follow from a parameter's own shape, so its sums do not depend on others."""
 
-    flat_block = FLAT_BLOCK
-
     def __init__(self, work: Work, shapes: Shapes, has_flat_sweeps: bool = False) -> None:
         self._shapes = shapes
+        # A program's turns follow one another, so a launch over small tensors ends sooner with tiles of this size.
+        self._least = min(8 * shapes.threads, FLAT_BLOCK)
         # A span must see a block of codes whole.
         self.code_block = storage.BLOCK if any(form.code for _, form in work.formats) else 0
         self.flattens = has_flat_sweeps and work.method.needs_axes(work.variant) and not self.code_block
         # AMD's warps are wider than a block of codes, and its approximate root drops subnormals.
         self.is_coded = bool(self.code_block) and not torch.version.hip
-        self.threads = shapes.coded_threads if self.is_coded else shapes.threads  # of a sweep over elements
         # Neighbours that a thread loads at once. Sixteen 8-bit codes would not fit in its registers.
         self.vector = 16 // max(min(form.dtype.itemsize for _, form in work.formats), 2)
+        # A rule that sums columns has sweeps over one or two tensors, and one load of each leaves the memory idle.
+        self._loads = 2 if sums_columns(work) and self.vector < 8 else 1
 
-    def span_size(self, domain: Domain, is_stack: bool = False) -> int:
+    def flat_block(self, numel: int) -> int:
+        return self._least if numel <= FLAT_BLOCK else FLAT_BLOCK
+
+    def threads(self, domain: Domain, span: SpanShape) -> int:
+        """The fewest that a program has."""
+        is_coded = self.is_coded and domain == "elements" and not span.is_stack
+        return self._shapes.coded_threads if is_coded else self._shapes.threads
+
+    def loads(self, domain: Domain, span: SpanShape) -> int:
+        """The vectors of each tensor that a thread takes from a span."""
+        return self._loads if domain == "elements" and span.cols and not span.is_stack else 1
+
+    def span_size(self, domain: Domain, span: SpanShape) -> int:
         if domain != "elements":
             return self._shapes.small_span
-        # A stack's tile is one span high, which must hold a fair number of elements even if they are matrices.
-        return min(self.threads * (8 if is_stack else self.vector), 2 * FLAT_BLOCK)
+        return min(self.threads(domain, span) * self.loads(domain, span) * self.vector, 2 * FLAT_BLOCK)
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
         lead, rows, cols = matrices
         usual = (self.code_block or self._shapes.row) if domain == "elements" else self._shapes.small_span
         narrow = min(1 << max(cols - 1, 0).bit_length(), usual)
         if lead > 1 and 0 < rows * cols < _SMALL_MATRIX:
-            height = self.span_size(domain, is_stack=True) // narrow
+            height = self.span_size(domain, SpanShape(narrow, True)) // narrow
             return Tile(min(height, FLAT_BLOCK // (rows * cols)), rows, narrow, narrow)
-        size = self.span_size(domain)
+        size = self.span_size(domain, SpanShape(usual, False))
+        if reduces_cols and rows * cols >= _LARGE_MATRIX:  # each tile leaves a part of each column's sum
+            elements = 2 * FLAT_BLOCK
+        elif domain == "elements" and not self.is_coded:
+            elements = FLAT_BLOCK
+        else:  # these have the most turns
+            elements = min(max(lead * rows * cols // _FEWEST_PROGRAMS, self._least), FLAT_BLOCK)
 
         def spans(width: int) -> int:
             return lead * _ceil(rows, size // width) * _ceil(cols, width)
 
+        def walked_by(width: int) -> Tile:
+            height, in_a_row = size // width, max(_ceil(cols, width), 1)
+            # The sums of columns stay in registers down a tile that is one span wide.
+            most = 1 if reduces_cols else max(elements // (width * max(min(height, rows), 1)), 1)
+            tile_cols = width * _ceil(in_a_row, _ceil(in_a_row, most))
+            return Tile(1, height * max(elements // (height * tile_cols), 1), tile_cols, width)
+
         # Codes in one long row are cut into rows, unless the rule works along it.
         other = narrow if self.code_block and domain == "elements" else min(narrow, size, key=spans)
-        tile = self._tile(matrices, size, usual, reduces_cols)
         # In a single tile, idle threads cost less than another kernel.
-        is_better = 2 * spans(other) <= spans(usual) and Tiling.of(matrices, tile).blocks > 1
-        return self._tile(matrices, size, other, reduces_cols) if is_better else tile
-
-    @staticmethod
-    def _tile(matrices: Matrices, span_size: int, width: int, reduces_cols: bool) -> Tile:
-        _, rows, cols = matrices
-        height, in_a_row = span_size // width, max(_ceil(cols, width), 1)
-        # The sums of columns stay in registers down a tile that is one span wide.
-        most = 1 if reduces_cols else max(FLAT_BLOCK // (width * max(min(height, rows), 1)), 1)
-        tile_cols = width * _ceil(in_a_row, _ceil(in_a_row, most))
-        return Tile(1, height * max(FLAT_BLOCK // (height * tile_cols), 1), tile_cols, width)
+        is_better = 2 * spans(other) <= spans(usual) and Tiling.of(matrices, walked_by(usual)).blocks > 1
+        return walked_by(other if is_better else usual)
