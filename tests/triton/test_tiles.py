@@ -184,4 +184,4 @@ def test_a_shape_that_comes_later_is_checked_before_it_runs(device, monkeypatch)
     with pytest.raises(RuntimeError, match="self-check"):
         optimizer.step()
     assert_same_bits(result(optimizer), before)
-    assert 0 < max(sizes) <= 2, "the trial is small"
+    assert 0 < max(sizes) <= 8, "the trial has 8,192 elements at most, and a tile at least 1,024"

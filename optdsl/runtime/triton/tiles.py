@@ -61,7 +61,7 @@ class Tiler:
         # A span must see a block of codes whole.
         self.code_block = storage.BLOCK if any(form.code for _, form in work.formats) else 0
         self.flattens = has_flat_sweeps and work.method.needs_axes(work.variant) and not self.code_block
-        # AMD's warps are wider than a block of codes, and its approximate root drops subnormals.
+        # On AMD a warp is wider than a block of codes, and PTX's promises for approximations do not hold.
         self.is_coded = bool(self.code_block) and not torch.version.hip
         # Neighbours that a thread loads at once. Sixteen 8-bit codes would not fit in its registers.
         self.vector = 16 // max(min(form.dtype.itemsize for _, form in work.formats), 2)
