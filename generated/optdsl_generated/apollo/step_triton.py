@@ -8,26 +8,24 @@
 
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-from optdsl.runtime.triton import v1 as ops
+from optdsl.runtime.triton import ops
 
 
 @ops.kernel
-def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_PROJ_IS_SVD: tl.constexpr):
+def scalars_0(tables, LAYOUT: tl.constexpr, IF_COUNT_IS_KNOWN: tl.constexpr, IF_PROJ_IS_SVD: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     step = ops.scalar(block, 3) + 1
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         update_proj_gap = ops.number(block, 16)
-        projection_is_new = ops.slot(block, 8) != 0
+        projection_is_new = ops.slot(block, 5) != 0
     if not IF_PROJ_IS_SVD:
         seed = ops.number(block, 23)
         identity = ops.slot(block, 9)
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         # > if is_new(projection) or (step - 1) % update_proj_gap == 0: ...
-        ops.store_slot(block, 5, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
+        ops.store_slot(block, 6, ops.either(projection_is_new, ops.mod(step - 1.0, update_proj_gap) == 0.0))
     if not IF_PROJ_IS_SVD:
-        # > projection = (
-        # >     leading_vectors(g, rank, on_right) if proj == "svd" else randn(side, size) / sqrt(maximum(size, 1))
-        # > )
+        # > projection = randn(side, size) / sqrt(maximum(size, 1))
         random_stream = ops.mod(
             identity
                 + (
@@ -37,9 +35,9 @@ def scalars_0(tables, LAYOUT: tl.constexpr, IF_IS_TIMED: tl.constexpr, IF_PROJ_I
                     * 7368787.0,
             ops.real(block, 16777213.0)
         )
-        ops.store_slot(block, 6, random_stream)
+        ops.store_slot(block, 7, random_stream)
         random_count = ops.mod(step, ops.real(block, 16777213.0))
-        ops.store_slot(block, 7, random_count)
+        ops.store_slot(block, 8, random_count)
 
 
 @ops.kernel
@@ -88,26 +86,26 @@ def scalars_2(
     tables,
     LAYOUT: tl.constexpr,
     IF_CORRECT_BIAS: tl.constexpr,
+    IF_LOW_RANK_AVG_CONDITION: tl.constexpr,
     IF_PROJECT_BACK: tl.constexpr,
-    IF_RANK_PROJECTION_CONDITION: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
     if IF_CORRECT_BIAS:
         step = ops.scalar(block, 3) + 1
-    if IF_RANK_PROJECTION_CONDITION:
+    if IF_LOW_RANK_AVG_CONDITION:
         last_norm = ops.scalar(block, 14)
     lr = ops.number(block, 6)
     weight_decay = ops.number(block, 8)
-    if not IF_RANK_PROJECTION_CONDITION or IF_CORRECT_BIAS:
+    if not IF_LOW_RANK_AVG_CONDITION or IF_CORRECT_BIAS:
         betas_0 = ops.number(block, 11)
         betas_1 = ops.number(block, 13)
-    if IF_RANK_PROJECTION_CONDITION:
+    if IF_LOW_RANK_AVG_CONDITION:
         scale = ops.number(block, 17)
-    if IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         sum_low_times_gains_squared = ops.slot(block, 4)
-    if not IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if not IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         sum_update_squared = ops.slot(block, 10)
-    if not IF_RANK_PROJECTION_CONDITION:
+    if not IF_LOW_RANK_AVG_CONDITION:
         # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
         ops.store_slot(block, 11, 1.0 - betas_0)
         ops.store_slot(block, 12, 1.0 - betas_1)
@@ -140,7 +138,7 @@ def scalars_2(
             )
     )
     ops.store_slot(block, 15, 1.0 - lr * weight_decay)
-    if IF_RANK_PROJECTION_CONDITION:
+    if IF_LOW_RANK_AVG_CONDITION:
         ops.store_scalar(block, 14, new_last_norm)
     ops.count_step(block)
 
@@ -153,33 +151,33 @@ def sweep_2_elements(
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
+    IF_LOW_RANK_AVG_CONDITION: tl.constexpr,
     IF_ON_RIGHT: tl.constexpr,
     IF_PROJECT_BACK: tl.constexpr,
-    IF_RANK_PROJECTION_CONDITION: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
-    if (IF_ON_RIGHT and not IF_PROJECT_BACK) or not IF_RANK_PROJECTION_CONDITION:
+    if (IF_ON_RIGHT and not IF_PROJECT_BACK) or not IF_LOW_RANK_AVG_CONDITION:
         gradient__at = ops.tensor(block, 2, FORMAT_2)
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    if not IF_RANK_PROJECTION_CONDITION:
+    if not IF_LOW_RANK_AVG_CONDITION:
         exp_avg__at = ops.tensor(block, 4, FORMAT_4)
         exp_avg_sq__at = ops.tensor(block, 6, FORMAT_6)
-    if IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if IF_ON_RIGHT and IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         scratch__0 = ops.scratch(block, 0)
-    if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         scratch__1 = ops.scratch(block, 1)
-    if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         scratch__2 = ops.scratch(block, 2)
-    if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         scratch__3 = ops.scratch(block, 3)
-    if not IF_RANK_PROJECTION_CONDITION:
+    if not IF_LOW_RANK_AVG_CONDITION:
         eps = ops.number(block, 7)
         betas_0 = ops.number(block, 11)
         betas_1 = ops.number(block, 13)
-    if IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+    if IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
         scale = ops.number(block, 17)
-    if not IF_RANK_PROJECTION_CONDITION:
+    if not IF_LOW_RANK_AVG_CONDITION:
         one_minus_betas_0 = ops.slot(block, 11)
         one_minus_betas_1 = ops.slot(block, 12)
     else:
@@ -188,25 +186,25 @@ def sweep_2_elements(
     decay_factor = ops.slot(block, 15)  # = 1 - lr * weight_decay
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
-            if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+            if IF_ON_RIGHT and not IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
                 transpose_gains = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                if (IF_ON_RIGHT and not IF_PROJECT_BACK) or not IF_RANK_PROJECTION_CONDITION:
+                if (IF_ON_RIGHT and not IF_PROJECT_BACK) or not IF_LOW_RANK_AVG_CONDITION:
                     g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                if not IF_RANK_PROJECTION_CONDITION:
+                if not IF_LOW_RANK_AVG_CONDITION:
                     exp_avg = ops.load(block, span, exp_avg__at, FORMAT_4, aligned)
                     exp_avg_sq = ops.load(block, span, exp_avg_sq__at, FORMAT_6, aligned)
-                if IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+                if IF_ON_RIGHT and IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
                     # = matmul(transpose(low * gains), transpose(projection_1))
                     low_projected_back_case = ops.load_elements(span, scratch__0)
-                if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+                if not IF_ON_RIGHT and IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
                     # = matmul(projection_1, low * gains)
                     projection_projected_back_case = ops.load_elements(span, scratch__1)
-                if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_RANK_PROJECTION_CONDITION:
+                if not IF_ON_RIGHT and not IF_PROJECT_BACK and IF_LOW_RANK_AVG_CONDITION:
                     g_times_gains = ops.load_elements(span, scratch__3)
-                if IF_RANK_PROJECTION_CONDITION:
+                if IF_LOW_RANK_AVG_CONDITION:
                     # > if project_back: ...
                     # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low *
                     # >     gains)
@@ -226,13 +224,13 @@ def sweep_2_elements(
                 # > update, last_norm = update * (limit * sqrt(scale)), length * limit
                 update_2 = (
                     update_1 * limit_times_sqrt_scale
-                    if IF_RANK_PROJECTION_CONDITION
+                    if IF_LOW_RANK_AVG_CONDITION
                     else ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1, LAYOUT.coded) + eps, LAYOUT.coded)
                 )
                 # > p = decay(p - lr * correction(betas, step, correct_bias) * update, lr, weight_decay)
                 new_p = (p - p_factor * update_2) * decay_factor
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
-                if not IF_RANK_PROJECTION_CONDITION:
+                if not IF_LOW_RANK_AVG_CONDITION:
                     ops.store(block, span, exp_avg__at, FORMAT_4, aligned, exp_avg_1)
                     ops.store(block, span, exp_avg_sq__at, FORMAT_6, aligned, exp_avg_sq_1)

@@ -8,16 +8,16 @@
 
 import triton.language as tl  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-from optdsl.runtime.triton import v1 as ops
+from optdsl.runtime.triton import ops
 
 
 @ops.kernel
 def scalars_0(
     tables,
     LAYOUT: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_LEFT: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
@@ -26,9 +26,9 @@ def scalars_0(
     b1 = ops.number(block, 3)
     if not IF_HAS_LEFT or not IF_HAS_RIGHT:
         precond_init_scale = ops.number(block, 6)
-    if not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_IS_TIMED:
+    if not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_COUNT_IS_KNOWN:
         preconditioner_update_probability = ops.number(block, 9)
-    if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
         seed = ops.number(block, 17)
         identity = ops.slot(block, 19)
     if not IF_HAS_LEFT or not IF_HAS_RIGHT:
@@ -39,7 +39,7 @@ def scalars_0(
     ops.store_slot(block, 11, 1.0 - b1)
     # > m = debias(momentum_buffer, b1, step)
     ops.store_slot(block, 12, ops.div(ops.real(block, 1.0), 1.0 - ops.pow(b1, step)))
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         share = (
             ops.minimum(
@@ -54,7 +54,7 @@ def scalars_0(
             7,
             ops.mod(step, ops.neg(ops.floordiv(ops.div(ops.real(block, -1.0), share), ops.real(block, 1.0)))) == 0.0
         )
-    if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
         # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
         random_stream = ops.mod(
             identity
@@ -75,7 +75,7 @@ def sweep_0_rows(
     tables,
     LAYOUT: tl.constexpr,
     FORMAT_10: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_NDIM_ABOVE_ONE: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
@@ -84,7 +84,7 @@ def sweep_0_rows(
     scratch__4 = ops.scratch(block, 4)
     scale = ops.slot(block, 16)
     left_diagonal_is_new = ops.slot(block, 18) != 0
-    if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
+    if (IF_NDIM_ABOVE_ONE and not IF_COUNT_IS_KNOWN) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
         lanes__0 = ops.start_lanes(ops.AMAX, block, LAYOUT)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
@@ -93,10 +93,10 @@ def sweep_0_rows(
             # > if is_new(left_triangle) if has_left else is_new(left_diagonal): ...
             left_diagonal_2 = ops.where(left_diagonal_is_new, scale, left_diagonal)
             ops.store_elements(span, scratch__4, left_diagonal_2)
-            if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
+            if (IF_NDIM_ABOVE_ONE and not IF_COUNT_IS_KNOWN) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
                 # > balance = sqrt(largest(right) / largest(left)) if p.ndim > 1 else 1
                 lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(left_diagonal_2))
-    if (IF_NDIM_ABOVE_ONE and not IF_IS_TIMED) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
+    if (IF_NDIM_ABOVE_ONE and not IF_COUNT_IS_KNOWN) or (IF_NDIM_ABOVE_ONE and IF_RIGHT_DIAGONAL_CONDITION):
         ops.finish_tile(ops.AMAX, block, 0, lanes__0)
 
 
@@ -122,8 +122,8 @@ def sweep_0_elements(
     LAYOUT: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_LEFT: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_MOMENTUM_INTO_PRECOND_UPDATE: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
@@ -131,27 +131,27 @@ def sweep_0_elements(
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+    if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__4 = ops.scratch(block, 4)
     scratch__6 = ops.scratch(block, 6)
-    if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+    if (IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__7 = ops.scratch(block, 7)
-    if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+    if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__8 = ops.scratch(block, 8)
-    if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+    if (IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__9 = ops.scratch(block, 9)
-    if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+    if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
         scratch__10 = ops.scratch(block, 10)
     b1 = ops.number(block, 3)
     one_minus_b1 = ops.slot(block, 11)
     inverse_one_minus_b1_to_step = ops.slot(block, 12)
-    if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
         random_stream = ops.slot(block, 13)
         random_count = ops.slot(block, 14)
         lanes__0 = ops.start_lanes(ops.AMAX, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
-            if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+            if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                 left_diagonal_2 = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
@@ -162,27 +162,27 @@ def sweep_0_elements(
                 # > m = debias(momentum_buffer, b1, step)
                 m = new_momentum_buffer * inverse_one_minus_b1_to_step
                 ops.store_elements(span, scratch__6, m)
-                if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+                if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
                     # > x = m if momentum_into_precond_update else g
                     x = m if IF_MOMENTUM_INTO_PRECOND_UPDATE else g
-                if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+                if (IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     ops.store_elements(span, scratch__7, x)
-                if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+                if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     # > a = times(right, times(left, x).mT)
                     ops.store_elements(span, scratch__8, left_diagonal_2 * x)
-                if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+                if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
                     # > b = transposed_solve(right, transposed_solve(left, randn_like(p)).mT)
                     randn_like_p = ops.normal(
                         ops.uniform(block, span, random_stream, random_count, ops.real(block, 0.0))
                     )
-                if (IF_HAS_LEFT and not IF_IS_TIMED) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+                if (IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     ops.store_elements(span, scratch__9, randn_like_p)
-                if (not IF_HAS_LEFT and not IF_IS_TIMED) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
+                if (not IF_HAS_LEFT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_LEFT and IF_RIGHT_DIAGONAL_CONDITION):
                     ops.store_elements(span, scratch__10, ops.div(randn_like_p, left_diagonal_2, LAYOUT.coded))
-                if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+                if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
                     # > rate = precond_lr * (amax(abs(g)) > 0)
                     lanes__0 = ops.add_to_lanes(ops.AMAX, span, lanes__0, ops.abs(g))
-    if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
         ops.finish_tile(ops.AMAX, block, 0, lanes__0)
 
 
@@ -232,30 +232,30 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr, IF_HAS_LEFT: tl.constexpr):
 def scalars_3(
     tables,
     LAYOUT: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_HAS_RIGHT: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
     IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
     block = ops.members(tables, LAYOUT)
-    if not IF_HAS_RIGHT and not IF_IS_TIMED:
+    if not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN:
         step = ops.scalar(block, 3) + 1
     b1 = ops.number(block, 3)
     weight_decay = ops.number(block, 4)
-    if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
+    if (not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
         precond_init_scale = ops.number(block, 6)
-    if not IF_HAS_RIGHT and not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_IS_TIMED:
+    if not IF_HAS_RIGHT and not IF_PRECONDITIONER_UPDATE_PROBABILITY_IS_NON and not IF_COUNT_IS_KNOWN:
         preconditioner_update_probability = ops.number(block, 9)
     ndim = ops.slot(block, 3)
     sum_update_squared = ops.slot(block, 20)
     numel = ops.slot(block, 4)
-    if (not IF_HAS_RIGHT and not IF_IS_TIMED) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
+    if (not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN) or (not IF_HAS_RIGHT and not IF_RIGHT_DIAGONAL_CONDITION):
         # > scale = sqrt(precond_init_scale)
         scale = ops.sqrt(precond_init_scale)
         ops.store_slot(block, 16, scale)
     # > momentum_buffer = ema(momentum_buffer, g, b1)
     ops.store_slot(block, 11, 1.0 - b1)
-    if not IF_HAS_RIGHT and not IF_IS_TIMED:
+    if not IF_HAS_RIGHT and not IF_COUNT_IS_KNOWN:
         # > if step % period(preconditioner_update_probability, step) == 0: ...
         share = (
             ops.minimum(
@@ -301,32 +301,32 @@ def sweep_3_cols(
     tables,
     LAYOUT: tl.constexpr,
     FORMAT_12: tl.constexpr,
-    IF_IS_TIMED: tl.constexpr,
+    IF_COUNT_IS_KNOWN: tl.constexpr,
     IF_RIGHT_DIAGONAL_CONDITION: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     right_diagonal__at = ops.tensor(block, 12, FORMAT_12)
-    if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
         scratch__0 = ops.scratch(block, 0)
-    if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
+    if not IF_COUNT_IS_KNOWN or not IF_RIGHT_DIAGONAL_CONDITION:
         scale = ops.slot(block, 16)
         right_diagonal_is_new = ops.slot(block, 17) != 0
-    if not IF_IS_TIMED:
+    if not IF_COUNT_IS_KNOWN:
         right_diagonal_condition = ops.slot(block, 7) != 0  # = mod(step, neg(floordiv(-1 / share, 1))) == 0
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
+            if not IF_COUNT_IS_KNOWN or not IF_RIGHT_DIAGONAL_CONDITION:
                 right_diagonal = ops.load(block, span, right_diagonal__at, FORMAT_12, False)
-            if not IF_IS_TIMED or IF_RIGHT_DIAGONAL_CONDITION:
+            if not IF_COUNT_IS_KNOWN or IF_RIGHT_DIAGONAL_CONDITION:
                 transpose_diagonal = ops.load_elements(span, scratch__0)
-            if not IF_IS_TIMED or not IF_RIGHT_DIAGONAL_CONDITION:
+            if not IF_COUNT_IS_KNOWN or not IF_RIGHT_DIAGONAL_CONDITION:
                 # > if is_new(right_triangle) if has_right else is_new(right_diagonal): ...
                 right_diagonal_2 = ops.where(right_diagonal_is_new, scale, right_diagonal)
             # > if step % period(preconditioner_update_probability, step) == 0: ...
             new_right_diagonal = (
                 (transpose_diagonal if IF_RIGHT_DIAGONAL_CONDITION else right_diagonal_2)
-                if IF_IS_TIMED
+                if IF_COUNT_IS_KNOWN
                 else ops.where(right_diagonal_condition, transpose_diagonal, right_diagonal_2)
             )
             ops.finish_loads(LAYOUT)
