@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
 def _one_default_seed(request, monkeypatch):
     """Most tests compare two optimizers, which must then draw the same numbers."""
     if not request.node.get_closest_marker("own_seeds"):
-        monkeypatch.setattr("optdsl.runtime.optimizer.next_seed", lambda: 0)
+        monkeypatch.setattr("optdsl.runtime.seeds.default_seed", lambda groups: 0)
 
 
 @pytest.fixture(autouse=True)

@@ -69,8 +69,14 @@ def default_rate(main: Maker, groups: Sequence[Group], fallback: Maker) -> dict[
         getattr(inspect.signature(fallback.rule).parameters.get("lr"), "default", None),
         main().defaults.get("lr"),
     )
-    # A default of 1 is a factor on a rate that the rule finds by itself, and is not comparable with a rate.
-    if not isinstance(own, int | float) or own >= 1 or not isinstance(rate, numbers.Real | Tensor):
+    if "lr" in fallback.arguments or not isinstance(own, int | float) or not isinstance(rate, numbers.Real | Tensor):
+        return {}
+    if own >= 1:  # this may be a rate, or a factor on one that the rule finds by itself
+        if float(rate) < own and not (traits := fallback.traits()).has_shared_state:
+            raise ValueError(
+                f"the fallback {traits.name} has a default lr of {own}, and the rule's is {float(rate):g}: "
+                'give it its own, as in fallback={"rule": ..., "lr": ...}'
+            )
         return {}
     # Overrides may lower the rate of all that the rule trains.
     overridden = [group.get("lr", rate) for group in groups]

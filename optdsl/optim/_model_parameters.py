@@ -166,7 +166,10 @@ def _is_bare_table(place: _Place, is_exempt: bool) -> bool:
 
 def _is_transposed(place: _Place, kind: Kind) -> bool:
     if kind == "stack":
-        return vars(place.holder).get("is_transposed") is True  # as transformers marks its experts
+        up, down = (getattr(getattr(place.holder, key, None), "shape", []) for key in ("gate_up_proj", "down_proj"))
+        # transformers marks most such experts. Otherwise they show by the axis along which gate and up are joined.
+        is_joined_last = len(down) == 3 and list(up[1:]) == [down[2], 2 * down[1]]
+        return vars(place.holder).get("is_transposed", is_joined_last) is True
     return kind != "vector" and is_transposed_linear(place.holder)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from optdsl.interface import SEED, WITHOUT_GRADIENT
-from optdsl.runtime import torch_private
+from optdsl.runtime import seeds, torch_private
 from optdsl.runtime.base import AtomicOptimizer, StateDict, hooks_of
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
@@ -18,7 +18,6 @@ from optdsl.runtime.functional import Functional
 from optdsl.runtime.options import Options, check_max_grad_norm, take_group_defaults
 from optdsl.runtime.params import host_memory
 from optdsl.runtime.params.describe import check_groups, check_last_group
-from optdsl.runtime.params.draws import next_seed
 from optdsl.runtime.params.hazards import StorageWarning
 from optdsl.runtime.rule import group_keys, keywords
 from optdsl.runtime.rule.description import Rule
@@ -57,12 +56,16 @@ class RuleOptimizer(AtomicOptimizer):
         self.max_grad_norm = options.pop("max_grad_norm", None)
         check_max_grad_norm(self.max_grad_norm)
         defaults = take_group_defaults(hyperparameters, options)
-        if rule.lacks_seed(defaults):
-            defaults[SEED] = next_seed()
+        if lacks_seed := rule.lacks_seed(defaults):
+            defaults[SEED] = seeds.UNCHOSEN
         self._options = Options(**options)
         self._start_afresh()
         check_groups(rule, [{**defaults, "params": []}])
         super().__init__(params, defaults)
+        if lacks_seed:
+            seed = seeds.default_seed(self.param_groups)
+            for group in (self.defaults, *self.param_groups):
+                group[SEED] = seed if group[SEED] == seeds.UNCHOSEN else group[SEED]
 
     def _start_afresh(self) -> None:
         """Set up every attribute that a pickle leaves out."""
@@ -161,6 +164,9 @@ class RuleOptimizer(AtomicOptimizer):
     def _step_all(self) -> None:
         self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
+        for group in self.param_groups:
+            if "max_grad_norm" in group:  # it may have been assigned like `lr`
+                self._refuse_misplaced_options(group)
         if self._awaited.methods:
             self._awaited.count_step(self.state)
         factor = 1.0 if self._gradient_factor is None else self._gradient_factor
@@ -189,8 +195,9 @@ class RuleOptimizer(AtomicOptimizer):
 
         def run() -> None:
             if mode is None or self.param_groups[0]["train_mode"] != mode:
-                self._steppers[name].run(self.param_groups, self.state)
-                self._awaited.methods.pop(name, None)
+                buckets, *_ = self._steppers[name].run(self.param_groups, self.state)
+                if buckets:  # without gradients it has done nothing
+                    self._awaited.methods.pop(name, None)
                 for group in self.param_groups if mode is not None else ():
                     group["train_mode"] = mode
 

@@ -24,7 +24,7 @@ GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
     *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "offload_state"),
-    *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim", "transposed"),
+    *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim", "transposed", "max_grad_norm"),
 )
 
 

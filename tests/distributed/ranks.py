@@ -33,7 +33,7 @@ def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     # As in conftest.py.
-    importlib.import_module("optdsl.runtime.optimizer").next_seed = lambda: 0
+    importlib.import_module("optdsl.runtime.seeds").default_seed = lambda groups: 0
     importlib.import_module("optdsl.runtime.c.toolchain").FLAGS += ("-O1",)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=_PATIENCE / 2), size, rank)
     while True:

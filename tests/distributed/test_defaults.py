@@ -1,5 +1,6 @@
 """What default options must get right when ranks share a model."""
 
+import importlib
 from unittest import mock
 
 import pytest
@@ -8,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from optdsl import optim
-from optdsl.runtime.params.draws import next_seed
 from tests.distributed.problem import (
     assert_same_path,
     feed,
@@ -45,12 +45,16 @@ def test_stages_of_a_pipeline_draw_different_noise():
 
 
 @on_ranks(2)
-def test_replicas_choose_the_same_seeds_however_they_seed_torch():
-    seeds = []
-    for torchs in (dist.get_rank(), 0):
-        torch.manual_seed(torchs)
-        seeds.append(next_seed())
-    assert from_all_ranks(seeds) == [seeds] * 2 and seeds[0] != seeds[1]
+def test_replicas_choose_the_same_seeds_whatever_each_has_done_before():
+    params = [torch.zeros(size, requires_grad=True) for size in (3, 4)]
+    torch.manual_seed(dist.get_rank())
+    with mock.patch("optdsl.runtime.seeds.default_seed"):
+        importlib.reload(importlib.import_module("optdsl.runtime.seeds"))  # the ranks of the tests have a fixed seed
+        if dist.get_rank() == 0:
+            optim.SGLD(params)
+        optimizers = [*(optim.SGLD([param]) for param in params), ZeroRedundancyOptimizer(params, optim.SGLD).optim]
+    seeds = [optimizer.param_groups[0]["seed"] for optimizer in optimizers]
+    assert from_all_ranks(seeds) == [seeds] * 2 and len(set(seeds)) == 3
 
 
 @pytest.mark.parametrize("kind", ["eval", "slow_weights", "sync_params"])

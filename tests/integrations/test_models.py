@@ -177,7 +177,8 @@ def test_only_what_is_stored_as_inputs_by_outputs_is_transposed():
         return {key.rpartition(".")[2] for group in groups if "transposed" in group for key in group["param_names"]}
 
     gpt_oss = transformers.GptOssForCausalLM(transformers.GptOssConfig(**DECODER, num_local_experts=4, head_dim=8))
-    assert transposed(gpt_oss) == {"gate_up_proj", "down_proj"}
+    config = transformers.Llama4TextConfig(**DECODER, intermediate_size_mlp=32, num_local_experts=4, head_dim=8)
+    assert transposed(gpt_oss) == transposed(transformers.Llama4ForCausalLM(config)) == {"gate_up_proj", "down_proj"}
     assert transposed(gpt2()) == {"weight"}
     adapted = peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
     assert not (transposed(mixtral()) or transposed(adapted) or transposed(gpt2(), "adamw"))

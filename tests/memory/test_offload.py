@@ -224,6 +224,13 @@ def test_too_little_memory_changes_nothing(device, monkeypatch):
         assert_same_bits(result(optimizer), result(optim.AdamW(weights(device, [(128, 8)]))))
 
 
+def test_a_container_has_only_what_is_left_of_its_limit(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("64000\n")
+    (tmp_path / "memory.stat").write_text("anon 40000\nfile 20000\nshmem 1000\nanon_thp 500\nactive_anon 7\n")
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    assert host_memory._free_bytes() == 23000
+
+
 def test_a_gpu_without_kernels_is_refused(device):
     with pytest.raises(RuntimeError, match="offload_state needs kernels"):
         train(optimizer := optim.AdamW(weights(device), backend="eager", offload_state=True), [0])

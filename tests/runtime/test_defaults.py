@@ -86,6 +86,33 @@ def test_sophia_refuses_to_go_on_without_a_curvature():
     assert_same_bits(feed(resumed, noise(30, 4)), feed(optimizer, noise(30, 4)))
 
 
+def test_a_call_without_gradients_gives_sophia_no_curvature():
+    optimizer = optim.SophiaG([torch.zeros(4)], **EAGER)
+    feed(optimizer, noise(20, 4)).grad = None
+    optimizer.update_hessian()
+    with pytest.raises(RuntimeError, match="while the parameters have gradients"):
+        feed(optimizer, noise(1, 4))
+
+
+def test_a_clipping_norm_that_is_assigned_to_a_group_is_refused_but_not_loaded():
+    optimizer, resumed = (optim.SGD([torch.zeros(2)]) for _ in range(2))
+    optimizer.param_groups[0]["max_grad_norm"] = 1e-6
+    with pytest.raises(ValueError, match="max_grad_norm=1e-06 is in a parameter group"):
+        feed(optimizer, noise(1, 2))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert feed(resumed, noise(1, 2)).all()
+
+
+def test_a_fallback_keeps_a_rate_of_1_only_if_it_finds_its_own():
+    def fallback_rate(**fallback):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        return optim.create_optimizer(model, "muon", lr=2e-5, fallback=fallback).param_groups[-1]["lr"]
+
+    assert (fallback_rate(rule="Prodigy"), fallback_rate(rule="SGDScheduleFree", lr=0.1)) == (1, 0.1)
+    with pytest.raises(ValueError, match=r"SGDScheduleFree has a default lr of 1\.0, and the rule's is 2e-05"):
+        fallback_rate(rule="SGDScheduleFree")
+
+
 @pytest.mark.parametrize("name", ["Muon", "SOAP", "Dion"])
 def test_three_axes_need_chunks(name):
     cls, gradients = getattr(optim, name), noise(2, 3, 4, 5)

@@ -307,7 +307,7 @@ def Unrated(p: Matrix, g, *, length=0.1):  # noqa: N802
         ("muon", {"lr": 0.02, "fallback": {"rule": "lion"}}, 1e-4),
         ("muon", {"lr": 3e-5, "fallback": {"rule": "lion"}}, 3e-5),
         ("muon", {"lr": 3e-5, "fallback": {"rule": "prodigy"}}, 1.0),
-        ("muon", {"lr": 3e-5, "fallback": {"rule": "adadelta"}}, 1.0),
+        ("muon", {"lr": 3e-5, "fallback": {"rule": "DAdaptAdam"}}, 1.0),
         ("prodigy", {"overrides": {"hidden.*": {"fallback": True}}}, 1e-3),
         (Unrated, {}, 1e-3),
     ],
@@ -362,7 +362,7 @@ def test_modes_that_cannot_be_passed_on_are_refused():
     moved = {"hidden.*": {"fallback": True}}
     with pytest.raises(ValueError, match=r"AdamWScheduleFree.eval\(\) would not reach .* go to AdamW"):
         create_optimizer(network(), "adamwschedulefree", overrides=moved)
-    create_optimizer(network(), "adamwschedulefree", overrides=moved, fallback={"rule": "sgdschedulefree"})
+    create_optimizer(network(), "adamwschedulefree", overrides=moved, fallback={"rule": "sgdschedulefree", "lr": 1})
 
 
 def mlp(*widths):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from optdsl.runtime import torch_private
 from optdsl.runtime.distributed.instances import Instances
@@ -67,6 +68,14 @@ def is_given_to_deepspeed(groups: Groups) -> bool:
     own = set(map(id, groups))
     theirs = (getattr(getattr(each, "optimizer", None), "param_groups", ()) for each in _deepspeed_wrappers)
     return any(id(group) in own for each in theirs for group in each)
+
+
+def shapes_on_all_ranks(groups: Groups) -> list[tuple[int, ...]]:
+    """For a constructor: the parameters' shapes, without those that an engine makes differ from rank to rank."""
+    if any(frame.f_globals.get("__name__") == _ZERO_REDUNDANCY for frame in _callers()):
+        return []
+    params = (param for group in groups for param in group["params"])
+    return [tuple(param.shape) for param in params if not (hasattr(param, torch_private.FSDP_MARK) or is_lazy(param))]
 
 
 def drop_copies_of_weights(are_sharded: bool) -> None:

@@ -25,19 +25,6 @@ LOGARITHM = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)  # log((1 + s) / (1 - s)) / s, in 
 ROOT_HALF_BITS = 0x3F3504F3
 
 
-_seeds: dict[object, int] = {}  # those that have been given out, by the number that torch's generator gave then
-
-
-def next_seed() -> int:
-    """The seed of an optimizer that was given none: 0 for the first of a process, then 1, and so on.
-
-    Replicas must agree, so torch's generator cannot be the seed. It only shows that a run is being repeated after
-    `torch.manual_seed`, which then gets its seed again. Ranks seed it in ways of their own, so there it shows nothing.
-    """
-    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _seeds.setdefault(object() if has_ranks else int(torch.randint(2**62, (), device="cpu")), len(_seeds))
-
-
 def element_indices(member: Member, like: Tensor, start: int = 0) -> Tensor:
     """Each element's index in the whole parameter. `like` is this rank's part, or a piece of it from `start` on."""
     if member.sharding and member.first_element is None:

@@ -21,6 +21,7 @@ from optdsl.runtime.params import strides
 
 _ALIGNMENT = 512  # bytes, as torch's allocator has it
 _PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def applies_to(device: torch.device) -> bool:
@@ -71,6 +72,7 @@ class _Piece:
 
 
 _pieces: weakref.WeakValueDictionary[int, _Piece] = weakref.WeakValueDictionary()  # by address
+_dropped: list[tuple[int, torch.device, mmap.mmap]] = []  # mapped until the device has finished with it
 
 
 class Pool:
@@ -125,7 +127,9 @@ def _padded(size: int) -> int:
 def _free_bytes() -> int:
     free = 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text("ascii"))[0])
     with contextlib.suppress(OSError, ValueError):  # only a container has a limit
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
+        limit, usage = ((_CGROUP / name).read_text("ascii") for name in ("memory.max", "memory.stat"))
+        held = re.findall(r"^(?:anon|shmem) (\d+)", usage, re.MULTILINE)  # cached files would make way
+        return min(free, int(limit) - sum(map(int, held)))
     return free
 
 
@@ -140,7 +144,9 @@ def _pin(address: int, size: int, device: torch.device) -> None:
 
 
 def _unpin(address: int, device: torch.device, process: int, memory: mmap.mmap) -> None:
-    """It takes `memory` only to keep it mapped until the device has finished with it."""
-    if os.getpid() == process:
+    """Waiting for the device would break the capture of a graph, so memory that is dropped then goes with the next."""
+    _dropped.append((address, device, memory))
+    while _dropped and os.getpid() == process and not torch.cuda.is_current_stream_capturing():
+        address, device, memory = _dropped.pop()
         torch.cuda.synchronize(device)
         torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]

@@ -22,7 +22,7 @@ class AwaitedCalls:
                 raise RuntimeError(
                     f"{self._rule.name} has taken {self._steps} steps without a call of optimizer.{name}(), and is "
                     f"another rule without it. Call it within the first {self.methods[name]} steps, and from time to "
-                    "time after them, as its docstring says"
+                    "time after them, while the parameters have gradients"
                 )
             del self.methods[name]
         self._steps += 1

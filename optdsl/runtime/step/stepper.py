@@ -1,4 +1,4 @@
-"""Runs one method of a rule over parameter groups. `Stepper.run` is the whole step."""
+"""Runs one method of a rule over parameter groups. The phases of a step are in `Stepper._run`."""
 
 from collections import ChainMap
 from collections.abc import Container, Iterable

@@ -26,6 +26,7 @@ class Traits:
     takes_matrices: bool  # it sees each parameter as one matrix, with a row for each first index
     needs_chunks: bool  # where a parameter ends may change its update, and the optimizer has no `chunks` of its own
     has_optional_rank: bool  # it has a `rank`, and takes None for no projection
+    has_shared_state: bool  # as a rule has that finds its own rate
     by_rows: bool  # its authors treat each row as a parameter of its own
     has_further_norms: bool  # it reduces a parameter more than once, or sees it as a matrix
 
@@ -50,6 +51,7 @@ def find_traits(rule: Rule, defaults: Mapping[str, Any]) -> Traits:
         rule.matrix_view,
         needs_chunks,
         has_optional_rank="none" in rule.hyperparameters.get("rank", ()),
+        has_shared_state=bool(rule.shared_states),
         by_rows=rule.followed.blocks == "rows",
         has_further_norms=rule.matrix_view or sum(len(sweep.reductions) for sweep in rule.step.sweeps) > 1,
     )
