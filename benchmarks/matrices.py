@@ -22,7 +22,7 @@ from benchmarks import report
 from benchmarks.peers import PEERS, Peer, Step
 from benchmarks.timing import Contender, race
 from benchmarks.workloads import WORKLOADS, Model
-from optdsl.runtime.backend import products
+from optdsl.runtime.params import widths
 
 Make = Callable[[list[torch.nn.Parameter]], Step]
 
@@ -41,7 +41,7 @@ _LARGEST_ERROR = 0.3  # Beyond it a side takes other steps. AdaMuon's first is m
 
 def product_dtype(device: torch.device) -> torch.dtype:
     """A CPU without instructions for bfloat16 would emulate it, many times more slowly."""
-    return torch.bfloat16 if device.type != "cpu" or products._cpu_multiplies_bfloat16() else torch.float32
+    return torch.bfloat16 if widths.multiplies_bfloat16(device) else torch.float32
 
 
 def make_ours(rule: str, params: list[torch.nn.Parameter]) -> Step:

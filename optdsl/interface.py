@@ -26,6 +26,7 @@ OPTIONS = {
     "chunk_dim": ("int", "0"),
     "transposed": ("bool", "False"),
     "offload_state": ("bool", "False"),
+    "exact_products": ("bool", "False"),
     "process_group": ("torch.distributed.ProcessGroup | None", "None"),
     "fused": ("bool | None", "None"),
     "foreach": ("bool | None", "None"),
@@ -34,7 +35,7 @@ OPTIONS = {
 }
 
 # Options that came after the first release. A spec may have Shared state of such a name, which then wins.
-LATER_OPTIONS = {"narrow_vectors", "chunks", "chunk_dim", "transposed", "offload_state"}
+LATER_OPTIONS = {"narrow_vectors", "chunks", "chunk_dim", "transposed", "offload_state", "exact_products"}
 
 # Keys of a parameter group that belong to torch or to the runtime.
 RESERVED_GROUP_KEYS = ("params", "param_names", "optdsl", "rounding_seed", "train_mode", "shared_started")
@@ -74,6 +75,8 @@ DRAW_KEYS = 16_777_213
 
 # "matrix": `Inferred` state that does not line up with the parameter. Only torch code reads and writes it.
 StateKind = Literal["elements", "weights", "rows", "cols", "scalar", "shared", "matrix"]
+# The 16 bits in which a value from `narrow` may be held: see `compiler/narrowing.py`.
+Width = Literal["narrow", "unit"]
 Code = Literal["signed", "nonnegative", "quadratic"]
 # What a rule does with an element state, which decides whether four bits can hold it: see `proofs/roles.py`.
 Role = Literal[
@@ -133,9 +136,9 @@ class Question:
 
 @dataclass(frozen=True)
 class Fact:
-    """A number that follows from a parameter's shape or dtype."""
+    """A number that follows from a parameter's shape or dtype. `product_eps` is the `eps` of its "unit" width."""
 
-    name: Literal["ndim", "numel", "shape", "lead", "rows", "cols", "eps", "tiny", "max", "min"]
+    name: Literal["ndim", "numel", "shape", "lead", "rows", "cols", "eps", "tiny", "max", "min", "product_eps"]
     axis: int = 0  # for "shape"
     state: str = ""  # for a limit: the state whose storage it is of, if not the parameter's
 

@@ -1,6 +1,6 @@
 """Muon with a second moment for each element of its update."""
 
-from optdsl.lang import Matrix, Tensor, bfloat16, decay, ema, newton_schulz, norm, rule, sign, sqrt
+from optdsl.lang import Matrix, Tensor, decay, ema, narrow, newton_schulz, norm, rule, sign, sqrt
 
 
 @rule
@@ -20,7 +20,7 @@ def AdaMuon(
     """Muon on the momentum's signs, with an adaptive rate for each element and steps of the size of AdamW's.
 
         b = momentum * b + (1 - momentum) * g
-        o = newton_schulz(sign(momentum * b + (1 - momentum) * g if nesterov else b))        in bfloat16
+        o = newton_schulz(sign(momentum * b + (1 - momentum) * g if nesterov else b))        in 16 bits
         v = momentum * v + (1 - momentum) * o^2
         u = o / (sqrt(v) + eps)
         p = p * (1 - lr * weight_decay) - lr * 0.2 * sqrt(rows * columns) / (|u| + eps) * u
@@ -51,7 +51,7 @@ def AdaMuon(
 
     momentum_buffer = ema(momentum_buffer, g, momentum)
     direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
-    orthogonal = newton_schulz(bfloat16(sign(direction)), ns_steps)
+    orthogonal = newton_schulz(narrow(sign(direction)), ns_steps)
     v_buffer = ema(v_buffer, orthogonal * orthogonal, momentum)
     update = orthogonal / (sqrt(v_buffer) + eps)
     p = decay(p, lr, weight_decay) - lr * 0.2 * sqrt(p.numel()) / (norm(update) + eps) * update

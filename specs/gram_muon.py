@@ -1,6 +1,6 @@
 """Muon with a cheaper iteration for oblong matrices."""
 
-from optdsl.lang import Matrix, Tensor, bfloat16, decay, ema, gram_newton_schulz, maximum, rule, sqrt
+from optdsl.lang import Matrix, Tensor, decay, ema, gram_newton_schulz, maximum, narrow, rule, sqrt
 
 
 def shape_factor(p: Matrix, adjust_lr_fn: str | None = None) -> Tensor:
@@ -28,11 +28,12 @@ def GramMuon(
     """Muon that iterates on the small Gram matrix: fewer operations on oblong matrices, and more rounding error.
 
         b = momentum * b + (1 - momentum) * g
-        o = gram_newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in bfloat16
+        o = gram_newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in 16 bits
         p = p * (1 - lr * weight_decay) - lr * sqrt(max(1, rows / columns)) * o
 
     In exact arithmetic it is Muon. With sides of 4 to 1 it takes two thirds of Muon's multiplications. Up to 3 to 2
-    there is nothing to save, and it takes Muon's own steps.
+    there is nothing to save, and it takes Muon's own steps. Muon takes this form by itself unless its products are in
+    bfloat16, so the two differ only on CPUs that multiply in that type.
 
     Args:
         lr: Learning rate.
@@ -65,5 +66,5 @@ def GramMuon(
 
     momentum_buffer = ema(momentum_buffer, g, momentum)
     direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
-    update = gram_newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
+    update = gram_newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
     p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update

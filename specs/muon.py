@@ -1,6 +1,6 @@
 """Rules for weight matrices that step along an orthogonalised momentum."""
 
-from optdsl.lang import Matrix, Rows, Tensor, bfloat16, decay, ema, maximum, mean, newton_schulz, norm, rule, sqrt
+from optdsl.lang import Matrix, Rows, Tensor, decay, ema, maximum, mean, narrow, newton_schulz, norm, rule, sqrt
 
 
 def shape_factor(p: Matrix, adjust_lr_fn: str | None = None) -> Tensor:
@@ -28,7 +28,7 @@ def Muon(
     """Momentum with all its singular values set near 1. For hidden layers: give the other parameters to AdamW.
 
         b = momentum * b + (1 - momentum) * g
-        o = newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in bfloat16
+        o = newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in 16 bits
         p = p * (1 - lr * weight_decay) - lr * sqrt(max(1, rows / columns)) * o
 
     Args:
@@ -62,7 +62,7 @@ def Muon(
 
     momentum_buffer = ema(momentum_buffer, g, momentum)
     direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
-    update = newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
+    update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
     p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
 
 
@@ -115,7 +115,7 @@ def NorMuon(
     assert 0 <= momentum < 1 and 0 <= beta2 < 1 and 0 <= ns_steps < 100
 
     momentum_buffer = ema(momentum_buffer, g, momentum)
-    orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer), ns_steps)
+    orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer), ns_steps)
     second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
     update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
     p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update

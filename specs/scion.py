@@ -1,6 +1,6 @@
 """Steps to the edge of a norm's ball, with a norm for each kind of layer."""
 
-from optdsl.lang import Matrix, Tensor, bfloat16, lerp, maximum, newton_schulz, rms, rule, sign, sqrt
+from optdsl.lang import Matrix, Tensor, lerp, maximum, narrow, newton_schulz, rms, rule, sign, sqrt
 
 EPS = 1e-8
 
@@ -17,7 +17,7 @@ def filter_size(p: Matrix) -> Tensor:
 def spectral_direction(d: Matrix, normalized: bool, at_least_one: bool, steps: int) -> Tensor:
     """`d` with all its singular values near the radius of a layer of its shape."""
     radius = sqrt(d.shape[0] / (d.shape[1] * filter_size(d) if normalized else 1))
-    return (maximum(radius, 1) if at_least_one else radius) * newton_schulz(bfloat16(d), steps)
+    return (maximum(radius, 1) if at_least_one else radius) * newton_schulz(narrow(d), steps)
 
 
 def line_direction(d: Matrix, by_output: bool, normalized: bool, transpose: bool) -> Tensor:
@@ -52,7 +52,7 @@ def Scion(
         d = (1 - momentum) * d + momentum * g
         p = (1 - lr) * p - lr * scale * direction(d)
 
-        "Spectral", "SpectralConv"    sqrt(outputs / inputs) / (size of a filter) * newton_schulz(d)        in bfloat16
+        "Spectral", "SpectralConv"    sqrt(outputs / inputs) / (size of a filter) * newton_schulz(d)        in 16 bits
         "Sign"                        sign(d) / inputs
         "RowNorm"                     each row of d, at the length 1 / sqrt(inputs)
         "ColNorm", "BiasRMS"          each column of d, or the vector d, at a root mean square of 1

@@ -133,7 +133,8 @@ def compare_runs(
 
 
 def _gaps(trial: Trial, found: Trace, expected: Trace, dtype: torch.dtype) -> Iterator[_Gap]:
-    tolerance = _BFLOAT16_TOLERANCE if trial.uses(op.BFLOAT16) else TOLERANCES[dtype]
+    is_coarse = trial.uses(op.BFLOAT16) or (trial.uses(op.NARROW) and dtype is not torch.float64)
+    tolerance = _BFLOAT16_TOLERANCE if is_coarse else TOLERANCES[dtype]
     shape, moved = tuple(expected.start.shape), expected.moved
     rounding = _share(_rounding(expected, trial.steps, dtype), moved)
     for moment, weights in expected.weights.items():

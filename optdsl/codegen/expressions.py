@@ -116,6 +116,9 @@ class Expressions(ABC):
             if len(set(sides)) == 1:
                 return sides[0]
             return self.static_choice(self.names.flags[statement.args[0]], *sides)
+        is_swept = statement.symbol not in self.plan.staging.in_torch
+        if statement.op is op.NARROW and is_swept and self.plan.widths.get(statement.symbol) == "unit":
+            return self.operand(statement, 0)  # it is rounded as it is handed over, and perhaps to float16
         spelling = self.spelling(statement)
         operands = [self.operand(statement, position) for position in range(len(statement.args))]
         if not spelling.startswith("{0} "):

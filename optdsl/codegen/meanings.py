@@ -34,6 +34,7 @@ _PARTS: dict[op.Operation, tuple[str, ...]] = {
     **dict.fromkeys((op.MUL, op.MATMUL), ("factor", "factor")),
     **dict.fromkeys((op.LT, op.LE, op.GT, op.GE, op.EQ, op.NE), ("compared", "compared")),
     **dict.fromkeys((op.MINIMUM, op.MAXIMUM), ("unbounded", "bound")),
+    op.ADD_PRODUCT: ("factor", "factor", "factor", "term", "factor", "factor"),
     op.DIV: ("numerator", "divisor"),
     op.POW: ("base", "exponent"),
     op.LERP: ("start", "end", "weight"),

@@ -30,7 +30,7 @@ def lead_rows_cols(rule: Rule, shape: Shape) -> tuple[int, int, int]:
 def evaluate(
     rule: Rule, method: Method, values: Mapping[str, Any], shape: Shape, count: int | None = None
 ) -> dict[Symbol, Any]:
-    """For a float32 parameter. What depends on a hyperparameter that `values` lacks is left out.
+    """For a float32 parameter on a GPU. What depends on a hyperparameter that `values` lacks is left out.
 
     With a `count`, it is for that step, when all state exists. Without one, no branch on the count is decided.
     """
@@ -58,4 +58,4 @@ def _fact(rule: Rule, fact: Fact, shape: Shape) -> float:
         return float(shape[fact.axis]) if -len(shape) <= fact.axis < len(shape) else math.nan
     lead, rows, cols = lead_rows_cols(rule, shape)
     sizes = {"ndim": len(shape), "numel": math.prod(shape), "lead": lead, "rows": rows, "cols": cols}
-    return float({**sizes, **_FLOAT32}[fact.name])
+    return float({**sizes, **_FLOAT32, "product_eps": 2.0**-10}[fact.name])

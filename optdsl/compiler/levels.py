@@ -81,6 +81,11 @@ class Level:
         """Whether it is a matrix that no sweep can run over."""
         return self.is_tensor and self.domain is None
 
+    def fills(self, wanted: "Level") -> bool:
+        """Whether a value of this level, which fits `wanted`, has all its axes."""
+        pairs = (self.rows, wanted.rows), (self.cols, wanted.cols)
+        return self.is_tensor and not any(own is Axis.ONE and other is not Axis.ONE for own, other in pairs)
+
     def describe(self) -> str:
         if self.is_tensor:
             names = {Domain.ELEMENTS: "element", Domain.ROWS: "row", Domain.COLS: "column", Domain.LEAD: "matrix"}

@@ -126,6 +126,15 @@ MINIMUM = _call("minimum", 2, sympy.Min)
 MAXIMUM = _call("maximum", 2, sympy.Max)
 LERP = _call("lerp", 3, lambda start, end, weight: (1 - weight) * start + weight * end)
 BFLOAT16 = _call("bfloat16", 1, lambda x: x)
+NARROW = Operation(
+    "narrow",
+    1,
+    Kind.ELEMENTWISE,
+    mathematics=lambda x: x,
+    eager="frame.real(frame.narrow({0}))",
+    triton="ops.narrow({0}, FORMAT_NARROW)",
+    c="od_narrow({0}, FORMAT_NARROW)",
+)
 ISFINITE = _call("isfinite", 1, lambda x: sympy.Lt(sympy.Abs(x), sympy.oo, evaluate=False), condition=True)
 BOTH = _call("both", 2, sympy.And, condition=True)
 EITHER = _call("either", 2, sympy.Or, condition=True)
@@ -159,8 +168,12 @@ SUM = Operation("sum", 1, Kind.REDUCTION, eager="ops.sum({0}, {detail})")
 AMAX = Operation("amax", 1, Kind.REDUCTION, eager="ops.amax({0}, {detail})")
 TOTAL = Operation("total", 1, Kind.TOTAL)
 
-MATMUL = Operation("matmul", 2, Kind.MATRIX, eager="ops.matmul({0}, {1})")
-TRANSPOSE = Operation("transpose", 1, Kind.MATRIX, eager="ops.transpose({0})")
+# In a Plan, a product's detail is whether its result is symmetric.
+MATMUL = Operation("matmul", 2, Kind.MATRIX)
+# Only a Plan has it. Its operands are those of `alpha * (y @ z) + beta * x + d * eye`: y, z, alpha, x, beta and d.
+ADD_PRODUCT = Operation("add_product", 6, Kind.MATRIX)
+PRODUCTS = (MATMUL, ADD_PRODUCT)
+TRANSPOSE = Operation("transpose", 1, Kind.MATRIX, eager="{0}.mT")
 
 EXPAND = Operation("expand", 3, Kind.MATRIX, eager="frame.expand({0}, {1}, {2})")  # a value, rows and cols
 EYE = Operation("eye", 1, Kind.MATRIX, eager="frame.eye({0})")

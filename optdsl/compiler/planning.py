@@ -1,4 +1,4 @@
-"""Cuts a method into a Plan. Sweeps recompute what they need; only small values and torch's inputs are kept."""
+"""Cuts a method into a Plan. Sweeps recompute what they need; only small or narrow values and torch's are kept."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +10,13 @@ from sympy import Symbol
 from optdsl import interface
 from optdsl.compiler import operations as op
 from optdsl.compiler.count_branches import flag_count_branches
+from optdsl.compiler.early_stores import early_stores, only_multiplies
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.levels import Domain, Varies
+from optdsl.compiler.narrowing import find_widths
 from optdsl.compiler.operations import Kind
 from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.products import host_numbers, join_products
 from optdsl.compiler.rule import Method, Rule, Statement
 from optdsl.compiler.stages import find_stages
 from optdsl.compiler.variants import find_variants
@@ -47,9 +50,10 @@ def _role(value: Domain | None, sweep: Domain | None) -> Role:
 class _Planner:
     def __init__(self, rule: Rule, method: Method) -> None:
         self._rule = rule
-        self._variants = flag_count_branches(find_variants(method))
+        self._variants = flag_count_branches(find_variants(join_products(method)))
         self._method = method = self._variants.method
         self._staging = find_stages(method)
+        self._widths = find_widths(method, self._staging.in_torch)
         self._live = self._variants.live
         self._last = max((self._staging.ready[symbol] for symbol in self._live), default=0)
         names = [state.name for state in rule.states if state.kind != "shared"]
@@ -63,15 +67,31 @@ class _Planner:
         has_elements = any(method[method.inputs[name]].level.domain is Domain.ELEMENTS for name in stored)
         self._storing = min(self._staging.storing, self._last) if has_elements else self._last
         self._exports: list[Needs] = [{} for _ in range(self._last + 1)]  # what a stage leaves for another phase
+        self._early: dict[str, Guard] = {}  # the state that the first stage stores
 
     def plan(self) -> Plan:
         torch_blocks = [self._torch_block(index) for index in range(self._last + 1)]
-        stages = tuple(self._stage(index, block) for index, block in enumerate(torch_blocks))
-        numbers, slots = tuple(self._numbers), tuple(self._slots)
+        known = host_numbers(self._method)
+        multiplies = [only_multiplies(self._method, block, known) for block in torch_blocks]
+        has_totals = any(statement.op is op.TOTAL for statement in self._method.statements)
+        if self._storing and not has_totals and multiplies == [block.when for block in torch_blocks]:
+            is_kept = partial(self._is_kept, stage=1)
+            self._early = early_stores(self._variants, self._staging, reduce(or_, multiplies), is_kept)
+        for index in reversed(range(self._last + 1)) if self._widths else ():  # a stage asks earlier ones for values
+            self._stage(index, torch_blocks[index], multiplies[index])
+        stages = tuple(map(self._stage, range(self._last + 1), torch_blocks, multiplies))
         scratch = {symbol: self._scratch_guards[symbol] for symbol in self._scratch}
-        return Plan(
-            self._rule, self._variants, self._staging, stages, self._storing, numbers, slots, scratch, self._columns
-        )
+        tables = tuple(self._numbers), tuple(self._slots), scratch, self._columns
+        return Plan(self._rule, self._variants, self._staging, stages, self._first_storing, *tables, self._widths)
+
+    @property
+    def _first_storing(self) -> int:
+        return 0 if self._early else self._storing
+
+    def _is_kept(self, statement: Statement, stage: int) -> bool:
+        """Whether it is a result of `narrow` from an earlier stage, which is cheaper to load than to compute again."""
+        is_narrow = statement.op is op.NARROW and self._widths.get(statement.symbol) == "narrow"
+        return is_narrow and self._staging.ready[statement.symbol] < stage
 
     def _made_at_end_of(self, stage: int) -> list[Statement]:
         statements = (self._method[symbol] for symbol in self._live if self._staging.ready[symbol] == stage + 1)
@@ -88,7 +108,8 @@ class _Planner:
             )
         _add(self._scratch_guards, symbol, when)
         index = self._scratch.setdefault(symbol, len(self._scratch))
-        return Access(symbol, when, Memory.SCRATCH, index, _role(domain, sweep))
+        width = self._widths.get(symbol) if domain is Domain.ELEMENTS else None
+        return Access(symbol, when, Memory.SCRATCH, index, _role(domain, sweep), width)
 
     def _column(self, statement: Statement) -> int | None:
         if statement.op is op.STATE:
@@ -147,7 +168,7 @@ class _Planner:
 
         return self._block([self._kept(symbol, used_outside[symbol]) for symbol in made] + stores, is_given, read)
 
-    def _stage(self, stage: int, torch_block: Block) -> Stage:
+    def _stage(self, stage: int, torch_block: Block, multiplies: Guard) -> Stage:
         made = [s for s in self._made_at_end_of(stage) if s.symbol not in self._staging.in_torch]
         totals = [statement for statement in made if statement.op is op.TOTAL]
         for total in totals:
@@ -157,16 +178,20 @@ class _Planner:
         # Large domains first, because they say which small values they need.
         sweeps = [self._sweep(stage, domain, reductions) for domain in reversed(Domain)]
         scalars = self._block(self._writes(stage, None), self._staging.arrives, partial(self._read, stage, None))
-        if stage == self._storing and self._method.name == "step":  # it counts the step, which keys the rounding
+        if stage == self._first_storing and self._method.name == "step":  # it counts the step, which keys the rounding
             scalars = replace(scalars, when=self._variants.guards.always)
         running = tuple(sweep for sweep in reversed(sweeps) if sweep.block.when)
-        return Stage(scalars, running, tuple(total.symbol for total in totals), torch_block)
+        return Stage(scalars, running, tuple(total.symbol for total in totals), torch_block, multiplies)
 
     def _sweep(self, stage: int, domain: Domain, made: list[Statement]) -> Sweep:
         own = [statement for statement in made if self._method[statement.args[0]].level.domain is domain]
 
         def is_given(statement: Statement) -> bool:
-            return self._staging.arrives(statement) or statement.level.domain is not domain
+            return (
+                self._staging.arrives(statement)
+                or statement.level.domain is not domain
+                or self._is_kept(statement, stage)
+            )
 
         operands = tuple((statement.args[0], self._live[statement.symbol]) for statement in own)
         block = self._block(self._writes(stage, domain), is_given, partial(self._read, stage, domain), operands)
@@ -176,6 +201,8 @@ class _Planner:
         column = self._column(statement)
         if statement.level.domain is not domain:
             self._request(stage, statement, when)
+        elif self._is_kept(statement, stage):
+            self._request(self._staging.ready[statement.symbol], statement, when)
         elif column is not None:
             return Access(statement.symbol, when, Memory.TENSOR, column, _role(domain, domain))
         return self._kept(statement.symbol, when, domain)
@@ -185,7 +212,9 @@ class _Planner:
         exports = self._exports[stage].items()
         writes = [self._kept(symbol, when, domain) for symbol, when in exports if method[symbol].level.domain is domain]
         storing = self._storing if domain is Domain.ELEMENTS else self._last
-        for name, when in self._variants.stored.items() if stage == storing else ():
+        for name, stored in self._variants.stored.items():
+            early = self._early.get(name, NEVER)
+            when = stored & ~early if stage == storing else early if stage == 0 else NEVER
             is_swept = name in self._columns and name not in method.sizes
             if when and is_swept and method[method.inputs[name]].level.domain is domain:
                 role = _role(domain, domain)

@@ -26,7 +26,7 @@ class Stages:
 
 
 def find_stages(method: Method) -> Stages:
-    in_torch = _torch_statements(method)
+    in_torch = torch_statements(method)
     earliest_torch = 1
     ready = _first_stages(method, in_torch, earliest_torch, {})
     # Each block of torch code recomputes what it shares with another, so there is just one unless a total parts them.
@@ -77,10 +77,10 @@ def _first_stages(
     return ready
 
 
-def _torch_statements(method: Method) -> frozenset[Symbol]:
+def torch_statements(method: Method) -> frozenset[Symbol]:
     """What no sweep can do, and everything between two such things: a trip through memory would cost more."""
     misaligned = {s.symbol for s in method.statements if s.level.is_misaligned}
-    into_products = {s.symbol for s in method.ancestors(*(s.symbol for s in method.statements if s.op is op.MATMUL))}
+    into_products = {s.symbol for s in method.ancestors(*(s.symbol for s in method.statements if s.op in op.PRODUCTS))}
     seeds = {
         s.symbol
         for s in method.statements
@@ -88,6 +88,7 @@ def _torch_statements(method: Method) -> frozenset[Symbol]:
         or s.loops
         or (s.args and misaligned.intersection((s.symbol, *s.args)))
         or (s.op is op.BFLOAT16 and s.level.is_tensor and s.symbol in into_products)
+        or (s.op is op.NARROW and s.level.domain is not Domain.ELEMENTS and s.symbol in into_products)
     }
     after, before = set(seeds), set(seeds)
     for statement in method.statements:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from optdsl.lang.operations import clamp, maximum, mean, norm, rms, sqrt, sum, triu
+from optdsl.lang.operations import _product_eps, clamp, eye, maximum, mean, norm, rms, sqrt, sum, triu
 from optdsl.lang.types import Tensor
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
 
 _Coefficients = tuple[float, float, float]  # of x, x^3 and x^5
 _Schedule = Callable[[int], _Coefficients] | None
+_Turns = Callable[[Tensor, int, int, _Coefficients, _Schedule], Tensor]
 
 # Algorithm 1 of Amsel et al. 2025, "The Polar Express", arXiv:2505.16932, before its safety factor.
 _POLAR_EXPRESS = (
@@ -108,19 +109,14 @@ def newton_schulz(
     eps: float = 1e-7,
     schedule: _Schedule = None,
 ) -> Tensor:
-    """Each matrix of `x` with its singular values driven towards 1. Pass `bfloat16(x)` to iterate in 16 bits.
+    """Each matrix of `x` with its singular values driven towards 1. Pass `narrow(x)` to iterate in 16 bits.
 
     `schedule` is a helper that gives the coefficients of each turn, in place of `coefficients`.
     """
-    tall = x.shape[-2] > x.shape[-1]
-    if tall:  # Work on the side whose Gram matrix is smaller.
-        x = x.mT
-    x = _normalized(x, eps)
-    for turn in range(steps):
-        x = _turns(x, turn, 1, coefficients, schedule)
-    if tall:
-        x = x.mT
-    return x
+    product_eps = _product_eps(x)
+    # In bfloat16 the Gram form would be up to twice as far from float64. In float16 it is the closer.
+    is_fine = product_eps is not None and product_eps < 2**-8
+    return _orthogonalized(x, steps, coefficients, eps, schedule, is_fine)
 
 
 def gram_newton_schulz(
@@ -131,26 +127,42 @@ def gram_newton_schulz(
     schedule: _Schedule = None,
 ) -> Tensor:
     """`newton_schulz` with most of its products taken on the small Gram matrix: less work, and more rounding error."""
+    return _orthogonalized(x, steps, coefficients, eps, schedule, True)
+
+
+def _orthogonalized(
+    x: Tensor, steps: int, coefficients: _Coefficients, eps: float, schedule: _Schedule, shares_gram: bool
+) -> Tensor:
+    turns = _turns if _product_eps(x) is None else _narrow_turns
+    x = _normalized(x, eps)
     tall = x.shape[-2] > x.shape[-1]
+    if tall:  # Work on the side whose Gram matrix is smaller.
+        x = x.mT
+    if not shares_gram:
+        for turn in range(steps):
+            x = _turns(x, turn, 1, coefficients, schedule)
+    else:
+        x = _in_runs(x, steps, coefficients, schedule, turns)
     if tall:
         x = x.mT
+    return x
+
+
+def _in_runs(x: Tensor, steps: int, coefficients: _Coefficients, schedule: _Schedule, turns: _Turns) -> Tensor:
+    """The iteration on a wide `x`, in runs of turns that share one Gram matrix."""
     # On n by r * n, k turns cost (2r + 4k - 3) n^3 multiplications together, and k (2r + 1) n^3 one by one.
-    short, long = x.shape[-2], x.shape[-1]
-    is_oblong = long > 1.5 * short
+    is_oblong = x.shape[-1] > 1.5 * x.shape[-2]
     # Rounding gives a Gram matrix negative eigenvalues, which each turn magnifies. So it is made anew after two turns.
     # Only the last turns, whose coefficients are the mildest in a schedule, may be three.
     triples = is_oblong * (steps >= 5) * (steps % 2)
     pairs = is_oblong * (steps // 2 - triples)
     singles = steps - 2 * pairs - 3 * triples
-    x = _normalized(x, eps)
     for pair in range(pairs):
-        x = _turns(x, 2 * pair, 2, coefficients, schedule)
+        x = turns(x, 2 * pair, 2, coefficients, schedule)
     for _ in range(triples):
-        x = _turns(x, 2 * pairs, 3, coefficients, schedule)
+        x = turns(x, 2 * pairs, 3, coefficients, schedule)
     for single in range(singles):
-        x = _turns(x, steps - singles + single, 1, coefficients, schedule)
-    if tall:
-        x = x.mT
+        x = turns(x, steps - singles + single, 1, coefficients, schedule)
     return x
 
 
@@ -180,3 +192,20 @@ def _turns(x: Tensor, first: int, count: int, coefficients: _Coefficients, sched
         polynomial = b * gram + c * (gram @ gram)
         factor = a * factor + polynomial @ factor
     return factor @ x
+
+
+def _narrow_turns(x: Tensor, first: int, count: int, coefficients: _Coefficients, schedule: _Schedule) -> Tensor:
+    """`_turns` in nothing but products, of which all but the last are symmetric."""
+    gram = x @ x.mT
+    factor = turn = _turn_matrix(gram, first, coefficients, schedule)
+    for later in range(1, count):
+        # Once rounded, these commute only roughly. In any other order the result is up to 20 times as far off.
+        gram = turn @ gram @ turn
+        turn = _turn_matrix(gram, first + later, coefficients, schedule)
+        factor = turn @ factor
+    return factor @ x
+
+
+def _turn_matrix(gram: Tensor, index: int, coefficients: _Coefficients, schedule: _Schedule) -> Tensor:
+    a, b, c = coefficients if schedule is None else schedule(index)
+    return b * gram + c * (gram @ gram) + a * eye(gram.shape[-1])

@@ -25,6 +25,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "narrow",
     "norm",
     "pi",
     "qr",
@@ -134,6 +135,16 @@ def isfinite(x: Tensor) -> Tensor:
 def bfloat16(x: Tensor) -> Tensor:
     """`x` rounded to bfloat16; matrix products of such values run in bfloat16."""
     raise _outside_rule("bfloat16")
+
+
+def narrow(x: Tensor) -> Tensor:
+    """`x`, which products may take in 16 bits: float16 on a GPU once it is divided by its norm, or else bfloat16."""
+    raise _outside_rule("narrow")
+
+
+def _product_eps(x: Tensor) -> float | None:
+    """For a result of `narrow`, the `eps` of its products once it is divided by its norm. Otherwise None."""
+    raise _outside_rule("_product_eps")
 
 
 def sum(x: Tensor, dim: int | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from optdsl.compiler.plan import Access, Memory, Plan, Role
 from optdsl.interface import StateKind
 
 DEFAULT_SHAPE = (1024, 1024)
-_FLOAT, _DOUBLE = 4, 8
+_NARROW, _FLOAT, _DOUBLE = 2, 4, 8
 _ORDINARY_STEP = 100_003  # late, and neither it nor the one before is a multiple of any usual period
 
 
@@ -79,6 +79,7 @@ def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAUL
 
     def matrix_work(live: Mapping[Symbol, Guard], of: int) -> list[str]:
         found = {method[symbol].op for symbol, guard in live.items() if holds(guard, of)}
+        found |= {op.MATMUL} if op.ADD_PRODUCT in found else set()
         return ["matrix products" if each is op.MATMUL else each.name for each in op.COSTLY if each in found]
 
     def moved(accesses: Iterable[Access]) -> tuple[str, ...]:
@@ -92,7 +93,8 @@ def find_costs(plan: Plan, values: Mapping[str, Any], shape: host.Shape = DEFAUL
     for stage in plan.stages:
         for sweep in (sweep for sweep in stage.sweeps if holds(sweep.block.when)):
             reads, writes = moved(sweep.block.reads), moved(sweep.block.writes)
-            size = _FLOAT * len(reads + writes) * shares[sweep.domain]
+            narrow = sum(holds(access.when) for access in (*sweep.block.reads, *sweep.block.writes) if access.width)
+            size = (_FLOAT * (len(reads + writes) - narrow) + _NARROW * narrow) * shares[sweep.domain]
             reductions = sum(holds(access.when) for access in sweep.reductions)
             title = {Domain.LEAD: "matrices", Domain.COLS: "columns"}.get(sweep.domain, sweep.domain.name.lower())
             phases.append(Phase(f"over {title}", reads, writes, reductions, size, sweep.domain is Domain.ELEMENTS))

@@ -19,12 +19,19 @@ _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_D
 
 _IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": None, "rounding_seed": 0}
 # A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
-_ONLY_WHERE_SET = {"narrow_vectors": False, "chunks": None, "chunk_dim": 0, "transposed": False}
+_ONLY_WHERE_SET = {
+    "narrow_vectors": False,
+    "chunks": None,
+    "chunk_dim": 0,
+    "transposed": False,
+    "exact_products": False,
+}
 GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
     *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "offload_state"),
     *("state_dtype", "rounding", "narrow_vectors", "chunks", "chunk_dim", "transposed", "max_grad_norm"),
+    "exact_products",
 )
 
 
@@ -51,6 +58,7 @@ class GroupOptions(NamedTuple):
     chunks: Any = None
     chunk_dim: int = 0
     transposed: bool = False
+    exact_products: bool = False
 
 
 def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +83,7 @@ def group_options(rule: Rule, group: Mapping[str, Any]) -> GroupOptions:
 
 
 def check_group_options(options: GroupOptions) -> GroupOptions:
-    for name in ("maximize", "narrow_vectors", "transposed"):
+    for name in ("maximize", "narrow_vectors", "transposed", "exact_products"):
         _require_one_of(name, getattr(options, name), (False, True))
     if isinstance(options.state_dtype, str):
         _require_one_of("state_dtype", options.state_dtype, tuple(_DTYPES_BY_NAME))

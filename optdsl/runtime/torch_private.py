@@ -58,9 +58,6 @@ _hooks_of = _reader("_post_accumulate_grad_hooks", dict)
 _has_profiler_flag = _find("torch.autograd.profiler:_is_profiler_enabled") is not None
 _has_module_tables = {"_parameters", "_modules"} <= set(_find("torch.nn:Module.__annotations__") or ())
 _pytree = _find("torch.utils._pytree")
-_level, _unwrap, _wrap = (
-    _find(f"torch._C._functorch:{name}") for name in ("maybe_current_level", "_unwrap_batched", "_add_batch_dim")
-)
 
 
 def disable_dynamo(function: Function) -> Function:
@@ -103,19 +100,6 @@ def flatten_as_dict(cls: type) -> None:
             lambda values, keys: dict(zip(keys, values, strict=True)),
             flatten_with_keys_fn=lambda group: ([(_pytree.MappingKey(key), group[key]) for key in group], list(group)),
         )
-
-
-def unwrap_batched(tensors: Sequence[Tensor]) -> tuple[Any, Any, Any] | None:
-    """The tensors that the innermost `torch.vmap` wraps, their batch axes, and a function that wraps a result.
-
-    None if torch does not allow that. The caller then goes through an `autograd.Function`, which is slower.
-    """
-    if not (_level and _unwrap and _wrap):
-        return None
-    if (level := _level()) is None:
-        return tensors, [None] * len(tensors), None
-    plain, dims = zip(*(_unwrap(tensor, level) for tensor in tensors), strict=True)
-    return plain, dims, lambda result: _wrap(result, 0, level)
 
 
 def claim_amp_scaling(optimizer: Any) -> None:

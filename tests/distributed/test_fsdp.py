@@ -209,7 +209,7 @@ COLLECTIVES = [
     ("Lamb", {}, 1),
     ("Prodigy", {}, 1),
     ("Adafactor", {}, 3),
-    ("Muon", {}, 3),
+    ("Muon", {}, 4),  # the check of the gradients, the norms, and the matrices there and back
 ]
 
 

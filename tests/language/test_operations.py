@@ -41,6 +41,7 @@ ELEMENTWISE = {
     "isfinite(p) * pi": lambda p, g: p.isfinite().double() * math.pi,
     "(p == g) + 2 * (p != g) + 4 * (p <= g)": lambda p, g: (p == g) + 2 * (p != g) + 4 * (p <= g),
     "bfloat16(p)": lambda p, g: p.bfloat16(),
+    "narrow(p)": lambda p, g: p,  # in float64
 }
 WHOLE = {
     "sum(g)": lambda p, g: g.sum(),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from optdsl import optim
+from optdsl.runtime.backend.scratch import Scratch
 from optdsl.runtime.step import prepared, waves
 from tests.runtime.test_whole import everything
 from tests.support.same_bits import assert_same_bits
@@ -71,18 +72,18 @@ STACKS = {
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_running_out_of_memory_for_scratch_changes_nothing(stack, steps, monkeypatch):
     monkeypatch.setattr(waves, "WAVE_ELEMENTS", 30)
-    optimizer, twin, empty = stack(), stack(), torch.empty
+    optimizer, twin, take = stack(), stack(), Scratch.take
     twin.step()  # runs the self-checks
     for each in (optimizer, twin) * steps:
         each.step()
     before = everything(optimizer)
 
-    def without_room(*arguments, **keywords):
-        if keywords.get("dtype") is torch.uint8:
+    def without_room(scratch):
+        take(scratch)
+        if scratch._buffers:
             raise torch.OutOfMemoryError
-        return empty(*arguments, **keywords)
 
-    with mock.patch("torch.empty", without_room), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(Scratch, "take", without_room), pytest.raises(torch.OutOfMemoryError):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
     optimizer.step()
@@ -113,4 +114,4 @@ def test_scratch_is_free_between_steps(refuses):
         first.param_groups[0]["lr"] = "high"
         with pytest.raises(ValueError, match="lr"):
             optimizer.step()
-    assert [runner.scratch for runner in muon._steppers["step"]._prepared.bound.runners] == [None]
+    assert [buffer.nbytes() for buffer, _ in muon._steppers["step"]._prepared.bound.scratch._buffers] == [0]

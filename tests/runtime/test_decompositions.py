@@ -97,7 +97,7 @@ def test_factors_keep_their_precision_and_torchs_setting_is_left_alone(device, a
     with (
         mock.patch("torch.linalg.eigh", lambda x: seen.append(settings.fp32_precision) or real(x)),
         mock.patch.object(products, "_guarded_product", wraps=products._guarded_product) as guarded,
-        mock.patch("optdsl.runtime.c.products.add_product", return_value=None),
+        mock.patch("optdsl.runtime.c.products.load", return_value=None),
     ):
         factor = optimizer.state[feed(optimizer, [gradient])]["left_factor"]
     assert set(seen) == {"tf32"} and guarded.called

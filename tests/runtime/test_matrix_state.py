@@ -187,7 +187,7 @@ def test_equal_shapes_are_decomposed_together(monkeypatch):
     seen, real = [], torch.linalg.eigh
     monkeypatch.setattr(torch.linalg, "eigh", lambda x: seen.append(x.shape) or real(x))
     train(Rotate(start([(3, 4), (5, 4), (3, 4), (3, 4)], torch.float32), backend="c"), range(1))
-    assert sorted(seen) == [(3, 3, 3), (5, 5)]
+    assert sorted(seen) == [(1, 5, 5), (3, 3, 3)]
 
 
 def step_with(optimizer, grad):

@@ -209,10 +209,10 @@ def test_a_failure_after_the_first_store_is_refused_until_a_load(name, monkeypat
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_failure_in_the_second_buckets_products_changes_nothing(steps, monkeypatch):
     def stack(params):
-        return two_groups(optim.Muon, params)
+        return two_groups(optim.Dion, params, seed=0)
 
     make(stack, 1)  # so that the kernels have had their self-check
-    optimizer, run_on_whole = make(stack, steps), torch_code._run_on_whole
+    optimizer, run_on_whole = make(stack, steps), torch_code.run
     before = everything(optimizer)
 
     def fail_in_float64(method, code, member, *others):
@@ -221,7 +221,7 @@ def test_a_failure_in_the_second_buckets_products_changes_nothing(steps, monkeyp
         return run_on_whole(method, code, member, *others)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(torch_code, "_run_on_whole", fail_in_float64)
+        patch.setattr(torch_code, "run", fail_in_float64)
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
     optimizer.step()

@@ -101,7 +101,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > variance = lerp(variance, g * g, share)
         variance_1 = ops.lerp(variance, g_squared, share)
     # > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
-    frame.values["sum_p_squared"] = ops.sum(p * p, None)
+    frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
     yield
     if variant.ndim_at_least_2:
         row_sum_g_squared = frame.values["row_sum_g_squared"]
@@ -129,12 +129,16 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         scale = ops.div(1.0, ops.sqrt(variance_1))
     # > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
     clip_rms_input = g * ops.minimum(scale, ops.div(1.0, floor))
-    frame.values["clip_rms_sum"] = ops.sum(clip_rms_input * clip_rms_input, None)
+    frame.values["clip_rms_sum"] = ops.sum(clip_rms_input * clip_rms_input, frame.axes)
     yield
     clip_rms_sum = frame.values["clip_rms_sum"]  # = sum((g * minimum(scale, 1 / floor))**2)
     new_p = (
         p * (1.0 - lr * weight_decay)
-        - rate * (clip_rms_input * ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(clip_rms_sum, numel)), d), 1.0)))
+        - frame.real(rate)
+            * (
+                clip_rms_input
+                * frame.real(ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(clip_rms_sum, numel)), d), 1.0)))
+            )
     )
     frame.new_parameter = new_p
     if variant.ndim_at_least_2:

@@ -167,7 +167,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update_2 = (update if variant.exp_avg_sq_r_condition else update_1) if variant.ndim_at_least_2 else update_1
     if not variant.clipping_threshold_is_none:
         # > update = clip_rms(update, clipping_threshold)
-        frame.values["sum_update_squared"] = ops.sum(update_2 * update_2, None)
+        frame.values["sum_update_squared"] = ops.sum(update_2 * update_2, frame.axes)
     yield
     if not variant.clipping_threshold_is_none:
         sum_update_squared = frame.values["sum_update_squared"]
@@ -178,7 +178,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > update = clip_rms(update, clipping_threshold)
         update_3 = (
             update_2
-            * ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(sum_update_squared, numel)), clipping_threshold), 1.0))
+            * frame.real(
+                ops.div(
+                    1.0, ops.maximum(ops.div(ops.sqrt(ops.div(sum_update_squared, numel)), clipping_threshold), 1.0)
+                )
+            )
         )
     if not variant.momentum_is_none:
         # > exp_avg = ema(exp_avg, update, momentum)

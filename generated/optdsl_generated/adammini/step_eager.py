@@ -65,14 +65,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > m = ema(m, g, beta1)
     new_m = beta1 * m + (1.0 - beta1) * g
     # > vmean = ema(vmean, mean(g * g), beta2)
-    frame.values["sum_g_squared"] = ops.sum(g * g, None)
+    frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     yield
     sum_g_squared = frame.values["sum_g_squared"]
     new_vmean = beta2 * vmean + (1.0 - beta2) * ops.div(sum_g_squared, numel)
     # > p = decay(p, lr, weight_decay) - lr / (sqrt(debias(vmean, beta2, step)) + eps) * debias(m, beta1, step)
     new_p = (
         p * (1.0 - lr * weight_decay)
-        - ops.div(lr, ops.sqrt(new_vmean * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps)
+        - frame.real(ops.div(lr, ops.sqrt(new_vmean * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps))
             * (new_m * ops.div(1.0, 1.0 - ops.pow(beta1, step)))
     )
     frame.new_parameter = new_p

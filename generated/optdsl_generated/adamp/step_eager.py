@@ -108,13 +108,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         p_norms = ops.sqrt(row_sum_p_squared)
         g_norms = ops.sqrt(row_sum_g_squared)
         frame.values["amax_cosine_g_along"] = ops.amax(
-            ops.div(ops.abs(g_along), ops.maximum(p_norms, eps) * ops.maximum(g_norms, eps)), None
+            ops.div(ops.abs(g_along), ops.maximum(p_norms, eps) * ops.maximum(g_norms, eps)), frame.axes
         )
-        frame.values["sum_g_along"] = ops.sum(g_along, None)
-        frame.values["sum_p_norms_squared"] = ops.sum(p_norms * p_norms, None)
-        frame.values["sum_g_norms_squared"] = ops.sum(g_norms * g_norms, None)
+        frame.values["sum_g_along"] = ops.sum(g_along, frame.axes)
+        frame.values["sum_p_norms_squared"] = ops.sum(p_norms * p_norms, frame.axes)
+        frame.values["sum_g_norms_squared"] = ops.sum(g_norms * g_norms, frame.axes)
         p_norms_plus_eps = p_norms + eps
-        frame.values["sum_update_along"] = ops.sum(update_along, None)
+        frame.values["sum_update_along"] = ops.sum(update_along, frame.axes)
     yield
     if variant.ndim_at_least_2:
         amax_cosine_g_along = frame.values["amax_cosine_g_along"]
@@ -146,7 +146,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # >     step)
     new_p = (
         p
-            * (
+            * frame.real(
                 1.0
                 - lr
                     * (

@@ -14,7 +14,7 @@ class AdaMuon(runtime.RuleOptimizer):
     """Muon on the momentum's signs, with an adaptive rate for each element and steps of the size of AdamW's.
 
         b = momentum * b + (1 - momentum) * g
-        o = newton_schulz(sign(momentum * b + (1 - momentum) * g if nesterov else b))        in bfloat16
+        o = newton_schulz(sign(momentum * b + (1 - momentum) * g if nesterov else b))        in 16 bits
         v = momentum * v + (1 - momentum) * o^2
         u = o / (sqrt(v) + eps)
         p = p * (1 - lr * weight_decay) - lr * 0.2 * sqrt(rows * columns) / (|u| + eps) * u
@@ -65,6 +65,7 @@ class AdaMuon(runtime.RuleOptimizer):
         chunk_dim: int = 0,
         transposed: bool = False,
         offload_state: bool = False,
+        exact_products: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
@@ -94,6 +95,7 @@ class AdaMuon(runtime.RuleOptimizer):
             chunk_dim=chunk_dim,
             transposed=transposed,
             offload_state=offload_state,
+            exact_products=exact_products,
             process_group=process_group,
             fused=fused,
             foreach=foreach,

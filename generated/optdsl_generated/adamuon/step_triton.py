@@ -16,7 +16,8 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     momentum = ops.number(block, 5)
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 5, 1.0 - momentum)
+    ops.store_slot(block, 6, 1.0 - momentum)
+    ops.count_step(block)
 
 
 @ops.kernel
@@ -25,15 +26,17 @@ def sweep_0_elements(
     LAYOUT: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    FORMAT_NARROW: tl.constexpr,
     IF_NESTEROV: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__1 = ops.scratch(block, 1)
+    narrow__2 = ops.scratch_tensor(block, 2)
     momentum = ops.number(block, 5)
-    one_minus_momentum = ops.slot(block, 5)
+    one_minus_momentum = ops.slot(block, 6)
+    lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -47,33 +50,62 @@ def sweep_0_elements(
                 direction = (
                     momentum * new_momentum_buffer + one_minus_momentum_times_g if IF_NESTEROV else new_momentum_buffer
                 )
-                # > orthogonal = newton_schulz(bfloat16(sign(direction)), ns_steps)
-                ops.store_elements(span, scratch__1, ops.sign(direction))
+                # > orthogonal = newton_schulz(narrow(sign(direction)), ns_steps)
+                narrow_sign_direction = ops.narrow(ops.sign(direction), FORMAT_NARROW)
+                ops.store(block, span, narrow__2, FORMAT_NARROW, aligned, narrow_sign_direction)
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, narrow_sign_direction * narrow_sign_direction)
+                ops.finish_loads(LAYOUT)
+                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
+    ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
 
 @ops.kernel
 def scalars_1(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
-    momentum = ops.number(block, 5)
-    # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 5, 1.0 - momentum)
+    normalized_sum = ops.slot(block, 11)  # = sum(narrow(sign(direction))**2)
+    # > orthogonal = newton_schulz(narrow(sign(direction)), ns_steps)
+    ops.store_slot(block, 10, ops.maximum(ops.sqrt(normalized_sum), ops.real(block, 1e-07)))
 
 
 @ops.kernel
-def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
+def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_NARROW: tl.constexpr, FORMAT_UNIT: tl.constexpr):
+    block = ops.tile(tables, LAYOUT)
+    narrow__2 = ops.scratch_tensor(block, 2)
+    narrow__1 = ops.scratch_tensor(block, 1)
+    normalized_divisor = ops.slot(block, 10)  # = maximum(sqrt(sum(narrow(sign(direction))**2)), 1e-07)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                narrow_sign_direction = ops.load(block, span, narrow__2, FORMAT_NARROW, aligned)
+                # > orthogonal = newton_schulz(narrow(sign(direction)), ns_steps)
+                x = ops.div(narrow_sign_direction, normalized_divisor, LAYOUT.coded)
+                ops.store(block, span, narrow__1, FORMAT_UNIT, aligned, x)
+
+
+@ops.kernel
+def scalars_2(tables, LAYOUT: tl.constexpr):
+    block = ops.members(tables, LAYOUT)
+    momentum = ops.number(block, 5)
+    # > momentum_buffer = ema(momentum_buffer, g, momentum)
+    ops.store_slot(block, 6, 1.0 - momentum)
+
+
+@ops.kernel
+def sweep_2_elements(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr, FORMAT_UNIT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     v_buffer__at = ops.tensor(block, 6, FORMAT_6)
-    scratch__0 = ops.scratch(block, 0)
+    narrow__0 = ops.scratch_tensor(block, 0)
     eps = ops.number(block, 4)
     momentum = ops.number(block, 5)
-    one_minus_momentum = ops.slot(block, 5)
+    one_minus_momentum = ops.slot(block, 6)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 v_buffer = ops.load(block, span, v_buffer__at, FORMAT_6, aligned)
-                orthogonal = ops.load_elements(span, scratch__0)
+                orthogonal = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > v_buffer = ema(v_buffer, orthogonal * orthogonal, momentum)
                 new_v_buffer = momentum * v_buffer + one_minus_momentum * (orthogonal * orthogonal)
                 # > update = orthogonal / (sqrt(v_buffer) + eps)
@@ -84,41 +116,36 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
 
 
 @ops.kernel
-def scalars_2(tables, LAYOUT: tl.constexpr):
+def scalars_3(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
     eps = ops.number(block, 4)
     momentum = ops.number(block, 5)
-    numel = ops.slot(block, 4)
-    sum_update_squared = ops.slot(block, 6)
+    numel = ops.slot(block, 5)
+    sum_update_squared = ops.slot(block, 9)
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 5, 1.0 - momentum)
+    ops.store_slot(block, 6, 1.0 - momentum)
     # > p = decay(p, lr, weight_decay) - lr * 0.2 * sqrt(p.numel()) / (norm(update) + eps) * update
     ops.store_slot(block, 7, 1.0 - lr * weight_decay)
     ops.store_slot(block, 8, ops.div(lr * ops.real(block, 0.2) * ops.sqrt(numel), ops.sqrt(sum_update_squared) + eps))
-    ops.count_step(block)
 
 
 @ops.kernel
-def sweep_2_elements(
+def sweep_3_elements(
     tables,
     LAYOUT: tl.constexpr,
     FORMAT_0: tl.constexpr,
-    FORMAT_2: tl.constexpr,
-    FORMAT_4: tl.constexpr,
     FORMAT_6: tl.constexpr,
+    FORMAT_UNIT: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
-    gradient__at = ops.tensor(block, 2, FORMAT_2)
-    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
     v_buffer__at = ops.tensor(block, 6, FORMAT_6)
-    scratch__0 = ops.scratch(block, 0)
+    narrow__0 = ops.scratch_tensor(block, 0)
     eps = ops.number(block, 4)
     momentum = ops.number(block, 5)
-    one_minus_momentum = ops.slot(block, 5)
+    one_minus_momentum = ops.slot(block, 6)
     decay_factor = ops.slot(block, 7)  # = 1 - lr * weight_decay
     p_factor = ops.slot(block, 8)  # = lr * 0.2 * sqrt(numel) / (sqrt(sum(update**2)) + eps)
     for aligned in tl.static_range(2):
@@ -126,12 +153,8 @@ def sweep_2_elements(
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
                 v_buffer = ops.load(block, span, v_buffer__at, FORMAT_6, aligned)
-                orthogonal = ops.load_elements(span, scratch__0)
-                # > momentum_buffer = ema(momentum_buffer, g, momentum)
-                new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g
+                orthogonal = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > v_buffer = ema(v_buffer, orthogonal * orthogonal, momentum)
                 new_v_buffer = momentum * v_buffer + one_minus_momentum * (orthogonal * orthogonal)
                 # > update = orthogonal / (sqrt(v_buffer) + eps)
@@ -140,5 +163,4 @@ def sweep_2_elements(
                 new_p = p * decay_factor - p_factor * update
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
-                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
                 ops.store(block, span, v_buffer__at, FORMAT_6, aligned, new_v_buffer)

@@ -97,7 +97,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
     rate_times_update = rate * update
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
-    new_p = ops.lerp(p, z_1, share) - (1.0 - beta1 * (1.0 - share)) * rate_times_update
+    new_p = ops.lerp(p, z_1, frame.real(share)) - frame.real(1.0 - beta1 * (1.0 - share)) * rate_times_update
     new_z = z_1 - rate_times_update
     frame.new_parameter = new_p
     frame.new["z"] = new_z

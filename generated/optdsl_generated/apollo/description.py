@@ -242,6 +242,7 @@ RULE = runtime.Rule(
             },
             reads_shape=lambda v: (not v.scale_type_is_channel and v.low_rank_avg_condition) or (v.low_rank_avg_condition and not v.count_is_known) or (v.low_rank_avg_condition and v.projection_condition),
             reduces_each_parameter=lambda v: v.low_rank_avg_condition,
+            sweeps_flat=lambda v: (not v.on_right and v.low_rank_avg_condition) or (v.project_back and v.low_rank_avg_condition),
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={

@@ -218,7 +218,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > update = g * gains.mT if on_right else g * gains
         update = g * transpose_gains if variant.on_right else g_times_gains
         # > length = norm(update)
-        frame.values["sum_update_squared"] = ops.sum(update * update, None)
+        frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)
     if variant.project_back and variant.low_rank_avg_condition:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         update_1 = scale * (low_projected_back_case if variant.on_right else projection_projected_back_case)
@@ -235,7 +235,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > limit = minimum(1.01 * (last_norm + 1e-8) / length, 1) if last_norm > 0 else 1
         limit = ops.where(last_norm > 0.0, ops.minimum(ops.div(1.01 * (last_norm + 1e-08), length), 1.0), 1.0)
         # > update, last_norm = update * (limit * sqrt(scale)), length * limit
-        update_2 = update_1 * (limit * ops.sqrt(scale))
+        update_2 = update_1 * frame.real(limit * ops.sqrt(scale))
     else:
         # > exp_avg, exp_avg_sq, update = adam(exp_avg, exp_avg_sq, g, betas, eps)
         update_2 = ops.div(exp_avg_1, ops.sqrt(exp_avg_sq_1) + eps)
@@ -267,7 +267,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     g = frame.values["g"]
     if (
         (variant.on_right and not variant.scale_type_is_channel)
@@ -329,7 +329,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ):
         vh = leading_vectors_part_input[2]
     if (variant.proj_is_svd and not variant.count_is_known) or (variant.proj_is_svd and variant.projection_condition):
-        vectors = ops.transpose(vh) if variant.on_right else u
+        vectors = vh.mT if variant.on_right else u
     if (
         (variant.proj_is_svd and not variant.count_is_known)
         or (variant.proj_is_svd and not variant.projection_is_new and variant.projection_condition)
@@ -356,7 +356,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     else:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projected(g, projection, on_right)
-    low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
+    low = frame.product(projection_1.mT, g.mT if variant.on_right else g)
     # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
     low_rank_avg_1 = betas_0 * low_rank_avg + (1.0 - betas_0) * low
     low_squared = low * low
@@ -368,7 +368,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         gains = ops.div(ops.sqrt(ops.sum(direction_squared, -2)), ops.sqrt(ops.sum(low_squared, -2)) + 1e-08)
     else:
         gains = frame.expand(
-            ops.div(ops.sqrt(ops.sum(direction_squared, None)), ops.sqrt(ops.sum(low_squared, None)) + 1e-08),
+            ops.div(
+                ops.sqrt(ops.sum(direction_squared, frame.axes)), ops.sqrt(ops.sum(low_squared, frame.axes)) + 1e-08
+            ),
             1.0,
             rows if variant.on_right else cols
         )
@@ -376,16 +378,14 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > update, length = scale * projected_back(low * gains, projection, on_right), norm(low * gains)
         low_times_gains = low * gains
     if variant.on_right and variant.project_back:
-        frame.values["low_projected_back_case"] = ops.matmul(
-            ops.transpose(low_times_gains), ops.transpose(projection_1)
-        )
+        frame.values["low_projected_back_case"] = frame.product(low_times_gains.mT, projection_1.mT)
     if not variant.on_right and variant.project_back:
-        frame.values["projection_projected_back_case"] = ops.matmul(projection_1, low_times_gains)
+        frame.values["projection_projected_back_case"] = frame.product(projection_1, low_times_gains)
     if variant.project_back:
-        frame.values["sum_low_times_gains_squared"] = ops.sum(low_times_gains * low_times_gains, None)
+        frame.values["sum_low_times_gains_squared"] = ops.sum(low_times_gains * low_times_gains, frame.axes)
     if variant.on_right and not variant.project_back:
         # > update = g * gains.mT if on_right else g * gains
-        frame.values["transpose_gains"] = ops.transpose(gains)
+        frame.values["transpose_gains"] = gains.mT
     if not variant.on_right and not variant.project_back:
         frame.values["g_times_gains"] = g * gains
     if not variant.count_is_known or variant.projection_condition:

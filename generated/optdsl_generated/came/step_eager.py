@@ -120,7 +120,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         exp_avg_sq_1 = beta2 * exp_avg_sq + one_minus_beta2 * (g_squared + eps1)
         # > exp_avg = ema(exp_avg, clip_rms(g * rsqrt(exp_avg_sq), clip_threshold), beta1)
         g_times_rsqrt_exp_avg_sq = g * ops.div(1.0, ops.sqrt(exp_avg_sq_1))
-        frame.values["exp_avg_clip_rms_sum"] = ops.sum(g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq, None)
+        frame.values["exp_avg_clip_rms_sum"] = ops.sum(g_times_rsqrt_exp_avg_sq * g_times_rsqrt_exp_avg_sq, frame.axes)
     yield
     if variant.ndim_at_least_2:
         row_sum_g_squared = frame.values["row_sum_g_squared"]
@@ -141,8 +141,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             + one_minus_beta1
                 * (
                     g_times_rsqrt_exp_avg_sq
-                    * ops.div(
-                        1.0, ops.maximum(ops.div(ops.sqrt(ops.div(exp_avg_clip_rms_sum, numel)), clip_threshold), 1.0)
+                    * frame.real(
+                        ops.div(
+                            1.0,
+                            ops.maximum(ops.div(ops.sqrt(ops.div(exp_avg_clip_rms_sum, numel)), clip_threshold), 1.0)
+                        )
                     )
                 )
         )
@@ -159,14 +162,16 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
                 * ops.div(1.0, ops.sqrt(exp_avg_sq_col_1))
             )
         )
-        frame.values["update_clip_rms_sum"] = ops.sum(clip_rms_input * clip_rms_input, None)
+        frame.values["update_clip_rms_sum"] = ops.sum(clip_rms_input * clip_rms_input, frame.axes)
     yield
     if variant.ndim_at_least_2:
         # = sum((g * (1 / sqrt(...) * (1 / sqrt(exp_avg_sq_col_1))))**2)
         update_clip_rms_sum = frame.values["update_clip_rms_sum"]
         update = (
             clip_rms_input
-            * ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(update_clip_rms_sum, numel)), clip_threshold), 1.0))
+            * frame.real(
+                ops.div(1.0, ops.maximum(ops.div(ops.sqrt(ops.div(update_clip_rms_sum, numel)), clip_threshold), 1.0))
+            )
         )
         # > exp_avg = ema(exp_avg, update, beta1)
         exp_avg_1 = beta1_times_exp_avg + one_minus_beta1 * update

@@ -72,13 +72,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > update = debias(cautious(exp_avg, g), beta1, step) / (sqrt(debias(exp_avg_sq, beta2, step)) + eps)
     agrees = new_exp_avg * g > 0.0
     indicator_agrees = frame.indicator(agrees)
-    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, None)
+    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, frame.axes)
     yield
     sum_indicator_agrees = frame.values["sum_indicator_agrees"]
     update = ops.div(
         new_exp_avg
             * indicator_agrees
-            * ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001))
+            * frame.real(ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001)))
             * ops.div(1.0, 1.0 - ops.pow(beta1, step)),
         ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps
     )

@@ -59,7 +59,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     sign_ema_exp_avg = ops.sign(beta1 * exp_avg + (1.0 - beta1) * g)
     agrees = sign_ema_exp_avg * g > 0.0
     indicator_agrees = frame.indicator(agrees)
-    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, None)
+    frame.values["sum_indicator_agrees"] = ops.sum(indicator_agrees, frame.axes)
     # > exp_avg = ema(exp_avg, g, beta2)
     new_exp_avg = beta2 * exp_avg + (1.0 - beta2) * g
     yield
@@ -71,7 +71,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             * (
                 sign_ema_exp_avg
                 * indicator_agrees
-                * ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001))
+                * frame.real(ops.div(1.0, ops.maximum(ops.div(sum_indicator_agrees, numel), 0.001)))
             )
     )
     frame.new_parameter = new_p

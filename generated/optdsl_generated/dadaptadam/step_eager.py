@@ -123,7 +123,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     # > progress = total(layer_scale * rate * dot(g, s / (sqrt(exp_avg_sq) + eps)))
     layer_scale_times_rate = layer_scale * rate
-    frame.values["progress_sum"] = ops.sum(g_1 * ops.div(s, ops.sqrt(exp_avg_sq) + eps), None)
+    frame.values["progress_sum"] = ops.sum(g_1 * ops.div(s, ops.sqrt(exp_avg_sq) + eps), frame.axes)
     # > if lr > 0: ...
     lr_above_0 = lr > 0.0
     # > exp_avg = ema(exp_avg, layer_scale * rate * g, beta1)
@@ -134,7 +134,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_s = ops.where(lr_above_0, memory * s + (1.0 - memory) * (rate * g_1), s)
     # > length = total((lr > 0) * layer_scale * sum(abs(s)))
     indicator_lr_above_0 = ops.indicator(lr_above_0)
-    frame.values["sum_abs_s"] = ops.sum(ops.abs(new_s), None)
+    frame.values["sum_abs_s"] = ops.sum(ops.abs(new_s), frame.axes)
     # > p = (decay(p, rate, weight_decay) if decouple else p) - (lr > 0) * exp_avg / (sqrt(exp_avg_sq) + eps)
     new_p = (
         (p * (1.0 - rate * weight_decay) if variant.decouple else p)

@@ -113,6 +113,7 @@ RULE = runtime.Rule(
             carries={"momentum": runtime.Carry((1.0, None)), "Q": runtime.Carry((None,))},
             reads_shape=runtime.always,
             reduces_each_parameter=runtime.always,
+            sweeps_flat=runtime.always,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={"Q": ("rank",)},

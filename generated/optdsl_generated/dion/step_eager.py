@@ -116,7 +116,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     if not variant.count_is_known or variant.q_is_new:
         rank = frame.values["rank"]
     if not variant.count_is_known or not variant.q_is_new:
@@ -138,9 +138,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     # > if is_new(Q): ...
     q_2 = (q_1 if variant.q_is_new else q) if variant.count_is_known else ops.where(q_is_new, q_1, q)
     # > P, _ = qr(momentum @ Q)
-    p_1 = frame.qr(ops.matmul(momentum_1, q_2))[0]
+    p_1 = frame.qr(frame.product(momentum_1, q_2))[0]
     # > R = momentum.mT @ P
-    r = ops.matmul(ops.transpose(momentum_1), p_1)
+    r = frame.product(momentum_1.mT, p_1)
     # > lengths = sqrt(sum(R * R, dim=-2))
     lengths = ops.sqrt(ops.sum(r * r, -2))
     # > directions = R / (lengths + epsilon)
@@ -148,7 +148,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     # > Q = directions if lengths > 0 else Q
     new_q = ops.where(lengths > 0.0, directions, q_2)
     # > momentum = momentum - (1 - mu) * (P @ R.mT)
-    frame.values["momentum_factor"] = ops.matmul(p_1, ops.transpose(r))
+    frame.values["momentum_factor"] = frame.product(p_1, r.mT)
     # > p = decay(p, lr, weight_decay) - lr * sqrt(p.shape[0] / p.shape[1]) * (P @ directions.mT)
-    frame.values["p_factor"] = ops.matmul(p_1, ops.transpose(directions))
+    frame.values["p_factor"] = frame.product(p_1, directions.mT)
     frame.new["Q"] = new_q

@@ -184,6 +184,7 @@ RULE = runtime.Rule(
             },
             reads_shape=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.projection_condition),
             reduces_each_parameter=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and not v.projection_is_new and v.projection_condition),
+            sweeps_flat=lambda v: v.update_condition,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={

@@ -191,7 +191,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     g = frame.values["g"]
     if not variant.count_is_known or variant.projection_condition:
         rows = frame.values["rows"]
@@ -218,7 +218,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if (variant.on_right and not variant.count_is_known) or (variant.on_right and variant.projection_condition):
         vh = leading_vectors_part_input[2]
     if not variant.count_is_known or variant.projection_condition:
-        vectors = ops.transpose(vh) if variant.on_right else u
+        vectors = vh.mT if variant.on_right else u
     if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         leading_vectors_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
     if variant.count_is_known and variant.projection_condition:
@@ -231,18 +231,16 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if not variant.count_is_known:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projected(g, projection, on_right)
-    low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.on_right else g)
+    low = frame.product(projection_1.mT, g.mT if variant.on_right else g)
     # > low_rank_avg, low_rank_avg_sq, direction = adam(low_rank_avg, low_rank_avg_sq, low, betas, eps)
     low_rank_avg_1 = betas_0 * low_rank_avg + (1.0 - betas_0) * low
     low_rank_avg_sq_1 = betas_1 * low_rank_avg_sq + (1.0 - betas_1) * (low * low)
     direction = ops.div(low_rank_avg_1, ops.sqrt(low_rank_avg_sq_1) + eps)
     if variant.on_right:
         # > update = scale * projected_back(direction, projection, on_right)
-        frame.values["direction_projected_back_case"] = ops.matmul(
-            ops.transpose(direction), ops.transpose(projection_1)
-        )
+        frame.values["direction_projected_back_case"] = frame.product(direction.mT, projection_1.mT)
     else:
-        frame.values["projection_projected_back_case"] = ops.matmul(projection_1, direction)
+        frame.values["projection_projected_back_case"] = frame.product(projection_1, direction)
     if not variant.count_is_known or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_avg"] = low_rank_avg_1

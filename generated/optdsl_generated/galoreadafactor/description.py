@@ -265,6 +265,7 @@ RULE = runtime.Rule(
             },
             reads_shape=runtime.always,
             reduces_each_parameter=runtime.always,
+            sweeps_flat=lambda v: not v.rank_is_none and not v.ndim_below_2,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={"projection": ("rank",), "low_rank_sq_row": ("rank",), "low_rank_sq_col": ("rank",)},

@@ -158,7 +158,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > vector = g * rsqrt(exp_avg_sq)
         vector_1 = g * ops.div(1.0, ops.sqrt(exp_avg_sq_1))
         # > length = rms(vector)
-        frame.values["sum_vector_squared"] = ops.sum(vector_1 * vector_1, None)
+        frame.values["sum_vector_squared"] = ops.sum(vector_1 * vector_1, frame.axes)
     if variant.rank_is_none and not variant.ndim_below_2:
         # > exp_avg_sq_row, exp_avg_sq_col, normalised = factored(exp_avg_sq_row, exp_avg_sq_col, g, share, eps[0])
         frame.values["row_sum_g_squared"] = ops.sum(g_squared, -1)
@@ -196,21 +196,23 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             * ops.div(1.0, ops.sqrt(exp_avg_sq_col_1))
         )
         # > update = clip_rms(normalised, clip_threshold)
-        frame.values["sum_normalised_squared"] = ops.sum(normalised * normalised, None)
+        frame.values["sum_normalised_squared"] = ops.sum(normalised * normalised, frame.axes)
     yield
     if variant.rank_is_none and not variant.ndim_below_2:
         sum_normalised_squared = frame.values["sum_normalised_squared"]
     if variant.ndim_below_2:
         # > update = vector * (1 / maximum(length / clip_threshold, 1.0))
-        update = vector_1 * ops.div(1.0, ops.maximum(ops.div(length, clip_threshold), 1.0))
+        update = vector_1 * frame.real(ops.div(1.0, ops.maximum(ops.div(length, clip_threshold), 1.0)))
     else:
         # > elif rank is None: ...
         # > update = clip_rms(normalised, clip_threshold)
         # > update = scale * (direction.mT @ projection.mT if is_tall else projection @ direction)
         update = (
             normalised
-                * ops.div(
-                    1.0, ops.maximum(ops.div(ops.sqrt(ops.div(sum_normalised_squared, numel)), clip_threshold), 1.0)
+                * frame.real(
+                    ops.div(
+                        1.0, ops.maximum(ops.div(ops.sqrt(ops.div(sum_normalised_squared, numel)), clip_threshold), 1.0)
+                    )
                 )
             if variant.rank_is_none
             else scale * (direction_update_case if variant.is_tall else projection_update_case)
@@ -227,7 +229,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     g = frame.values["g"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
@@ -256,7 +258,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         vh = u_part_input[2]
     if not variant.count_is_known or variant.projection_condition:
         # > vectors = vh.mT if is_tall else u
-        vectors = ops.transpose(vh) if variant.is_tall else u
+        vectors = vh.mT if variant.is_tall else u
     if not variant.count_is_known or (not variant.projection_is_new and variant.projection_condition):
         # > projection = vectors if is_new(projection) else projection if amax(values, dim=-1) == 0 else vectors
         projection_case = ops.where(ops.amax(values_1, -1) == 0.0, projection, vectors)
@@ -270,13 +272,17 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if not variant.count_is_known:
         projection_1 = ops.where(projection_condition, projection_2, projection)
     # > low = projection.mT @ (g.mT if is_tall else g)
-    low = ops.matmul(ops.transpose(projection_1), ops.transpose(g) if variant.is_tall else g)
+    low = frame.product(projection_1.mT, g.mT if variant.is_tall else g)
     # > low_rank_sq_row, low_rank_sq_col, direction = factored(low_rank_sq_row, low_rank_sq_col, low, share,
     # >     eps[0])
     low_squared = low * low
     factored_divisor = rows if variant.is_tall else cols
-    low_rank_sq_row_1 = ops.lerp(low_rank_sq_row, ops.div(ops.sum(low_squared, -1), factored_divisor) + eps_0, share)
-    low_rank_sq_col_1 = ops.lerp(low_rank_sq_col, ops.div(ops.sum(low_squared, -2), u_svd_input) + eps_0, share)
+    low_rank_sq_row_1 = ops.lerp(
+        low_rank_sq_row, ops.div(ops.sum(low_squared, -1), factored_divisor) + eps_0, frame.real(share)
+    )
+    low_rank_sq_col_1 = ops.lerp(
+        low_rank_sq_col, ops.div(ops.sum(low_squared, -2), u_svd_input) + eps_0, frame.real(share)
+    )
     direction_1 = (
         low
         * ops.div(1.0, ops.sqrt(ops.div(low_rank_sq_row_1, ops.div(ops.sum(low_rank_sq_row_1, -2), u_svd_input))))
@@ -285,24 +291,29 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     # > direction = clip_rms(direction, clip_threshold)
     direction = (
         direction_1
-        * ops.div(
-            1.0,
-            ops.maximum(
-                ops.div(
-                    ops.sqrt(
-                        ops.div(ops.sum(direction_1 * direction_1, None), lead_1 * (u_svd_input * factored_divisor))
+        * frame.real(
+            ops.div(
+                1.0,
+                ops.maximum(
+                    ops.div(
+                        ops.sqrt(
+                            ops.div(
+                                ops.sum(direction_1 * direction_1, frame.axes),
+                                lead_1 * (u_svd_input * factored_divisor)
+                            )
+                        ),
+                        clip_threshold
                     ),
-                    clip_threshold
-                ),
-                1.0
+                    1.0
+                )
             )
         )
     )
     if variant.is_tall:
         # > update = scale * (direction.mT @ projection.mT if is_tall else projection @ direction)
-        frame.values["direction_update_case"] = ops.matmul(ops.transpose(direction), ops.transpose(projection_1))
+        frame.values["direction_update_case"] = frame.product(direction.mT, projection_1.mT)
     else:
-        frame.values["projection_update_case"] = ops.matmul(projection_1, direction)
+        frame.values["projection_update_case"] = frame.product(projection_1, direction)
     if not variant.count_is_known or variant.projection_condition:
         frame.new["projection"] = projection_1
     frame.new["low_rank_sq_row"] = low_rank_sq_row_1

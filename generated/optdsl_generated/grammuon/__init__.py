@@ -14,11 +14,12 @@ class GramMuon(runtime.RuleOptimizer):
     """Muon that iterates on the small Gram matrix: fewer operations on oblong matrices, and more rounding error.
 
         b = momentum * b + (1 - momentum) * g
-        o = gram_newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in bfloat16
+        o = gram_newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in 16 bits
         p = p * (1 - lr * weight_decay) - lr * sqrt(max(1, rows / columns)) * o
 
     In exact arithmetic it is Muon. With sides of 4 to 1 it takes two thirds of Muon's multiplications. Up to 3 to 2
-    there is nothing to save, and it takes Muon's own steps.
+    there is nothing to save, and it takes Muon's own steps. Muon takes this form by itself unless its products are in
+    bfloat16, so the two differ only on CPUs that multiply in that type.
 
     Args:
         lr: Learning rate.
@@ -72,6 +73,7 @@ class GramMuon(runtime.RuleOptimizer):
         chunk_dim: int = 0,
         transposed: bool = False,
         offload_state: bool = False,
+        exact_products: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
@@ -103,6 +105,7 @@ class GramMuon(runtime.RuleOptimizer):
             chunk_dim=chunk_dim,
             transposed=transposed,
             offload_state=offload_state,
+            exact_products=exact_products,
             process_group=process_group,
             fused=fused,
             foreach=foreach,

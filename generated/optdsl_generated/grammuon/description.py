@@ -85,13 +85,16 @@ RULE = runtime.Rule(
                 "ndim": runtime.Fact("ndim"),
                 "rows": runtime.Fact("rows"),
                 "cols": runtime.Fact("cols"),
-                "one_minus_momentum": None,
                 "decay_factor": None,
                 "lr_times_shape_factor_p": None,
+                "normalized_divisor": None,
+                "sum_narrow_direction_squared": None,
+                "one_minus_momentum": None,
             },
             scratch={
-                "update": runtime.Scratch("elements", runtime.always),
-                "direction": runtime.Scratch("elements", runtime.always),
+                "update": runtime.Scratch("elements", runtime.always, width="unit", reuses="narrow_direction"),
+                "x": runtime.Scratch("elements", runtime.always, width="unit"),
+                "narrow_direction": runtime.Scratch("elements", runtime.always, width="narrow"),
             },
             stages=(
                 runtime.Stage(
@@ -101,16 +104,22 @@ RULE = runtime.Rule(
                             domain="elements",
                             when=runtime.always,
                             loads={"g": runtime.always, "momentum_buffer": runtime.always},
-                            stores={},
+                            stores={"momentum_buffer": runtime.always},
+                            reductions=(
+                                runtime.Reduction("sum_narrow_direction_squared", "sum", None, runtime.always),
+                            ),
                         ),
                     ),
+                ),
+                runtime.Stage(
+                    scalars=runtime.always,
+                    sweeps=(runtime.Sweep(domain="elements", when=runtime.always, loads={}, stores={}),),
                     torch_code=runtime.TorchCode(
-                        function=step_eager.after_stage_0,
+                        function=step_eager.after_stage_1,
                         when=runtime.always,
                         reads={
-                            "eps": runtime.always,
                             "ns_steps": runtime.always,
-                            "direction": runtime.always,
+                            "x": runtime.always,
                             "rows": runtime.always,
                             "cols": runtime.always,
                             "b": runtime.always,
@@ -118,6 +127,7 @@ RULE = runtime.Rule(
                             "a": runtime.always,
                         },
                         writes={"update": runtime.always},
+                        only_multiplies=runtime.always,
                     ),
                 ),
                 runtime.Stage(
@@ -126,8 +136,8 @@ RULE = runtime.Rule(
                         runtime.Sweep(
                             domain="elements",
                             when=runtime.always,
-                            loads={"p": runtime.always, "g": runtime.always, "momentum_buffer": runtime.always},
-                            stores={"p": runtime.always, "momentum_buffer": runtime.always},
+                            loads={"p": runtime.always},
+                            stores={"p": runtime.always},
                         ),
                     ),
                 ),
@@ -135,6 +145,7 @@ RULE = runtime.Rule(
             carries={"momentum_buffer": runtime.Carry(("momentum",))},
             reads_shape=runtime.always,
             reduces_each_parameter=runtime.always,
+            sweeps_flat=runtime.always,
         ),
     ),
     followed=runtime.Followed(

@@ -22,7 +22,7 @@
 #
 #         momentum_buffer = ema(momentum_buffer, g, momentum)
 #         direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
-#         update = gram_newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
+#         update = gram_newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
 #         p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
 
 from collections.abc import Iterator
@@ -53,9 +53,7 @@ def variant_of(values: runtime.Values) -> Variant:
 
 def checks(values: runtime.Values) -> list[bool]:
     tall = values["rows"] > values["cols"]
-    short_1 = values["cols"] if tall else values["rows"]
-    long_1 = values["rows"] if tall else values["cols"]
-    is_oblong = long_1 > 1.5 * short_1
+    is_oblong = (values["rows"] if tall else values["cols"]) > 1.5 * (values["cols"] if tall else values["rows"])
     indicator_is_oblong = ops.indicator(is_oblong)
     triples = indicator_is_oblong * ops.indicator(values["ns_steps"] >= 5.0) * ops.mod(values["ns_steps"], 2.0)
     pairs = indicator_is_oblong * (ops.floordiv(values["ns_steps"], 2.0) - triples)
@@ -89,6 +87,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lr = frame.values["lr"]
     weight_decay = frame.values["weight_decay"]
     momentum = frame.values["momentum"]
+    eps = frame.values["eps"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
@@ -96,7 +95,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
     # > direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
     direction = momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
-    frame.values["direction"] = direction
+    # > update = gram_newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    narrow_direction = frame.real(frame.narrow(direction))
+    frame.values["sum_narrow_direction_squared"] = ops.sum(narrow_direction * narrow_direction, frame.axes)
+    yield
+    sum_narrow_direction_squared = frame.values["sum_narrow_direction_squared"]
+    x = ops.div(narrow_direction, frame.real(ops.maximum(ops.sqrt(sum_narrow_direction_squared), eps)))
+    frame.values["x"] = frame.narrow(x, "unit")
     yield
     update = frame.values["update"]
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
@@ -117,57 +122,47 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
 
 
-def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
-    eps = frame.values["eps"]
+def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     ns_steps = frame.values["ns_steps"]
-    direction = frame.values["direction"]
+    x = frame.values["x"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
     b = frame.values["b"]
     c = frame.values["c"]
     a = frame.values["a"]
-    # > update = gram_newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
-    bfloat16_direction = ops.to_bfloat16(direction)
-    x = ops.transpose(bfloat16_direction) if variant.tall else bfloat16_direction
-    short_1 = cols if variant.tall else rows
-    long_1 = rows if variant.tall else cols
-    is_oblong = long_1 > 1.5 * short_1
+    # > update = gram_newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    x_5 = x.mT if variant.tall else x
+    is_oblong = (rows if variant.tall else cols) > 1.5 * (cols if variant.tall else rows)
     indicator_is_oblong = ops.indicator(is_oblong)
     triples = indicator_is_oblong * ops.indicator(ns_steps >= 5.0) * ops.mod(ns_steps, 2.0)
     pairs = indicator_is_oblong * (ops.floordiv(ns_steps, 2.0) - triples)
     singles = ns_steps - 2.0 * pairs - 3.0 * triples
-    x_5 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), eps))
     x_1 = x_5
     for _ in ops.turns(pairs):
-        gram = ops.matmul(x_1, ops.transpose(x_1))
-        polynomial = frame.add_product(b, gram, c, gram, gram)
-        factor = polynomial + ops.triu(ops.transpose(ops.triu(0.0 * gram + a)))
-        half = frame.add_product(a, gram, 1.0, polynomial, gram)
-        gram_1 = frame.add_product(a, half, 1.0, half, polynomial)
-        polynomial_1 = frame.add_product(b, gram_1, c, gram_1, gram_1)
-        factor_1 = frame.add_product(a, factor, 1.0, polynomial_1, factor)
-        x_1 = ops.matmul(factor_1, x_1)
+        gram = frame.product(x_1, x_1.mT, symmetric=True)
+        factor = frame.product(gram, gram, alpha=c, addend=gram, beta=b, diagonal=a, symmetric=True)
+        gram_1 = frame.product(frame.product(factor, gram, symmetric=True), factor, symmetric=True)
+        turn = frame.product(gram_1, gram_1, alpha=c, addend=gram_1, beta=b, diagonal=a, symmetric=True)
+        factor_1 = frame.product(turn, factor, symmetric=True)
+        x_1 = frame.product(factor_1, x_1)
     x_2 = x_1
     for _ in ops.turns(triples):
-        gram_2 = ops.matmul(x_2, ops.transpose(x_2))
-        polynomial_2 = frame.add_product(b, gram_2, c, gram_2, gram_2)
-        factor_2 = polynomial_2 + ops.triu(ops.transpose(ops.triu(0.0 * gram_2 + a)))
-        half_1 = frame.add_product(a, gram_2, 1.0, polynomial_2, gram_2)
-        gram_3 = frame.add_product(a, half_1, 1.0, half_1, polynomial_2)
-        polynomial_3 = frame.add_product(b, gram_3, c, gram_3, gram_3)
-        factor_3 = frame.add_product(a, factor_2, 1.0, polynomial_3, factor_2)
-        half_2 = frame.add_product(a, gram_3, 1.0, polynomial_3, gram_3)
-        gram_4 = frame.add_product(a, half_2, 1.0, half_2, polynomial_3)
-        polynomial_4 = frame.add_product(b, gram_4, c, gram_4, gram_4)
-        factor_4 = frame.add_product(a, factor_3, 1.0, polynomial_4, factor_3)
-        x_2 = ops.matmul(factor_4, x_2)
+        gram_2 = frame.product(x_2, x_2.mT, symmetric=True)
+        factor_2 = frame.product(gram_2, gram_2, alpha=c, addend=gram_2, beta=b, diagonal=a, symmetric=True)
+        gram_3 = frame.product(frame.product(factor_2, gram_2, symmetric=True), factor_2, symmetric=True)
+        turn_1 = frame.product(gram_3, gram_3, alpha=c, addend=gram_3, beta=b, diagonal=a, symmetric=True)
+        factor_3 = frame.product(turn_1, factor_2, symmetric=True)
+        gram_4 = frame.product(frame.product(turn_1, gram_3, symmetric=True), turn_1, symmetric=True)
+        turn_2 = frame.product(gram_4, gram_4, alpha=c, addend=gram_4, beta=b, diagonal=a, symmetric=True)
+        factor_4 = frame.product(turn_2, factor_3, symmetric=True)
+        x_2 = frame.product(factor_4, x_2)
     x_3 = x_2
     for _ in ops.turns(singles):
-        gram_5 = ops.matmul(x_3, ops.transpose(x_3))
-        polynomial_5 = frame.add_product(b, gram_5, c, gram_5, gram_5)
-        x_3 = frame.add_product(a, x_3, 1.0, polynomial_5, x_3)
+        gram_5 = frame.product(x_3, x_3.mT, symmetric=True)
+        factor_5 = frame.product(gram_5, gram_5, alpha=c, addend=gram_5, beta=b, diagonal=a, symmetric=True)
+        x_3 = frame.product(factor_5, x_3)
     if variant.tall:
-        x_4 = ops.transpose(x_3)
-    update = x_4 if variant.tall else frame.spread(x_3, "elements")
+        x_4 = x_3.mT
+    update = x_4 if variant.tall else x_3
     frame.values["update"] = update

@@ -120,7 +120,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     train_loss = frame.values["train_loss"]
     if variant.gradient_clipping_above_0:
         # > g = g * minimum(gradient_clipping / (norm(g) + 1e-6), 1.0)
-        frame.values["sum_g_squared"] = ops.sum(g * g, None)
+        frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     if variant.grokking_signal_is_none:
         # > signal = overfitting(train_loss, eval_loss) if grokking_signal is None else grokking_signal
         signal = (
@@ -138,7 +138,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if variant.gradient_clipping_above_0:
         sum_g_squared = frame.values["sum_g_squared"]
         # > g = g * minimum(gradient_clipping / (norm(g) + 1e-6), 1.0)
-        g_1 = g * ops.minimum(ops.div(gradient_clipping, ops.sqrt(sum_g_squared) + 1e-06), 1.0)
+        g_1 = g * frame.real(ops.minimum(ops.div(gradient_clipping, ops.sqrt(sum_g_squared) + 1e-06), 1.0))
     else:
         # > if gradient_clipping > 0: ...
         g_1 = g

@@ -238,6 +238,7 @@ RULE = runtime.Rule(
                             "left_triangle": lambda v: (v.has_left and not v.count_is_known) or (v.has_left and v.left_triangle_is_new) or (v.has_left and v.right_diagonal_condition),
                             "right_triangle": lambda v: (v.has_right and not v.count_is_known) or (v.has_right and v.right_triangle_is_new) or (v.has_right and v.right_diagonal_condition),
                         },
+                        only_multiplies=lambda v: v.has_left and v.has_right and v.count_is_known and not v.left_triangle_is_new and not v.right_triangle_is_new and not v.right_diagonal_condition,
                     ),
                 ),
                 runtime.Stage(
@@ -284,6 +285,7 @@ RULE = runtime.Rule(
             },
             reads_shape=runtime.always,
             reduces_each_parameter=runtime.always,
+            sweeps_flat=lambda v: v.has_left and v.has_right,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={

@@ -97,8 +97,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v) + eps)
     update = ops.where(weight_decay == 0.0, m_over_sqrt_v_plus_eps, m_over_sqrt_v_plus_eps + weight_decay * p)
     # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
-    frame.values["sum_p_squared"] = ops.sum(p * p, None)
-    frame.values["sum_update_squared"] = ops.sum(update * update, None)
+    frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
+    frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)
     yield
     sum_p_squared = frame.values["sum_p_squared"]
     sum_update_squared = frame.values["sum_update_squared"]
@@ -110,8 +110,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         weight_norm = ops.minimum(norm_p, 10.0 if variant.scale_clip_is_none else scale_clip)
     new_p = (
         p
-        - lr
-            * ops.where(ops.either(weight_norm == 0.0, norm_update == 0.0), 1.0, ops.div(weight_norm, norm_update))
+        - frame.real(
+            lr * ops.where(ops.either(weight_norm == 0.0, norm_update == 0.0), 1.0, ops.div(weight_norm, norm_update))
+        )
             * update
     )
     frame.new_parameter = new_p

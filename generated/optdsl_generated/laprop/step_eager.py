@@ -77,11 +77,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > exp_avg = ema(exp_avg, lr * g / (sqrt(exp_avg_sq * (1 / exp_avg_lr_2)) + eps), beta1)
     new_exp_avg = (
         beta1 * exp_avg
-        + one_minus_beta1 * ops.div(lr * g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, new_exp_avg_lr_2)) + eps)
+        + one_minus_beta1 * ops.div(lr * g, ops.sqrt(new_exp_avg_sq * frame.real(ops.div(1.0, new_exp_avg_lr_2))) + eps)
     )
     # > p = decay(p - (lr / exp_avg_lr_1 if exp_avg_lr_1 != 0 else 0.0) * exp_avg, lr, weight_decay)
     new_p = (
-        (p - ops.where(new_exp_avg_lr_1 == 0.0, 0.0, ops.div(lr, new_exp_avg_lr_1)) * new_exp_avg)
+        (p - frame.real(ops.where(new_exp_avg_lr_1 == 0.0, 0.0, ops.div(lr, new_exp_avg_lr_1))) * new_exp_avg)
         * (1.0 - lr * weight_decay)
     )
     frame.new_parameter = new_p

@@ -87,8 +87,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
     if not variant.weight_decay_is_0 or variant.always_adapt:
         # > weight_norm, grad_norm = norm(p), norm(g)
-        frame.values["sum_p_squared"] = ops.sum(p * p, None)
-        frame.values["sum_g_squared"] = ops.sum(g * g, None)
+        frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
+        frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     yield
     if not variant.weight_decay_is_0 or variant.always_adapt:
         sum_p_squared = frame.values["sum_p_squared"]
@@ -106,7 +106,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > ratio = 1.0 if ratio >= lr else ratio / lr
         ratio_1 = ops.where(ratio >= lr, 1.0, ops.div(ratio, lr)) if variant.trust_clip else ratio
         # > g = ratio * add_decay(g, p, weight_decay)
-        g_1 = ratio_1 * (g if variant.weight_decay_is_0 else g + weight_decay * p)
+        g_1 = frame.real(ratio_1) * (g if variant.weight_decay_is_0 else g + weight_decay * p)
     # > if weight_decay != 0 or always_adapt: ...
     g_2 = (g_1 if variant.always_adapt else g) if variant.weight_decay_is_0 else g_1
     if not variant.momentum_is_0:

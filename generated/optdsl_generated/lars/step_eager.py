@@ -90,9 +90,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if not variant.momentum_is_0:
         momentum_buffer_is_new = frame.values["momentum_buffer_is_new"]
     # > weight_norm = norm(p)
-    frame.values["sum_p_squared"] = ops.sum(p * p, None)
+    frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
     # > ratio = trust_ratio(weight_norm, (norm(g) + weight_decay * weight_norm) / trust_coefficient, scale_clip)
-    frame.values["sum_g_squared"] = ops.sum(g * g, None)
+    frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     # > update = ratio * add_decay(g, p, weight_decay) if scale_before_momentum else add_decay(g, p,
     # >     weight_decay)
     add_decay_g = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
@@ -112,7 +112,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     # > update = ratio * add_decay(g, p, weight_decay) if scale_before_momentum else add_decay(g, p,
     # >     weight_decay)
-    update = ratio * add_decay_g if variant.scale_before_momentum else add_decay_g
+    update = frame.real(ratio) * add_decay_g if variant.scale_before_momentum else add_decay_g
     if not variant.momentum_is_0:
         # > momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) *
         # >     update
@@ -126,7 +126,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > update = update + momentum * momentum_buffer if nesterov else momentum_buffer
         update_1 = update + momentum * momentum_buffer_1 if variant.nesterov else momentum_buffer_1
     # > p = p - (lr if scale_before_momentum else lr * ratio) * update
-    new_p = p - (lr if variant.scale_before_momentum else lr * ratio) * update_1
+    new_p = p - frame.real(lr if variant.scale_before_momentum else lr * ratio) * update_1
     frame.new_parameter = new_p
     if not variant.momentum_is_0:
         frame.new["momentum_buffer"] = momentum_buffer_1

@@ -117,7 +117,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > corrected = g + gamma * beta1 / (1 - beta1) * (g - last_grad)
         corrected = g + ops.div(gamma * beta1, 1.0 - beta1) * (g - last_grad)
         # > g = corrected * (1 / maximum(norm(corrected), 1.0))
-        frame.values["sum_corrected_squared"] = ops.sum(corrected * corrected, None)
+        frame.values["sum_corrected_squared"] = ops.sum(corrected * corrected, frame.axes)
     # > if corrects: ...
     # > lr, weight_decay = lr * lr_1d_factor, weight_decay_1d
     lr_1 = lr if variant.corrects else lr * lr_1d_factor
@@ -128,8 +128,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
     if variant.corrects:
         sum_corrected_squared = frame.values["sum_corrected_squared"]
-    # > g = corrected * (1 / maximum(norm(corrected), 1.0))
-    g_1 = corrected * ops.div(1.0, ops.maximum(ops.sqrt(sum_corrected_squared), 1.0)) if variant.corrects else g
+        # > g = corrected * (1 / maximum(norm(corrected), 1.0))
+        g_1 = corrected * frame.real(ops.div(1.0, ops.maximum(ops.sqrt(sum_corrected_squared), 1.0)))
+    else:
+        # > if corrects: ...
+        g_1 = g
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1_2 * exp_avg + (1.0 - beta1_2) * g_1
     if not variant.update_condition:

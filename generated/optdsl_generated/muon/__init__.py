@@ -14,7 +14,7 @@ class Muon(runtime.RuleOptimizer):
     """Momentum with all its singular values set near 1. For hidden layers: give the other parameters to AdamW.
 
         b = momentum * b + (1 - momentum) * g
-        o = newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in bfloat16
+        o = newton_schulz(momentum * b + (1 - momentum) * g if nesterov else b)        in 16 bits
         p = p * (1 - lr * weight_decay) - lr * sqrt(max(1, rows / columns)) * o
 
     Args:
@@ -69,6 +69,7 @@ class Muon(runtime.RuleOptimizer):
         chunk_dim: int = 0,
         transposed: bool = False,
         offload_state: bool = False,
+        exact_products: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
@@ -100,6 +101,7 @@ class Muon(runtime.RuleOptimizer):
             chunk_dim=chunk_dim,
             transposed=transposed,
             offload_state=offload_state,
+            exact_products=exact_products,
             process_group=process_group,
             fused=fused,
             foreach=foreach,

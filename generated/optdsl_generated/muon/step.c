@@ -9,7 +9,8 @@
 static void od_scalars_0(const od_member member) {
     const double momentum = member.numbers[4];
     // > momentum_buffer = ema(momentum_buffer, g, momentum)
-    member.slots[4] = REAL(1.0) - momentum;
+    member.slots[9] = REAL(1.0) - momentum;
+    od_count_step(member);
 }
 #undef REAL
 
@@ -17,14 +18,16 @@ static void od_scalars_0(const od_member member) {
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
+    OD_SCRATCH_TENSOR(od_narrow_2, 2, FORMAT_NARROW);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[4];
-    const real one_minus_momentum = member.slots[4];
+    const real one_minus_momentum = member.slots[9];
+    real od_terms_0[OD_SPAN] OD_ALIGNED;
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
             od_open(od_momentum_buffer_tensor, span, 1);
-            real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
@@ -35,22 +38,59 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real direction = (
                     IF_NESTEROV ? momentum * new_momentum_buffer + one_minus_momentum_times_g : new_momentum_buffer
                 );
-                od_out_1[i] = direction;
+                // > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+                const real narrow_direction = od_narrow(direction, FORMAT_NARROW);
+                od_put(od_narrow_2, span, i, narrow_direction);
+                od_add_to_place(OD_SUM, &od_terms_0[i], narrow_direction * narrow_direction);
+                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
+            od_close(od_momentum_buffer_tensor, span);
+            od_close(od_narrow_2, span);
+        }
+    }
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+}
+#undef REAL
+
+static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
+    member.slots[8] = od_combine(OD_SUM, member, od_domain, 0);
+}
+
+#define REAL(x) ((double)(x))
+static void od_scalars_1(const od_member member) {
+    const double eps = member.numbers[5];
+    const double sum_narrow_direction_squared = member.slots[8];
+    // > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    member.slots[7] = od_maximum(od_sqrt(sum_narrow_direction_squared), eps);
+}
+#undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+    OD_SCRATCH_TENSOR(od_narrow_2, 2, FORMAT_NARROW);
+    OD_SCRATCH_TENSOR(od_narrow_1, 1, FORMAT_UNIT);
+    const real normalized_divisor = member.slots[7];  // = maximum(sqrt(sum(narrow(direction)**2)), eps)
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_narrow_2, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real narrow_direction = od_get(od_narrow_2, span, i);
+                // > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+                const real x = narrow_direction / normalized_divisor;
+                od_put(od_narrow_1, span, i, x);
+            }
+            od_close(od_narrow_1, span);
         }
     }
 }
 #undef REAL
 
 #define REAL(x) ((double)(x))
-static void od_scalars_1(const od_member member) {
+static void od_scalars_2(const od_member member) {
     const double lr = member.numbers[2];
     const double weight_decay = member.numbers[3];
-    const double momentum = member.numbers[4];
-    const double rows = member.slots[2];
-    const double cols = member.slots[3];
-    // > momentum_buffer = ema(momentum_buffer, g, momentum)
-    member.slots[4] = REAL(1.0) - momentum;
+    const double rows = member.slots[3];
+    const double cols = member.slots[4];
     // > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
     member.slots[5] = REAL(1.0) - lr * weight_decay;
     member.slots[6] = (
@@ -61,40 +101,27 @@ static void od_scalars_1(const od_member member) {
             : od_sqrt(od_maximum(IF_ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED ? REAL(0.0) : REAL(1.0), rows / cols))
         )
     );
-    od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
-    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
-    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
-    const real momentum = member.numbers[4];
-    const real one_minus_momentum = member.slots[4];
+    OD_SCRATCH_TENSOR(od_narrow_0, 0, FORMAT_UNIT);
     const real decay_factor = member.slots[5];  // = 1 - lr * weight_decay
     const real lr_times_shape_factor_p = member.slots[6];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
-            od_open(od_gradient_tensor, span, 1);
-            od_open(od_momentum_buffer_tensor, span, 1);
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
+            od_open(od_narrow_0, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
-                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
-                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
-                const real update = od_in_0[i];
-                // > momentum_buffer = ema(momentum_buffer, g, momentum)
-                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
+                const real update = od_get(od_narrow_0, span, i);
                 // > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
                 const real new_p = p * decay_factor - lr_times_shape_factor_p * update;
                 od_put(od_parameter_tensor, span, i, new_p);
-                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
             od_close(od_parameter_tensor, span);
-            od_close(od_momentum_buffer_tensor, span);
         }
     }
 }
@@ -103,10 +130,14 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
         od_run_scalars(launch, od_scalars_0);
-        od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
         od_run_scalars(launch, od_scalars_1);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_1_elements, NULL);
+    }
+    if (stage == 2) {
+        od_run_scalars(launch, od_scalars_2);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, NULL);
     }
 }

@@ -22,7 +22,7 @@
 #
 #         momentum_buffer = ema(momentum_buffer, g, momentum)
 #         direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
-#         update = newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
+#         update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
 #         p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
 
 from collections.abc import Iterator
@@ -37,21 +37,33 @@ class Variant(NamedTuple):
 
     nesterov: bool
     tall: bool
+    is_fine: bool
     adjust_lr_fn_is_spectral_unclamped: bool
     adjust_lr_fn_is_match_rms_adamw: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
+    is_fine = values["product_eps"] < 0.00390625
     tall = values["rows"] > values["cols"]
     return Variant(
         nesterov=bool(values["nesterov"]),
         tall=bool(tall),
+        is_fine=bool(is_fine),
         adjust_lr_fn_is_spectral_unclamped=bool(values["adjust_lr_fn_is_spectral_unclamped"]),
         adjust_lr_fn_is_match_rms_adamw=bool(values["adjust_lr_fn_is_match_rms_adamw"]),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
+    is_fine = values["product_eps"] < 0.00390625
+    tall = values["rows"] > values["cols"]
+    not_is_fine = not is_fine
+    ns_coefficients_length_is_3 = values["ns_coefficients_length"] == 3.0
+    is_oblong = (values["rows"] if tall else values["cols"]) > 1.5 * (values["cols"] if tall else values["rows"])
+    indicator_is_oblong = ops.indicator(is_oblong)
+    triples = indicator_is_oblong * ops.indicator(values["ns_steps"] >= 5.0) * ops.mod(values["ns_steps"], 2.0)
+    pairs = indicator_is_oblong * (ops.floordiv(values["ns_steps"], 2.0) - triples)
+    singles = values["ns_steps"] - 2.0 * pairs - 3.0 * triples
     return [
         values["ndim"] >= 2.0,
         values["lr"] >= 0.0,
@@ -63,11 +75,18 @@ def checks(values: runtime.Values) -> list[bool]:
         or values["adjust_lr_fn_is_original"]
         or values["adjust_lr_fn_is_match_rms_adamw"]
         or values["adjust_lr_fn_is_spectral_unclamped"],
-        ops.mod(values["ns_steps"], 1.0) == 0.0,
-        values["ns_coefficients_length"] == 3.0,
-        values["ns_coefficients_1_is_number"],
-        values["ns_coefficients_2_is_number"],
-        values["ns_coefficients_0_is_number"],
+        is_fine or ops.mod(values["ns_steps"], 1.0) == 0.0,
+        is_fine or ns_coefficients_length_is_3,
+        is_fine or values["ns_coefficients_1_is_number"],
+        is_fine or values["ns_coefficients_2_is_number"],
+        is_fine or values["ns_coefficients_0_is_number"],
+        not_is_fine or ops.mod(pairs, 1.0) == 0.0,
+        not_is_fine or ns_coefficients_length_is_3,
+        not_is_fine or values["ns_coefficients_1_is_number"],
+        not_is_fine or values["ns_coefficients_2_is_number"],
+        not_is_fine or values["ns_coefficients_0_is_number"],
+        not_is_fine or ops.mod(triples, 1.0) == 0.0,
+        not_is_fine or ops.mod(singles, 1.0) == 0.0,
     ]
 
 
@@ -79,6 +98,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     lr = frame.values["lr"]
     weight_decay = frame.values["weight_decay"]
     momentum = frame.values["momentum"]
+    eps = frame.values["eps"]
     rows = frame.values["rows"]
     cols = frame.values["cols"]
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
@@ -86,7 +106,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
     # > direction = ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer
     direction = momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
-    frame.values["direction"] = direction
+    # > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    narrow_direction = frame.real(frame.narrow(direction))
+    frame.values["sum_narrow_direction_squared"] = ops.sum(narrow_direction * narrow_direction, frame.axes)
+    yield
+    sum_narrow_direction_squared = frame.values["sum_narrow_direction_squared"]
+    x = ops.div(narrow_direction, frame.real(ops.maximum(ops.sqrt(sum_narrow_direction_squared), eps)))
+    frame.values["x"] = frame.narrow(x, "unit")
     yield
     update = frame.values["update"]
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
@@ -107,24 +133,56 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
 
 
-def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
-    eps = frame.values["eps"]
+def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     ns_steps = frame.values["ns_steps"]
-    direction = frame.values["direction"]
+    x = frame.values["x"]
+    if variant.is_fine:
+        rows = frame.values["rows"]
+        cols = frame.values["cols"]
     b = frame.values["b"]
     c = frame.values["c"]
     a = frame.values["a"]
-    # > update = newton_schulz(bfloat16(direction), ns_steps, ns_coefficients, eps)
-    bfloat16_direction = ops.to_bfloat16(direction)
-    x = ops.transpose(bfloat16_direction) if variant.tall else bfloat16_direction
-    x_3 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), eps))
-    x_1 = x_3
-    for _ in ops.turns(ns_steps):
-        gram = ops.matmul(x_1, ops.transpose(x_1))
-        polynomial = frame.add_product(b, gram, c, gram, gram)
-        x_1 = frame.add_product(a, x_1, 1.0, polynomial, x_1)
+    # > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    x_7 = x.mT if variant.tall else x
+    if not variant.is_fine:
+        x_1 = x_7
+        for _ in ops.turns(ns_steps):
+            gram = frame.product(x_1, x_1.mT, symmetric=True)
+            polynomial = frame.product(gram, gram, alpha=c, addend=gram, beta=b, symmetric=True)
+            x_1 = frame.product(polynomial, x_1, addend=x_1, beta=a)
+    else:
+        is_oblong = (rows if variant.tall else cols) > 1.5 * (cols if variant.tall else rows)
+        indicator_is_oblong = ops.indicator(is_oblong)
+        triples = indicator_is_oblong * ops.indicator(ns_steps >= 5.0) * ops.mod(ns_steps, 2.0)
+        pairs = indicator_is_oblong * (ops.floordiv(ns_steps, 2.0) - triples)
+        singles = ns_steps - 2.0 * pairs - 3.0 * triples
+        x_2 = x_7
+        for _ in ops.turns(pairs):
+            gram_1 = frame.product(x_2, x_2.mT, symmetric=True)
+            factor = frame.product(gram_1, gram_1, alpha=c, addend=gram_1, beta=b, diagonal=a, symmetric=True)
+            gram_2 = frame.product(frame.product(factor, gram_1, symmetric=True), factor, symmetric=True)
+            turn = frame.product(gram_2, gram_2, alpha=c, addend=gram_2, beta=b, diagonal=a, symmetric=True)
+            factor_1 = frame.product(turn, factor, symmetric=True)
+            x_2 = frame.product(factor_1, x_2)
+        x_3 = x_2
+        for _ in ops.turns(triples):
+            gram_3 = frame.product(x_3, x_3.mT, symmetric=True)
+            factor_2 = frame.product(gram_3, gram_3, alpha=c, addend=gram_3, beta=b, diagonal=a, symmetric=True)
+            gram_4 = frame.product(frame.product(factor_2, gram_3, symmetric=True), factor_2, symmetric=True)
+            turn_1 = frame.product(gram_4, gram_4, alpha=c, addend=gram_4, beta=b, diagonal=a, symmetric=True)
+            factor_3 = frame.product(turn_1, factor_2, symmetric=True)
+            gram_5 = frame.product(frame.product(turn_1, gram_4, symmetric=True), turn_1, symmetric=True)
+            turn_2 = frame.product(gram_5, gram_5, alpha=c, addend=gram_5, beta=b, diagonal=a, symmetric=True)
+            factor_4 = frame.product(turn_2, factor_3, symmetric=True)
+            x_3 = frame.product(factor_4, x_3)
+        x_4 = x_3
+        for _ in ops.turns(singles):
+            gram_6 = frame.product(x_4, x_4.mT, symmetric=True)
+            factor_5 = frame.product(gram_6, gram_6, alpha=c, addend=gram_6, beta=b, diagonal=a, symmetric=True)
+            x_4 = frame.product(factor_5, x_4)
+    x_5 = x_4 if variant.is_fine else x_1
     if variant.tall:
-        x_2 = ops.transpose(x_1)
-    update = x_2 if variant.tall else frame.spread(x_1, "elements")
+        x_6 = x_5.mT
+    update = x_6 if variant.tall else x_5
     frame.values["update"] = update

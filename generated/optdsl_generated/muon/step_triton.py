@@ -16,7 +16,8 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     momentum = ops.number(block, 4)
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 4, 1.0 - momentum)
+    ops.store_slot(block, 9, 1.0 - momentum)
+    ops.count_step(block)
 
 
 @ops.kernel
@@ -25,15 +26,17 @@ def sweep_0_elements(
     LAYOUT: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    FORMAT_NARROW: tl.constexpr,
     IF_NESTEROV: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__1 = ops.scratch(block, 1)
+    narrow__2 = ops.scratch_tensor(block, 2)
     momentum = ops.number(block, 4)
-    one_minus_momentum = ops.slot(block, 4)
+    one_minus_momentum = ops.slot(block, 9)
+    lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -47,11 +50,42 @@ def sweep_0_elements(
                 direction = (
                     momentum * new_momentum_buffer + one_minus_momentum_times_g if IF_NESTEROV else new_momentum_buffer
                 )
-                ops.store_elements(span, scratch__1, direction)
+                # > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+                narrow_direction = ops.narrow(direction, FORMAT_NARROW)
+                ops.store(block, span, narrow__2, FORMAT_NARROW, aligned, narrow_direction)
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, narrow_direction * narrow_direction)
+                ops.finish_loads(LAYOUT)
+                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
+    ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
 
 @ops.kernel
-def scalars_1(
+def scalars_1(tables, LAYOUT: tl.constexpr):
+    block = ops.members(tables, LAYOUT)
+    eps = ops.number(block, 5)
+    sum_narrow_direction_squared = ops.slot(block, 8)
+    # > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+    ops.store_slot(block, 7, ops.maximum(ops.sqrt(sum_narrow_direction_squared), eps))
+
+
+@ops.kernel
+def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_NARROW: tl.constexpr, FORMAT_UNIT: tl.constexpr):
+    block = ops.tile(tables, LAYOUT)
+    narrow__2 = ops.scratch_tensor(block, 2)
+    narrow__1 = ops.scratch_tensor(block, 1)
+    normalized_divisor = ops.slot(block, 7)  # = maximum(sqrt(sum(narrow(direction)**2)), eps)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                narrow_direction = ops.load(block, span, narrow__2, FORMAT_NARROW, aligned)
+                # > update = newton_schulz(narrow(direction), ns_steps, ns_coefficients, eps)
+                x = ops.div(narrow_direction, normalized_divisor, LAYOUT.coded)
+                ops.store(block, span, narrow__1, FORMAT_UNIT, aligned, x)
+
+
+@ops.kernel
+def scalars_2(
     tables,
     LAYOUT: tl.constexpr,
     IF_ADJUST_LR_FN_IS_MATCH_RMS_ADAMW: tl.constexpr,
@@ -60,11 +94,8 @@ def scalars_1(
     block = ops.members(tables, LAYOUT)
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
-    momentum = ops.number(block, 4)
-    rows = ops.slot(block, 2)
-    cols = ops.slot(block, 3)
-    # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 4, 1.0 - momentum)
+    rows = ops.slot(block, 3)
+    cols = ops.slot(block, 4)
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
     ops.store_slot(block, 5, 1.0 - lr * weight_decay)
     ops.store_slot(
@@ -82,25 +113,13 @@ def scalars_1(
                 )
             )
     )
-    ops.count_step(block)
 
 
 @ops.kernel
-def sweep_1_elements(
-    tables,
-    LAYOUT: tl.constexpr,
-    FORMAT_0: tl.constexpr,
-    FORMAT_2: tl.constexpr,
-    FORMAT_4: tl.constexpr,
-):
+def sweep_2_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMAT_UNIT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
-    gradient__at = ops.tensor(block, 2, FORMAT_2)
-    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__0 = ops.scratch(block, 0)
-    momentum = ops.number(block, 4)
-    one_minus_momentum = ops.slot(block, 4)
+    narrow__0 = ops.scratch_tensor(block, 0)
     decay_factor = ops.slot(block, 5)  # = 1 - lr * weight_decay
     lr_times_shape_factor_p = ops.slot(block, 6)
     for aligned in tl.static_range(2):
@@ -108,13 +127,8 @@ def sweep_1_elements(
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
-                update = ops.load_elements(span, scratch__0)
-                # > momentum_buffer = ema(momentum_buffer, g, momentum)
-                new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g
+                update = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > p = decay(p, lr, weight_decay) - lr * shape_factor(p, adjust_lr_fn) * update
                 new_p = p * decay_factor - lr_times_shape_factor_p * update
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
-                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)

@@ -98,7 +98,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1)
     # > ahead = mu_next / (1 - mu_product * mu_next) * exp_avg + (1 - mu) / (1 - mu_product) * g
     ahead = (
-        ops.div(mu_next, 1.0 - new_mu_product * mu_next) * new_exp_avg + ops.div(1.0 - mu, 1.0 - new_mu_product) * g_1
+        frame.real(ops.div(mu_next, 1.0 - new_mu_product * mu_next)) * new_exp_avg
+        + frame.real(ops.div(1.0 - mu, 1.0 - new_mu_product)) * g_1
     )
     # > p = p - lr * ahead / (sqrt(debias(exp_avg_sq, beta2, step)) + eps)
     new_p = p_1 - ops.div(lr * ahead, ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps)

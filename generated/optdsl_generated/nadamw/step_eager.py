@@ -84,7 +84,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > rate = lr if clipping_threshold is None else lr / maximum(rms(g / denominator) / clipping_threshold,
         # >     1.0)
         g_over_denominator = ops.div(g, denominator)
-        frame.values["rate_sum"] = ops.sum(g_over_denominator * g_over_denominator, None)
+        frame.values["rate_sum"] = ops.sum(g_over_denominator * g_over_denominator, frame.axes)
     yield
     if not variant.clipping_threshold_is_none:
         rate_sum = frame.values["rate_sum"]  # = sum((g / denominator)**2)
@@ -96,7 +96,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_p = (
         p * (1.0 - lr * weight_decay)
         - ops.div(
-            rate * ((beta1 * new_exp_avg + one_minus_beta1_times_g) * ops.div(1.0, 1.0 - ops.pow(beta1, step))),
+            frame.real(rate)
+                * ((beta1 * new_exp_avg + one_minus_beta1_times_g) * ops.div(1.0, 1.0 - ops.pow(beta1, step))),
             denominator
         )
     )

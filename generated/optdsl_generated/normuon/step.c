@@ -9,7 +9,8 @@
 static void od_scalars_0(const od_member member) {
     const double momentum = member.numbers[5];
     // > momentum_buffer = ema(momentum_buffer, g, momentum)
-    member.slots[4] = REAL(1.0) - momentum;
+    member.slots[12] = REAL(1.0) - momentum;
+    od_count_step(member);
 }
 #undef REAL
 
@@ -17,42 +18,89 @@ static void od_scalars_0(const od_member member) {
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
+    OD_SCRATCH_TENSOR(od_narrow_4, 4, FORMAT_NARROW);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[5];
-    const real one_minus_momentum = member.slots[4];
+    const real one_minus_momentum = member.slots[12];
+    real od_terms_0[OD_SPAN] OD_ALIGNED;
+    od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
             od_open(od_momentum_buffer_tensor, span, 1);
-            real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
                 // > momentum_buffer = ema(momentum_buffer, g, momentum)
                 const real one_minus_momentum_times_g = one_minus_momentum * g;
                 const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g;
-                // > orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else
+                // > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else
                 // >     momentum_buffer), ns_steps)
-                od_out_1[i] = (
-                    IF_NESTEROV ? momentum * new_momentum_buffer + one_minus_momentum_times_g : new_momentum_buffer
+                const real newton_schulz_input = od_narrow(
+                    IF_NESTEROV ? momentum * new_momentum_buffer + one_minus_momentum_times_g : new_momentum_buffer,
+                    FORMAT_NARROW
                 );
+                od_put(od_narrow_4, span, i, newton_schulz_input);
+                od_add_to_place(OD_SUM, &od_terms_0[i], newton_schulz_input * newton_schulz_input);
+                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
+            od_close(od_momentum_buffer_tensor, span);
+            od_close(od_narrow_4, span);
+        }
+    }
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+}
+#undef REAL
+
+static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
+    member.slots[11] = od_combine(OD_SUM, member, od_domain, 0);
+}
+
+#define REAL(x) ((double)(x))
+static void od_scalars_1(const od_member member) {
+    // = sum(narrow(where(nesterov, ... + ..., new_momentum_buffer))**2)
+    const double normalized_sum = member.slots[11];
+    // > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+    // >     ns_steps)
+    member.slots[10] = od_maximum(od_sqrt(normalized_sum), REAL(1e-07));
+}
+#undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+    OD_SCRATCH_TENSOR(od_narrow_4, 4, FORMAT_NARROW);
+    OD_SCRATCH_TENSOR(od_narrow_1, 1, FORMAT_UNIT);
+    // = maximum(sqrt(sum(narrow(where(nesterov, ..., new_momentum_buffer))**2)), 1e-07)
+    const real normalized_divisor = member.slots[10];
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_narrow_4, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                // = narrow(where(nesterov, ... + ..., new_momentum_buffer))
+                const real newton_schulz_input = od_get(od_narrow_4, span, i);
+                // > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else
+                // >     momentum_buffer), ns_steps)
+                const real x = newton_schulz_input / normalized_divisor;
+                od_put(od_narrow_1, span, i, x);
+            }
+            od_close(od_narrow_1, span);
         }
     }
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+static void od_sweep_2_elements(const od_member member, const od_tile tile) {
+    OD_SCRATCH_TENSOR(od_narrow_0, 0, FORMAT_UNIT);
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
     od_start_places(OD_SUM, od_terms_1);
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
+            od_open(od_narrow_0, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real orthogonal = od_in_0[i];
+                const real orthogonal = od_get(od_narrow_0, span, i);
                 // > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
                 // >     beta2)
                 const real orthogonal_squared = orthogonal * orthogonal;
@@ -63,18 +111,18 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
             }
             od_add_to_lanes(OD_SUM, &od_lanes_0, od_terms_0, span);
         }
-        od_scratch(member, 2)[row] = od_finish(OD_SUM, &od_lanes_0);
+        od_scratch(member, 3)[row] = od_finish(OD_SUM, &od_lanes_0);
     }
     tile.partials[1] = od_finish_places(OD_SUM, od_terms_1);
 }
 #undef REAL
 
-static void od_sweep_1_elements_combine(const od_member member, const int od_domain) {
-    member.slots[5] = od_combine(OD_SUM, member, od_domain, 1);
+static void od_sweep_2_elements_combine(const od_member member, const int od_domain) {
+    member.slots[8] = od_combine(OD_SUM, member, od_domain, 1);
 }
 
 #define REAL(x) ((double)(x))
-static void od_scalars_2(const od_member member) {
+static void od_scalars_3(const od_member member) {
     const double beta2 = member.numbers[6];
     // > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
     member.slots[7] = REAL(1.0) - beta2;
@@ -82,27 +130,27 @@ static void od_scalars_2(const od_member member) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_2_rows(const od_member member, const od_tile tile) {
+static void od_sweep_3_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_second_momentum_buffer_tensor, 6, FORMAT_6);
     const real eps = member.numbers[4];
     const real beta2 = member.numbers[6];
-    const real cols = member.slots[3];
+    const real cols = member.slots[4];
     const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_second_momentum_buffer_tensor, span, 1);
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
-            real *const od_out_3 = od_scratch(member, 3) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
+            real *const od_out_2 = od_scratch(member, 2) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real second_momentum_buffer = od_get(od_second_momentum_buffer_tensor, span, i);
-                const real row_sum_orthogonal_squared = od_in_2[i];
+                const real row_sum_orthogonal_squared = od_in_3[i];
                 // > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
                 // >     beta2)
                 const real new_second_momentum_buffer = (
                     beta2 * second_momentum_buffer + one_minus_beta2 * (row_sum_orthogonal_squared / cols)
                 );
                 // > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
-                od_out_3[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
+                od_out_2[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
             }
         }
     }
@@ -110,15 +158,16 @@ static void od_sweep_2_rows(const od_member member, const od_tile tile) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_2_elements(const od_member member, const od_tile tile) {
+static void od_sweep_3_elements(const od_member member, const od_tile tile) {
+    OD_SCRATCH_TENSOR(od_narrow_0, 0, FORMAT_UNIT);
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     od_start_places(OD_SUM, od_terms_0);
     OD_EACH_ROW(row, tile) {
-        const real update_factor = od_scratch(member, 3)[row];  // = 1 / (sqrt(new_second_momentum_buffer) + eps)
+        const real update_factor = od_scratch(member, 2)[row];  // = 1 / (sqrt(new_second_momentum_buffer) + eps)
         OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
+            od_open(od_narrow_0, span, 1);
             OD_EACH_ELEMENT(i, span) {
-                const real orthogonal = od_in_0[i];
+                const real orthogonal = od_get(od_narrow_0, span, i);
                 // > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
                 const real update = orthogonal * update_factor;
                 // > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps)
@@ -131,55 +180,55 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 }
 #undef REAL
 
-static void od_sweep_2_elements_combine(const od_member member, const int od_domain) {
-    member.slots[6] = od_combine(OD_SUM, member, od_domain, 0);
+static void od_sweep_3_elements_combine(const od_member member, const int od_domain) {
+    member.slots[9] = od_combine(OD_SUM, member, od_domain, 0);
 }
 
 #define REAL(x) ((double)(x))
-static void od_scalars_3(const od_member member) {
+static void od_scalars_4(const od_member member) {
     const double lr = member.numbers[2];
     const double weight_decay = member.numbers[3];
     const double eps = member.numbers[4];
-    const double momentum = member.numbers[5];
     const double beta2 = member.numbers[6];
-    const double rows = member.slots[2];
-    const double cols = member.slots[3];
-    const double sum_orthogonal_squared = member.slots[5];
-    const double sum_update_squared = member.slots[6];
-    // > momentum_buffer = ema(momentum_buffer, g, momentum)
-    member.slots[4] = REAL(1.0) - momentum;
+    const double rows = member.slots[3];
+    const double cols = member.slots[4];
+    const double sum_orthogonal_squared = member.slots[8];
+    const double sum_update_squared = member.slots[9];
     // > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
     member.slots[7] = REAL(1.0) - beta2;
     // > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
-    member.slots[8] = REAL(1.0) - lr * weight_decay;
-    member.slots[9] = (
+    member.slots[5] = REAL(1.0) - lr * weight_decay;
+    member.slots[6] = (
         lr
         * od_sqrt(od_maximum(REAL(1.0), rows / cols))
         * od_sqrt(sum_orthogonal_squared)
         / (od_sqrt(sum_update_squared) + eps)
     );
-    od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_3_rows(const od_member member, const od_tile tile) {
+static void od_sweep_4_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_second_momentum_buffer_tensor, 6, FORMAT_6);
+    const real eps = member.numbers[4];
     const real beta2 = member.numbers[6];
-    const real cols = member.slots[3];
+    const real cols = member.slots[4];
     const real one_minus_beta2 = member.slots[7];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_second_momentum_buffer_tensor, span, 1);
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
+            const real *const od_in_3 = od_scratch(member, 3) + span.at;
+            real *const od_out_2 = od_scratch(member, 2) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real second_momentum_buffer = od_get(od_second_momentum_buffer_tensor, span, i);
-                const real row_sum_orthogonal_squared = od_in_2[i];
+                const real row_sum_orthogonal_squared = od_in_3[i];
                 // > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
                 // >     beta2)
                 const real new_second_momentum_buffer = (
                     beta2 * second_momentum_buffer + one_minus_beta2 * (row_sum_orthogonal_squared / cols)
                 );
+                // > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
+                od_out_2[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
                 od_put(od_second_momentum_buffer_tensor, span, i, new_second_momentum_buffer);
             }
             od_close(od_second_momentum_buffer_tensor, span);
@@ -189,39 +238,27 @@ static void od_sweep_3_rows(const od_member member, const od_tile tile) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_3_elements(const od_member member, const od_tile tile) {
+static void od_sweep_4_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
-    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
-    OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
-    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
-    const real momentum = member.numbers[5];
-    const real one_minus_momentum = member.slots[4];
-    const real decay_factor = member.slots[8];  // = 1 - lr * weight_decay
-    const real p_factor = member.slots[9];  // = lr * sqrt(...) * sqrt(sum(...)) / (sqrt(sum(...)) + eps)
+    OD_SCRATCH_TENSOR(od_narrow_0, 0, FORMAT_UNIT);
+    const real decay_factor = member.slots[5];  // = 1 - lr * weight_decay
+    const real p_factor = member.slots[6];  // = lr * sqrt(...) * sqrt(sum(...)) / (sqrt(sum(...)) + eps)
     OD_EACH_ROW(row, tile) {
-        const real update_factor = od_scratch(member, 3)[row];  // = 1 / (sqrt(new_second_momentum_buffer) + eps)
+        const real update_factor = od_scratch(member, 2)[row];  // = 1 / (sqrt(new_second_momentum_buffer) + eps)
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
-            od_open(od_gradient_tensor, span, 1);
-            od_open(od_momentum_buffer_tensor, span, 1);
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
+            od_open(od_narrow_0, span, 1);
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
-                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
-                const real momentum_buffer = od_get(od_momentum_buffer_tensor, span, i);
-                const real orthogonal = od_in_0[i];
-                // > momentum_buffer = ema(momentum_buffer, g, momentum)
-                const real new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g;
+                const real orthogonal = od_get(od_narrow_0, span, i);
                 // > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
                 const real update = orthogonal * update_factor;
                 // > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps)
                 // >     * update
                 const real new_p = p * decay_factor - p_factor * update;
                 od_put(od_parameter_tensor, span, i, new_p);
-                od_put(od_momentum_buffer_tensor, span, i, new_momentum_buffer);
             }
             od_close(od_parameter_tensor, span);
-            od_close(od_momentum_buffer_tensor, span);
         }
     }
 }
@@ -230,19 +267,23 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
         od_run_scalars(launch, od_scalars_0);
-        od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, NULL);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine);
     }
     if (stage == 1) {
-        od_run_sweep(launch, OD_ELEMENTS, od_sweep_1_elements, od_sweep_1_elements_combine);
+        od_run_scalars(launch, od_scalars_1);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_1_elements, NULL);
     }
     if (stage == 2) {
-        od_run_scalars(launch, od_scalars_2);
-        od_run_sweep(launch, OD_ROWS, od_sweep_2_rows, NULL);
         od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, od_sweep_2_elements_combine);
     }
     if (stage == 3) {
         od_run_scalars(launch, od_scalars_3);
         od_run_sweep(launch, OD_ROWS, od_sweep_3_rows, NULL);
-        od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, NULL);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_3_elements, od_sweep_3_elements_combine);
+    }
+    if (stage == 4) {
+        od_run_scalars(launch, od_scalars_4);
+        od_run_sweep(launch, OD_ROWS, od_sweep_4_rows, NULL);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_4_elements, NULL);
     }
 }

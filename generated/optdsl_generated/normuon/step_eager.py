@@ -21,7 +21,7 @@
 #         assert 0 <= momentum < 1 and 0 <= beta2 < 1 and 0 <= ns_steps < 100
 #
 #         momentum_buffer = ema(momentum_buffer, g, momentum)
-#         orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+#         orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
 #             ns_steps)
 #         second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
 #         update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
@@ -39,17 +39,28 @@ class Variant(NamedTuple):
 
     nesterov: bool
     tall: bool
+    is_fine: bool
 
 
 def variant_of(values: runtime.Values) -> Variant:
+    is_fine = values["product_eps"] < 0.00390625
     tall = values["rows"] > values["cols"]
     return Variant(
         nesterov=bool(values["nesterov"]),
         tall=bool(tall),
+        is_fine=bool(is_fine),
     )
 
 
 def checks(values: runtime.Values) -> list[bool]:
+    is_fine = values["product_eps"] < 0.00390625
+    tall = values["rows"] > values["cols"]
+    not_is_fine = not is_fine
+    is_oblong = (values["rows"] if tall else values["cols"]) > 1.5 * (values["cols"] if tall else values["rows"])
+    indicator_is_oblong = ops.indicator(is_oblong)
+    triples = indicator_is_oblong * ops.indicator(values["ns_steps"] >= 5.0) * ops.mod(values["ns_steps"], 2.0)
+    pairs = indicator_is_oblong * (ops.floordiv(values["ns_steps"], 2.0) - triples)
+    singles = values["ns_steps"] - 2.0 * pairs - 3.0 * triples
     return [
         values["ndim"] >= 2.0,
         values["lr"] >= 0.0,
@@ -58,7 +69,10 @@ def checks(values: runtime.Values) -> list[bool]:
         0.0 <= values["momentum"] < 1.0,
         0.0 <= values["beta2"] < 1.0,
         0.0 <= values["ns_steps"] < 100.0,
-        ops.mod(values["ns_steps"], 1.0) == 0.0,
+        is_fine or ops.mod(values["ns_steps"], 1.0) == 0.0,
+        not_is_fine or ops.mod(pairs, 1.0) == 0.0,
+        not_is_fine or ops.mod(triples, 1.0) == 0.0,
+        not_is_fine or ops.mod(singles, 1.0) == 0.0,
     ]
 
 
@@ -78,18 +92,25 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
     one_minus_momentum_times_g = (1.0 - momentum) * g
     new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
-    # > orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+    # > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
     # >     ns_steps)
-    frame.values["x_bfloat16_input"] = (
-        momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
+    newton_schulz_input = frame.real(
+        frame.narrow(
+            momentum * new_momentum_buffer + one_minus_momentum_times_g if variant.nesterov else new_momentum_buffer
+        )
     )
+    frame.values["normalized_sum"] = ops.sum(newton_schulz_input * newton_schulz_input, frame.axes)
+    yield
+    normalized_sum = frame.values["normalized_sum"]  # = sum(narrow(where(nesterov, ... + ..., new_momentum_buffer))**2)
+    x = ops.div(newton_schulz_input, frame.real(ops.maximum(ops.sqrt(normalized_sum), 1e-07)))
+    frame.values["x"] = frame.narrow(x, "unit")
     yield
     orthogonal = frame.values["orthogonal"]
     # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
     orthogonal_squared = orthogonal * orthogonal
     frame.values["row_sum_orthogonal_squared"] = ops.sum(orthogonal_squared, -1)
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
-    frame.values["sum_orthogonal_squared"] = ops.sum(orthogonal_squared, None)
+    frame.values["sum_orthogonal_squared"] = ops.sum(orthogonal_squared, frame.axes)
     yield
     row_sum_orthogonal_squared = frame.values["row_sum_orthogonal_squared"]
     sum_orthogonal_squared = frame.values["sum_orthogonal_squared"]
@@ -100,14 +121,16 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
     update = orthogonal * ops.div(1.0, ops.sqrt(new_second_momentum_buffer) + eps)
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
-    frame.values["sum_update_squared"] = ops.sum(update * update, None)
+    frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)
     yield
     sum_update_squared = frame.values["sum_update_squared"]
     new_p = (
         p * (1.0 - lr * weight_decay)
-        - ops.div(
-            lr * ops.sqrt(ops.maximum(1.0, ops.div(rows, cols))) * ops.sqrt(sum_orthogonal_squared),
-            ops.sqrt(sum_update_squared) + eps
+        - frame.real(
+            ops.div(
+                lr * ops.sqrt(ops.maximum(1.0, ops.div(rows, cols))) * ops.sqrt(sum_orthogonal_squared),
+                ops.sqrt(sum_update_squared) + eps
+            )
         )
             * update
     )
@@ -117,22 +140,66 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
 
 
-def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     ns_steps = frame.values["ns_steps"]
-    # = where(nesterov, momentum * new_momentum_buffer + ... * g, new_momentum_buffer)
-    x_bfloat16_input = frame.values["x_bfloat16_input"]
-    # > orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+    x = frame.values["x"]
+    if variant.is_fine:
+        rows = frame.values["rows"]
+        cols = frame.values["cols"]
+    # > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
     # >     ns_steps)
-    newton_schulz_input = ops.to_bfloat16(x_bfloat16_input)
-    x = ops.transpose(newton_schulz_input) if variant.tall else newton_schulz_input
-    x_3 = ops.div(x, ops.maximum(ops.sqrt(ops.sum(x * x, None)), 1e-07))
-    x_1 = x_3
-    for _ in ops.turns(ns_steps):
-        gram = ops.matmul(x_1, ops.transpose(x_1))
-        polynomial = frame.add_product(-4.775, gram, 2.0315, gram, gram)
-        x_1 = frame.add_product(3.4445, x_1, 1.0, polynomial, x_1)
+    x_7 = x.mT if variant.tall else x
+    if not variant.is_fine:
+        x_1 = x_7
+        for _ in ops.turns(ns_steps):
+            gram = frame.product(x_1, x_1.mT, symmetric=True)
+            polynomial = frame.product(gram, gram, alpha=2.0315, addend=gram, beta=-4.775, symmetric=True)
+            x_1 = frame.product(polynomial, x_1, addend=x_1, beta=3.4445)
+    else:
+        is_oblong = (rows if variant.tall else cols) > 1.5 * (cols if variant.tall else rows)
+        indicator_is_oblong = ops.indicator(is_oblong)
+        triples = indicator_is_oblong * ops.indicator(ns_steps >= 5.0) * ops.mod(ns_steps, 2.0)
+        pairs = indicator_is_oblong * (ops.floordiv(ns_steps, 2.0) - triples)
+        singles = ns_steps - 2.0 * pairs - 3.0 * triples
+        x_2 = x_7
+        for _ in ops.turns(pairs):
+            gram_1 = frame.product(x_2, x_2.mT, symmetric=True)
+            factor = frame.product(
+                gram_1, gram_1, alpha=2.0315, addend=gram_1, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            gram_2 = frame.product(frame.product(factor, gram_1, symmetric=True), factor, symmetric=True)
+            turn = frame.product(
+                gram_2, gram_2, alpha=2.0315, addend=gram_2, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_1 = frame.product(turn, factor, symmetric=True)
+            x_2 = frame.product(factor_1, x_2)
+        x_3 = x_2
+        for _ in ops.turns(triples):
+            gram_3 = frame.product(x_3, x_3.mT, symmetric=True)
+            factor_2 = frame.product(
+                gram_3, gram_3, alpha=2.0315, addend=gram_3, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            gram_4 = frame.product(frame.product(factor_2, gram_3, symmetric=True), factor_2, symmetric=True)
+            turn_1 = frame.product(
+                gram_4, gram_4, alpha=2.0315, addend=gram_4, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_3 = frame.product(turn_1, factor_2, symmetric=True)
+            gram_5 = frame.product(frame.product(turn_1, gram_4, symmetric=True), turn_1, symmetric=True)
+            turn_2 = frame.product(
+                gram_5, gram_5, alpha=2.0315, addend=gram_5, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_4 = frame.product(turn_2, factor_3, symmetric=True)
+            x_3 = frame.product(factor_4, x_3)
+        x_4 = x_3
+        for _ in ops.turns(singles):
+            gram_6 = frame.product(x_4, x_4.mT, symmetric=True)
+            factor_5 = frame.product(
+                gram_6, gram_6, alpha=2.0315, addend=gram_6, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            x_4 = frame.product(factor_5, x_4)
+    x_5 = x_4 if variant.is_fine else x_1
     if variant.tall:
-        x_2 = ops.transpose(x_1)
-    orthogonal = x_2 if variant.tall else frame.spread(x_1, "elements")
+        x_6 = x_5.mT
+    orthogonal = x_6 if variant.tall else x_5
     frame.values["orthogonal"] = orthogonal

@@ -16,7 +16,8 @@ def scalars_0(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     momentum = ops.number(block, 5)
     # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 4, 1.0 - momentum)
+    ops.store_slot(block, 12, 1.0 - momentum)
+    ops.count_step(block)
 
 
 @ops.kernel
@@ -25,15 +26,17 @@ def sweep_0_elements(
     LAYOUT: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    FORMAT_NARROW: tl.constexpr,
     IF_NESTEROV: tl.constexpr,
 ):
     block = ops.tile(tables, LAYOUT)
     gradient__at = ops.tensor(block, 2, FORMAT_2)
     gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
     momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__1 = ops.scratch(block, 1)
+    narrow__4 = ops.scratch_tensor(block, 4)
     momentum = ops.number(block, 5)
-    one_minus_momentum = ops.slot(block, 4)
+    one_minus_momentum = ops.slot(block, 12)
+    lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
@@ -43,27 +46,59 @@ def sweep_0_elements(
                 # > momentum_buffer = ema(momentum_buffer, g, momentum)
                 one_minus_momentum_times_g = one_minus_momentum * g
                 new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum_times_g
-                # > orthogonal = newton_schulz(bfloat16(ema(momentum_buffer, g, momentum) if nesterov else
+                # > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else
                 # >     momentum_buffer), ns_steps)
-                ops.store_elements(
-                    span,
-                    scratch__1,
-                    momentum * new_momentum_buffer + one_minus_momentum_times_g if IF_NESTEROV else new_momentum_buffer
+                newton_schulz_input = ops.narrow(
+                    momentum * new_momentum_buffer + one_minus_momentum_times_g if IF_NESTEROV else new_momentum_buffer,
+                    FORMAT_NARROW
                 )
+                ops.store(block, span, narrow__4, FORMAT_NARROW, aligned, newton_schulz_input)
+                lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, newton_schulz_input * newton_schulz_input)
+                ops.finish_loads(LAYOUT)
+                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)
+    ops.finish_tile(ops.SUM, block, 0, lanes__0)
 
 
 @ops.kernel
-def sweep_1_elements(tables, LAYOUT: tl.constexpr):
+def scalars_1(tables, LAYOUT: tl.constexpr):
+    block = ops.members(tables, LAYOUT)
+    normalized_sum = ops.slot(block, 11)  # = sum(narrow(where(nesterov, ... + ..., new_momentum_buffer))**2)
+    # > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else momentum_buffer),
+    # >     ns_steps)
+    ops.store_slot(block, 10, ops.maximum(ops.sqrt(normalized_sum), ops.real(block, 1e-07)))
+
+
+@ops.kernel
+def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_NARROW: tl.constexpr, FORMAT_UNIT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
-    scratch__0 = ops.scratch(block, 0)
-    scratch__2 = ops.scratch(block, 2)
+    narrow__4 = ops.scratch_tensor(block, 4)
+    narrow__1 = ops.scratch_tensor(block, 1)
+    # = maximum(sqrt(sum(narrow(where(nesterov, ..., new_momentum_buffer))**2)), 1e-07)
+    normalized_divisor = ops.slot(block, 10)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                # = narrow(where(nesterov, ... + ..., new_momentum_buffer))
+                newton_schulz_input = ops.load(block, span, narrow__4, FORMAT_NARROW, aligned)
+                # > orthogonal = newton_schulz(narrow(ema(momentum_buffer, g, momentum) if nesterov else
+                # >     momentum_buffer), ns_steps)
+                x = ops.div(newton_schulz_input, normalized_divisor, LAYOUT.coded)
+                ops.store(block, span, narrow__1, FORMAT_UNIT, aligned, x)
+
+
+@ops.kernel
+def sweep_2_elements(tables, LAYOUT: tl.constexpr, FORMAT_UNIT: tl.constexpr):
+    block = ops.tile(tables, LAYOUT)
+    narrow__0 = ops.scratch_tensor(block, 0)
+    scratch__3 = ops.scratch(block, 3)
     lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
-                orthogonal = ops.load_elements(span, scratch__0)
+                orthogonal = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
                 # >     beta2)
                 orthogonal_squared = orthogonal * orthogonal
@@ -71,12 +106,12 @@ def sweep_1_elements(tables, LAYOUT: tl.constexpr):
                 # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) +
                 # >     eps) * update
                 lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, orthogonal_squared)
-            ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__0, LAYOUT)
+            ops.finish_rows(ops.SUM, block, row, scratch__3, lanes__0, LAYOUT)
     ops.finish_tile(ops.SUM, block, 1, lanes__1)
 
 
 @ops.kernel
-def scalars_2(tables, LAYOUT: tl.constexpr):
+def scalars_3(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     beta2 = ops.number(block, 6)
     # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
@@ -84,20 +119,20 @@ def scalars_2(tables, LAYOUT: tl.constexpr):
 
 
 @ops.kernel
-def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
+def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     second_momentum_buffer__at = ops.tensor(block, 6, FORMAT_6)
-    scratch__2 = ops.scratch(block, 2)
     scratch__3 = ops.scratch(block, 3)
+    scratch__2 = ops.scratch(block, 2)
     eps = ops.number(block, 4)
     beta2 = ops.number(block, 6)
-    cols = ops.slot(block, 3)
+    cols = ops.slot(block, 4)
     one_minus_beta2 = ops.slot(block, 7)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             second_momentum_buffer = ops.load(block, span, second_momentum_buffer__at, FORMAT_6, False)
-            row_sum_orthogonal_squared = ops.load_elements(span, scratch__2)
+            row_sum_orthogonal_squared = ops.load_elements(span, scratch__3)
             # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
             # >     beta2)
             new_second_momentum_buffer = (
@@ -105,23 +140,23 @@ def sweep_2_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             )
             # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
             ops.store_elements(
-                span, scratch__3, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
+                span, scratch__2, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
             )
 
 
 @ops.kernel
-def sweep_2_elements(tables, LAYOUT: tl.constexpr):
+def sweep_3_elements(tables, LAYOUT: tl.constexpr, FORMAT_UNIT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
-    scratch__0 = ops.scratch(block, 0)
-    scratch__3 = ops.scratch(block, 3)
+    narrow__0 = ops.scratch_tensor(block, 0)
+    scratch__2 = ops.scratch(block, 2)
     lanes__0 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             # = 1 / (sqrt(new_second_momentum_buffer) + eps)
-            update_factor = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            update_factor = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
-                orthogonal = ops.load_elements(span, scratch__0)
+                orthogonal = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
                 update = orthogonal * update_factor
                 # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) +
@@ -131,87 +166,74 @@ def sweep_2_elements(tables, LAYOUT: tl.constexpr):
 
 
 @ops.kernel
-def scalars_3(tables, LAYOUT: tl.constexpr):
+def scalars_4(tables, LAYOUT: tl.constexpr):
     block = ops.members(tables, LAYOUT)
     lr = ops.number(block, 2)
     weight_decay = ops.number(block, 3)
     eps = ops.number(block, 4)
-    momentum = ops.number(block, 5)
     beta2 = ops.number(block, 6)
-    rows = ops.slot(block, 2)
-    cols = ops.slot(block, 3)
-    sum_orthogonal_squared = ops.slot(block, 5)
-    sum_update_squared = ops.slot(block, 6)
-    # > momentum_buffer = ema(momentum_buffer, g, momentum)
-    ops.store_slot(block, 4, 1.0 - momentum)
+    rows = ops.slot(block, 3)
+    cols = ops.slot(block, 4)
+    sum_orthogonal_squared = ops.slot(block, 8)
+    sum_update_squared = ops.slot(block, 9)
     # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1), beta2)
     ops.store_slot(block, 7, 1.0 - beta2)
     # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) + eps) * update
-    ops.store_slot(block, 8, 1.0 - lr * weight_decay)
+    ops.store_slot(block, 5, 1.0 - lr * weight_decay)
     ops.store_slot(
         block,
-        9,
+        6,
         ops.div(
             lr * ops.sqrt(ops.maximum(ops.real(block, 1.0), ops.div(rows, cols))) * ops.sqrt(sum_orthogonal_squared),
             ops.sqrt(sum_update_squared) + eps
         )
     )
-    ops.count_step(block)
 
 
 @ops.kernel
-def sweep_3_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
+def sweep_4_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     second_momentum_buffer__at = ops.tensor(block, 6, FORMAT_6)
+    scratch__3 = ops.scratch(block, 3)
     scratch__2 = ops.scratch(block, 2)
+    eps = ops.number(block, 4)
     beta2 = ops.number(block, 6)
-    cols = ops.slot(block, 3)
+    cols = ops.slot(block, 4)
     one_minus_beta2 = ops.slot(block, 7)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
             second_momentum_buffer = ops.load(block, span, second_momentum_buffer__at, FORMAT_6, False)
-            row_sum_orthogonal_squared = ops.load_elements(span, scratch__2)
+            row_sum_orthogonal_squared = ops.load_elements(span, scratch__3)
             # > second_momentum_buffer = ema(second_momentum_buffer, mean(orthogonal * orthogonal, dim=-1),
             # >     beta2)
             new_second_momentum_buffer = (
                 beta2 * second_momentum_buffer + one_minus_beta2 * ops.div(row_sum_orthogonal_squared, cols)
+            )
+            # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
+            ops.store_elements(
+                span, scratch__2, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
             )
             ops.finish_loads(LAYOUT)
             ops.store(block, span, second_momentum_buffer__at, FORMAT_6, False, new_second_momentum_buffer)
 
 
 @ops.kernel
-def sweep_3_elements(
-    tables,
-    LAYOUT: tl.constexpr,
-    FORMAT_0: tl.constexpr,
-    FORMAT_2: tl.constexpr,
-    FORMAT_4: tl.constexpr,
-):
+def sweep_4_elements(tables, LAYOUT: tl.constexpr, FORMAT_0: tl.constexpr, FORMAT_UNIT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
-    gradient__at = ops.tensor(block, 2, FORMAT_2)
-    gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
-    scratch__0 = ops.scratch(block, 0)
-    scratch__3 = ops.scratch(block, 3)
-    momentum = ops.number(block, 5)
-    one_minus_momentum = ops.slot(block, 4)
-    decay_factor = ops.slot(block, 8)  # = 1 - lr * weight_decay
-    p_factor = ops.slot(block, 9)  # = lr * sqrt(...) * sqrt(sum(...)) / (sqrt(sum(...)) + eps)
+    narrow__0 = ops.scratch_tensor(block, 0)
+    scratch__2 = ops.scratch(block, 2)
+    decay_factor = ops.slot(block, 5)  # = 1 - lr * weight_decay
+    p_factor = ops.slot(block, 6)  # = lr * sqrt(...) * sqrt(sum(...)) / (sqrt(sum(...)) + eps)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             # = 1 / (sqrt(new_second_momentum_buffer) + eps)
-            update_factor = ops.load_rows(block, row, scratch__3, LAYOUT, aligned)
+            update_factor = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
-                orthogonal = ops.load_elements(span, scratch__0)
-                # > momentum_buffer = ema(momentum_buffer, g, momentum)
-                new_momentum_buffer = momentum * momentum_buffer + one_minus_momentum * g
+                orthogonal = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
                 update = orthogonal * update_factor
                 # > p = decay(p, lr, weight_decay) - lr * shape_factor(p) * norm(orthogonal) / (norm(update) +
@@ -219,4 +241,3 @@ def sweep_3_elements(
                 new_p = p * decay_factor - p_factor * update
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
-                ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, new_momentum_buffer)

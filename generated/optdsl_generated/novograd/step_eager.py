@@ -80,7 +80,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if variant.grad_averaging:
         moments_is_new = frame.values["moments_is_new"]
     # > grads_ema = dot(g, g) if is_new(grads_ema) else ema(grads_ema, dot(g, g), beta2)
-    frame.values["sum_g_squared"] = ops.sum(g * g, None)
+    frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     # > if weight_decouple: ...
     # > p = decay(p, 1.0 if fixed_decay else lr, weight_decay)
     p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay) if variant.weight_decouple else p
@@ -89,7 +89,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > grads_ema = dot(g, g) if is_new(grads_ema) else ema(grads_ema, dot(g, g), beta2)
     new_grads_ema = ops.where(grads_ema_is_new, sum_g_squared, beta2 * grads_ema + (1.0 - beta2) * sum_g_squared)
     # > update = g * (1 / (sqrt(grads_ema) + eps))
-    update = g * ops.div(1.0, ops.sqrt(new_grads_ema) + eps)
+    update = g * frame.real(ops.div(1.0, ops.sqrt(new_grads_ema) + eps))
     # > if weight_decouple: ...
     # > update = add_decay(update, p, weight_decay)
     update_1 = update if variant.weight_decouple else ops.where(weight_decay == 0.0, update, update + weight_decay * p)

@@ -106,8 +106,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update_1 = update if variant.decoupled_decay else update if variant.weight_decay_is_0 else update + weight_decay * p
     if not variant.weight_decay_is_0 or variant.always_adapt:
         # > ratio = trust_ratio(norm(p), norm(update)) if weight_decay != 0 or always_adapt else 1.0
-        frame.values["sum_p_squared"] = ops.sum(p_1 * p_1, None)
-        frame.values["sum_update_squared"] = ops.sum(update_1 * update_1, None)
+        frame.values["sum_p_squared"] = ops.sum(p_1 * p_1, frame.axes)
+        frame.values["sum_update_squared"] = ops.sum(update_1 * update_1, frame.axes)
     yield
     if not variant.weight_decay_is_0 or variant.always_adapt:
         sum_p_squared = frame.values["sum_p_squared"]
@@ -117,7 +117,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         trust_ratio_norm_p = ops.where(ops.either(norm_p == 0.0, norm_update == 0.0), 1.0, ops.div(norm_p, norm_update))
     ratio = (trust_ratio_norm_p if variant.always_adapt else 1.0) if variant.weight_decay_is_0 else trust_ratio_norm_p
     # > p = p - lr * (minimum(ratio, 1.0) if trust_clip else ratio) * update
-    new_p = p_1 - lr * (ops.minimum(ratio, 1.0) if variant.trust_clip else ratio) * update_1
+    new_p = p_1 - frame.real(lr * (ops.minimum(ratio, 1.0) if variant.trust_clip else ratio)) * update_1
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg
     frame.new["exp_avg_sq"] = new_exp_avg_sq

@@ -165,9 +165,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > exp_avg = ema(exp_avg, d * g, beta1)
         new_exp_avg = ops.where(lr_above_0, beta1 * exp_avg + (1.0 - beta1) * d_times_g, exp_avg)
     # > progress = total(d / d0 * rate * dot(g, p0 - p))
-    frame.values["sum_g_times_p0_minus_p"] = ops.sum(g_1 * (new_p0 - p), None)
+    frame.values["sum_g_times_p0_minus_p"] = ops.sum(g_1 * (new_p0 - p), frame.axes)
     # > d_denom = total((lr > 0) * sum(abs(s)))
-    frame.values["sum_abs_s"] = ops.sum(ops.abs(new_s), None)
+    frame.values["sum_abs_s"] = ops.sum(ops.abs(new_s), frame.axes)
     yield
     sum_g_times_p0_minus_p = frame.values["sum_g_times_p0_minus_p"]
     sum_abs_s = frame.values["sum_abs_s"]

@@ -114,8 +114,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > update = add_decay(update, p, weight_decay)
     update_3 = ops.where(weight_decay == 0.0, update_2, update_2 + weight_decay * p)
     # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
-    frame.values["sum_p_squared"] = ops.sum(p * p, None)
-    frame.values["sum_update_squared"] = ops.sum(update_3 * update_3, None)
+    frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
+    frame.values["sum_update_squared"] = ops.sum(update_3 * update_3, frame.axes)
     yield
     sum_p_squared = frame.values["sum_p_squared"]
     sum_update_squared = frame.values["sum_update_squared"]
@@ -127,8 +127,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         weight_norm = ops.minimum(norm_p, 10.0 if variant.scale_clip_is_none else scale_clip)
     new_p = (
         p
-        - lr
-            * ops.where(ops.either(weight_norm == 0.0, norm_update == 0.0), 1.0, ops.div(weight_norm, norm_update))
+        - frame.real(
+            lr * ops.where(ops.either(weight_norm == 0.0, norm_update == 0.0), 1.0, ops.div(weight_norm, norm_update))
+        )
             * update_3
     )
     frame.new_parameter = new_p

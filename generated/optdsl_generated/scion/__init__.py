@@ -16,7 +16,7 @@ class Scion(runtime.RuleOptimizer):
         d = (1 - momentum) * d + momentum * g
         p = (1 - lr) * p - lr * scale * direction(d)
 
-        "Spectral", "SpectralConv"    sqrt(outputs / inputs) / (size of a filter) * newton_schulz(d)        in bfloat16
+        "Spectral", "SpectralConv"    sqrt(outputs / inputs) / (size of a filter) * newton_schulz(d)        in 16 bits
         "Sign"                        sign(d) / inputs
         "RowNorm"                     each row of d, at the length 1 / sqrt(inputs)
         "ColNorm", "BiasRMS"          each column of d, or the vector d, at a root mean square of 1
@@ -73,6 +73,7 @@ class Scion(runtime.RuleOptimizer):
         chunk_dim: int = 0,
         transposed: bool = False,
         offload_state: bool = False,
+        exact_products: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
@@ -105,6 +106,7 @@ class Scion(runtime.RuleOptimizer):
             chunk_dim=chunk_dim,
             transposed=transposed,
             offload_state=offload_state,
+            exact_products=exact_products,
             process_group=process_group,
             fused=fused,
             foreach=foreach,

@@ -47,6 +47,9 @@ RULE = runtime.Rule(
                     is_assertion=True,
                 ),
                 runtime.Check("a loop's bound must be a whole number", ("steps", "norm"), uses_shape=True),
+                runtime.Check("a loop's bound must be a whole number", ("steps", "norm"), uses_shape=True),
+                runtime.Check("a loop's bound must be a whole number", ("steps", "norm"), uses_shape=True),
+                runtime.Check("a loop's bound must be a whole number", ("steps", "norm"), uses_shape=True),
             ),
             mentions={"momentum_buffer": lambda v: not v.momentum_is_one},
             reads_step=runtime.never,
@@ -76,28 +79,45 @@ RULE = runtime.Rule(
                 "shape_2": runtime.Fact("shape", 2),
                 "shape_3": runtime.Fact("shape", 3),
                 "shape_4": runtime.Fact("shape", 4),
+                "product_eps": runtime.Fact("product_eps"),
                 "direction_factor": None,
                 "spectral_direction_factor": None,
                 "one_minus_lr": None,
                 "lr_times_scale": None,
                 "factor": None,
+                "normalized_divisor": None,
+                "sum_narrow_g_squared": None,
             },
             scratch={
-                "x": runtime.Scratch("elements", lambda v: not v.norm_is_sign and not v.direction_condition),
-                "g_2": runtime.Scratch("elements", lambda v: not v.norm_is_sign and not v.direction_condition),
-                "row_sum_g_squared": runtime.Scratch(
-                    "rows",
-                    lambda v: not v.line_direction_condition and v.direction_condition,
+                "x": runtime.Scratch(
+                    "elements",
+                    lambda v: not v.norm_is_sign and not v.direction_condition,
+                    width="unit",
+                    reuses="narrow_g",
                 ),
-                "col_sum_g_squared": runtime.Scratch(
-                    "cols",
-                    lambda v: v.line_direction_condition and v.direction_condition,
+                "x_1": runtime.Scratch(
+                    "elements",
+                    lambda v: not v.norm_is_sign and not v.direction_condition,
+                    width="unit",
                 ),
                 "row_scale": runtime.Scratch(
                     "rows",
                     lambda v: not v.line_direction_condition and v.direction_condition,
                 ),
                 "column_scale": runtime.Scratch("cols", lambda v: v.line_direction_condition and v.direction_condition),
+                "col_sum_g_squared": runtime.Scratch(
+                    "cols",
+                    lambda v: v.line_direction_condition and v.direction_condition,
+                ),
+                "row_sum_g_squared": runtime.Scratch(
+                    "rows",
+                    lambda v: not v.line_direction_condition and v.direction_condition,
+                ),
+                "narrow_g": runtime.Scratch(
+                    "elements",
+                    lambda v: not v.norm_is_sign and not v.direction_condition,
+                    width="narrow",
+                ),
                 "col_sum_g_squared by tile": runtime.Scratch(
                     "tiles",
                     lambda v: v.line_direction_condition and v.direction_condition,
@@ -127,17 +147,37 @@ RULE = runtime.Rule(
                                     -2,
                                     lambda v: v.line_direction_condition and v.direction_condition,
                                 ),
+                                runtime.Reduction(
+                                    "sum_narrow_g_squared",
+                                    "sum",
+                                    None,
+                                    lambda v: not v.norm_is_sign and not v.direction_condition,
+                                ),
                             ),
                         ),
                     ),
+                ),
+                runtime.Stage(
+                    scalars=lambda v: not v.norm_is_sign and not v.direction_condition,
+                    sweeps=(
+                        runtime.Sweep(
+                            domain="elements",
+                            when=lambda v: not v.norm_is_sign and not v.direction_condition,
+                            loads={},
+                            stores={},
+                        ),
+                    ),
                     torch_code=runtime.TorchCode(
-                        function=step_eager.after_stage_0,
+                        function=step_eager.after_stage_1,
                         when=lambda v: not v.norm_is_sign and not v.direction_condition,
                         reads={
                             "steps": lambda v: not v.norm_is_sign and not v.direction_condition,
-                            "g_2": lambda v: not v.norm_is_sign and not v.direction_condition,
+                            "rows": lambda v: v.is_fine and not v.norm_is_sign and not v.direction_condition,
+                            "cols": lambda v: v.is_fine and not v.norm_is_sign and not v.direction_condition,
+                            "x_1": lambda v: not v.norm_is_sign and not v.direction_condition,
                         },
                         writes={"x": lambda v: not v.norm_is_sign and not v.direction_condition},
+                        only_multiplies=lambda v: not v.norm_is_sign and not v.direction_condition,
                     ),
                 ),
                 runtime.Stage(
@@ -171,6 +211,7 @@ RULE = runtime.Rule(
             carries={"momentum_buffer": runtime.Carry((None,))},
             reads_shape=lambda v: v.shrinks or not v.norm_is_sign or v.direction_condition,
             reduces_each_parameter=lambda v: not v.norm_is_sign or v.direction_condition,
+            sweeps_flat=lambda v: not v.norm_is_sign and not v.direction_condition,
         ),
     ),
     followed=runtime.Followed(

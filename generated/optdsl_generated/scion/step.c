@@ -9,48 +9,84 @@
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
+    OD_SCRATCH_TENSOR(od_narrow_6, 6, FORMAT_NARROW);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[3];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
     real od_terms_1[OD_SPAN] OD_ALIGNED;
+    real od_terms_2[OD_SPAN] OD_ALIGNED;
+    if (!IF_DIRECTION_CONDITION) od_start_places(OD_SUM, od_terms_2);
     OD_EACH_ROW(row, tile) {
         od_lanes od_lanes_0 = od_start(OD_SUM);
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_gradient_tensor, span, 1);
             od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_ONE);
-            real *const od_out_1 = od_scratch(member, 1) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = !IF_MOMENTUM_IS_ONE ? od_get(od_momentum_buffer_tensor, span, i) : 0;
                 // > if momentum != 1: ...
                 // > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                 const real g_2 = IF_MOMENTUM_IS_ONE ? g : od_lerp(momentum_buffer, g, momentum);
-                if (!IF_DIRECTION_CONDITION) od_out_1[i] = g_2;
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                 const real g_squared = g_2 * g_2;
                 if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_terms_0[i] = g_squared;
                 if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_terms_1[i] = g_squared;
+                // > direction = spectral_direction(g, shrinks, max, steps)
+                const real narrow_g = od_narrow(g_2, FORMAT_NARROW);
+                if (!IF_DIRECTION_CONDITION) od_put(od_narrow_6, span, i, narrow_g);
+                if (!IF_DIRECTION_CONDITION) od_add_to_place(OD_SUM, &od_terms_2[i], narrow_g * narrow_g);
             }
+            if (!IF_DIRECTION_CONDITION) od_close(od_narrow_6, span);
             if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_add_to_lanes(
                 OD_SUM, &od_lanes_0, od_terms_0, span
             );
             if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_add_to_cols(
-                OD_SUM, od_scratch(member, 6), od_terms_1, tile, row, span
+                OD_SUM, od_scratch(member, 7), od_terms_1, tile, row, span
             );
         }
-        if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_scratch(member, 2)[row] = od_finish(
+        if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_scratch(member, 5)[row] = od_finish(
             OD_SUM, &od_lanes_0
         );
     }
+    if (!IF_DIRECTION_CONDITION) tile.partials[2] = od_finish_places(OD_SUM, od_terms_2);
 }
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
-    if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_combine_cols(OD_SUM, member, 6, 3);
+    if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_combine_cols(OD_SUM, member, 7, 4);
+    if (!IF_DIRECTION_CONDITION) member.slots[14] = od_combine(OD_SUM, member, od_domain, 2);
 }
 
 #define REAL(x) ((double)(x))
 static void od_scalars_1(const od_member member) {
+    const double sum_narrow_g_squared = member.slots[14];
+    // > direction = spectral_direction(g, shrinks, max, steps)
+    member.slots[13] = od_maximum(od_sqrt(sum_narrow_g_squared), REAL(1e-07));
+}
+#undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+    OD_SCRATCH_TENSOR(od_narrow_6, 6, FORMAT_NARROW);
+    OD_SCRATCH_TENSOR(od_narrow_1, 1, FORMAT_UNIT);
+    const real normalized_divisor = member.slots[13];  // = maximum(sqrt(sum(narrow(g_2)**2)), 1e-07)
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_narrow_6, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real narrow_g = od_get(od_narrow_6, span, i);
+                // > direction = spectral_direction(g, shrinks, max, steps)
+                const real x_1 = narrow_g / normalized_divisor;
+                od_put(od_narrow_1, span, i, x_1);
+            }
+            od_close(od_narrow_1, span);
+        }
+    }
+}
+#undef REAL
+
+#define REAL(x) ((double)(x))
+static void od_scalars_2(const od_member member) {
     const double lr = member.numbers[2];
     const double scale = member.numbers[4];
     const double rows = member.slots[2];
@@ -61,35 +97,35 @@ static void od_scalars_1(const od_member member) {
     // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
     const double inputs = IF_TRANSPOSE_AND_NOT_IS_BIAS ? rows : cols;
     const double factor = IF_SHRINKS ? inputs : IF_NORM_IS_ROWNORM ? od_sqrt(inputs) : REAL(1.0);
-    if (IF_DIRECTION_CONDITION) member.slots[11] = factor;
+    if (IF_DIRECTION_CONDITION) member.slots[12] = factor;
     // > direction = sign(g) * (1 / p.shape[1] if shrinks else 1)
-    if (IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) member.slots[7] = IF_SHRINKS ? REAL(1.0) / cols : REAL(1.0);
+    if (IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) member.slots[8] = IF_SHRINKS ? REAL(1.0) / cols : REAL(1.0);
     // > direction = spectral_direction(g, shrinks, max, steps)
     const double size = IF_NDIM_ABOVE_2 ? REAL(1.0) * shape_2 : REAL(1.0);
     const double size_1 = IF_NDIM_ABOVE_3 ? size * shape_3 : size;
     const double size_2 = IF_NDIM_ABOVE_4 ? size_1 * shape_4 : size_1;
     const double radius = od_sqrt(rows / (IF_SHRINKS ? cols * size_2 : REAL(1.0)));
-    if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) member.slots[8] = IF_MAX ? od_maximum(radius, REAL(1.0)) : radius;
+    if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) member.slots[9] = IF_MAX ? od_maximum(radius, REAL(1.0)) : radius;
     // > p = (p if unconstrained else (1 - lr) * p) - lr * scale * direction
-    if (!IF_UNCONSTRAINED) member.slots[9] = REAL(1.0) - lr;
-    member.slots[10] = lr * scale;
+    if (!IF_UNCONSTRAINED) member.slots[10] = REAL(1.0) - lr;
+    member.slots[11] = lr * scale;
     od_count_step(member);
 }
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_1_rows(const od_member member, const od_tile tile) {
+static void od_sweep_2_rows(const od_member member, const od_tile tile) {
     const real cols = member.slots[3];
-    const real factor = member.slots[11];
+    const real factor = member.slots[12];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_2 = od_scratch(member, 2) + span.at;
-            real *const od_out_4 = od_scratch(member, 4) + span.at;
+            const real *const od_in_5 = od_scratch(member, 5) + span.at;
+            real *const od_out_2 = od_scratch(member, 2) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real row_sum_g_squared = od_in_2[i];
+                const real row_sum_g_squared = od_in_5[i];
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                 const real row_scale = REAL(1.0) / (factor * od_sqrt(row_sum_g_squared / cols) + REAL(1e-08));
-                od_out_4[i] = row_scale;
+                od_out_2[i] = row_scale;
             }
         }
     }
@@ -97,18 +133,18 @@ static void od_sweep_1_rows(const od_member member, const od_tile tile) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_1_cols(const od_member member, const od_tile tile) {
+static void od_sweep_2_cols(const od_member member, const od_tile tile) {
     const real rows = member.slots[2];
-    const real factor = member.slots[11];
+    const real factor = member.slots[12];
     OD_EACH_ROW(row, tile) {
         OD_EACH_SPAN(span, tile, row) {
-            const real *const od_in_3 = od_scratch(member, 3) + span.at;
-            real *const od_out_5 = od_scratch(member, 5) + span.at;
+            const real *const od_in_4 = od_scratch(member, 4) + span.at;
+            real *const od_out_3 = od_scratch(member, 3) + span.at;
             OD_EACH_ELEMENT(i, span) {
-                const real col_sum_g_squared = od_in_3[i];
+                const real col_sum_g_squared = od_in_4[i];
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                 const real column_scale = REAL(1.0) / (factor * od_sqrt(col_sum_g_squared / rows) + REAL(1e-08));
-                od_out_5[i] = column_scale;
+                od_out_3[i] = column_scale;
             }
         }
     }
@@ -116,24 +152,25 @@ static void od_sweep_1_cols(const od_member member, const od_tile tile) {
 #undef REAL
 
 #define REAL(x) ((real)(x))
-static void od_sweep_1_elements(const od_member member, const od_tile tile) {
+static void od_sweep_2_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_momentum_buffer_tensor, 4, FORMAT_4);
+    OD_SCRATCH_TENSOR(od_narrow_0, 0, FORMAT_UNIT);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     const real momentum = member.numbers[3];
-    const real direction_factor = member.slots[7];  // = where(shrinks, 1 / cols, 1)
-    const real spectral_direction_factor = member.slots[8];  // = where(max, maximum(radius, 1), radius)
-    const real one_minus_lr = member.slots[9];
-    const real lr_times_scale = member.slots[10];
+    const real direction_factor = member.slots[8];  // = where(shrinks, 1 / cols, 1)
+    const real spectral_direction_factor = member.slots[9];  // = where(max, maximum(radius, 1), radius)
+    const real one_minus_lr = member.slots[10];
+    const real lr_times_scale = member.slots[11];
     OD_EACH_ROW(row, tile) {
-        const real row_scale = !IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_scratch(member, 4)[row] : 0;
+        const real row_scale = !IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_scratch(member, 2)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
             od_open(od_gradient_tensor, span, !IF_MOMENTUM_IS_ONE || IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION);
             od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_ONE);
-            const real *const od_in_5 = od_scratch(member, 5) + tile.lead * tile.cols + span.col;
-            const real *const od_in_0 = od_scratch(member, 0) + span.at;
+            if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) od_open(od_narrow_0, span, 1);
+            const real *const od_in_3 = od_scratch(member, 3) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = (
@@ -142,8 +179,8 @@ static void od_sweep_1_elements(const od_member member, const od_tile tile) {
                     : 0
                 );
                 const real momentum_buffer = !IF_MOMENTUM_IS_ONE ? od_get(od_momentum_buffer_tensor, span, i) : 0;
-                const real column_scale = IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_in_5[i] : 0;
-                const real x = !IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION ? od_in_0[i] : 0;
+                const real column_scale = IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_in_3[i] : 0;
+                const real x = !IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION ? od_get(od_narrow_0, span, i) : 0;
                 // > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                 const real g_1 = od_lerp(momentum_buffer, g, momentum);
                 // > if momentum != 1: ...
@@ -179,11 +216,15 @@ static void od_stage(const od_launch *launch, const int stage) {
         );
     }
     if (stage == 1) {
-        od_run_scalars(launch, od_scalars_1);
+        if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) od_run_scalars(launch, od_scalars_1);
+        if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) od_run_sweep(launch, OD_ELEMENTS, od_sweep_1_elements, NULL);
+    }
+    if (stage == 2) {
+        od_run_scalars(launch, od_scalars_2);
         if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_run_sweep(
-            launch, OD_ROWS, od_sweep_1_rows, NULL
+            launch, OD_ROWS, od_sweep_2_rows, NULL
         );
-        if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_run_sweep(launch, OD_COLS, od_sweep_1_cols, NULL);
-        od_run_sweep(launch, OD_ELEMENTS, od_sweep_1_elements, NULL);
+        if (IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_run_sweep(launch, OD_COLS, od_sweep_2_cols, NULL);
+        od_run_sweep(launch, OD_ELEMENTS, od_sweep_2_elements, NULL);
     }
 }

@@ -52,6 +52,7 @@ class Variant(NamedTuple):
     ndim_above_4: bool
     max: bool
     tall: bool
+    is_fine: bool
     norm_is_sign: bool
     direction_condition: bool
     unconstrained: bool
@@ -62,6 +63,7 @@ def variant_of(values: runtime.Values) -> Variant:
     not_is_bias = not is_bias
     shrinks = not_is_bias and (values["normalized"] or (values["normalized_is_none"] and not values["norm_is_colnorm"]))
     transpose_and_not_is_bias = values["transpose"] and not_is_bias
+    is_fine = values["product_eps"] < 0.00390625
     tall = values["rows"] > values["cols"]
     return Variant(
         momentum_is_one=bool(values["momentum"] == 1.0),
@@ -76,6 +78,7 @@ def variant_of(values: runtime.Values) -> Variant:
         ndim_above_4=bool(values["ndim"] > 4.0),
         max=bool(values["max"]),
         tall=bool(tall),
+        is_fine=bool(is_fine),
         norm_is_sign=bool(values["norm_is_sign"]),
         direction_condition=bool(is_bias or values["norm_is_rownorm"] or values["norm_is_colnorm"]),
         unconstrained=bool(values["unconstrained"]),
@@ -83,6 +86,21 @@ def variant_of(values: runtime.Values) -> Variant:
 
 
 def checks(values: runtime.Values) -> list[bool]:
+    is_fine = values["product_eps"] < 0.00390625
+    tall = values["rows"] > values["cols"]
+    orthogonalized_condition = (
+        values["norm_is_colnorm"]
+        or values["norm_is_rownorm"]
+        or (values["norm_is_auto"] and values["ndim"] < 2.0)
+        or values["norm_is_biasrms"]
+        or values["norm_is_sign"]
+    )
+    is_oblong = (values["rows"] if tall else values["cols"]) > 1.5 * (values["cols"] if tall else values["rows"])
+    indicator_is_oblong = ops.indicator(is_oblong)
+    triples = indicator_is_oblong * ops.indicator(values["steps"] >= 5.0) * ops.mod(values["steps"], 2.0)
+    pairs = indicator_is_oblong * (ops.floordiv(values["steps"], 2.0) - triples)
+    singles = values["steps"] - 2.0 * pairs - 3.0 * triples
+    in_runs_condition = orthogonalized_condition or not is_fine
     return [
         values["lr"] >= 0.0,
         0.0 <= values["momentum"] <= 1.0,
@@ -96,12 +114,10 @@ def checks(values: runtime.Values) -> list[bool]:
         or values["norm_is_rownorm"]
         or values["norm_is_colnorm"]
         or values["norm_is_biasrms"],
-        values["norm_is_colnorm"]
-        or values["norm_is_rownorm"]
-        or (values["norm_is_auto"] and values["ndim"] < 2.0)
-        or values["norm_is_biasrms"]
-        or values["norm_is_sign"]
-        or ops.mod(values["steps"], 1.0) == 0.0,
+        orthogonalized_condition or is_fine or ops.mod(values["steps"], 1.0) == 0.0,
+        in_runs_condition or ops.mod(pairs, 1.0) == 0.0,
+        in_runs_condition or ops.mod(triples, 1.0) == 0.0,
+        in_runs_condition or ops.mod(singles, 1.0) == 0.0,
     ]
 
 
@@ -124,8 +140,6 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         g_1 = ops.lerp(momentum_buffer, g, momentum)
     # > if momentum != 1: ...
     g_2 = g if variant.momentum_is_one else g_1
-    if not variant.norm_is_sign and not variant.direction_condition:
-        frame.values["g_2"] = g_2
     if (variant.norm_is_rownorm and variant.direction_condition) or (variant.shrinks and variant.direction_condition):
         # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
         inputs = rows if variant.transpose_and_not_is_bias else cols
@@ -143,19 +157,29 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         size_2 = size_1 * shape_4 if variant.ndim_above_4 else size_1
     if not variant.norm_is_sign and not variant.direction_condition:
         radius = ops.sqrt(ops.div(rows, cols * size_2 if variant.shrinks else 1.0))
+        narrow_g = frame.real(frame.narrow(g_2))
+        frame.values["sum_narrow_g_squared"] = ops.sum(narrow_g * narrow_g, frame.axes)
     yield
     if not variant.line_direction_condition and variant.direction_condition:
         row_sum_g_squared = frame.values["row_sum_g_squared"]
     if variant.line_direction_condition and variant.direction_condition:
         col_sum_g_squared = frame.values["col_sum_g_squared"]
     if not variant.norm_is_sign and not variant.direction_condition:
-        x = frame.values["x"]
+        sum_narrow_g_squared = frame.values["sum_narrow_g_squared"]
     if not variant.line_direction_condition and variant.direction_condition:
         # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
         row_scale = ops.div(1.0, factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + 1e-08)
     if variant.line_direction_condition and variant.direction_condition:
         column_scale = ops.div(1.0, factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + 1e-08)
+    if not variant.norm_is_sign and not variant.direction_condition:
+        # > direction = spectral_direction(g, shrinks, max, steps)
+        x_1 = ops.div(narrow_g, frame.real(ops.maximum(ops.sqrt(sum_narrow_g_squared), 1e-07)))
+        frame.values["x_1"] = frame.narrow(x_1, "unit")
+    yield
+    if not variant.norm_is_sign and not variant.direction_condition:
+        x = frame.values["x"]
     if variant.direction_condition:
+        # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
         direction = g_2 * column_scale if variant.line_direction_condition else g_2 * row_scale
     else:
         # > elif norm == "Sign": ...
@@ -174,18 +198,63 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     yield
 
 
-def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+def after_stage_1(variant: Variant, frame: runtime.Frame) -> None:
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     steps = frame.values["steps"]
-    g_2 = frame.values["g_2"]
+    if variant.is_fine:
+        rows = frame.values["rows"]
+        cols = frame.values["cols"]
+    x_1 = frame.values["x_1"]
     # > direction = spectral_direction(g, shrinks, max, steps)
-    bfloat16_g = ops.to_bfloat16(g_2)
-    x_1 = ops.transpose(bfloat16_g) if variant.tall else bfloat16_g
-    x_3 = ops.div(x_1, ops.maximum(ops.sqrt(ops.sum(x_1 * x_1, None)), 1e-07))
-    x_2 = x_3
-    for _ in ops.turns(steps):
-        gram = ops.matmul(x_2, ops.transpose(x_2))
-        polynomial = frame.add_product(-4.775, gram, 2.0315, gram, gram)
-        x_2 = frame.add_product(3.4445, x_2, 1.0, polynomial, x_2)
-    x = ops.transpose(x_2) if variant.tall else frame.spread(x_2, "elements")
+    x_7 = x_1.mT if variant.tall else x_1
+    if not variant.is_fine:
+        x_2 = x_7
+        for _ in ops.turns(steps):
+            gram = frame.product(x_2, x_2.mT, symmetric=True)
+            polynomial = frame.product(gram, gram, alpha=2.0315, addend=gram, beta=-4.775, symmetric=True)
+            x_2 = frame.product(polynomial, x_2, addend=x_2, beta=3.4445)
+    else:
+        is_oblong = (rows if variant.tall else cols) > 1.5 * (cols if variant.tall else rows)
+        indicator_is_oblong = ops.indicator(is_oblong)
+        triples = indicator_is_oblong * ops.indicator(steps >= 5.0) * ops.mod(steps, 2.0)
+        pairs = indicator_is_oblong * (ops.floordiv(steps, 2.0) - triples)
+        singles = steps - 2.0 * pairs - 3.0 * triples
+        x_3 = x_7
+        for _ in ops.turns(pairs):
+            gram_1 = frame.product(x_3, x_3.mT, symmetric=True)
+            factor_1 = frame.product(
+                gram_1, gram_1, alpha=2.0315, addend=gram_1, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            gram_2 = frame.product(frame.product(factor_1, gram_1, symmetric=True), factor_1, symmetric=True)
+            turn = frame.product(
+                gram_2, gram_2, alpha=2.0315, addend=gram_2, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_2 = frame.product(turn, factor_1, symmetric=True)
+            x_3 = frame.product(factor_2, x_3)
+        x_4 = x_3
+        for _ in ops.turns(triples):
+            gram_3 = frame.product(x_4, x_4.mT, symmetric=True)
+            factor_3 = frame.product(
+                gram_3, gram_3, alpha=2.0315, addend=gram_3, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            gram_4 = frame.product(frame.product(factor_3, gram_3, symmetric=True), factor_3, symmetric=True)
+            turn_1 = frame.product(
+                gram_4, gram_4, alpha=2.0315, addend=gram_4, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_4 = frame.product(turn_1, factor_3, symmetric=True)
+            gram_5 = frame.product(frame.product(turn_1, gram_4, symmetric=True), turn_1, symmetric=True)
+            turn_2 = frame.product(
+                gram_5, gram_5, alpha=2.0315, addend=gram_5, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            factor_5 = frame.product(turn_2, factor_4, symmetric=True)
+            x_4 = frame.product(factor_5, x_4)
+        x_5 = x_4
+        for _ in ops.turns(singles):
+            gram_6 = frame.product(x_5, x_5.mT, symmetric=True)
+            factor_6 = frame.product(
+                gram_6, gram_6, alpha=2.0315, addend=gram_6, beta=-4.775, diagonal=3.4445, symmetric=True
+            )
+            x_5 = frame.product(factor_6, x_5)
+    x_6 = x_5 if variant.is_fine else x_2
+    x = x_6.mT if variant.tall else x_6
     frame.values["x"] = x

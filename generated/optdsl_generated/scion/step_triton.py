@@ -17,6 +17,7 @@ def sweep_0_elements(
     LAYOUT: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    FORMAT_NARROW: tl.constexpr,
     IF_DIRECTION_CONDITION: tl.constexpr,
     IF_LINE_DIRECTION_CONDITION: tl.constexpr,
     IF_MOMENTUM_IS_ONE: tl.constexpr,
@@ -27,15 +28,17 @@ def sweep_0_elements(
     if not IF_MOMENTUM_IS_ONE:
         momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
     if not IF_DIRECTION_CONDITION:
-        scratch__1 = ops.scratch(block, 1)
+        narrow__6 = ops.scratch_tensor(block, 6)
     if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-        scratch__2 = ops.scratch(block, 2)
+        scratch__5 = ops.scratch(block, 5)
     if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-        scratch__6 = ops.scratch(block, 6)
+        scratch__7 = ops.scratch(block, 7)
     if not IF_MOMENTUM_IS_ONE:
         momentum = ops.number(block, 3)
     if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
         lanes__1 = ops.start_lanes(ops.SUM, block, LAYOUT)
+    if not IF_DIRECTION_CONDITION:
+        lanes__2 = ops.start_lanes(ops.SUM, block, LAYOUT)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
@@ -48,23 +51,52 @@ def sweep_0_elements(
                 # > if momentum != 1: ...
                 # > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                 g_2 = g if IF_MOMENTUM_IS_ONE else ops.lerp(momentum_buffer, g, momentum)
-                if not IF_DIRECTION_CONDITION:
-                    ops.store_elements(span, scratch__1, g_2)
-                else:
+                if IF_DIRECTION_CONDITION:
                     # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                     g_squared = g_2 * g_2
                 if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                     lanes__0 = ops.add_to_lanes(ops.SUM, span, lanes__0, g_squared)
                 if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                     lanes__1 = ops.add_to_lanes(ops.SUM, span, lanes__1, g_squared)
+                if not IF_DIRECTION_CONDITION:
+                    # > direction = spectral_direction(g, shrinks, max, steps)
+                    narrow_g = ops.narrow(g_2, FORMAT_NARROW)
+                    ops.store(block, span, narrow__6, FORMAT_NARROW, aligned, narrow_g)
+                    lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, narrow_g * narrow_g)
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                ops.finish_rows(ops.SUM, block, row, scratch__2, lanes__0, LAYOUT)
+                ops.finish_rows(ops.SUM, block, row, scratch__5, lanes__0, LAYOUT)
     if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-        ops.finish_cols(ops.SUM, block, scratch__6, lanes__1, LAYOUT)
+        ops.finish_cols(ops.SUM, block, scratch__7, lanes__1, LAYOUT)
+    if not IF_DIRECTION_CONDITION:
+        ops.finish_tile(ops.SUM, block, 2, lanes__2)
 
 
 @ops.kernel
-def scalars_1(
+def scalars_1(tables, LAYOUT: tl.constexpr):
+    block = ops.members(tables, LAYOUT)
+    sum_narrow_g_squared = ops.slot(block, 14)
+    # > direction = spectral_direction(g, shrinks, max, steps)
+    ops.store_slot(block, 13, ops.maximum(ops.sqrt(sum_narrow_g_squared), ops.real(block, 1e-07)))
+
+
+@ops.kernel
+def sweep_1_elements(tables, LAYOUT: tl.constexpr, FORMAT_NARROW: tl.constexpr, FORMAT_UNIT: tl.constexpr):
+    block = ops.tile(tables, LAYOUT)
+    narrow__6 = ops.scratch_tensor(block, 6)
+    narrow__1 = ops.scratch_tensor(block, 1)
+    normalized_divisor = ops.slot(block, 13)  # = maximum(sqrt(sum(narrow(g_2)**2)), 1e-07)
+    for aligned in tl.static_range(2):
+        for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
+            for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
+                span = ops.span(block, row, col, LAYOUT, aligned)
+                narrow_g = ops.load(block, span, narrow__6, FORMAT_NARROW, aligned)
+                # > direction = spectral_direction(g, shrinks, max, steps)
+                x_1 = ops.div(narrow_g, normalized_divisor, LAYOUT.coded)
+                ops.store(block, span, narrow__1, FORMAT_UNIT, aligned, x_1)
+
+
+@ops.kernel
+def scalars_2(
     tables,
     LAYOUT: tl.constexpr,
     IF_DIRECTION_CONDITION: tl.constexpr,
@@ -104,10 +136,10 @@ def scalars_1(
         inputs = rows if IF_TRANSPOSE_AND_NOT_IS_BIAS else cols
     if IF_DIRECTION_CONDITION:
         factor = inputs if IF_SHRINKS else ops.sqrt(inputs) if IF_NORM_IS_ROWNORM else ops.real(block, 1.0)
-        ops.store_slot(block, 11, factor)
+        ops.store_slot(block, 12, factor)
     if IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
         # > direction = sign(g) * (1 / p.shape[1] if shrinks else 1)
-        ops.store_slot(block, 7, ops.div(ops.real(block, 1.0), cols) if IF_SHRINKS else ops.real(block, 1.0))
+        ops.store_slot(block, 8, ops.div(ops.real(block, 1.0), cols) if IF_SHRINKS else ops.real(block, 1.0))
     if IF_SHRINKS and not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
         # > direction = spectral_direction(g, shrinks, max, steps)
         size = 1.0 * shape_2 if IF_NDIM_ABOVE_2 else ops.real(block, 1.0)
@@ -115,57 +147,58 @@ def scalars_1(
         size_2 = size_1 * shape_4 if IF_NDIM_ABOVE_4 else size_1
     if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
         radius = ops.sqrt(ops.div(rows, cols * size_2 if IF_SHRINKS else ops.real(block, 1.0)))
-        ops.store_slot(block, 8, ops.maximum(radius, ops.real(block, 1.0)) if IF_MAX else radius)
+        ops.store_slot(block, 9, ops.maximum(radius, ops.real(block, 1.0)) if IF_MAX else radius)
     if not IF_UNCONSTRAINED:
         # > p = (p if unconstrained else (1 - lr) * p) - lr * scale * direction
-        ops.store_slot(block, 9, 1.0 - lr)
-    ops.store_slot(block, 10, lr * scale)
+        ops.store_slot(block, 10, 1.0 - lr)
+    ops.store_slot(block, 11, lr * scale)
     ops.count_step(block)
 
 
 @ops.kernel
-def sweep_1_rows(tables, LAYOUT: tl.constexpr):
+def sweep_2_rows(tables, LAYOUT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
+    scratch__5 = ops.scratch(block, 5)
     scratch__2 = ops.scratch(block, 2)
-    scratch__4 = ops.scratch(block, 4)
     cols = ops.slot(block, 3)
-    factor = ops.slot(block, 11)
+    factor = ops.slot(block, 12)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            row_sum_g_squared = ops.load_elements(span, scratch__2)
+            row_sum_g_squared = ops.load_elements(span, scratch__5)
             # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
             row_scale = ops.div(
                 ops.real(block, 1.0), factor * ops.sqrt(ops.div(row_sum_g_squared, cols)) + ops.real(block, 1e-08)
             )
-            ops.store_elements(span, scratch__4, row_scale)
+            ops.store_elements(span, scratch__2, row_scale)
 
 
 @ops.kernel
-def sweep_1_cols(tables, LAYOUT: tl.constexpr):
+def sweep_2_cols(tables, LAYOUT: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
+    scratch__4 = ops.scratch(block, 4)
     scratch__3 = ops.scratch(block, 3)
-    scratch__5 = ops.scratch(block, 5)
     rows = ops.slot(block, 2)
-    factor = ops.slot(block, 11)
+    factor = ops.slot(block, 12)
     for row in range(block.first_row, block.stop_row, LAYOUT.rows):
         for col in range(0, block.width, LAYOUT.cols):
             span = ops.span(block, row, col, LAYOUT, False)
-            col_sum_g_squared = ops.load_elements(span, scratch__3)
+            col_sum_g_squared = ops.load_elements(span, scratch__4)
             # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
             column_scale = ops.div(
                 ops.real(block, 1.0), factor * ops.sqrt(ops.div(col_sum_g_squared, rows)) + ops.real(block, 1e-08)
             )
-            ops.store_elements(span, scratch__5, column_scale)
+            ops.store_elements(span, scratch__3, column_scale)
 
 
 @ops.kernel
-def sweep_1_elements(
+def sweep_2_elements(
     tables,
     LAYOUT: tl.constexpr,
     FORMAT_0: tl.constexpr,
     FORMAT_2: tl.constexpr,
     FORMAT_4: tl.constexpr,
+    FORMAT_UNIT: tl.constexpr,
     IF_DIRECTION_CONDITION: tl.constexpr,
     IF_LINE_DIRECTION_CONDITION: tl.constexpr,
     IF_MOMENTUM_IS_ONE: tl.constexpr,
@@ -180,24 +213,24 @@ def sweep_1_elements(
     if not IF_MOMENTUM_IS_ONE:
         momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
     if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-        scratch__4 = ops.scratch(block, 4)
+        scratch__2 = ops.scratch(block, 2)
     if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-        scratch__5 = ops.scratch(block, 5)
+        scratch__3 = ops.scratch(block, 3)
     if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
-        scratch__0 = ops.scratch(block, 0)
+        narrow__0 = ops.scratch_tensor(block, 0)
     if not IF_MOMENTUM_IS_ONE:
         momentum = ops.number(block, 3)
     if IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
-        direction_factor = ops.slot(block, 7)  # = where(shrinks, 1 / cols, 1)
+        direction_factor = ops.slot(block, 8)  # = where(shrinks, 1 / cols, 1)
     if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
-        spectral_direction_factor = ops.slot(block, 8)  # = where(max, maximum(radius, 1), radius)
+        spectral_direction_factor = ops.slot(block, 9)  # = where(max, maximum(radius, 1), radius)
     if not IF_UNCONSTRAINED:
-        one_minus_lr = ops.slot(block, 9)
-    lr_times_scale = ops.slot(block, 10)
+        one_minus_lr = ops.slot(block, 10)
+    lr_times_scale = ops.slot(block, 11)
     for aligned in tl.static_range(2):
         for row in range(block.first_row, ops.stop_row(block, aligned), LAYOUT.rows if aligned else LAYOUT.slow_rows):
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                row_scale = ops.load_rows(block, row, scratch__4, LAYOUT, aligned)
+                row_scale = ops.load_rows(block, row, scratch__2, LAYOUT, aligned)
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
@@ -206,9 +239,9 @@ def sweep_1_elements(
                 if not IF_MOMENTUM_IS_ONE:
                     momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
                 if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
-                    column_scale = ops.load_cols(block, span, scratch__5)
+                    column_scale = ops.load_cols(block, span, scratch__3)
                 if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
-                    x = ops.load_elements(span, scratch__0)
+                    x = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
                 if not IF_MOMENTUM_IS_ONE:
                     # > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                     g_1 = ops.lerp(momentum_buffer, g, momentum)

@@ -197,6 +197,7 @@ RULE = runtime.Rule(
                             "right_root": lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.left_factor_is_new) or (v.update_condition and v.is_start) or (v.update_condition and v.is_due),
                         },
                         decomposes=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.is_start) or (v.update_condition and v.is_due),
+                        only_multiplies=lambda v: v.update_condition and v.count_is_known and not v.left_factor_is_new and not v.is_start and not v.is_due,
                     ),
                 ),
                 runtime.Stage(
@@ -249,6 +250,7 @@ RULE = runtime.Rule(
             },
             reads_shape=lambda v: (v.update_condition and not v.count_is_known) or (v.update_condition and v.left_factor_is_new),
             reduces_each_parameter=lambda v: (not v.graft_type_is_0 and v.update_condition) or (v.update_condition and not v.count_is_known) or (v.update_condition and v.is_start) or (v.update_condition and v.is_due),
+            sweeps_flat=lambda v: v.update_condition,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={

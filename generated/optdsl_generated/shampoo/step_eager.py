@@ -223,7 +223,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         frame.values["is_due"] = is_due
     if not variant.graft_type_is_0 and variant.update_condition:
         # > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
-        frame.values["sum_simple_squared"] = ops.sum(simple * simple, None)
+        frame.values["sum_simple_squared"] = ops.sum(simple * simple, frame.axes)
     # > penalty, weight = 0 if decoupled_weight_decay else weight_decay, 1 - beta1 if
     # >     moving_average_for_momentum else 1
     penalty = 0.0 if variant.decoupled_weight_decay else weight_decay
@@ -245,14 +245,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if not variant.graft_type_is_0 and variant.update_condition:
         sum_simple_squared = frame.values["sum_simple_squared"]
         # > update = update * (1 if graft_type == 0 else norm(simple) / (norm(update) + 1e-16))
-        frame.values["sum_update_squared"] = ops.sum(update * update, None)
+        frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)
     yield
     if not variant.graft_type_is_0 and variant.update_condition:
         sum_update_squared = frame.values["sum_update_squared"]
     if variant.update_condition:
         update_1 = (
             update
-            * (
+            * frame.real(
                 1.0
                 if variant.graft_type_is_0
                 else ops.div(ops.sqrt(sum_simple_squared), ops.sqrt(sum_update_squared) + 1e-16)
@@ -291,7 +291,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     g = frame.values["g"]
     if (
         not variant.count_is_known
@@ -359,10 +359,10 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         # > share = 1 if beta2 == 1 else 1 - beta2
         share = ops.where(beta2 == 1.0, 1.0, 1.0 - beta2)
         # > left_factor = beta2 * left_factor + share * (g @ g.mT)
-        transpose_g = ops.transpose(g)
-        left_factor_3 = frame.add_product(beta2, left_factor_2, share, g, transpose_g)
+        transpose_g = g.mT
+        left_factor_3 = frame.product(g, transpose_g, alpha=share, addend=left_factor_2, beta=beta2)
         # > right_factor = beta2 * right_factor + share * (g.mT @ g)
-        right_factor_3 = frame.add_product(beta2, right_factor_2, share, transpose_g, g)
+        right_factor_3 = frame.product(transpose_g, g, alpha=share, addend=right_factor_2, beta=beta2)
     if (
         (variant.count_is_known and variant.left_factor_is_new)
         or (variant.count_is_known and variant.left_factor_condition)
@@ -393,17 +393,17 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         values_1 = eigh_left_factor[0]
         basis = eigh_left_factor[1]
         minus_1_over_power = ops.div(-1.0, power)
-        left_root_2 = ops.matmul(
+        left_root_2 = frame.product(
             basis * ops.pow(ops.maximum(values_1, 1e-07 * ops.amax(ops.abs(values_1), -1) + 1e-30), minus_1_over_power),
-            ops.transpose(basis)
+            basis.mT
         )
         eigh_right_factor = frame.eigh(right_factor_4)
         values_2 = eigh_right_factor[0]
         basis_1 = eigh_right_factor[1]
-        right_root_2 = ops.matmul(
+        right_root_2 = frame.product(
             basis_1
                 * ops.pow(ops.maximum(values_2, 1e-07 * ops.amax(ops.abs(values_2), -1) + 1e-30), minus_1_over_power),
-            ops.transpose(basis_1)
+            basis_1.mT
         )
     if not variant.count_is_known or (variant.is_start and not variant.is_due):
         # > if is_due or (is_start and start_preconditioning_step < preconditioning_compute_steps): ...
@@ -427,7 +427,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     if not variant.count_is_known:
         right_root_4 = ops.where(is_due, right_root_2, count_is_known_right_root_case)
     # > update = left_root @ g @ right_root
-    update = ops.matmul(ops.matmul(left_root_4, g), right_root_4)
+    update = frame.product(frame.product(left_root_4, g), right_root_4)
     frame.values["update"] = update
     if not variant.count_is_known or variant.left_factor_is_new or variant.left_factor_condition:
         frame.new["left_factor"] = left_factor_4

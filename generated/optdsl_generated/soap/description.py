@@ -201,6 +201,7 @@ RULE = runtime.Rule(
                             "right_basis": lambda v: (v.has_right and not v.count_is_known) or (v.has_right and v.is_due) or (v.has_right and v.right_basis_is_new),
                         },
                         decomposes=lambda v: (v.has_left and not v.count_is_known) or (v.has_left and v.is_due) or (v.has_left and v.left_basis_is_new) or (v.has_right and not v.count_is_known) or (v.has_right and v.is_due) or (v.has_right and v.right_basis_is_new),
+                        only_multiplies=lambda v: (v.has_left and not v.has_right and v.count_is_known and not v.t_above_0 and not v.is_due and not v.left_basis_is_new) or (not v.has_left and v.has_right and v.count_is_known and not v.t_above_0 and not v.is_due and not v.right_basis_is_new) or (v.has_right and v.count_is_known and not v.t_above_0 and not v.is_due and not v.left_basis_is_new and not v.right_basis_is_new),
                     ),
                 ),
                 runtime.Stage(
@@ -247,6 +248,7 @@ RULE = runtime.Rule(
             },
             reads_shape=lambda v: (v.has_left and not v.count_is_known) or (v.has_left and v.is_due) or (v.has_left and v.left_basis_is_new) or (v.has_right and not v.count_is_known) or (v.has_right and v.is_due) or (v.has_right and v.right_basis_is_new) or (v.normalize_grads and not v.count_is_known) or (v.normalize_grads and v.t_above_0),
             reduces_each_parameter=lambda v: (v.has_left and not v.count_is_known) or (v.has_left and v.is_due and not v.left_basis_is_new) or (v.has_right and not v.count_is_known) or (v.has_right and v.is_due and not v.right_basis_is_new) or (v.normalize_grads and not v.count_is_known) or (v.normalize_grads and v.t_above_0),
+            sweeps_flat=lambda v: v.has_left or v.has_right or not v.count_is_known or v.t_above_0,
             variant_for_count=step_eager.variant_for_count,
             sizes=step_eager.sizes,
             sized_by={

@@ -217,7 +217,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         update = sandwich_case if variant.has_right else x
     if (variant.normalize_grads and not variant.count_is_known) or (variant.normalize_grads and variant.t_above_0):
         # > update = update * (1 / (rms(update) + 1e-30))
-        frame.values["sum_update_squared"] = ops.sum(update * update, None)
+        frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)
     if (
         (variant.has_left and variant.has_right and not variant.right_basis_is_new)
         or (variant.has_right and not variant.count_is_known)
@@ -272,7 +272,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     if (variant.normalize_grads and not variant.count_is_known) or (variant.normalize_grads and variant.t_above_0):
         sum_update_squared = frame.values["sum_update_squared"]
         # > update = update * (1 / (rms(update) + 1e-30))
-        update_1 = update * ops.div(1.0, ops.sqrt(ops.div(sum_update_squared, numel)) + 1e-30)
+        update_1 = update * frame.real(ops.div(1.0, ops.sqrt(ops.div(sum_update_squared, numel)) + 1e-30))
     if (
         (not variant.normalize_grads and not variant.count_is_known)
         or (not variant.normalize_grads and variant.t_above_0)
@@ -297,7 +297,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
 
 
 def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
-    """What no sweep can do. Every back end runs this, on whole matrices."""
+    """What no sweep can do. Every back end runs this, on stacks of whole matrices."""
     g = frame.values["g"]
     if (
         (variant.has_left and not variant.t_above_0)
@@ -360,10 +360,10 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
         # > rotated = sandwich(left_basis.mT, g, right_basis, has_left, has_right)
-        transpose_left_basis = ops.transpose(left_basis)
+        transpose_left_basis = left_basis.mT
     if not variant.count_is_known or variant.t_above_0:
-        x_1 = ops.matmul(transpose_left_basis, g) if variant.has_left else g
-        rotated = ops.matmul(x_1, right_basis) if variant.has_right else x_1
+        x_1 = frame.product(transpose_left_basis, g) if variant.has_left else g
+        rotated = frame.product(x_1, right_basis) if variant.has_right else x_1
         # > exp_avg = ema(exp_avg, rotated, beta1)
         exp_avg_2 = beta1_times_exp_avg + (1.0 - beta1) * rotated
         # > exp_avg_sq = ema(exp_avg_sq, rotated * rotated, beta2)
@@ -375,9 +375,9 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         or (variant.has_right and variant.t_above_0)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
-        transpose_right_basis = ops.transpose(right_basis)
+        transpose_right_basis = right_basis.mT
     if not variant.count_is_known or variant.t_above_0:
-        x = ops.matmul(left_basis, x_factor) if variant.has_left else x_factor
+        x = frame.product(left_basis, x_factor) if variant.has_left else x_factor
     if (
         (variant.has_left and variant.count_is_known)
         or (variant.count_is_known and variant.t_above_0)
@@ -397,17 +397,17 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         exp_avg_sq_3 = ops.where(t_above_0, exp_avg_sq_2, exp_avg_sq)
     if variant.has_left or variant.has_right:
         # > left_factor = ema(left_factor, g @ g.mT, beta)
-        transpose_g = ops.transpose(g)
+        transpose_g = g.mT
         # > beta = beta2 if shampoo_beta is None or shampoo_beta < 0 else shampoo_beta
         beta = beta2 if variant.shampoo_beta_is_none else ops.where(shampoo_beta < 0.0, beta2, shampoo_beta)
         # > left_factor = ema(left_factor, g @ g.mT, beta)
         one_minus_beta = 1.0 - beta
     if variant.has_left:
-        left_factor_1 = frame.add_product(beta, left_factor, one_minus_beta, g, transpose_g)
+        left_factor_1 = frame.product(g, transpose_g, alpha=one_minus_beta, addend=left_factor, beta=beta)
         # > left_basis, m, v = follow(left_factor, left_basis, exp_avg.mT, exp_avg_sq.mT, is_new(left_basis),
         # >     is_due)
-        transpose_exp_avg = ops.transpose(exp_avg_3)
-        transpose_exp_avg_sq = ops.transpose(exp_avg_sq_3)
+        transpose_exp_avg = exp_avg_3.mT
+        transpose_exp_avg_sq = exp_avg_sq_3.mT
     if (variant.has_left and not variant.count_is_known) or (variant.has_left and variant.left_basis_is_new):
         eigh_left_factor = frame.eigh(left_factor_1)
         values_1 = eigh_left_factor[0]
@@ -417,10 +417,10 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         (variant.has_left and not variant.count_is_known)
         or (variant.has_left and variant.is_due and not variant.left_basis_is_new)
     ):
-        power = ops.matmul(left_factor_1, left_basis)
+        power = frame.product(left_factor_1, left_basis)
         order = frame.argsort(ops.neg(ops.sum(left_basis * power, -2)), -1, rows)
         turned = frame.qr(ops.take_along_dim(power, order, -1))[0]
-        m_2 = ops.matmul(ops.matmul(transpose_exp_avg, transpose_left_basis), turned)
+        m_2 = frame.product(frame.product(transpose_exp_avg, transpose_left_basis), turned)
         v_2 = ops.take_along_dim(transpose_exp_avg_sq, order, -1)
         basis_2 = turned if variant.count_is_known else ops.where(is_due, turned, left_basis)
     if variant.has_left and variant.count_is_known and not variant.left_basis_is_new:
@@ -457,11 +457,11 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
     ):
         # > if has_left: ...
         # > exp_avg, exp_avg_sq = m.mT, v.mT
-        exp_avg_1 = ops.transpose(m_4) if variant.has_left else exp_avg_3
-        exp_avg_sq_1 = ops.transpose(v_4) if variant.has_left else exp_avg_sq_3
+        exp_avg_1 = m_4.mT if variant.has_left else exp_avg_3
+        exp_avg_sq_1 = v_4.mT if variant.has_left else exp_avg_sq_3
     if variant.has_right:
         # > right_factor = ema(right_factor, g.mT @ g, beta)
-        right_factor_1 = frame.add_product(beta, right_factor, one_minus_beta, transpose_g, g)
+        right_factor_1 = frame.product(transpose_g, g, alpha=one_minus_beta, addend=right_factor, beta=beta)
     if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.right_basis_is_new):
         # > right_basis, exp_avg, exp_avg_sq = follow(
         # >     right_factor, right_basis, exp_avg, exp_avg_sq, is_new(right_basis), is_due
@@ -474,10 +474,10 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         (variant.has_right and not variant.count_is_known)
         or (variant.has_right and variant.is_due and not variant.right_basis_is_new)
     ):
-        power_1 = ops.matmul(right_factor_1, right_basis)
+        power_1 = frame.product(right_factor_1, right_basis)
         order_1 = frame.argsort(ops.neg(ops.sum(right_basis * power_1, -2)), -1, cols)
         turned_1 = frame.qr(ops.take_along_dim(power_1, order_1, -1))[0]
-        m = ops.matmul(ops.matmul(exp_avg_1, transpose_right_basis), turned_1)
+        m = frame.product(frame.product(exp_avg_1, transpose_right_basis), turned_1)
         v = ops.take_along_dim(exp_avg_sq_1, order_1, -1)
         basis_5 = turned_1 if variant.count_is_known else ops.where(is_due, turned_1, right_basis)
     if (
@@ -494,7 +494,7 @@ def after_stage_0(variant: Variant, frame: runtime.Frame) -> None:
         frame.values["x"] = x
     if (variant.has_right and not variant.count_is_known) or (variant.has_right and variant.t_above_0):
         # > update = sandwich(left_basis, exp_avg / (sqrt(exp_avg_sq) + eps), right_basis.mT, has_left, has_right)
-        frame.values["sandwich_case"] = ops.matmul(x, transpose_right_basis)
+        frame.values["sandwich_case"] = frame.product(x, transpose_right_basis)
     if (
         (variant.has_left and not variant.is_due)
         or (variant.has_left and variant.right_basis_is_new)

@@ -87,15 +87,15 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     exp_avg_sq_debiased_beta = ops.div(beta2 - beta2_to_step, 1.0 - beta2_to_step)
     new_exp_avg_sq = exp_avg_sq_debiased_beta * exp_avg_sq + (1.0 - exp_avg_sq_debiased_beta) * g_squared
     # > rate = lr / maximum(1.0, sqrt(mean(g * g / maximum(exp_avg_sq, eps * eps))))
-    frame.values["rate_sum"] = ops.sum(ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps * eps)), None)
+    frame.values["rate_sum"] = ops.sum(ops.div(g_squared, ops.maximum(new_exp_avg_sq, eps * eps)), frame.axes)
     yield
     rate_sum = frame.values["rate_sum"]  # = sum(g**2 / maximum(new_exp_avg_sq, eps**2))
     rate = ops.div(lr, ops.maximum(1.0, ops.sqrt(ops.div(rate_sum, numel))))
     # > p = decay(p, rate / max_lr if decouple_lr else rate, weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq)
     # >     + eps)
     new_p = (
-        p * (1.0 - (ops.div(rate, max_lr) if variant.decouple_lr else rate) * weight_decay)
-        - ops.div(rate * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
+        p * frame.real(1.0 - (ops.div(rate, max_lr) if variant.decouple_lr else rate) * weight_decay)
+        - ops.div(frame.real(rate) * new_exp_avg, ops.sqrt(new_exp_avg_sq) + eps)
     )
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg

@@ -94,7 +94,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     freedom = ops.maximum(numel, 1.0) if variant.dof_is_none else dof
     # > weight = (freedom + p.numel()) / (freedom + sum((g - exp_avg) * (g - exp_avg) / (exp_avg_sq + eps)))
     g_minus_exp_avg = g_1 - exp_avg
-    frame.values["weight_sum"] = ops.sum(ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps), None)
+    frame.values["weight_sum"] = ops.sum(ops.div(g_minus_exp_avg * g_minus_exp_avg, exp_avg_sq + eps), frame.axes)
     # > past_weight = beta1 / (1 - beta1) if is_new(W_t) else W_t
     past_weight = ops.where(w_t_is_new, ops.div(beta1, 1.0 - beta1), w_t_)
     # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
@@ -112,7 +112,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > weight = (freedom + p.numel()) / (freedom + sum((g - exp_avg) * (g - exp_avg) / (exp_avg_sq + eps)))
     weight = ops.div(freedom + numel, freedom + weight_sum)
     # > exp_avg = lerp(exp_avg, g, weight / (past_weight + weight))
-    new_exp_avg = ops.lerp(exp_avg, g_1, ops.div(weight, past_weight + weight))
+    new_exp_avg = ops.lerp(exp_avg, g_1, frame.real(ops.div(weight, past_weight + weight)))
     # > W_t = (2 * beta1 - 1) / beta1 * past_weight + weight
     new_w_t_ = ops.div(2.0 * beta1 - 1.0, beta1) * past_weight + weight
     # > p = p - lr * debias(exp_avg, beta1, step) / denominator

@@ -40,7 +40,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > scaled = p * g if adaptive else g
     scaled = p * g if variant.adaptive else g
     # > length = sqrt(total(dot(scaled, scaled)))
-    frame.values["sum_scaled_squared"] = ops.sum(scaled * scaled, None)
+    frame.values["sum_scaled_squared"] = ops.sum(scaled * scaled, frame.axes)
     yield
     yield
     total_sum_scaled_squared = frame.values["total_sum_scaled_squared"]

@@ -87,8 +87,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > varied = above + below > finfo(slow).eps * maximum(abs(p), abs(slow))
     varied = above + below > slow_eps * ops.maximum(ops.abs(p), ops.abs(slow))
     # > coherence = sum(c if varied else 0.0) / sum(varied)
-    frame.values["coherence_sum"] = ops.sum(ops.where(varied, c_1, frame.spread(0.0, "elements")), None)
-    frame.values["sum_indicator_varied"] = ops.sum(frame.indicator(varied), None)
+    frame.values["coherence_sum"] = ops.sum(ops.where(varied, c_1, frame.spread(0.0, "elements")), frame.axes)
+    frame.values["sum_indicator_varied"] = ops.sum(frame.indicator(varied), frame.axes)
     yield
     coherence_sum = frame.values["coherence_sum"]  # = sum(where(varied, c_1, 0))
     sum_indicator_varied = frame.values["sum_indicator_varied"]

@@ -120,11 +120,11 @@ class _Printer:
         stores = []
         for write in block.writes:
             value = expressions.use(write.symbol)
-            if write.memory is Memory.SCRATCH:
+            if write.memory is Memory.SCRATCH and not write.width:
                 lines["open"].append(f"real *const od_out_{write.index} = od_scratch(member, {write.index}) + span.at;")
                 store = f"od_out_{write.index}[i] = {value};"
             else:
-                store = f"od_put(od_{self._tensors[write.index]}_tensor, span, i, {value});"
+                store = f"od_put({self._tensor(write)}, span, i, {value});"
             stores.append((write, store))
         for position, reduction in enumerate(sweep.reductions):
             term = expressions.use(method[reduction.symbol].args[0])
@@ -132,6 +132,9 @@ class _Printer:
         lines["element"] += self._arithmetic(block, expressions, "real", stores, indent=16)
         domain = sweep.domain.name
         return Function(f"od_sweep_{stage}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
+
+    def _tensor(self, access: Access) -> str:
+        return f"od_narrow_{access.index}" if access.width else f"od_{self._tensors[access.index]}_tensor"
 
     def _open_tensors(self, block: Block, lines: dict[str, list[str]]) -> None:
         reads = {access.index: access for access in block.reads if access.memory is Memory.TENSOR}
@@ -143,14 +146,23 @@ class _Printer:
             lines["open"].append(f"od_open(od_{name}_tensor, span, {is_read});")
             if column in writes:
                 lines["close"].append(self._when(block, writes[column], f"od_close(od_{name}_tensor, span);"))
+        for access in (access for access in (*block.reads, *block.writes) if access.width):
+            name, form = self._tensor(access), f"FORMAT_{str(access.width).upper()}"
+            lines["tile"].append(f"OD_SCRATCH_TENSOR({name}, {access.index}, {form});")
+            place, call = (
+                ("open", f"od_open({name}, span, 1);")
+                if access in block.reads
+                else ("close", f"od_close({name}, span);")
+            )
+            lines[place].append(self._when(block, access, call))
         if GRADIENT_COLUMN in reads:
             lines["tile"].append("const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];")
 
     def _source(self, read: Access, lines: dict[str, list[str]]) -> tuple[str, str]:
         """The place in the template where a value is loaded, and from what."""
-        if read.memory is Memory.TENSOR:
-            factor = " * od_gradient_factor" * (read.index == GRADIENT_COLUMN)
-            return "element", f"od_get(od_{self._tensors[read.index]}_tensor, span, i){factor}"
+        if read.memory is Memory.TENSOR or read.width:
+            factor = " * od_gradient_factor" * (read.index == GRADIENT_COLUMN and not read.width)
+            return "element", f"od_get({self._tensor(read)}, span, i){factor}"
         if read.memory is not Memory.SCRATCH:
             return "tile", self._scalar_place(read)
         scratch = f"od_scratch(member, {read.index})"

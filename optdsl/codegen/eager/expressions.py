@@ -11,10 +11,11 @@ from optdsl.codegen.lines import Line, own_origin, quoted
 from optdsl.codegen.text import LINE_LENGTH, Text, literal
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import Guard
-from optdsl.compiler.levels import Level
+from optdsl.compiler.levels import Level, Varies
 from optdsl.compiler.operations import Binding, Kind
+from optdsl.compiler.products import ONE, ZERO
 from optdsl.compiler.rule import Statement
-from optdsl.interface import COUNT
+from optdsl.interface import COUNT, Width
 
 LOGIC = Logic("variant.{lower}")
 HOST_INPUTS = (op.QUESTION, op.FACT, op.STEP, op.IS_NEW)
@@ -23,33 +24,32 @@ _MIRRORED = {op.LT: op.GT, op.LE: op.GE, op.GT: op.LT, op.GE: op.LE, op.EQ: op.E
 _OPPOSITE = {op.EQ: op.NE, op.NE: op.EQ}  # NaN denies the orderings theirs
 
 
+def narrowed(code: str, width: Width | None) -> str:
+    return f"frame.narrow({code}{'' if width == 'narrow' else ', ' + literal(width)})" if width else code
+
+
 class EagerExpressions(Expressions):
+    """The code serves one parameter or a stack of them, in which a number for each is a tensor with all its axes."""
+
     def print(self, statement: Statement) -> Text:
         if statement.op in _MIRRORED and self.plan.method[statement.args[0]].op is op.CONSTANT:
             statement = replace(statement, expr=_MIRRORED[statement.op].node(*statement.args[::-1], evaluate=False))
-        return self._added_product(statement) or super().print(statement)
+        if statement.op in op.PRODUCTS:
+            return self._product(statement)
+        if statement.op is op.TRANSPOSE:
+            return Text(f"{self.text(statement.args[0]).within(Binding.ATOM)}.mT")
+        width = self.plan.widths.get(statement.symbol) if statement.symbol in self.plan.staging.in_torch else None
+        if width and statement.op in (op.NARROW, op.MUL, op.DIV):
+            text = self.text(statement.args[0]) if statement.op is op.NARROW else super().print(statement)
+            return Text(narrowed(text.code, width))
+        return super().print(statement)
 
-    def _added_product(self, statement: Statement) -> Text | None:
-        """`a * x + b * (y @ z)` as one call, if nothing else uses the product. Either factor may be left out."""
-        if statement.op not in (op.ADD, op.SUB):
-            return None
-        terms = [self._scaled(arg) for arg in statement.args]
-        if statement.op is op.SUB:
-            terms[1] = Text(f"-{terms[1][0].within(Binding.ATOM)}"), terms[1][1]
-        for (a, x), (b, product) in (terms, terms[::-1]):
-            if product.op is op.MATMUL and product.symbol in self._inline and x.level.is_tensor:
-                operands = (a, self.text(x.symbol), b, *map(self.text, product.args))
-                return Text(f"frame.add_product({', '.join(operand.code for operand in operands)})")
-        return None
-
-    def _scaled(self, symbol: Symbol) -> tuple[Text, Statement]:
-        """A term as a factor that is known on the host, and what that multiplies."""
-        method = self.plan.method
-        if method[symbol].op is op.MUL and symbol in self._inline:
-            for factor, other in (method[symbol].args, method[symbol].args[::-1]):
-                if method[factor].level.is_host:
-                    return self.text(factor), method[other]
-        return self.constant(1.0), method[symbol]
+    def _product(self, statement: Statement) -> Text:
+        y, z, *others = statement.args
+        keywords = zip(("alpha", "addend", "beta", "diagonal"), others, (ONE, ZERO, ONE, ZERO), strict=False)
+        given = [f"{name}={self.use(symbol)}" for name, symbol, default in keywords if symbol != default]
+        given += ["symmetric=True"] * statement.detail
+        return Text(f"frame.product({', '.join((self.use(y), self.use(z), *given))})")
 
     def constant(self, value: float | bool) -> Text:
         return Text(literal(value))
@@ -59,22 +59,57 @@ class EagerExpressions(Expressions):
             return "ops.indicator({0})"
         if statement.op is op.BFLOAT16 and statement.symbol in self.plan.staging.in_torch:
             return "ops.to_bfloat16({0})"
+        if statement.op.kind is Kind.REDUCTION and statement.detail is None:
+            return statement.op.eager.replace("{detail}", "frame.axes")
         return statement.op.eager
 
     def static_choice(self, flag: str, if_true: Text, if_false: Text) -> Text:
         return Text(f"{if_true.within(Binding.COMPARISON)} if {LOGIC.name(flag)} else {if_false.code}", Binding.CHOICE)
 
     def operand(self, statement: Statement, position: int) -> Text:
-        is_side = statement.op is op.SELECT and position > 0
-        return (
-            self.spread(statement.args[position], statement.level) if is_side else self.text(statement.args[position])
-        )
+        symbol, plan = statement.args[position], self.plan
+        if statement.op is op.SELECT and position > 0 and self._needs_spreading(symbol, statement.level):
+            return self.spread(symbol, statement.level)
+        is_narrow = symbol in plan.widths and statement.symbol in plan.staging.in_torch
+        if is_narrow and statement.op is not op.SELECT:  # only products run in 16 bits
+            return Text(f"frame.real({self.use(symbol)})")
+        if self._would_widen(statement, symbol):
+            return Text(f"frame.real({', '.join(map(self.use, (symbol, *self._rounded_operands(statement))))})")
+        return self.text(symbol)
+
+    def _would_widen(self, statement: Statement, symbol: Symbol) -> bool:
+        """Whether an operand is a float64 for each parameter of a stack, which torch would widen matrices to."""
+        operand = self.plan.method[symbol]
+        meets_matrix = statement.level.is_tensor and statement.op.kind is Kind.ELEMENTWISE
+        is_own = Varies.PARAMETER in operand.level.varies and not (operand.level.is_tensor or operand.is_condition)
+        # A stack in torch code may hold several parameters. Elsewhere it is one's chunks, which share their count.
+        is_common = operand.is_foreseeable and statement.symbol not in self.plan.staging.in_torch
+        is_plain = is_common or symbol in self.plan.host_numbers or statement.op is op.UNIFORM
+        return meets_matrix and is_own and not is_plain
+
+    def _rounded_operands(self, statement: Statement) -> list[Symbol]:
+        """The matrices whose type a stack's numbers take, if that may be bfloat16."""
+        if statement.symbol not in self.plan.from_bfloat16 or statement.symbol not in self.plan.staging.in_torch:
+            return []
+        operands = [] if self.plan.variants.is_static(statement) else map(self.plan.method.__getitem__, statement.args)
+        return [operand.symbol for operand in operands if operand.level.is_tensor and not operand.is_condition]
+
+    def _operands(self, statement: Statement) -> list[Symbol]:
+        has_numbers = any(self._would_widen(statement, arg) for arg in statement.args)
+        return super()._operands(statement) + self._rounded_operands(statement) * has_numbers
+
+    def _needs_spreading(self, symbol: Symbol, level: Level) -> bool:
+        own = self.plan.method[symbol].level
+        is_narrow = symbol in self.plan.widths and symbol in self.plan.staging.in_torch
+        return level.domain not in (None, own.domain) and not (is_narrow and own.fills(level))
 
     def spread(self, symbol: Symbol, level: Level) -> Text:
         """A value in the shape of `level`, so that whatever follows finds a tensor whichever side was taken."""
-        if level.domain in (None, self.plan.method[symbol].level.domain):
-            return self.text(symbol)
-        return Text(f'frame.spread({self.use(symbol)}, "{level.domain.name.lower()}")')
+        if level.domain and self._needs_spreading(symbol, level):
+            return Text(f'frame.spread({self.use(symbol)}, "{level.domain.name.lower()}")')
+        own = self.plan.method[symbol].level
+        is_number = level.is_tensor and not own.is_tensor and symbol not in self.plan.host_numbers
+        return Text(f"frame.real({self.use(symbol)})") if is_number else self.text(symbol)
 
     def lines(self, symbols: Iterable[Symbol], loops: tuple[Symbol, ...] = ()) -> list[Line]:
         """Assignments for those of `symbols` that have a variable, directly inside these loops."""
@@ -116,7 +151,7 @@ class EagerExpressions(Expressions):
         counted = (
             method[symbol]
             for symbol in symbols
-            if method[symbol].op.kind is Kind.ELEMENTWISE or method[symbol].op is op.EXPAND
+            if method[symbol].op.kind is Kind.ELEMENTWISE or method[symbol].op in (op.EXPAND, op.ADD_PRODUCT)
         )
         is_used = index.symbol in loop.args[2::2] or any(index.symbol in s.args for s in counted)
         is_used |= any(method[s].op is op.LOOP_CARRY and method[s].args[1] == index.symbol for s in symbols)

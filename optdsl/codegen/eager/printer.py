@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sympy import Symbol
 
-from optdsl.codegen.eager.expressions import HOST_INPUTS, EagerExpressions, HostExpressions
+from optdsl.codegen.eager.expressions import HOST_INPUTS, EagerExpressions, HostExpressions, narrowed
 from optdsl.codegen.lines import Line, in_order
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import literal, render
@@ -159,7 +159,10 @@ class _Printer:
             computed = expressions.lines(s for s in live if plan.staging.ready[s] == index and s not in given)
             for key, symbol, when in handed:
                 text = expressions.use(symbol)
-                text = text if key == symbol else method[key].op.eager.format(text, detail=method[key].detail)
+                if key == symbol:
+                    text = narrowed(text, plan.scratch_width(symbol))
+                else:
+                    text = expressions.spelling(method[key]).format(text, detail=method[key].detail)
                 computed.append(expressions.store(key, when, self._hand_over(key, text)))
             lines += in_order(method, computed)
         for name, when in stores.items():

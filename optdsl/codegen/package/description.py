@@ -58,18 +58,17 @@ class _Describer:
         plan, names, eager = self._plan, self._names, f"{self._stem}_eager"
         states = [(name, when) for name, when in plan.variants.mentioned.items() if name != plan.rule.parameter]
         counts = [guard for symbol, guard in plan.variants.live.items() if self._method[symbol].op is op.STEP]
-        scratch = {
-            names[symbol]: Call("runtime.Scratch", self._domain(symbol), self._when(when))
-            for symbol, when in plan.scratch.items()
-        }
+        scratch = {names[symbol]: self._scratch(symbol, when) for symbol, when in plan.scratch.items()}
+        written = next(method for method in plan.rule.methods if method.name == self._method.name)  # as the spec has it
         for reduction in plan.column_reductions:
             scratch[f"{names[reduction.symbol]} by tile"] = Call("runtime.Scratch", "tiles", self._when(reduction.when))
-        extremes = self._guards((name, plan.variants.stored[name]) for name in weight_extremes(self._method))
+        extremes = self._guards((name, plan.variants.stored[name]) for name in weight_extremes(written))
         count_is_known = any(self._method[flag].op is op.COUNT_IS_KNOWN for flag in plan.variants.flags)
         optional = {
             "weight_extremes": extremes,
             "reads_shape": (guard := reads_shape(plan.variants)) and self._when(guard),
             "reduces_each_parameter": (guard := reduces_each_parameter(plan.variants)) and self._when(guard),
+            "sweeps_flat": (guard := plan.needs_axes & ~plan.follows_rows) and self._when(guard),
             "reads_limits": self._limits(),
             "variant_for_count": count_is_known and Code(f"{eager}.variant_for_count"),
             "sizes": self._method.sizes and Code(f"{eager}.sizes"),
@@ -93,9 +92,15 @@ class _Describer:
             slots={names[symbol]: self._source(self._method[symbol]) for symbol in plan.slots},
             scratch=scratch,
             stages=tuple(self._stage(index, stage) for index, stage in enumerate(plan.stages)),
-            carries={name: self._carry(carried) for name, carried in state_carries(self._method).items()},
+            carries={name: self._carry(carried) for name, carried in state_carries(written).items()},
             **{name: value for name, value in optional.items() if value},
         )
+
+    def _scratch(self, symbol: Symbol, when: Guard) -> Call:
+        reused = self._plan.reused.get(symbol)
+        optional = {"width": self._plan.scratch_width(symbol), "reuses": reused is not None and self._names[reused]}
+        given = {name: value for name, value in optional.items() if value}
+        return Call("runtime.Scratch", self._domain(symbol), self._when(when), **given)
 
     def _sized_by(self, name: str) -> tuple[str, ...]:
         """The hyperparameters that decide how large a matrix state is, or whether there is one."""
@@ -162,10 +167,10 @@ class _Describer:
             terms = ((names[total], names[self._method[total].args[0]], live[total]) for total in stage.totals)
             fields["totals"] = tuple(Call("runtime.Total", key, term, self._when(when)) for key, term, when in terms)
         if stage.torch.when:
-            fields["torch_code"] = self._torch_code(index, stage.torch)
+            fields["torch_code"] = self._torch_code(index, stage.torch, stage.only_multiplies)
         return Call("runtime.Stage", **fields)
 
-    def _torch_code(self, index: int, block: Block) -> Call:
+    def _torch_code(self, index: int, block: Block, only_multiplies: Guard) -> Call:
         def handed_over(accesses: tuple[Access, ...]) -> dict[str, Code]:
             return self._guards((self._names[a.symbol], a.when) for a in accesses if a.memory is not Memory.TENSOR)
 
@@ -174,6 +179,7 @@ class _Describer:
             "loads": self._tensors(block.reads),
             "stores": self._tensors(block.writes),
             "decomposes": decomposes and self._when(decomposes),
+            "only_multiplies": only_multiplies and self._when(only_multiplies),
         }
         return Call(
             "runtime.TorchCode",

@@ -115,6 +115,8 @@ class _Sweep(_Printer):
             if write.memory is Memory.TENSOR:
                 stores.append((write, f"ops.store({self._tensor(write)}"))
                 barrier = [Line(self._block.when, "ops.finish_loads(LAYOUT)")]
+            elif write.width:
+                stores.append((write, f"ops.store({self._tensor(write)}"))
             else:
                 stores.append((write, f"ops.store_elements(span, {self._scratch(write.index, write.when)}"))
         positions = {each: index for sweep in self._plan.sweeps for index, each in enumerate(sweep.reductions)}
@@ -145,6 +147,9 @@ class _Sweep(_Printer):
 
     def _tensor(self, access: Access) -> str:
         """The arguments that a load and a store share."""
+        if access.width:
+            name = self._open(f"narrow__{access.index}", f"ops.scratch_tensor(block, {access.index})", access.when)
+            return f"block, span, {name}, FORMAT_{access.width.upper()}, {self._aligned}"
         column = access.index
         name = self._open(f"{self._tensors[column]}__at", f"ops.tensor(block, {column}, FORMAT_{column})", access.when)
         return f"block, span, {name}, FORMAT_{column}, {self._aligned}"
@@ -154,9 +159,9 @@ class _Sweep(_Printer):
 
     def _source(self, read: Access) -> tuple[str, str]:
         """The place among the loops where a value is loaded, and from what."""
-        if read.memory is Memory.TENSOR:
+        if read.memory is Memory.TENSOR or read.width:
             source = f"ops.load({self._tensor(read)})"
-            if read.index == GRADIENT_COLUMN:
+            if read.index == GRADIENT_COLUMN and not read.width:
                 source += " * " + self._open("gradient__factor", "ops.number(block, ops.GRADIENT_FACTOR)", read.when)
             return "span", source
         if read.memory is not Memory.SCRATCH:

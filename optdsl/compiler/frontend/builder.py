@@ -141,9 +141,7 @@ class Builder:
 
     def fills(self, value: Number, level: Level) -> bool:
         """Whether a value that fits `level` has all its axes."""
-        own = self.level(value)
-        pairs = (own.rows, level.rows), (own.cols, level.cols)
-        return own.is_tensor and not any(mine is Axis.ONE and wanted is not Axis.ONE for mine, wanted in pairs)
+        return self.level(value).fills(level)
 
     def carry_over(self, level: Level, source: "Builder") -> Level:
         """A level from another reading of the rule. What its axes hang on is computed here too."""

@@ -124,6 +124,16 @@ class Builtins:
     def call_matmul(self, a: Value, b: Value) -> Number:
         return self._matrices.matmul(self._number(a), self._number(b))
 
+    def call_narrow(self, x: Value) -> Number:
+        number = self._number(x)
+        return self._apply(op.NARROW, number) if self._builder.level(number).is_tensor else number
+
+    def call__product_eps(self, x: Value) -> Number | None:
+        statement = self._builder.statements.get(self._number(x))
+        while statement and statement.op is op.TRANSPOSE:
+            statement = self._builder.statements[statement.args[0]]
+        return self._builder.fact("product_eps") if statement and statement.op is op.NARROW else None
+
     def call_eye(self, n: Value) -> Number:
         return self._matrices.eye(self._number(n))
 

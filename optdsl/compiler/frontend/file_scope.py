@@ -35,7 +35,7 @@ class Files:
     def language(self, name: str) -> Value:
         if name in helpers.__all__:
             return self.open(Path(helpers.__file__)).lookup(name)
-        return library.LANGUAGE.get(name, MISSING)
+        return (library.LANGUAGE | library.FOR_HELPERS).get(name, MISSING)
 
     def module(self, dotted: str, folder: Path, level: int = 0) -> Value:
         if level == 0 and (dotted == "optdsl.lang" or dotted.startswith("optdsl.lang.")):

@@ -10,6 +10,7 @@ CONSTANTS = {"inf": math.inf, "pi": math.pi}
 LANGUAGE = {
     name: CONSTANTS.get(name, Builtin(name)) for name in ("rule", "modifier", *operations.__all__, *types.__all__)
 }
+FOR_HELPERS = {"_product_eps": Builtin("_product_eps")}  # what only `optdsl/lang/helpers.py` calls
 
 PYTHON_TYPES = ("bool", "float", "int", "list", "str", "tuple")
 PYTHON = {
@@ -20,7 +21,7 @@ PYTHON = {
 FAMILIAR_MODULES = ("math", "numpy", "torch")
 _SYNONYMS = {"fabs": "abs", "clip": "clamp", "arctan2": "atan2", "power": "pow"}
 _ALSO_FAMILIAR = ("pow", "matmul", "max", "min", "square", "zeros_like", "ones_like")
-_OURS_ALONE = ("rule", "modifier", "total", "is_new", "rms")
+_OURS_ALONE = ("rule", "modifier", "total", "is_new", "rms", "narrow")
 
 
 def familiar_name(module: str, name: str) -> Value:

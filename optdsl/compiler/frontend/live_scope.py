@@ -81,7 +81,7 @@ def live_value(thing: object, known: Source | None = None) -> Value:
             return library.LANGUAGE[name]
     name = getattr(thing, "__name__", type(thing).__name__)
     if thing is getattr(operations, name, MISSING):
-        return library.LANGUAGE.get(name, MISSING)
+        return (library.LANGUAGE | library.FOR_HELPERS).get(name, MISSING)
     for module in library.FAMILIAR_MODULES:
         if thing is getattr(sys.modules.get(module), name, MISSING):
             return library.familiar_module(module).lookup(name)

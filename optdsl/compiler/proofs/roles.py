@@ -14,7 +14,7 @@ from optdsl.interface import PACKED_ROLES, SLOWEST_PACKED_DECAY, Code, Role
 # For each value that depends on a state: the power of the state that it goes as, or None if it goes as no one power.
 _Powers: TypeAlias = dict[Symbol, float | None]
 
-_LINEAR = (op.ADD, op.SUB, op.NEG, op.BFLOAT16, op.SUM, op.TOTAL, op.TRANSPOSE)
+_LINEAR = (op.ADD, op.SUB, op.NEG, op.BFLOAT16, op.NARROW, op.SUM, op.TOTAL, op.TRANSPOSE)
 _ROOT, _INVERSE_ROOT = 0.5, -0.5
 
 

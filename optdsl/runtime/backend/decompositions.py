@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,23 +114,3 @@ def _in_batches(how: Decomposition, x: Tensor) -> Results:
         return how.function(x)
     parts = zip(*map(how.function, torch.split(x.flatten(0, -3), _MOST_ON_DEVICE)), strict=True)
     return tuple(torch.cat(each).unflatten(0, x.shape[:-2]) for each in parts)  # type: ignore[no-untyped-call]
-
-
-class _DecomposeStack(torch.autograd.Function):
-    """`decompose` for `torch.vmap`, under which it could not look at its results."""
-
-    @staticmethod
-    def forward(x: Tensor, how: Decomposition, on_failure: OnFailure) -> Results:
-        """Decompose an input that all matrices of the stack share."""
-        return decompose(x, how, lambda failed: on_failure(failed[None]))
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        """Nothing is saved: autograd records the operations of `vmap` below."""
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, x: Tensor, how: Decomposition, on_failure: OnFailure) -> tuple[Results, int]:
-        return decompose(x.movedim(in_dims[0], 0), how, on_failure), 0
-
-
-decompose_stack: Callable[[Tensor, Decomposition, OnFailure], Results] = _DecomposeStack.apply

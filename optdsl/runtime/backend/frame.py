@@ -1,15 +1,18 @@
-"""What a generated eager function reads and writes for one parameter."""
+"""What a generated eager function reads and writes for one parameter, or for a stack of equal ones."""
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
 
 from optdsl.runtime.backend import decompositions, products
 from optdsl.runtime.backend.decompositions import Decomposition, Results
-from optdsl.runtime.params import draws
-from optdsl.runtime.params.shapes import Shape, domain_shape
+from optdsl.runtime.params import draws, storage
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.shapes import Shape, domain_shape, viewed
+from optdsl.runtime.params.widths import Widths
 from optdsl.runtime.rule.description import Values
 
 
@@ -36,6 +39,36 @@ class Frame:
     new: Values = field(default_factory=dict)
     indices: Any = None  # of the elements in the whole parameter, for a rule that draws
     failures: list[torch.Tensor] = field(default_factory=list)  # of decompositions: a mask over the matrices for each
+    stack: Shape = ()  # or the length of a first axis that all tensors have, beyond `shape`
+    widths: Widths = Widths(torch.float64, torch.float64)  # noqa: RUF009
+    kernel: products.Kernel | None = None
+    is_guarded: bool = False  # see `products.multiply`
+
+    @classmethod
+    def of(cls, member: Member, values: Values, shape: Shape | None = None, **fields: Any) -> "Frame":
+        """For the whole member, or for a part of this shape."""
+        shape = viewed(member.real_shape if shape is None else shape, member.rule.matrix_view)
+        return cls(values, shape, storage.arithmetic_dtype(member.dtype), member.device, widths=member.widths, **fields)
+
+    @property
+    def axes(self) -> tuple[int, ...] | None:
+        """Those of a reduction over each whole parameter."""
+        return tuple(range(-len(self.shape), 0)) if self.stack else None
+
+    def for_each(self, number: Any) -> torch.Tensor:
+        """A float64 for each parameter of the stack, with all axes, from one for each or one for all."""
+        number = number if isinstance(number, torch.Tensor) else constant(number, torch.float64, self.device)
+        return number.double().reshape(-1, *[1] * len(self.shape)).expand(*self.stack, *[1] * len(self.shape))  # type: ignore[no-any-return]
+
+    def real(self, value: Any, *like: torch.Tensor) -> Any:
+        """A tensor in the type of the arithmetic, or in that of others. torch does the same for a single number."""
+        if not (isinstance(value, torch.Tensor) and value.ndim):
+            return value
+        dtypes = [other.dtype for other in like if isinstance(other, torch.Tensor)] or [self.dtype]
+        return value.to(self.device, reduce(torch.promote_types, dtypes))
+
+    def narrow(self, x: torch.Tensor, width: str = "narrow") -> torch.Tensor:
+        return x.to(getattr(self.widths, width))
 
     def spread(self, value: Any, domain: str) -> torch.Tensor:
         return self._filling(value, domain_shape(self.shape, domain))
@@ -50,15 +83,23 @@ class Frame:
     def _filling(self, value: Any, shape: Shape) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
             value = constant(value, self.dtype, self.device)
-        spread: torch.Tensor = value.to(self.device, self.dtype).expand(shape)
+        spread: torch.Tensor = value.to(self.device, self.dtype).expand(*self.stack, *shape)
         return spread
 
     def indicator(self, condition: torch.Tensor) -> torch.Tensor:
         return condition.to(self.dtype)
 
-    def add_product(self, a: Any, x: torch.Tensor, b: Any, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        """`a * x + b * (y @ z)`"""
-        return products.add_product(a, x, b, y, z)
+    def product(self, y: torch.Tensor, z: torch.Tensor, **terms: Any) -> torch.Tensor:
+        product = products.Product(y, z, **terms)
+        if self.kernel:
+            x, out = product.addend, y.new_empty(product.shape)
+            if x is not None and products.lies_transposed(x) and x.shape[-2] >= products.SHORT_ROW:
+                out = out.view(out.mT.shape).mT
+            for call in (calls := products.bind(product, out, self.kernel, self.is_guarded)) or ():
+                call()
+            if calls:
+                return out
+        return products.multiply(product, self.is_guarded)
 
     def eye(self, side: float) -> torch.Tensor:
         return self.expand(torch.eye(int(side), dtype=self.dtype, device=self.device), side, side)
@@ -76,7 +117,7 @@ class Frame:
         return self._decompose(x, decompositions.svd(x.shape[-2], x.shape[-1], int(rank)))
 
     def _decompose(self, x: torch.Tensor, how: Decomposition) -> Results:
-        return decompositions.decompose(x, how, lambda failed: self.failures.append(failed[None]))
+        return decompositions.decompose(x, how, self.failures.append)
 
     def uniform(self, stream: Any, count: Any, call: float) -> torch.Tensor:
         return draws.uniform(self.indices, stream, count, call).to(self.dtype)
@@ -84,7 +125,7 @@ class Frame:
     def uniform_matrix(self, stream: Any, count: Any, call: float, rows: float, cols: float) -> torch.Tensor:
         shape = self._matrix_shape(rows, cols)
         indices = torch.arange(math.prod(shape), device=self.device).view(shape)
-        return draws.uniform(indices, stream, count, call).to(self.dtype)
+        return self._filling(draws.uniform(indices, stream, count, call), shape)
 
     def uniform_number(self, stream: Any, count: Any, call: float) -> torch.Tensor:
         return draws.uniform(torch.zeros((), dtype=torch.int64, device=self.device), stream, count, call).to(self.dtype)

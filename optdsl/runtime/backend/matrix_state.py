@@ -1,7 +1,9 @@
-"""A kernel's matrix state. Only torch code reads and writes it, so the runner loads and stores it around that."""
+"""A kernel's matrix state. Torch code has copies of it in scratch, where equal matrices lie side by side.
 
-from bisect import bisect_right
-from collections.abc import Iterator
+So the state itself may be anywhere and in any format, and it changes only in the last stage.
+"""
+
+import math
 from itertools import accumulate
 
 import torch
@@ -9,70 +11,67 @@ from torch import Tensor
 
 from optdsl.interface import STEP_COLUMN
 from optdsl.runtime import torch_private
-from optdsl.runtime.backend.runner import Columns
-from optdsl.runtime.params import draws, formats, host_memory, storage
+from optdsl.runtime.backend.runner import Columns, Work
+from optdsl.runtime.params import draws, formats, state
 from optdsl.runtime.params.member import Member
+from optdsl.runtime.params.storage import Stored
+from optdsl.runtime.rule.description import active
 
-
-class Stack:
-    """Tensors that follow one another along their first axis, and are joined only where a slice needs that."""
-
-    def __init__(self, pieces: list[Tensor]) -> None:
-        self._pieces = pieces
-        self._starts = list(accumulate(map(len, pieces), initial=0))
-
-    def __getitem__(self, places: slice) -> Tensor:
-        parts = [self._pieces[index][inside] for index, inside, _ in overlaps(self._starts, places)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def overlaps(starts: list[int], places: slice) -> Iterator[tuple[int, slice, slice]]:
-    """For each piece that `places` meets: its index, and the common part as a slice of it and of `places`."""
-    for index in range(bisect_right(starts, places.start) - 1, bisect_right(starts, places.stop - 1)):
-        low, high = max(starts[index], places.start), min(starts[index + 1], places.stop)
-        yield index, slice(low - starts[index], high - starts[index]), slice(low - places.start, high - places.start)
+_ALIGNMENT = 128  # elements
+Copy = tuple[str, bool]  # a state's name, and whether it is the new value
 
 
 class MatrixState:
-    """A bucket's matrix state during one step. New values are held until the last stage, which alone may store."""
+    """The old values that a bucket's variant loads, and the new ones that it stores. `size` counts their elements."""
 
-    def __init__(self, members: list[Member], columns: Columns) -> None:
+    def __init__(self, work: Work, members: list[Member], runs: list[Member]) -> None:
         self._members = members
         self._stored = {stored.name: stored for stored in members[0].stored if not stored.is_swept}
-        self.columns = {column: columns[column] for stored in self._stored.values() for column in stored.columns}
-        self._counts = columns[STEP_COLUMN] if self._stored else []
-        self._new: dict[tuple[int, str], list[Tensor]] = {}
+        self.columns = {column for stored in self._stored.values() for column in stored.columns}
+        self._shapes = {name: [run.own_shapes(stored)[0] for run in runs] for name, stored in self._stored.items()}
+        self._starts: dict[Copy, list[int]] = {}  # of each run, and then the end
+        self.size = 0
+        for code, is_new in ((code, is_new) for code in work.method.torch_codes for is_new in (False, True)):
+            for name in active(code.stores if is_new else code.loads, work.variant):
+                if name in self._stored and (name, is_new) not in self._starts:
+                    pairs = zip(runs, self._shapes[name], strict=True)
+                    sizes = (run.count * run.holds_matrices * math.prod(shape) for run, shape in pairs)
+                    self._starts[name, is_new] = starts = list(accumulate(sizes, initial=self.size))
+                    self.size = -(-starts[-1] // _ALIGNMENT) * _ALIGNMENT
 
-    def _tensors(self, position: int, name: str) -> tuple[Tensor, Tensor | None]:
-        data, *extra = (self.columns[column][position] for column in self._stored[name].columns)
-        return data, extra[0] if extra else None
+    def lay_out(self, room: Tensor) -> None:
+        self._room, self._copies = room, dict[Copy, list[Tensor]]()
+        for (name, is_new), starts in self._starts.items():
+            stored = self._stored[name]
+            shapes = [state.local_types(member, stored)[str(stored.key)][0] for member in self._members]
+            parts = room[starts[0] : starts[-1]].split_with_sizes(list(map(math.prod, shapes)))
+            self._copies[name, is_new] = list(map(Tensor.view, parts, shapes))
 
-    def load(self, position: int, name: str) -> list[Tensor]:
-        """A stack for each run of the member's chunks. Without chunks, one stack of one."""
-        member, stored = self._members[position], self._stored[name]
-        value = formats.load(stored.format, *self._tensors(position, name), storage.arithmetic_dtype(member.dtype))
-        value, chunking = host_memory.staged(value), member.local_chunking
-        return chunking.split_state(value, member.own_shapes(stored)) if chunking else [value[None]]
+    def stack(self, name: str, is_new: bool, run: int, skipped: int, count: int) -> Tensor:
+        """A view of `count` matrices, from the start of a run on but for the `skipped` first."""
+        shape = self._shapes[name][run]
+        start = self._starts[name, is_new][run] + skipped * math.prod(shape)
+        return self._room[start : start + count * math.prod(shape)].view(count, *shape)
 
-    def hold(self, position: int, name: str, value: Tensor) -> None:
-        """Take a member's new value, or the next of its chunks'."""
-        # It may be a view of other state, as in `previous = basis`, which could be overwritten first.
-        memory = value.untyped_storage()
-        is_view = any(tensors[position].untyped_storage() is memory for tensors in self.columns.values())
-        self._new.setdefault((position, name), []).append(value.clone() if is_view else value)
+    def _each(self, is_new: bool) -> list[tuple[Stored, list[Tensor]]]:
+        return [(self._stored[name], copies) for (name, new), copies in self._copies.items() if new == is_new]
 
-    def store(self) -> None:
+    def load(self, columns: Columns) -> None:
+        for stored, copies in self._each(is_new=False):
+            if not stored.extra_key:
+                torch_private.copy_all(copies, columns[stored.column])
+                continue
+            for copy, codes, scales in zip(copies, *map(columns.__getitem__, stored.columns), strict=True):
+                copy.copy_(formats.load(stored.format, codes, scales, copy.dtype)) if copy.numel() else None
+
+    def store(self, columns: Columns) -> None:
         """Call it after the last stage, which has counted the step."""
-        places, values = [], []
-        for (position, name), parts in self._new.items():
-            member, stored, (data, extra) = self._members[position], self._stored[name], self._tensors(position, name)
-            value = parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
-            if value.dtype is data.dtype and data.itemsize >= 4:  # nothing is rounded, so one launch serves all
-                places.append(data)
-                values.append(value.reshape(data.shape))
-            else:
-                noise = draws.rounding_noise(member, stored, data, self._counts[position])
-                formats.store(stored.format, value.reshape(data.shape), data, extra, noise)
-        if places:
-            torch_private.copy_all(places, values)
-        self._new = {}
+        for stored, copies in self._each(is_new=True):
+            if stored.format.dtype in (torch.float32, torch.float64):  # no random bits, so one launch serves all
+                torch_private.copy_all(columns[stored.column], copies)
+                continue
+            for position, (member, copy) in enumerate(zip(self._members, copies, strict=True)):
+                data, *scales = (columns[column][position] for column in stored.columns)
+                if copy.numel():
+                    noise = draws.rounding_noise(member, stored, data, columns[STEP_COLUMN][position])
+                    formats.store(stored.format, copy, data, scales[0] if scales else None, noise)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from optdsl.runtime.backend.products import Kernel
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.shapes import Shape
 from optdsl.runtime.params.storage import Format
+from optdsl.runtime.params.widths import Widths
 from optdsl.runtime.rule.description import Method, Rule, TorchCode, Values, Variant
 from optdsl.runtime.rule.hyperparameters import Answers
 
@@ -34,6 +36,16 @@ class Work:
     device: torch.device
     formats: tuple[tuple[int, Format], ...]  # by column
     in_rows: bool  # sweeps follow rows; otherwise a parameter is a flat list of elements
+    widths: Widths
+
+    @property
+    def scratch_formats(self) -> dict[str, Format]:
+        """The formats of narrow scratch, by their names in a kernel."""
+        return {f"FORMAT_{name.upper()}": Format(dtype) for name, dtype in self.widths._asdict().items()}
+
+    def follows_memory(self, member: Member) -> bool:
+        """Whether the member lies transposed, and is swept as it lies. Its scratch then lies so too."""
+        return member.transposition is not None and self.formats[0][1].order != "gathered"
 
 
 @dataclass
@@ -58,8 +70,8 @@ class StageRunner(ABC):
         """The calls that run a stage's scalar program, sweeps and combines. `totals` will hold the earlier totals."""
 
     @abstractmethod
-    def run_torch_code(self, code: TorchCode) -> None:
-        """Run the code that follows a stage, for members that are whole on this rank."""
+    def bind_torch_code(self, code: TorchCode) -> list[Call]:
+        """The calls that run the code which follows a stage, for members that are whole on this rank."""
 
     @abstractmethod
     def read(self, position: int, key: str) -> Any:
@@ -78,6 +90,7 @@ class Runner(StageRunner):
     """Updates one bucket in place, step after step. Each back end has a subclass."""
 
     obeys_skip: ClassVar[bool] = False
+    product_kernel: Kernel | None = None
 
     def __init__(self, work: Work, members: list[Member], inputs: Inputs) -> None:
         self.work, self.members, self.variant, self.inputs = work, members, work.variant, inputs

@@ -6,28 +6,60 @@ from collections.abc import Sequence
 import torch
 
 from optdsl.runtime.backend.kernel_runner import KernelRunner
+from optdsl.runtime.backend.recording import aligned
 from optdsl.runtime.backend.runner import Runner
-
-_ALIGNMENT = 512  # bytes, as torch's allocator for a GPU aligns
+from optdsl.runtime.commit import outside_inference_mode
 
 
 class Scratch:
-    """Each kernel runner's place in one buffer for each device. Waves run in turn, so they reuse the same bytes."""
+    """One buffer for each device. Waves run in turn, so they reuse its bytes, and so do the temporaries of products.
+
+    Between steps a buffer gives up its memory and keeps its views, so calls that are bound to those stay valid.
+    """
 
     def __init__(self, runners: Sequence[Runner]) -> None:
-        self._places: list[tuple[KernelRunner, slice]] = []
-        self._sizes: dict[torch.device, int] = {}
-        used: Counter[tuple[torch.device, int]] = Counter()
-        for runner in runners:
-            if isinstance(runner, KernelRunner) and (size := runner.tables.scratch_size * runner.dtype.itemsize):
-                device, wave = runner.work.device, runner.members[0].wave
-                self._places.append((runner, slice(used[device, wave], used[device, wave] + size)))
-                used[device, wave] += -(-size // _ALIGNMENT) * _ALIGNMENT
-                self._sizes[device] = max(self._sizes.get(device, 0), used[device, wave])
+        self._runners = [
+            runner for runner in runners if isinstance(runner, KernelRunner) and (runner.scratch_bytes or runner.stacks)
+        ]
+        self._views: list[torch.Tensor] = []
+        self._buffers: list[tuple[torch.UntypedStorage, int]] = []
 
     def take(self) -> None:
-        """Give each runner its part. `Runner.finish` frees it."""
-        if self._places:
-            buffers = {at: torch.empty(size, dtype=torch.uint8, device=at) for at, size in self._sizes.items()}
-            for runner, place in self._places:
-                runner.scratch = buffers[runner.work.device][place].view(runner.dtype)
+        if not self._runners:
+            return
+        if not self._buffers or any(each.is_stale(runner) for runner in self._runners for each in runner.stacks):
+            self._views, self._buffers = [], []
+            with outside_inference_mode():
+                self._lay_out()
+        else:
+            for buffer, size in self._buffers:
+                buffer.resize_(size)
+        for runner, view in zip(self._runners, self._views, strict=True):
+            runner.scratch = view
+
+    def free(self) -> None:
+        for buffer, _ in self._buffers:
+            buffer.resize_(0)
+
+    def _lay_out(self) -> None:
+        used: Counter[tuple[torch.device, int]] = Counter()
+        sizes, starts = Counter[torch.device](), []
+        for runner in self._runners:
+            device, wave = runner.work.device, runner.members[0].wave
+            starts.append(used[device, wave])
+            used[device, wave] += aligned(runner.scratch_bytes)
+            sizes[device] = max(sizes[device], used[device, wave])
+        buffers = {device: torch.empty(size, dtype=torch.uint8, device=device) for device, size in sizes.items()}
+        views, temporaries = [], Counter[torch.device]()
+        for runner, start in zip(self._runners, starts, strict=True):
+            device = runner.work.device
+            views.append(buffers[device][start : start + runner.scratch_bytes].view(runner.dtype))
+            runner.lay_out(views[-1])
+            temporaries[device] = max([temporaries[device], *(each.record(runner) for each in runner.stacks)])
+        for device in +temporaries:  # their size follows from the views, and there is nothing in those to keep
+            buffers[device].untyped_storage().resize_(0).resize_(sizes[device] + temporaries[device])
+            buffers[device].resize_(sizes[device] + temporaries[device])
+        for runner in self._runners:
+            for each in runner.stacks:
+                each.bind(runner, buffers[runner.work.device][sizes[runner.work.device] :])
+        self._views, self._buffers = views, [(each.untyped_storage(), len(each)) for each in buffers.values()]

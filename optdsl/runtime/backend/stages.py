@@ -50,7 +50,7 @@ class OneProcess:
         return [sum(each[1:], each[0]) if each else 0.0 for each in terms]
 
     def bind_torch_code(self, method: Method, code: TorchCode, runners: Sequence[StageRunner]) -> list[Call]:
-        return [partial(runner.run_torch_code, code) for runner in runners]
+        return [call for runner in runners for call in runner.bind_torch_code(code)]
 
 
 ONE_PROCESS = OneProcess()

@@ -6,9 +6,9 @@ them only through those, so a column can be added without a change to the compil
 
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import compress, groupby, repeat
 from operator import is_not
 from typing import Any, NamedTuple, Protocol
 
@@ -177,12 +177,13 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
     widths, geometry, slots = Widths.of(work.method), array("q"), array("d")
     owners = {domain: array("i") for domain in DOMAINS}
     elements = dict.fromkeys(DOMAINS, 0)
-    scratch_size = 0
     number_rows: dict[int, int] = {}  # in the order of `NumberTable`
     by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str], bool], _ShapeEntries] = {}
+    entries = []
     for member in members:
         key = (member.shape, member.local_shape, member.new, _shares_matrices(member))
-        alike = by_shape.get(key) or by_shape.setdefault(key, _shape_entries(work, member, tiler))
+        entries.append(by_shape.get(key) or by_shape.setdefault(key, _shape_entries(work, member, tiler)))
+    for member, alike, offsets in zip(members, entries, _scratch_offsets(members, entries), strict=True):
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
         heading = Heading(member.identity, member.first_element or 0, first_number, *member.transposition or (1, 1))
         row = [*heading, *alike.tilings]
@@ -194,16 +195,28 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
                 owners[domain] += array("i", (position,)) * tiling.blocks
             elements[domain] += count * tiling.numel
-        row += [scratch_size + offset for offset in alike.offsets]
-        rises |= dict.fromkeys(range(SCRATCH_START, len(row)), alike.scratch_size)
-        scratch_size += count * alike.scratch_size
+        row += offsets
+        rises |= {place: size for place, (_, size) in enumerate(alike.scratch, SCRATCH_START)}
         geometry += array("q", row) * count
         slots += array("d", alike.slots) * count
         if work.method.identity_slot:
             _identify(work.method, member, slots)
         for place, rise in rises.items() if count > 1 else ():
             geometry[start + place :: len(row)] = spaced(row[place], rise, count)
+    scratch_size = sum(member.count * alike.scratch_size for member, alike in zip(members, entries, strict=True))
     return Tables(widths, geometry, slots, owners, elements, scratch_size)
+
+
+def _scratch_offsets(members: list[Member], entries: list["_ShapeEntries"]) -> Iterator[list[int]]:
+    """Those of each member's first row. Neighbours of one shape have each entry side by side, so that it is a stack."""
+    start = 0
+    for (scratch, size), pairs in groupby(zip(members, entries, strict=True), lambda pair: pair[1][2:4]):
+        counts, before = [member.count for member, _ in pairs], 0
+        rows = sum(counts)
+        for count in counts:
+            yield [start + rows * offset + before * own for offset, own in scratch]
+            before += count
+        start += rows * size
 
 
 def _identify(method: Method, member: Member, slots: "array[float]") -> None:
@@ -221,7 +234,7 @@ class _ShapeEntries(NamedTuple):
 
     tilings: list[int]
     swept: list[tuple[int, Domain, Tiling]]  # with the place of `first_block` in a row of the geometry
-    offsets: list[int]  # in scratch
+    scratch: list[tuple[int, int]]  # each entry's offset and size, if the member were alone
     scratch_size: int
     slots: list[float]
 
@@ -240,11 +253,13 @@ def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
         for key, source in work.method.slots.items()
     ]
     is_flat = tiler.flattens and tilings["elements"].span_cols == 0
-    scratch = ([0] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
+    scratch = ([(0, 0)] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
     return _ShapeEntries(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
 
 
-def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tiling]) -> tuple[list[int], int]:
+def _lay_out_scratch(
+    work: Work, shape: shapes.Shape, tilings: dict[Domain, Tiling]
+) -> tuple[list[tuple[int, int]], int]:
     """Blocks that share a row leave their parts of its sum one vector after another, starting at the result itself.
 
     The parts of columns' sums have an entry of their own, which is the result if there is only one part.
@@ -256,18 +271,19 @@ def _lay_out_scratch(work: Work, shape: shapes.Shape, tilings: dict[Domain, Tili
         for reduction in sweep.reductions
         if reduction.when(work.variant) and reduction.key + BY_TILE not in method.scratch
     }
-    offsets: dict[str, int] = {}
-    end = 0
-    for key, entry in method.scratch.items():
-        offsets[key], size = end, 0
-        if entry.when(work.variant) and entry.domain != "tiles":
-            size = math.prod(shapes.domain_shape(view, entry.domain)) * parts.get(key, 1)
-        elif entry.when(work.variant) and elements.down == 1:
-            offsets[key] = offsets[key.removesuffix(BY_TILE)]
-        elif entry.when(work.variant):
+    used = {key: entry for key, entry in method.scratch.items() if entry.when(work.variant)}
+    shared = {key: entry.reuses for key, entry in used.items() if entry.reuses in used}
+    shared |= {key: key.removesuffix(BY_TILE) for key in used if key.endswith(BY_TILE) and elements.down == 1}
+    places, end = dict.fromkeys(method.scratch, (0, 0)), 0
+    for key, entry in used.items():
+        if entry.domain == "tiles":
             size = elements.down * elements.lead * elements.cols
-        end += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-    return list(offsets.values()), end
+        else:
+            size = math.prod(shapes.domain_shape(view, entry.domain)) * parts.get(key, 1)
+        in_one = 2 if entry.width and work.widths.unit.itemsize == 2 else 1  # an element of scratch holds so many
+        places[key] = end, -(-size // (in_one * _SCRATCH_ALIGNMENT)) * _SCRATCH_ALIGNMENT * (key not in shared)
+        end += places[key][1]
+    return [places[shared.get(key) or key] for key in places], end
 
 
 def sums_columns(work: Work) -> bool:

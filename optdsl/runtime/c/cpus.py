@@ -6,7 +6,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from optdsl.runtime.backend.products import cpu_features
+from optdsl.runtime.params.widths import cpu_features
 
 _MACHINE = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
 _CPU_INFO = "/proc/cpuinfo"

@@ -9,14 +9,13 @@ import torch
 
 from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
-from optdsl.runtime.backend.products import offered_to
 from optdsl.runtime.backend.runner import Backend, Call, Columns, Inputs, UnavailableError, Work
 from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, tiling_start
 from optdsl.runtime.c import forks, products, torch_library
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import draws, storage
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import DOMAINS, Domain, TorchCode
+from optdsl.runtime.rule.description import DOMAINS, Domain
 
 # Blocks do not depend on the number of threads, so neither do the bits of a reduction.
 FLAT_BLOCK = 16384
@@ -73,6 +72,8 @@ class _Tiler:
 class CRunner(KernelRunner):
     """Runs a bucket's stages by calls into its compiled library."""
 
+    product_kernel = staticmethod(products.bind)
+
     def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member], inputs: Inputs) -> None:
         super().__init__(work, members, inputs, _Tiler())
         tables = self.tables
@@ -127,10 +128,6 @@ class CRunner(KernelRunner):
         is_read = stages[index].totals or (code and code.when(self.variant)) or self.members[0].sharding
         return index + 1 < len(stages) and not is_read
 
-    def run_torch_code(self, code: TorchCode) -> None:
-        with offered_to(products.add_product):
-            super().run_torch_code(code)
-
 
 def load(work: Work) -> Backend:
     if work.device.type != "cpu":
@@ -141,6 +138,7 @@ def load(work: Work) -> Backend:
         raise UnavailableError(f"the kernel's source is missing from its package: {error}") from None
     formats = dict(work.formats)
     flags = {f"IF_{name.upper()}": int(value) for name, value in work.variant._asdict().items()}
+    flags |= {name: form.number for name, form in work.scratch_formats.items()}
     macros = {name: value for name, value in flags.items() if name in source}  # the others need no kernel of their own
     macros["OD_DOUBLE"] = int(formats[interface.PARAMETER_COLUMN].dtype is torch.float64)
     for column in range(0, work.rule.column_count, 2):

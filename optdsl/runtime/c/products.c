@@ -1,4 +1,4 @@
-// `a * x + b * (y @ z)` for stacks of matrices, with AVX-512. They are bfloat16, or float32 if OD_WIDE is 1.
+// `a * x + b * (y @ z) + d * eye` for stacks of matrices, with AVX-512. They are bfloat16, or float32 if OD_WIDE is 1.
 //
 // Each element is one float32 sum in the order of the inner axis, rounded once. So its bits depend neither on the
 // stack, the strides and the threads, nor on whether the product was found to be symmetric.
@@ -36,8 +36,8 @@ typedef struct {
     element *result;
     char *room;  // for the panels of one matrix of y and of z, for each of `teams`
     od_parallel_for parallel;
-    int64_t count, rows, cols, inner, threads, teams;
-    double a, b;
+    int64_t result_matrix, count, rows, cols, inner, threads, teams;
+    double a, b, d;
 } product;
 
 // One matrix of a product, while threads work on it.
@@ -189,10 +189,14 @@ static void store_block(const job *j, __m512 sums[LINES][2], const int64_t row, 
     const product p = *j->of;
     const __m512 a = _mm512_set1_ps((float)p.a), b = _mm512_set1_ps((float)p.b);
     const __mmask32 mask = first_lanes(p.cols - col);
-    element *to = p.result + (j->index * p.rows + row) * p.cols + col;
+    element *to = p.result + j->index * p.result_matrix + row * p.cols + col;
     for (int64_t i = 0; i < least(LINES, p.rows - row); i++) {
         const element *x = p.x.data ? p.x.data + j->index * p.x.matrix + (row + i) * p.x.line + col : NULL;
-        store_row(to + i * p.cols, x, mask, a, (__m512[]){_mm512_mul_ps(b, sums[i][0]), _mm512_mul_ps(b, sums[i][1])});
+        __m512 scaled[] = {_mm512_mul_ps(b, sums[i][0]), _mm512_mul_ps(b, sums[i][1])};
+        for (int half = 0; p.d && row == col && half < 2; half++) {
+            scaled[half] = _mm512_mask_add_ps(scaled[half], 1u << i >> 16 * half, scaled[half], _mm512_set1_ps(p.d));
+        }
+        store_row(to + i * p.cols, x, mask, a, scaled);
     }
 }
 

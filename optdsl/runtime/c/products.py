@@ -2,21 +2,23 @@
 
 import ctypes
 import struct
-from functools import cache
+import threading
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backend.products import cpu_features
-from optdsl.runtime.backend.runner import UnavailableError
+from optdsl.runtime.backend.products import Product
+from optdsl.runtime.backend.runner import Call, UnavailableError
 from optdsl.runtime.c import forks, torch_library
 from optdsl.runtime.c.library import compiled
+from optdsl.runtime.params.widths import cpu_features
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ("-mavx512f", "-mavx512bw", "-mavx512bf16")
-_ARGUMENTS = struct.Struct("21q2d")  # `product` there
+_ARGUMENTS = struct.Struct("22q3d")  # `product` there
 _LINES, _WORDS_BYTES, _ALIGNMENT = 32, 128, 64
 
 # Limits are on one matrix, so that it takes the same way alone and in a stack.
@@ -26,14 +28,24 @@ _LARGEST_SMALLER_OPERAND = 1 << 22  # and the operand that is read many times in
 _WORTH_THREADS = 1 << 19  # multiplications
 
 
-def add_product(x: Tensor | None, y: Tensor, z: Tensor, a: float, b: float) -> Tensor | None:
-    """`a * x + b * (y @ z)`, or None where torch's product is the better one."""
-    rows, inner, cols = *y.shape[-2:], z.shape[-1]
+_kept = threading.local()  # its `room` has the panels, so that a step allocates none
+
+
+def bind(product: Product, out: Tensor) -> Call | None:
+    """The call that writes a product to `out`, or None where torch's product is the better one."""
+    # It halves only what is exactly symmetric: in bfloat16, mirroring the others doubles the Gram form's error.
+    (_, rows, inner), cols = product.y.shape, out.shape[-1]
     is_small = rows * inner * cols <= _FEWEST_MULTIPLICATIONS or min(rows, inner, cols) == 1
     is_large = inner > _LONGEST_INNER or inner * min(rows, cols) > _LARGEST_SMALLER_OPERAND
-    if is_small or is_large or inner != z.shape[-2] or (function := load(y.dtype)) is None:
+    if (
+        is_small
+        or is_large
+        or out.dtype not in (torch.bfloat16, torch.float32)
+        or (function := load(out.dtype)) is None
+    ):
         return None
-    return _call(function, x, y, z, a, b)
+    _share_out(product.y, cols)  # takes the room now
+    return partial(_call, function, product, out)
 
 
 @cache
@@ -53,9 +65,12 @@ def load(dtype: torch.dtype) -> Any:
 
 def _passes_self_check(function: Any, dtype: torch.dtype) -> bool:
     """Whether the product is right on small whole numbers, whose sums are exact."""
-    x, y, z = (torch.arange(3 * 37 * 37, device="cpu") ** 2 % 101 % 3 - 1).view(3, 37, 37).to(dtype)
+    x, y, z = (torch.arange(3 * 37 * 37, device="cpu") ** 2 % 101 % 3 - 1).view(3, 1, 37, 37).to(dtype)
     return all(
-        torch.equal(_call(function, x, y, right, 2.0, -1.0), 2 * x - (y[:, :, None] * right).sum(1))
+        torch.equal(
+            _call(function, Product(y, right, -1.0, x, 2.0, 3.0), torch.empty_like(x)),
+            2 * x - (y[..., None] * right).sum(-2) + 3 * torch.eye(37, dtype=dtype, device="cpu"),
+        )
         for right in (z, y.mT)
     )
 
@@ -64,23 +79,29 @@ def _in_lines(stack: Tensor) -> Tensor:
     return stack if 1 in stack.stride()[1:] else stack.contiguous()
 
 
-def _call(function: Any, x: Tensor | None, y: Tensor, z: Tensor, a: float, b: float) -> Tensor:
-    *lead, rows, inner = y.shape
-    cols = z.shape[-1]
-    y, z = _in_lines(y.reshape(-1, rows, inner)), _in_lines(z.reshape(-1, inner, cols)).mT
-    if x is not None:
-        x = (x if x.stride(-1) == 1 else x.contiguous()).reshape(-1, rows, cols)
-    count, parallel = y.shape[0], torch_library.parallel_entry()
-    is_alone = forks.is_forked() or not parallel or count * rows * inner * cols < _WORTH_THREADS
+def _share_out(y: Tensor, cols: int) -> tuple[int, int, int]:
+    """The address of the room for a product's panels, its threads, and the teams that they form."""
+    count, rows, inner = y.shape
+    is_alone = forks.is_forked() or not torch_library.parallel_entry() or count * rows * inner * cols < _WORTH_THREADS
     threads = 1 if is_alone else torch.get_num_threads()
     # Threads take whole matrices if that leaves few of them idle, or if one matrix is too little to share.
     is_even = 4 * (-count % threads) <= count
     teams = min(threads, count) if is_even or rows * inner * cols < threads * _WORTH_THREADS else 1
     panels = -(-rows // _LINES) + -(-cols // _LINES)
-    room = y.new_empty(teams * panels * -(-inner * y.itemsize // 4) * _WORDS_BYTES + _ALIGNMENT, dtype=torch.uint8)
-    result = y.new_empty((*lead, rows, cols))
+    size = teams * panels * -(-inner * y.itemsize // 4) * _WORDS_BYTES + _ALIGNMENT
+    if len(getattr(_kept, "room", ())) < size:
+        _kept.room = y.new_empty(size, dtype=torch.uint8)
+    return -(-_kept.room.data_ptr() // _ALIGNMENT) * _ALIGNMENT, threads, teams
+
+
+def _call(function: Any, product: Product, out: Tensor) -> Tensor:
+    y, z, x = _in_lines(product.y), _in_lines(product.z).mT, product.addend
+    x = x if x is None or x.stride(-1) == 1 else out.copy_(x)  # each element is read before it is written
+    (count, rows, inner), cols = y.shape, out.shape[-1]
+    room, threads, teams = _share_out(y, cols)
     addend = (0, 0, 0, 0) if x is None else (x.data_ptr(), *x.stride())
     operands = (*addend, y.data_ptr(), *y.stride(), z.data_ptr(), *z.stride())
-    places = (result.data_ptr(), room.data_ptr() + -room.data_ptr() % _ALIGNMENT, parallel)
-    function(_ARGUMENTS.pack(*operands, *places, count, rows, cols, inner, threads, teams, a, b))
-    return result
+    places = out.data_ptr(), room, torch_library.parallel_entry(), out.stride(0)
+    sizes = count, rows, cols, inner, threads, teams
+    function(_ARGUMENTS.pack(*operands, *places, *sizes, product.beta, product.alpha, product.diagonal))
+    return out

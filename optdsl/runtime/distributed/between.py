@@ -33,7 +33,8 @@ class ManyProcesses(OneProcess):
         gathers = any(member.gathers_chunks for member in sharded)
         # The check otherwise rides on the first collective, which may follow the first store.
         is_late = method.takes_gradient and method.first_storing < len(method.stages) - 1
-        self._before_stages = presence_check(sharded, self._positions) if gathers or (sharded and is_late) else None
+        is_late &= any(map(any, self._reductions.values()))
+        self._before_stages = presence_check(sharded, self._positions) if gathers or is_late else None
         self._has_checked_presence = False
         self._sums_over_group = bool(process_group and method.totals)
         self.members_anywhere: Any = len(self._positions)  # on all ranks of the group, as of the last sum

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from optdsl.runtime.backend import failures
-from optdsl.runtime.backend.matrix_state import Stack
+from optdsl.runtime.backend import failures, torch_code
 from optdsl.runtime.backend.runner import as_float64
-from optdsl.runtime.backend.torch_code import domain_of, run_for_member, run_on_stack
+from optdsl.runtime.backend.torch_code import domain_of, run_for_member
 from optdsl.runtime.distributed.collectives import moved_to
 from optdsl.runtime.distributed.reductions import Positions
-from optdsl.runtime.params import owners, shapes, storage
+from optdsl.runtime.params import owners, shapes
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Method, TorchCode, Values, active, state_key, state_name
 
@@ -120,7 +119,7 @@ class _Batch:
         assert sharding
         shape = shapes.domain_shape(shapes.viewed(member.shape, member.rule.matrix_view), domain)
         axis = getattr(sharding.placements[self._dim], "dim", None)
-        return _Value(member, key, shape, storage.arithmetic_dtype(member.dtype), axis)
+        return _Value(member, key, shape, member.dtype_of(self._method.scratch[key].width), axis)
 
     def _own_parts(self, by_owner: list[list[_Value]]) -> _Message:
         """Room for this rank's part of every value."""
@@ -168,7 +167,9 @@ class _Batch:
                 (key in self._method.numbers and id(value)) if isinstance(value, torch.Tensor) else (value,)
                 for key, value in inputs.items()
             )
-            alike.setdefault((member.shape, member.stored, member.variant, *numbers), []).append((member, inputs))
+            alike.setdefault((member.shape, member.stored, member.widths, member.variant, *numbers), []).append(
+                (member, inputs)
+            )
         for member, outputs in chain.from_iterable(map(self._run_alike, alike.values())):
             runner, position = self._positions[member]
             if self._code.decomposes(member.variant):
@@ -182,7 +183,7 @@ class _Batch:
                     part = (
                         result if value.axis is None else result.narrow(value.axis, *value.stretch(rank, self._ranks))
                     )
-                    message.places[rank, value].copy_(part)
+                    message.places[rank, value].copy_(part if value.shape else part.reshape(()))
         return message
 
     def _run_alike(self, alike: list[tuple[Member, Values]]) -> Iterator[tuple[Member, Values]]:
@@ -191,10 +192,13 @@ class _Batch:
         own = (
             key for key, value in common.items() if isinstance(value, torch.Tensor) and key not in self._method.numbers
         )
-        stacked = {key: Stack([inputs[key][None] for _, inputs in alike]) for key in own}
-        for places, results in run_on_stack(self._method, self._code, members, common, stacked):
-            for index, member in enumerate(members[places]):
-                yield member, {key: value[index] for key, value in results.items()}
+        values = common | {key: torch.stack([inputs[key] for _, inputs in alike]) for key in own}
+        kernel = self._positions[members[0]][0].product_kernel
+        results = torch_code.run(
+            self._method, self._code, members[0], values, (len(members),), members.__getitem__, kernel
+        )
+        for index, member in enumerate(members):
+            yield member, {key: value[index] for key, value in results.items()}
 
 
 def _share_out(members: list[Member], ranks: int) -> list[list[Member]]:

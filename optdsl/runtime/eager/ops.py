@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from optdsl import ieee
-from optdsl.runtime.backend import products
 from optdsl.runtime.backend.frame import constant
 from optdsl.runtime.params import draws
 
@@ -70,7 +69,7 @@ def _has_tensor(a: Value, b: Value) -> bool:
 
 def div(a: Value, b: Value) -> Value:
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is torch.bfloat16 and a.ndim > b.ndim == 0:
-        b = b.bfloat16()  # as `torch.vmap` does, so that a matrix gets the same bits alone and in a stack
+        b = b.bfloat16()  # so that a matrix gets the same bits alone and in a stack
     return _away_from_poles(torch.div, a, b) if _has_tensor(a, b) else ieee.div(a, b)
 
 
@@ -113,21 +112,19 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return torch.where(condition, *_tensors(a, b))
 
 
-def sum(x: Tensor, dim: int | None) -> Tensor:
-    return x.sum().to(_widest(x.device)) if dim is None else x.sum(dim, keepdim=True)
+def sum(x: Tensor, dim: int | tuple[int, ...] | None) -> Tensor:
+    """Along one axis, or over each parameter of a stack, or with None over all."""
+    result = x.sum(dim, keepdim=dim is not None)
+    return result if isinstance(dim, int) else result.to(_widest(x.device))
 
 
-def amax(x: Tensor, dim: int | None) -> Tensor:
+def amax(x: Tensor, dim: int | tuple[int, ...] | None) -> Tensor:
     if not x.numel():
         return sum(x, dim) - math.inf
-    return x.amax().to(_widest(x.device)) if dim is None else x.amax(dim, keepdim=True)
+    result = x.amax() if dim is None else x.amax(dim, keepdim=True)
+    return result if isinstance(dim, int) else result.to(_widest(x.device))
 
 
-def transpose(x: Tensor) -> Tensor:
-    return x.mT
-
-
-matmul = products.matmul
 triu = torch.triu
 
 

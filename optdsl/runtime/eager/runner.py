@@ -16,7 +16,7 @@ from optdsl.runtime.eager import batches, ops
 from optdsl.runtime.eager.batches import Tensors
 from optdsl.runtime.eager.chunked import make_update
 from optdsl.runtime.eager.update import Update
-from optdsl.runtime.params import draws, formats, host_memory, shapes, storage
+from optdsl.runtime.params import draws, formats, host_memory, storage
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.storage import Stored
 from optdsl.runtime.rule.description import TorchCode, Values
@@ -85,7 +85,10 @@ class EagerRunner(Runner):
         if index == len(self.work.method.stages) - 1:
             self._updates = []
 
-    def run_torch_code(self, code: TorchCode) -> None:
+    def bind_torch_code(self, code: TorchCode) -> list[Call]:
+        return [partial(self._run_torch_code, code)]
+
+    def _run_torch_code(self, code: TorchCode) -> None:
         for update in self._updates:
             update.run_torch_code(code)
 
@@ -145,8 +148,7 @@ class EagerRunner(Runner):
         values = self._group_values[member.group] | member.facts
         for key, name in self.work.method.new_slots.items():
             values[key] = name in member.new
-        shape = shapes.viewed(tensors[PARAMETER_COLUMN].shape, member.rule.matrix_view)
-        frame = Frame(values, shape, self._dtype, member.device)
+        frame = Frame.of(member, values, tensors[PARAMETER_COLUMN].shape)
         frame.step = self._here(tensors[STEP_COLUMN]) + self.work.method.counts
         frame.parameter = self._load_stored(member.stored[0], tensors, frame)
         for stored in member.stored[1:]:

@@ -35,8 +35,11 @@ class Update(StageRunner):
         self.frame.values.update(totals)
         next(self.stages)
 
+    def bind_torch_code(self, code: TorchCode) -> list[Call]:
+        return [partial(self.run_torch_code, code)]
+
     def run_torch_code(self, code: TorchCode) -> None:
-        results = run_for_member(self.method, code, self.members[0], partial(self.read, 0))
+        results = run_for_member(self.method, code, self.members[0], partial(self.read, 0), self.frame.stack)
         self.write([(0, key, value) for key, value in results.items()])
 
     def read(self, position: int, key: str) -> Any:
@@ -44,7 +47,9 @@ class Update(StageRunner):
 
     def write(self, items: list[tuple[int, str, Any]]) -> None:
         for _, key, value in items:
-            has_elements = isinstance(value, torch.Tensor) and value.ndim and value.is_floating_point()
+            has_elements = (
+                isinstance(value, torch.Tensor) and value.is_floating_point() and key not in self.method.slots
+            )
             places, place = (self.frame.new, name) if (name := state_name(key)) else (self.frame.values, key)
             places[place] = value.to(self.frame.dtype) if has_elements else value
 

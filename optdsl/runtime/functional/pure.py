@@ -66,7 +66,7 @@ def _frame(method: Method, member: Member, gradient: Tensor, state: State, value
         tensor = member.oriented(tensor)
         return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).to(dtype).reshape(shape)
 
-    frame = Frame(values | member.facts, shape, dtype, member.device, elements(member.param), elements(gradient))
+    frame = Frame.of(member, values | member.facts, parameter=elements(member.param), gradient=elements(gradient))
     frame.step = (float(state["step"]) if state else 0.0) + method.counts
     frame.values |= {key: name not in state for key, name in method.new_slots.items()}
     if method.identity_slot:

@@ -43,7 +43,9 @@ def describe(
                 member.views = (View(member.facts, member.variant, matrix_sizes(method, values | member.facts)),)
                 yield member
                 continue
-            sample = alike.setdefault((member.shape, member.dtype, member.sharding, param.layout), member)
+            sample = alike.setdefault(
+                (member.shape, member.dtype, member.device, member.sharding, param.layout), member
+            )
             if sample is member:
                 _fill_in(member, method, group, values)
                 member.stored = forms.setdefault(member.stored, member.stored)  # equal forms are then one object
@@ -154,6 +156,8 @@ def _completed(
     for key, fact in method.facts.items():
         if fact.state:
             facts[key] = member.stored_state(fact.state).format.limit(fact.name)
+        elif fact.name == "product_eps":
+            facts[key] = torch.finfo(member.widths.unit).eps
     if any(check.uses_shape for check in method.checks):
         label = f"{member}, in chunks of shape {shape}" if member.chunking else str(member)
         hyperparameters.check(member.rule, method, group, values | facts, assertions=False, parameter=label)

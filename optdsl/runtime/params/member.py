@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parameter import Parameter, UninitializedParameter
 
+from optdsl.interface import Width
 from optdsl.runtime.options import GroupOptions
-from optdsl.runtime.params import dtensor, shapes, storage, strides
+from optdsl.runtime.params import dtensor, shapes, storage, strides, widths
 from optdsl.runtime.params.chunks import Chunking
 from optdsl.runtime.params.dtensor import Sharding
 from optdsl.runtime.params.shapes import Shape
@@ -95,6 +96,16 @@ class Member:
     @cached_property
     def scalar_device(self) -> torch.device:
         return torch.device("cpu") if self.device.type == "mps" else self.device  # which has no float64
+
+    @property
+    def widths(self) -> widths.Widths:
+        real = storage.arithmetic_dtype(self.dtype)
+        is_exact = real is torch.float64 or self.options.exact_products
+        return widths.Widths(real, real) if is_exact else widths.widths_on(self.device, dtensor.is_sharded(self.param))
+
+    def dtype_of(self, width: Width | None) -> torch.dtype:
+        """The type in which it hands a value of this width from one stage to another."""
+        return getattr(self.widths, width) if width else storage.arithmetic_dtype(self.dtype)
 
     @cached_property
     def first_element(self) -> int | None:

@@ -50,4 +50,4 @@ def _fact(fact: Fact, shape: Shape, dtype: torch.dtype, as_matrix: bool) -> floa
             return float(shape[fact.axis]) if -len(shape) <= fact.axis < len(shape) else math.nan
         case "lead" | "rows" | "cols":
             return float(lead_rows_cols(viewed(shape, as_matrix))[("lead", "rows", "cols").index(fact.name)])
-    return float(getattr(torch.finfo(dtype), fact.name))
+    return float(getattr(torch.finfo(dtype), fact.name.removeprefix("product_")))

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from optdsl.followed import Followed
-from optdsl.interface import SEED, Carry, Code, Fact, Question, Role, StateKind, ValueKind, state_column
+from optdsl.interface import SEED, Carry, Code, Fact, Question, Role, StateKind, ValueKind, Width, state_column
 
 Variant = Any  # a named tuple of bools, defined by each method
 When = Callable[[Variant], bool]
@@ -84,6 +84,8 @@ class Scratch:
 
     domain: Domain | Literal["tiles"]  # "tiles": a vector of partial column reductions for each tile
     when: When
+    width: Width | None = None  # None: it has the type of the arithmetic
+    reuses: str | None = None  # the key of an entry that nothing reads by the time that this one is written
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class TorchCode:
     loads: Mapping[str, When] = field(default_factory=dict)  # matrix state
     stores: Mapping[str, When] = field(default_factory=dict)  # the same; the runner holds these until the last stage
     decomposes: When = never
+    only_multiplies: When = never  # so that it can be bound to scratch: see `backend/recording.py`
 
     def inputs(self, variant: Variant) -> list[str]:
         return [*active(self.reads, variant), *map(state_key, active(self.loads, variant))]
@@ -134,7 +137,7 @@ class TorchCode:
 
 @dataclass(frozen=True)
 class Stage:
-    """One stage: a scalar program, sweeps, totals and torch code, in that order. Stores follow all of the last two."""
+    """One stage: a scalar program, sweeps, totals and torch code, in that order."""
 
     scalars: When = never
     scalar_stores: Mapping[str, When] = field(default_factory=dict)
@@ -167,6 +170,7 @@ class Method:
     weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
     reads_shape: When = never
     reduces_each_parameter: When = never  # other than as its share of a total
+    sweeps_flat: When = never  # only its torch code needs axes
     reads_limits: Mapping[str, When] = field(default_factory=dict)  # by the key of a fact from `finfo`
     variant_for_count: Callable[[Variant, Values], Variant] | None = None  # see `step/counts.py`
     sizes: Callable[[Values], Mapping[str, tuple[float, float]]] | None = None  # rows and cols of each matrix state
@@ -229,7 +233,7 @@ class Method:
 
     @cached_property
     def first_storing(self) -> int:
-        """The first stage that stores. Any later one only finishes reductions, and stores the small state."""
+        """The first stage that stores. Nothing that follows may fail, or call the step off."""
         storing = (index for index, stage in enumerate(self.stages) if any(sweep.stores for sweep in stage.sweeps))
         return next(storing, len(self.stages) - 1)
 

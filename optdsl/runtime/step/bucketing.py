@@ -15,7 +15,7 @@ from optdsl.runtime.backend import chunk_rows
 from optdsl.runtime.backend.runner import Backend, Work
 from optdsl.runtime.distributed.gradients import with_zero_gradients
 from optdsl.runtime.eager.runner import EAGER
-from optdsl.runtime.params import dtensor, state, strides
+from optdsl.runtime.params import dtensor, shapes, state, strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.params.state import Missing
 from optdsl.runtime.params.storage import FLOAT_DTYPES, Format, Order, Stored
@@ -83,26 +83,44 @@ def sort_into_buckets(
     buckets: dict[tuple[Any, ...], Bucket] = {}
     for member, columns in tensors.items():
         swept = [stored for stored in member.stored if stored.is_swept]
-        in_rows = method.needs_axes(member.variant) or any(stored.format.code for stored in swept)
+        in_rows = _follows_rows(method, member) or any(stored.format.code for stored in swept)
         obstacle = chunk_rows.obstacle(member) or layout_obstacle(method, member, columns, in_rows)
         member.shares_memory = member in overlapping
         if member.shares_memory and not obstacle:
             obstacle = "it shares memory with another parameter or state"
         gradient_dtype = columns[GRADIENT_COLUMN].dtype.to_real() if method.takes_gradient else None
         key: tuple[Any, ...] = (member.variant, member.device, member.dtype, gradient_dtype, id(member.stored))
-        key += (member.wave, member.options.maximize, member.sharding is None, member.chunking is None, obstacle)
+        key += (
+            member.wave,
+            member.options.maximize,
+            member.widths,
+            in_rows,
+            member.sharding is None,
+            member.chunking is None,
+            obstacle,
+        )
         key += (order := "plain" if obstacle else _order(method, member, in_rows),)
         if key not in buckets:
             formats = _formats(swept, gradient_dtype, order)
-            work = Work(member.rule, method, member.variant, member.device, formats, in_rows)
+            work = Work(member.rule, method, member.variant, member.device, formats, in_rows, member.widths)
             buckets[key] = Bucket(work, EAGER, obstacle or "")
         buckets[key].members.append(member)
     for bucket in (bucket for bucket in buckets.values() if not bucket.reason):
         values = answers.of_group(bucket.members[0].group)
         bucket.backend, bucket.reason = chooser.choose(bucket.work, bucket.members, values)
     for bucket in buckets.values() if method.has_torch_code else ():
-        bucket.members.sort(key=attrgetter("shape"))  # neighbours of one shape share their matrix products
+        bucket.members.sort(
+            key=attrgetter("shape", "is_transposed")
+        )  # neighbours of one shape share their matrix products
     return Bucketing(members, list(buckets.values()), missing)
+
+
+def _follows_rows(method: Method, member: Member) -> bool:
+    """Torch code needs no rows of the sweeps if it finds each matrix, or its transpose, in the order of memory."""
+    if not method.sweeps_flat(member.variant):
+        return method.needs_axes(member.variant)
+    matrix = shapes.viewed(member.shape, member.rule.matrix_view)[-2:]
+    return not (member.local_param.is_contiguous() or (member.transposition == matrix and not member.chunking))
 
 
 def _order(method: Method, member: Member, in_rows: bool) -> Order:

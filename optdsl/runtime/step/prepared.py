@@ -66,7 +66,7 @@ class BoundStep:
         self.buckets = [each.bucket for each in running]
         self.backends = frozenset(bucket.backend.name for bucket in self.buckets)
         self.members = [member for bucket in self.buckets for member in bucket.members]
-        self.scratch, self.calls = Scratch(self.runners), CallList()
+        self.calls = CallList()
         self.totals: Values = {}  # the calls leave the sums over the model here
         sharded = [member for member in members if member.sharding]
         self.ranks = ManyProcesses(method, self.runners, sharded, process_group) if sharded or process_group else None
@@ -86,6 +86,7 @@ class BoundStep:
             together = [runner for runner in runners if runner not in alone]
             bind_stages(self.calls, rule, method, together, self.totals, self.ranks or ONE_PROCESS, wave)
             self.calls.add([runner.run_in_batches for runner in alone])
+        self.scratch = Scratch(self.runners)
 
     @property
     def has_members_anywhere(self) -> bool:
@@ -184,8 +185,10 @@ class PreparedStep:
 
     def finish(self) -> None:
         """Free the scratch, and drop every reference to the step's tensors."""
-        for runner in self.bound.runners if self.bound else ():
-            runner.finish()
+        if self.bound:
+            for runner in self.bound.runners:
+                runner.finish()
+            self.bound.scratch.free()
 
     def hand_over_state(self, states: States) -> None:
         """Give the optimizer the state that this step made."""

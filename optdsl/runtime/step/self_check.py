@@ -56,7 +56,9 @@ class _WithoutTorchCode(OneProcess):
                     shape = shapes.domain_shape(view, domain) if (domain := domain_of(method, key)) else ()
                     terms = (x.tanh() if x.shape == shape else x.tanh().mean() for x in inputs)
                     result = sum(terms, torch.full(shape, number + len(inputs), dtype=torch.float64, device="cpu"))
-                    result = (result / (1 + len(inputs))).to(storage.arithmetic_dtype(member.dtype))
+                    result = (result / (1 + len(inputs))).to(
+                        member.dtype_of(method.scratch[key].width if domain else None)
+                    )
                     runner.write([(position, key, result.to(member.device))])
 
 
@@ -118,7 +120,11 @@ def _member(work: Work, sample: Member, index: int, shape: Shape) -> Member:
     if any(form.order != "plain" for _, form in work.formats):
         param = param.mT.contiguous().mT
     known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
-    kept = {key for key, fact in work.method.facts.items() if fact.state or math.isnan(known[key])}
+    kept = {
+        key
+        for key, fact in work.method.facts.items()
+        if fact.state or fact.name == "product_eps" or math.isnan(known[key])
+    }
     facts = known | {key: sample.facts[key] for key in kept}
     return replace(sample, param=param, index=index, group=0, count=1, facts=facts, new=frozenset(work.rule.states))
 

@@ -5,14 +5,17 @@ are in flight. A wave is a set of parameters that goes through all stages before
 """
 
 import math
-from operator import attrgetter
+from itertools import groupby
 
+from optdsl.runtime.backend.torch_code import equal_shares
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.rule.description import Method
+from optdsl.runtime.rule.description import Method, active
 
 WAVE_ELEMENTS = 1 << 23  # on each rank, unless one parameter has more
 # On a CPU, `malloc` maps larger scratch afresh each time, at the price of a fault for each page.
 CPU_WAVE_ELEMENTS = 1 << 21
+# Code that only multiplies in 16 bits takes about 12 bytes an element, so its waves can be this much larger.
+_NARROW_WAVES = 8
 
 
 def assign_waves(method: Method, members: list[Member]) -> None:
@@ -24,17 +27,44 @@ def assign_waves(method: Method, members: list[Member]) -> None:
     # Room for the largest on each rank, or sharded ranks would wait for the one that owns it.
     owned = (member for member in multiplied if member.sharding and not member.chunking)
     room = max([WAVE_ELEMENTS, *map(_elements, owned)])
-    if all(member.device.type == "cpu" and not member.sharding for member in members):  # no collectives to save
+    if all(map(_is_on_cpu, members)):
         room = min(room, CPU_WAVE_ELEMENTS)
-    wave, used = 0, 0.0
-    for member in sorted(multiplied, key=attrgetter("shape")):
-        share = _elements(member) / (member.sharding.shard_count if member.sharding else 1)
-        if used and used + share > room:
-            wave, used = wave + 1, 0.0
-        member.wave, used = wave, used + share
+    elif all(_is_narrow(method, member) for member in multiplied):
+        room *= _NARROW_WAVES
+    waves: list[list[list[Member]]] = []  # each is some stacks
+    used = math.inf
+    for (_, share, _), alike in groupby(sorted(multiplied, key=_likeness), key=_likeness):
+        for stack in equal_shares(list(alike), int(room // (share or 1))):
+            if used + share * len(stack) > room:
+                waves, used = [*waves, []], 0.0
+            waves[-1].append(stack)
+            used += share * len(stack)
+    # Other code than products allocates as it goes. If the first wave finds room for that, before any store, all do.
+    waves.sort(key=lambda stacks: -max(sum(map(_elements, stack)) for stack in stacks))
+    for wave, stacks in enumerate(waves):
+        for member in (member for stack in stacks for member in stack):
+            member.wave = wave
     for member in members:
         if member.gathers_chunks:  # with no other collective in their wave, these are gathered one at a time
-            member.wave = wave + 1
+            member.wave = max(len(waves), 1)
+
+
+def _is_on_cpu(member: Member) -> bool:
+    return member.device.type == "cpu" and not member.sharding  # with no collectives to save
+
+
+def _likeness(member: Member) -> tuple[tuple[bool, ...], float, tuple[int, ...]]:
+    """The variant comes first, since each variant in a wave has launches of its own."""
+    return member.variant, _elements(member) / (member.sharding.shard_count if member.sharding else 1), member.shape
+
+
+def _is_narrow(method: Method, member: Member) -> bool:
+    codes = [code for code in method.torch_codes if code.when(member.variant)]
+    entries = [method.scratch.get(key) for code in codes for key in active(code.writes, member.variant)]
+    is_marked = all(code.only_multiplies(member.variant) for code in codes) and all(
+        each and each.width for each in entries
+    )
+    return is_marked and member.widths.unit.itemsize == 2 and not member.sharding
 
 
 def _elements(member: Member) -> int:

@@ -99,6 +99,7 @@ class Kernels:
         self._sizes = addresses + work.rule.column_count, addresses, slot_count, partials_width  # a Layout's first
         self._constants = {f"IF_{name.upper()}": bool(value) for name, value in variant._asdict().items()}
         self._constants |= {f"FORMAT_{column}": format_constant(form) for column, form in work.formats}  # type: ignore[misc]
+        self._constants |= {name: format_constant(form) for name, form in work.scratch_formats.items()}  # type: ignore[misc]
 
         self.stages: list[list[Kernel]] = []
         for index, stage in enumerate(method.stages):

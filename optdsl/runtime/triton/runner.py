@@ -16,7 +16,7 @@ from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import Call, Columns, Inputs, UnavailableError, Work
 from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params.member import Member
-from optdsl.runtime.triton import registers
+from optdsl.runtime.triton import registers, symmetric
 from optdsl.runtime.triton.blocks import Tables
 from optdsl.runtime.triton.jit import INTERPRETED
 from optdsl.runtime.triton.kernels import Kernel, Kernels
@@ -38,6 +38,7 @@ class TritonRunner(KernelRunner):
     """Runs a bucket's stages on its device, from copies of the tables that stay there."""
 
     obeys_skip = True
+    product_kernel = staticmethod(symmetric.bind)
 
     def __init__(self, kernels: Kernels, work: Work, members: list[Member], inputs: Inputs) -> None:
         super().__init__(work, members, inputs, kernels.tiler)

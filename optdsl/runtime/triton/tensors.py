@@ -6,7 +6,7 @@ import triton.language as tl
 
 from optdsl.runtime.backend.tables import Heading
 from optdsl.runtime.params import storage
-from optdsl.runtime.triton import blocks, codes, formats
+from optdsl.runtime.triton import arithmetic, blocks, codes, formats
 from optdsl.runtime.triton.jit import helper
 
 _ROWS, _COLS = (tl.constexpr(Heading._fields.index(name)) for name in ("transposed_rows", "transposed_cols"))
@@ -167,6 +167,20 @@ def _store_remainder(span, tensor, FORMAT: tl.constexpr, aligned: tl.constexpr, 
 def scratch(block, index):
     offset = tl.load(block.geometry + blocks.SCRATCH_START + index)
     return block.scratch + offset // 4 * 4  # changes no value, and shows the compiler that the entry is aligned
+
+
+@helper
+def scratch_tensor(block, index):
+    """A narrow entry of scratch, for `load` and `store`."""
+    address = scratch(block, index).to(tl.int64)
+    return Tensor(address, address, address, address, address, address)
+
+
+@helper
+def narrow(x, FORMAT: tl.constexpr):
+    if FORMAT.dtype == tl.uint16:
+        x = arithmetic.bfloat16(x)
+    return x
 
 
 @helper

@@ -28,6 +28,12 @@ typedef union {
     od_any name##_staged[OD_ORDER(format) == OD_GATHERED ? OD_SPAN : 1] OD_ALIGNED;                           \
     const od_tensor name = od_tensor_at(member, column, format, name##_buffer, name##_noise, (char *)name##_staged)
 
+// A narrow entry of scratch, and the rounding that `narrow` stands for.
+#define OD_SCRATCH_TENSOR(name, index, format) \
+    float name##_buffer[OD_SPAN] OD_ALIGNED;   \
+    const od_tensor name = {.type = format, .data = (char *)od_scratch(member, index), .buffer = name##_buffer}
+#define od_narrow(x, format) ((format) == OD_BF16 ? od_bfloat16(x) : (x))
+
 OD_INLINE od_tensor od_tensor_at(
     const od_member member, const int column, const int format, float *buffer, uint32_t *noise, char *staged) {
     const od_geometry *const geometry = member.geometry;

@@ -1,0 +1,124 @@
+"""Runs a kernel runner's torch code on stacks: neighbouring rows of its tables, whose matrices lie side by side."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import groupby
+from operator import is_not
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backend import products, torch_code
+from optdsl.runtime.backend.recording import Recording
+from optdsl.runtime.backend.runner import Call, Inputs, Work
+from optdsl.runtime.params.member import Member
+from optdsl.runtime.rule.description import TorchCode, active, state_key, state_name
+
+# The most elements of a stack. On a CPU its temporaries should stay in the cache. Products alone have few of them.
+_CPU_STACK, _DEVICE_STACK, _BOUND_STACK = 1 << 20, 1 << 23, 1 << 26
+
+
+class Rows(Protocol):
+    """What stacks need of their runner. They keep no reference to it, so that dropping it frees its memory at once."""
+
+    work: Work
+    inputs: Inputs
+    runs: list[Member]
+    first_rows: list[int]  # of each run, and then the number of rows
+    product_kernel: products.Kernel | None
+
+    def run_at(self, row: int) -> Member: ...
+
+    def common(self, run: Member, key: str) -> Any: ...
+
+    def places(self, rows: range, key: str, is_new: bool = False) -> Tensor: ...
+
+
+class Stacks:
+    """One stage's torch code for one runner. If it only multiplies, it becomes a list of calls on the scratch."""
+
+    def __init__(self, work: Work, code: TorchCode) -> None:
+        method, reads = work.method, code.inputs(work.variant)
+        self._work, self._code = work, code
+        self._common = [key for key in reads if key in method.numbers or key in method.facts]
+        self._own = [key for key in reads if key not in self._common]
+        self._results = [*active(code.writes, work.variant), *map(state_key, active(code.stores, work.variant))]
+        self._columns: list[Any] = []  # the hyperparameters that the stacks were formed for
+        self._is_guarded = False
+        self._stacks: list[range] = []
+        self._recordings: list[Recording] = []
+        self._calls: list[Call] | None = None
+
+    def is_stale(self, runner: Rows) -> bool:
+        """Whether a number that is bound into the calls has changed, or one by which the stacks were formed."""
+        columns = map(runner.inputs.answers.columns.get, self._common)
+        is_guarded = torch_code.is_guarded(self._code, self._work.device)
+        return is_guarded != self._is_guarded or any(map(is_not, columns, self._columns))
+
+    def record(self, runner: Rows) -> int:
+        """Form the stacks, and return the bytes that `bind` needs for temporaries."""
+        self._columns = list(map(runner.inputs.answers.columns.get, self._common))
+        self._is_guarded = torch_code.is_guarded(self._code, self._work.device)
+        given = [[column[run.group] for column in self._columns if column] for run in runner.runs]
+        has_tensors = any(isinstance(value, Tensor) for values in given for value in values)
+        is_bound = self._code.only_multiplies(self._work.variant) and not has_tensors
+        most = _CPU_STACK if self._work.device.type == "cpu" else _BOUND_STACK if is_bound else _DEVICE_STACK
+
+        def likeness(index: int) -> tuple[Any, ...]:
+            run = runner.runs[index]
+            return run.shape, run.transposition, [id(x) if isinstance(x, Tensor) else x for x in given[index]]
+
+        self._stacks = []
+        for _, alike in groupby(range(len(given)), key=likeness):
+            first, *others = alike
+            rows = range(runner.first_rows[first], runner.first_rows[first + len(others) + 1])
+            self._stacks += torch_code.equal_shares(rows, most // max(runner.runs[first].numel, 1))
+        self._recordings = [self._record(runner, rows) for rows in self._stacks] if is_bound else []
+        self._calls = [] if is_bound else None
+        return max(map(Recording.lay_out, self._recordings), default=0)
+
+    def _record(self, runner: Rows, rows: range) -> Recording:
+        run, frame = runner.run_at(rows[0]), Recording(self._work.widths)
+        frame.values |= {key: runner.common(run, key) for key in self._common}
+        for key in self._own:
+            (frame.state if state_name(key) else frame.values)[state_name(key) or key] = frame.stand_in(
+                runner.places(rows, key)
+            )
+        self._code.function(run.variant, frame)
+        for key in self._results:
+            result = frame.new[name] if (name := state_name(key)) else frame.values[key]
+            frame.deliver(result, runner.places(rows, key, is_new=True))
+        return frame
+
+    def bind(self, runner: Rows, room: Tensor) -> None:
+        with _on(self._work.device):
+            calls = [
+                call for each in self._recordings for call in each.bind(room, runner.product_kernel, self._is_guarded)
+            ]
+        self._calls, self._recordings = None if self._calls is None else calls, []
+
+    def run(self, runner: Rows) -> None:
+        with _on(self._work.device):
+            for call in (
+                (partial(self._run, runner, rows) for rows in self._stacks) if self._calls is None else self._calls
+            ):
+                call()
+
+    def _run(self, runner: Rows, rows: range) -> None:
+        run = runner.run_at(rows[0])
+        values = {key: runner.common(run, key) for key in self._common}
+        values |= {key: runner.places(rows, key) for key in self._own}
+        member_at: Callable[[int], Member] = lambda place: runner.run_at(rows[place])  # noqa: E731
+        results = torch_code.run(
+            self._work.method, self._code, run, values, (len(rows),), member_at, runner.product_kernel
+        )
+        for key, value in results.items():
+            place = runner.places(rows, key, is_new=True)
+            place.copy_(value.flatten() if place.ndim == 1 else value)
+
+
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
