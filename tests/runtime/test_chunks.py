@@ -20,8 +20,8 @@ CUTS = {
     "sizes": ((12, 7), {"chunks": (6, 3, 3)}, True),
     "each": ((3, 4, 5), {"chunks": "each"}, True),
     "tall and wide": ((12, 5), {"chunks": [8, 4]}, None),
-    "columns": ((4, 12), {"chunks": 3, "chunk_dim": -1}, False),
-    "each in the middle": ((4, 3, 5), {"chunks": "each", "chunk_dim": 1}, False),
+    "columns": ((4, 12), {"chunks": 3, "chunk_dim": -1}, True),
+    "each in the middle": ((4, 3, 5), {"chunks": "each", "chunk_dim": 1}, True),
 }
 NOT_ELEMENTWISE = [name for name in optdsl_generated.__all__ if not getattr(optim, name)._rule.is_elementwise]
 
@@ -67,7 +67,9 @@ def test_chunks_equal_separate_parameters(name, backend, monkeypatch):
 
 
 @INTERPRETER
-@pytest.mark.parametrize(("name", "cut"), [("Lamb", "sizes"), ("Adafactor", "each"), ("NorMuon", "equal")])
+@pytest.mark.parametrize(
+    ("name", "cut"), [("Lamb", "sizes"), ("Adafactor", "each"), ("NorMuon", "equal"), ("NorMuon", "columns")]
+)
 def test_on_triton(name, cut):
     found, expected, optimizer = both_ways(getattr(optim, name), *CUTS[cut][:2], "triton", torch.float32, steps=2)
     assert_same_bits(found, expected)

@@ -8,6 +8,7 @@ import torch
 from optdsl import optim
 from tests.support.same_bits import assert_same_bits
 from tests.support.settings import soon
+from tests.triton.problem import INTERPRETER
 
 
 def gradients(shape, dtype, steps=range(4)):
@@ -64,6 +65,30 @@ def test_chunk_dim_names_an_axis_of_the_stored_tensor(shape, theirs, ours):
     usual, stored = pair(optim.NorMuon, shape, torch.float64, theirs, ours, backend="eager")
     given = gradients(shape, torch.float64)
     torch.testing.assert_close(train(stored, given, turned).mT, train(usual, given))
+
+
+@pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=INTERPRETER)])
+@pytest.mark.parametrize(
+    ("name", "shape", "keys"),
+    [
+        ("Muon", (16, 48), {"chunks": 3, "chunk_dim": 1}),
+        ("Muon", (16, 48), {"chunks": 3, "chunk_dim": 1, "transposed": True}),
+        ("Muon", (13, 21), {"chunks": (7, 9, 5), "chunk_dim": 1, "transposed": True}),
+        ("NorMuon", (16, 48), {"chunks": 3, "chunk_dim": 1, "transposed": True}),
+        ("Muon", (3, 8, 24), {"chunks": "each", "transposed": True}),
+        ("AdamMini", (16, 24), {"chunks": "each", "chunk_dim": 1, "transposed": True}),
+    ],
+    ids=str,
+)
+def test_strided_chunks_run_on_kernels_with_eagers_random_bits(name, shape, keys, backend):
+    def run(backend):
+        exact = {"exact_products": True, "lr": 0.1, "backend": backend}
+        optimizer = getattr(optim, name)(gradients(shape, torch.bfloat16, [9]), **keys, **exact)
+        param = train(optimizer, gradients(shape, torch.bfloat16, range(2)))
+        assert optimizer.backends_used == {backend}
+        return param
+
+    assert (run(backend) != run("eager")).float().mean() < 0.02
 
 
 def test_element_state_has_the_parameters_shape_and_torchs_checkpoint_loads():

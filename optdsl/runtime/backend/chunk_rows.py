@@ -3,33 +3,50 @@
 import math
 from array import array
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 
-from optdsl.interface import STEP_COLUMN
+from optdsl.interface import GRADIENT_COLUMN, STEP_COLUMN
 from optdsl.runtime.backend.runner import Columns
 from optdsl.runtime.backend.tables import spaced
 from optdsl.runtime.commit import outside_inference_mode
-from optdsl.runtime.params import storage
+from optdsl.runtime.params import storage, strides
 from optdsl.runtime.params.member import Member
 
 
-def obstacle(member: Member) -> str | None:
+def placed_runs(member: Member) -> list[Member]:
+    """The member's runs, each with how its chunks lie in memory. Empty if no kernel can follow that."""
+    if (chunking := member.local_chunking) is None:
+        return [member]
+    runs, param = member.runs(), member.local_param
+    for run, cut in zip(runs, chunking.runs, strict=True):
+        first = param.narrow(chunking.dim, cut.start, cut.size if cut.count else 0)
+        if (found := strides.lines(first, storage.swept_shape(run.rule, run.shape)[-1])) is None:
+            return []
+        run.transposition, run.gap = found
+        run.pace = 1 + run.gap * bool(run.transposition and param.is_contiguous())
+    return runs
+
+
+def obstacle(member: Member, runs: list[Member], draws: bool) -> str | None:
     """Why a kernel cannot take this member's chunks, if it cannot."""
     if member.chunking is None:
         return None
     if (chunking := member.local_chunking) is None:
         return "its chunks are not whole on a rank, or count in a sum over the model, so it is gathered"
-    runs = member.runs()
     if not math.prod(chunking.shape):
         return "its chunks have no elements here"
-    if math.prod(chunking.shape[: chunking.dim]) > 1 or not member.local_param.is_contiguous():
-        return "a chunk is not one stretch of memory"
+    is_plain, is_coded = member.local_param.is_contiguous(), any(s.format.code for s in member.stored if s.is_swept)
+    is_strided = any(run.gap for run in runs) and (member.dtype.is_complex or member.numel >= 2**31)
+    if not runs or is_strided or not (is_plain or member.transposition):
+        return "a chunk does not lie in memory as rows or as columns"
+    needs_indices = is_coded or draws or (not is_plain and any(stored.format.is_random for stored in member.stored))
+    if needs_indices and math.prod(chunking.shape[: chunking.dim]) > 1:
+        return "codes and random numbers follow the whole parameter's rows, which its chunks cut"
     if len({run.variant for run in runs}) > 1:
         return "its chunks differ in their variant"
     row_lengths = {storage.swept_shape(member.rule, each.local_shape)[-1] for each in (member, *runs)}
-    is_coded = any(stored.format.code for stored in member.stored if stored.is_swept)
     if is_coded and len(row_lengths) > 1 and any(length % storage.BLOCK for length in row_lengths):
         return "the blocks of its 8-bit state do not follow the rows of its chunks"
     return None
@@ -66,6 +83,11 @@ class ChunkRows:
 
 def _stretches(member: Member, runs: list[Member], column: int, size: int) -> Iterator[tuple[int, int, int]]:
     """For each run: where it starts in a tensor of `size` bytes, the bytes of one chunk, and their number."""
+    alike = (each.columns for each in member.stored if each.domain == "elements" and not each.format.code)
+    if (chunking := member.local_chunking) and column in (GRADIENT_COLUMN, *chain(*alike)):  # it lies as the parameter
+        stride = member.local_param.stride(chunking.dim) * size // math.prod(member.local_shape)
+        yield from ((run.start * stride, run.size * stride, run.count) for run in chunking.runs)
+        return
     stored = next((each for each in member.stored if each.column == column and each.shape is not None), None)
     shares = list(map(math.prod, member.own_shapes(stored) if stored else member.seen_shapes()))
     whole, before = sum(share * run.count for share, run in zip(shares, runs, strict=True)), 0

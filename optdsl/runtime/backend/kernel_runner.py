@@ -12,7 +12,7 @@ import torch
 
 from optdsl.interface import GRADIENT_COLUMN, RUNTIME_SLOTS
 from optdsl.runtime import torch_private
-from optdsl.runtime.backend.chunk_rows import ChunkRows
+from optdsl.runtime.backend.chunk_rows import ChunkRows, placed_runs
 from optdsl.runtime.backend.matrix_state import MatrixState
 from optdsl.runtime.backend.runner import GRADIENT_SQUARES, Call, Columns, Inputs, Runner, Work, as_float64
 from optdsl.runtime.backend.stacks import Stacks
@@ -30,7 +30,7 @@ class KernelRunner(Runner):
     def __init__(self, work: Work, members: list[Member], inputs: Inputs, tiler: Tiler) -> None:
         super().__init__(work, members, inputs)
         method = work.method
-        self.runs = [run for member in members for run in member.runs()]  # without chunks, the members
+        self.runs = [run for member in members for run in placed_runs(member)]  # without chunks, the members
         self.first_rows = list(accumulate((run.count for run in self.runs), initial=0))
         self.row_count = self.first_rows[-1]
         self._chunks = ChunkRows(members) if members[0].chunking else None

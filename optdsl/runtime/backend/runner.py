@@ -43,6 +43,14 @@ class Work:
         """The formats of narrow scratch, by their names in a kernel."""
         return {f"FORMAT_{name.upper()}": Format(dtype) for name, dtype in self.widths._asdict().items()}
 
+    def tiled_shape(self, member: Member) -> Shape:
+        """The shape whose rows a sweep follows. If it follows memory, gaps must fall between those."""
+        return (
+            member.transposition[::-1]
+            if member.gap and member.transposition and self.follows_memory(member)
+            else member.local_shape
+        )
+
     def follows_memory(self, member: Member) -> bool:
         """Whether the member lies transposed, and is swept as it lies. Its scratch then lies so too."""
         return member.transposition is not None and self.formats[0][1].order != "gathered"

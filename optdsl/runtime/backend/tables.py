@@ -79,6 +79,8 @@ class Heading(NamedTuple):
     first_number: int  # where its group's row starts in the table of numbers
     transposed_rows: int  # see `strides.transposition`; 1 if the parameter does not lie so
     transposed_cols: int
+    gap: int  # see `strides.lines`
+    pace: int  # see `Member`
 
 
 SCRATCH_START = len(Heading._fields) + len(DOMAINS) * len(Tiling._fields)
@@ -181,15 +183,22 @@ def build_tables(work: Work, members: list[Member], tiler: Tiler) -> Tables:
     by_shape: dict[tuple[shapes.Shape, shapes.Shape, frozenset[str], bool], _ShapeEntries] = {}
     entries = []
     for member in members:
-        key = (member.shape, member.local_shape, member.new, _shares_matrices(member))
+        key = (member.shape, work.tiled_shape(member), member.new, _shares_matrices(member))
         entries.append(by_shape.get(key) or by_shape.setdefault(key, _shape_entries(work, member, tiler)))
     for member, alike, offsets in zip(members, entries, _scratch_offsets(members, entries), strict=True):
         first_number = number_rows.setdefault(member.group, len(number_rows)) * widths.number_count
-        heading = Heading(member.identity, member.first_element or 0, first_number, *member.transposition or (1, 1))
+        heading = Heading(
+            member.identity,
+            member.first_element or 0,
+            first_number,
+            *member.transposition or (1, 1),
+            member.gap,
+            member.pace,
+        )
         row = [*heading, *alike.tilings]
         start, count = len(geometry), member.count
         # By how much each entry grows from one chunk's row to the next.
-        rises = {Heading._fields.index("first_element"): math.prod(member.real_shape)}
+        rises = {Heading._fields.index("first_element"): member.spacing}
         for place, domain, tiling in alike.swept:
             row[place], rises[place] = len(owners[domain]), tiling.blocks
             for position in range(start // widths.geometry_width, start // widths.geometry_width + count):
@@ -245,7 +254,7 @@ def _shares_matrices(member: Member) -> bool:
 
 
 def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
-    tilings = tilings_of(work, member.local_shape, tiler, member.dtype.is_complex, _shares_matrices(member))
+    tilings = tilings_of(work, work.tiled_shape(member), tiler, member.dtype.is_complex, _shares_matrices(member))
     fields = [field for domain in DOMAINS for field in tilings.get(domain, _NOT_SWEPT)]
     swept = [(tiling_start(domain) + Tiling._fields.index("first_block"), domain, t) for domain, t in tilings.items()]
     slots = [

@@ -37,12 +37,12 @@ class Chunking:
             return None
         if not -len(shape) <= dim < len(shape):
             raise ValueError(f"has no axis chunk_dim={dim} to cut into chunks={chunks!r}")
-        length, runs = shape[dim], []
+        length, runs = shape[dim], list[Run]()
         if isinstance(chunks, str):
             runs = [Run(0, length, 1)]
         elif isinstance(chunks, Sequence):
             for size, alike in groupby(map(int, chunks)):
-                runs.append(Run(sum(run.count * run.size for run in runs), len(list(alike)), size))
+                runs.append(Run(runs[-1].start + runs[-1].count * runs[-1].size if runs else 0, len(list(alike)), size))
         else:
             runs = [Run(0, int(chunks), length // int(chunks))]
         if sum(run.count * run.size for run in runs) != length:

@@ -54,9 +54,12 @@ class Member:
     owner: int | None = None  # the rank that holds its matrix state, along the mesh's dimension that cuts it
     is_offloaded: bool = False  # its large state is in host memory: see `params/host_memory.py`
     noise_offset: int = 0  # from `index` to a number that no parameter on another rank has
-    # Only the members that `runs` returns have other values than the defaults in these two fields.
+    # Only the members that `runs` returns have other values than the defaults in these fields.
     count: int = 1  # how many parameters it stands for
     origin: int = 0  # the index of the first one's first element in the whole parameter
+    spacing: int = 0  # from there to the next one's
+    gap: int = 0  # see `strides.lines`; only a kernel's runs have it
+    pace: int = 1  # from the index of one element to that of the next, if its chunks are single columns
 
     def __post_init__(self) -> None:
         self.is_dormant = is_dormant(self.param)
@@ -189,13 +192,15 @@ class Member:
         if (chunking := self.local_chunking or self.chunking) is None:
             return [self]
         runs, inner = [], math.prod(self.real_shape[chunking.dim + 1 :])
+        stored = tuple(replace(each, shape=None) for each in self.stored)
         variants = self.count_variants or [view.variant for view in self.views]
         for run, view, variant in zip(chunking.runs, self.views, variants, strict=True):
             runs.append(one := copy.copy(self))
             one.shape = one.local_shape = chunking.chunk_shape(run)
             one.views, one.facts, one.variant, one.count = (view,), view.facts, variant, run.count
-            one.stored = tuple(replace(stored, shape=None) for stored in self.stored)
+            one.stored = stored
             one.first_element = one.origin = (self.first_element or 0) + run.start * inner
+            one.spacing = run.size * inner
             one.sharding = one.chunking = one.local_chunking = None
         return runs
 

@@ -42,15 +42,16 @@ class Format:
     code: Code | None = None
     is_packed: bool = False  # two codes of 4 bits to a byte, and a byte for a scale
     order: Order = "plain"  # it differs only among the formats of a `Work`
+    has_gaps: bool = False  # likewise: it is a chunk, between whose rows or columns lie those of others
 
     @cached_property
     def number(self) -> int:
-        """What kernels know it by: the type in the low four bits, then two each for the rounding and the order."""
+        """What kernels know it by: the type in the low four bits, two each for rounding and order, one for gaps."""
         if self.code:
             kind = len(FLOAT_DTYPES) + len(CODES) * self.is_packed + [*CODES].index(self.code)
         else:
             kind = FLOAT_DTYPES.index(self.dtype)
-        return kind | ROUNDINGS.index(self.rounding) << 4 | get_args(Order).index(self.order) << 6
+        return kind | ROUNDINGS.index(self.rounding) << 4 | get_args(Order).index(self.order) << 6 | self.has_gaps << 8
 
     @property
     def is_random(self) -> bool:

@@ -31,15 +31,36 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     return (a.is_contiguous() and b.is_contiguous()) or _axes(a) == _axes(b)
 
 
+def _merged_axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for stride, size in _axes(tensor):
+        merged.append((stride, size * (merged.pop()[1] if merged and merged[-1][0] == stride * size else 1)))
+    return merged
+
+
+def lines(part: torch.Tensor, cols: int) -> tuple[tuple[int, int] | None, int] | None:
+    """The `transposition` of a part of a tensor, and the gap in memory after each of its rows, or if so its columns.
+
+    None if it lies in another way, or has gaps elsewhere than after `cols` elements.
+    """
+    if part.is_contiguous() or (is_dense(part) and transposition(part)):
+        return transposition(part), 0
+    match _merged_axes(part):
+        case [(stride, size)]:
+            return (1, size), stride - 1
+        case [(stride, _), (1, size)] if size == cols:
+            return None, stride - size
+        case [(1, rows), (stride, size)]:
+            return (rows, size), stride - rows
+    return None
+
+
 def transposition(tensor: torch.Tensor) -> tuple[int, int] | None:
     """(rows, cols), if the tensor's elements make a stack of such matrices that lie in memory as their transposes.
 
     That is so after `.mT`, and for `channels_last`, where a row is a channel.
     """
-    merged: list[tuple[int, int]] = []
-    for stride, size in _axes(tensor):
-        merged.append((stride, size * (merged.pop()[1] if merged and merged[-1][0] == stride * size else 1)))
-    if len(merged) not in (2, 3):
+    if len(merged := _merged_axes(tensor)) not in (2, 3):
         return None
     rows, cols = merged[-2][1], merged[-1][1]
     return (rows, cols) if [stride for stride, _ in merged] == [rows * cols, 1, rows][-len(merged) :] else None

@@ -83,8 +83,14 @@ def sort_into_buckets(
     buckets: dict[tuple[Any, ...], Bucket] = {}
     for member, columns in tensors.items():
         swept = [stored for stored in member.stored if stored.is_swept]
-        in_rows = _follows_rows(method, member) or any(stored.format.code for stored in swept)
-        obstacle = chunk_rows.obstacle(member) or layout_obstacle(method, member, columns, in_rows)
+        runs = chunk_rows.placed_runs(member)
+        has_gaps = any(run.gap for run in runs)
+        needs_rows = any(stored.format.code for stored in swept) or any(_needs_rows(method, run) for run in runs)
+        orders, in_rows = {_order(method, run, needs_rows) for run in runs}, needs_rows or has_gaps
+        obstacle = chunk_rows.obstacle(member, runs, bool(method.identity_slot))
+        obstacle = obstacle or layout_obstacle(method, member, columns, in_rows)
+        if len(orders) > 1 and not obstacle:
+            obstacle = "its chunks lie in memory in different ways"
         member.shares_memory = member in overlapping
         if member.shares_memory and not obstacle:
             obstacle = "it shares memory with another parameter or state"
@@ -99,9 +105,9 @@ def sort_into_buckets(
             member.chunking is None,
             obstacle,
         )
-        key += (order := "plain" if obstacle else _order(method, member, in_rows),)
+        key += (order := "plain" if obstacle else orders.pop(), has_gaps)
         if key not in buckets:
-            formats = _formats(swept, gradient_dtype, order)
+            formats = _formats(swept, gradient_dtype, order, has_gaps)
             work = Work(member.rule, method, member.variant, member.device, formats, in_rows, member.widths)
             buckets[key] = Bucket(work, EAGER, obstacle or "")
         buckets[key].members.append(member)
@@ -115,28 +121,35 @@ def sort_into_buckets(
     return Bucketing(members, list(buckets.values()), missing)
 
 
-def _follows_rows(method: Method, member: Member) -> bool:
+def _needs_rows(method: Method, member: Member) -> bool:
     """Torch code needs no rows of the sweeps if it finds each matrix, or its transpose, in the order of memory."""
     if not method.sweeps_flat(member.variant):
         return method.needs_axes(member.variant)
     matrix = shapes.viewed(member.shape, member.rule.matrix_view)[-2:]
-    return not (member.local_param.is_contiguous() or (member.transposition == matrix and not member.chunking))
+    if member.transposition:
+        return member.transposition != matrix
+    return not (member.spacing or member.local_param.is_contiguous())  # a chunk has been looked at already
 
 
 def _order(method: Method, member: Member, in_rows: bool) -> Order:
     """How a kernel must meet the tensors that lie as the parameter does. For most work their order is no matter."""
     if not member.transposition:
         return "plain"
-    if in_rows or method.identity_slot:
+    if in_rows or method.identity_slot or member.transposition[0] == 1:
         return "gathered"
     return "renumbered" if any(stored.format.is_random for stored in member.stored) else "plain"
 
 
-def _formats(swept: list[Stored], gradient_dtype: torch.dtype | None, order: Order) -> tuple[tuple[int, Format], ...]:
+def _formats(
+    swept: list[Stored], gradient_dtype: torch.dtype | None, order: Order, has_gaps: bool
+) -> tuple[tuple[int, Format], ...]:
     formats = {stored.column: stored.format for stored in swept}
     formats |= {GRADIENT_COLUMN: Format(gradient_dtype)} if gradient_dtype and gradient_dtype in FLOAT_DTYPES else {}
     others = {stored.column for stored in swept if stored.domain != "elements" or stored.format.code}
-    return tuple((column, form if column in others else replace(form, order=order)) for column, form in formats.items())
+    return tuple(
+        (column, form if column in others else replace(form, order=order, has_gaps=has_gaps))
+        for column, form in formats.items()
+    )
 
 
 def _inspect(

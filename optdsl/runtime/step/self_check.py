@@ -117,7 +117,7 @@ def check_kernel(work: Work, sample: Member, values: Values, kernel: Backend, tr
 
 def _member(work: Work, sample: Member, index: int, shape: Shape) -> Member:
     param = torch.empty(shape, dtype=sample.dtype.to_real(), device=work.device)
-    if any(form.order != "plain" for _, form in work.formats):
+    if param.ndim > 1 and any(form.order != "plain" for _, form in work.formats):
         param = param.mT.contiguous().mT
     known = shapes.facts(work.rule, work.method, shape, sample.dtype.to_real())
     kept = {

@@ -10,6 +10,7 @@ from optdsl.runtime.triton import arithmetic, blocks, codes, formats
 from optdsl.runtime.triton.jit import helper
 
 _ROWS, _COLS = (tl.constexpr(Heading._fields.index(name)) for name in ("transposed_rows", "transposed_cols"))
+_GAP, _PACE = (tl.constexpr(Heading._fields.index(name)) for name in ("gap", "pace"))
 _DTYPES = {"float32": tl.float32, "float64": tl.float64, "float16": tl.float16, "bfloat16": tl.uint16}
 _DTYPES |= {"int8": tl.int8, "uint8": tl.uint8}
 
@@ -20,6 +21,7 @@ class Format(NamedTuple):
     dtype: Any  # uint16 stands for bfloat16
     rounding: str
     order: str
+    has_gaps: bool
     is_signed: bool
     is_packed: bool
     dropped: int  # 0, except for codes
@@ -30,7 +32,7 @@ def format_constant(form: storage.Format) -> Format:
     dropped, largest = storage.CODES[form.code] if form.code else (0, 0)
     dtype = _DTYPES[str(form.dtype).removeprefix("torch.")]
     code = form.code == "signed", form.is_packed, dropped, 0x3F800000 - (largest << dropped)
-    return Format(dtype, form.rounding, form.order, *code)
+    return Format(dtype, form.rounding, form.order, form.has_gaps, *code)
 
 
 class Tensor(NamedTuple):
@@ -42,6 +44,8 @@ class Tensor(NamedTuple):
     flips: Any
     rows: Any  # of the matrices that lie transposed, unless the order is plain
     cols: Any
+    gap: Any  # in memory after each row of a chunk, or after each column if it is gathered
+    pace: Any  # from one gathered element's index to the next one's
 
 
 @helper
@@ -51,15 +55,19 @@ def tensor(block, column: tl.constexpr, FORMAT: tl.constexpr):
         rows, cols = address, address
     else:
         rows, cols = tl.load(block.geometry + _ROWS).to(tl.uint32), tl.load(block.geometry + _COLS).to(tl.uint32)
+    if FORMAT.has_gaps:
+        gap, pace = tl.load(block.geometry + _GAP), tl.load(block.geometry + _PACE)
+    else:
+        gap, pace = address, address
     if FORMAT.rounding == "nearest":
-        found = Tensor(address, address, address, address, rows, cols)
+        found = Tensor(address, address, address, address, rows, cols, gap, pace)
     else:
         identity, first_element = (
             tl.load(block.geometry + blocks.IDENTITY),
             tl.load(block.geometry + blocks.FIRST_ELEMENT),
         )
         counter, flips = formats.generator(identity, blocks.scalar(block, blocks.STEP_COLUMN), column, first_element)
-        found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips, rows, cols)
+        found = Tensor(address, tl.load(block.addresses + column + 1), counter, flips, rows, cols, gap, pace)
     return found
 
 
@@ -76,8 +84,12 @@ def _places(address, dtype: tl.constexpr, span, tensor, FORMAT: tl.constexpr, al
     start = address.to(tl.pointer_type(dtype))
     if FORMAT.order == "gathered":
         places = start + _transposed(span, tensor.rows, tensor.cols).to(tl.int32)
+        if FORMAT.has_gaps:
+            places += (span.starts.to(tl.uint32) + span.lanes.to(tl.uint32)) % tensor.cols * tensor.gap
     else:
         places = (tl.multiple_of(start, 16) if aligned else start) + span.starts + span.lanes
+        if FORMAT.has_gaps:
+            places += span.rows * (tensor.gap // 8 * 8 if aligned else tensor.gap)
     return places
 
 
@@ -85,6 +97,10 @@ def _places(address, dtype: tl.constexpr, span, tensor, FORMAT: tl.constexpr, al
 def _noise(span, tensor, FORMAT: tl.constexpr):
     if FORMAT.order == "renumbered":
         noise = formats.noise(tensor, _transposed(span, tensor.cols, tensor.rows), span.lanes * 0)
+    elif FORMAT.has_gaps and FORMAT.order == "plain":
+        noise = formats.noise(tensor, span.starts + span.rows * tensor.gap, span.lanes)
+    elif FORMAT.has_gaps:
+        noise = formats.noise(tensor, span.starts * tensor.pace, span.lanes * tensor.pace)
     else:
         noise = formats.noise(tensor, span.starts, span.lanes)
     return noise
@@ -173,7 +189,7 @@ def scratch(block, index):
 def scratch_tensor(block, index):
     """A narrow entry of scratch, for `load` and `store`."""
     address = scratch(block, index).to(tl.int64)
-    return Tensor(address, address, address, address, address, address)
+    return Tensor(address, address, address, address, address, address, address, address)
 
 
 @helper

@@ -9,6 +9,8 @@ typedef struct {
     float *buffer;
     uint32_t *noise;
     char *staged;  // a gathered span: its elements, and then its remainders
+    int64_t gap;   // in memory after each row of a chunk, or after each column if it is gathered
+    uint32_t pace;  // from one gathered element's index to the next one's
 } od_tensor;
 
 // Room for one element of any type, with its remainder.
@@ -20,7 +22,7 @@ typedef union {
 
 #define OD_TYPE(format) ((format) == OD_ABSENT ? OD_ABSENT : (format) & 15)
 #define OD_ROUNDING(format) ((format) == OD_ABSENT ? OD_NEAREST : (format) >> 4 & 3)
-#define OD_ORDER(format) ((format) == OD_ABSENT ? OD_PLAIN : (format) >> 6)
+#define OD_ORDER(format) ((format) == OD_ABSENT ? OD_PLAIN : (format) >> 6 & 3)
 
 #define OD_TENSOR(name, column, format)                                                                       \
     float name##_buffer[OD_SPAN] OD_ALIGNED;                                                                  \
@@ -39,7 +41,8 @@ OD_INLINE od_tensor od_tensor_at(
     const od_geometry *const geometry = member.geometry;
     od_tensor tensor = {
         OD_TYPE(format), OD_ROUNDING(format), OD_ORDER(format), od_pointer(member, column), od_pointer(member, column + 1),
-        0, 0, (int32_t)geometry->transposed_rows, (int32_t)geometry->transposed_cols, buffer, noise, staged};
+        0, 0, (int32_t)geometry->transposed_rows, (int32_t)geometry->transposed_cols, buffer, noise, staged,
+        format >> 8 == 1 ? geometry->gap : 0, format >> 8 == 1 ? (uint32_t)geometry->pace : 1};
     if (tensor.rounding == OD_STOCHASTIC || tensor.rounding == OD_KAHAN8) {
         const uint32_t step = (uint32_t)(int64_t)*od_scalar(member, OD_STEP_COLUMN);
         const uint32_t key = od_mix((uint32_t)geometry->identity + step * 0x85EBCA6Bu);
@@ -47,6 +50,11 @@ OD_INLINE od_tensor od_tensor_at(
         tensor.flips = od_mix(key + (column + 1) * OD_GOLDEN);
     }
     return tensor;
+}
+
+// Where a span starts in memory, unless it is gathered.
+OD_INLINE int64_t od_place(const od_tensor tensor, const od_span span) {
+    return tensor.order == OD_GATHERED ? span.at : span.at + span.row * tensor.gap;
 }
 
 // Row by row, the index of the element at `place` in memory. No vector unit divides integers, and doubles are exact here.
@@ -69,7 +77,7 @@ _Static_assert(sizeof od_golden_multiples == OD_SPAN * sizeof(uint32_t), "one fo
 OD_INLINE uint32_t od_random(const od_tensor tensor, const od_span span, const int i, const int bits) {
     const uint32_t counter = tensor.order == OD_RENUMBERED
                                  ? tensor.counter + od_renumbered(tensor, (uint32_t)span.at + i) * OD_GOLDEN
-                                 : tensor.counter + (uint32_t)span.at * OD_GOLDEN + od_golden_multiples[i];
+                                 : tensor.counter + ((uint32_t)od_place(tensor, span) * OD_GOLDEN + od_golden_multiples[i]) * tensor.pace;
     return od_mix(counter) >> (32 - bits) ^ tensor.flips >> (32 - bits);
 }
 
@@ -82,9 +90,9 @@ OD_INLINE int od_remainder_width(const od_tensor tensor) {
 }
 
 #define OD_STORED(type, tensor, span) \
-    (tensor.order == OD_GATHERED ? (type *)tensor.staged : (type *)tensor.data + span.at)
+    (tensor.order == OD_GATHERED ? (type *)tensor.staged : (type *)tensor.data + od_place(tensor, span))
 #define OD_REMAINDERS(type, tensor, span) \
-    (tensor.order == OD_GATHERED ? (type *)(tensor.staged + 2 * OD_SPAN) : (type *)tensor.extra + span.at)
+    (tensor.order == OD_GATHERED ? (type *)(tensor.staged + 2 * OD_SPAN) : (type *)tensor.extra + od_place(tensor, span))
 
 // Copies a span of a transposed tensor to `staged`, or back from there. Each turn takes the rest of a row.
 OD_INLINE void od_move(const od_tensor tensor, const od_span span, char *data, char *staged, const int width, const int is_back) {
@@ -92,8 +100,8 @@ OD_INLINE void od_move(const od_tensor tensor, const od_span span, char *data, c
     int64_t row = (uint32_t)first % (uint32_t)rows, col = span.at - first * cols;
     char *matrix = data + (first - row) * cols * width;
     for (int i = 0; i < span.count; col = 0) {
-        char *place = matrix + (col * rows + row) * width;
-        for (const int stop = od_least(span.count, i + cols - col); i < stop; i++, place += rows * width) {
+        char *place = matrix + (col * (rows + tensor.gap) + row) * width;
+        for (const int stop = od_least(span.count, i + cols - col); i < stop; i++, place += (rows + tensor.gap) * width) {
             memcpy(is_back ? place : staged + i * width, is_back ? staged + i * width : place, width);
         }
         if (++row == rows) row = 0, matrix += rows * cols * width;
@@ -128,7 +136,7 @@ OD_INLINE uint8_t *od_packed(char *start, const od_span span, const int per_byte
 OD_INLINE void od_open(const od_tensor tensor, const od_span span, const int is_read) {
     const int type = tensor.type;
     if (type == OD_ABSENT) return;
-    if (tensor.order != OD_GATHERED) {
+    if (tensor.order != OD_GATHERED && !tensor.gap) {
         od_prefetch(tensor.data, span, type >= OD_SIGNED4 ? 4 : 8 * od_width(tensor));
         od_prefetch(tensor.extra, span, 8 * od_remainder_width(tensor));
     }
