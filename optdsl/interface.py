@@ -28,6 +28,7 @@ OPTIONS = {
     "offload_state": ("bool", "False"),
     "exact_products": ("bool", "False"),
     "process_group": ("torch.distributed.ProcessGroup | None", "None"),
+    "replica_group": ("torch.distributed.ProcessGroup | None", "None"),
     "fused": ("bool | None", "None"),
     "foreach": ("bool | None", "None"),
     "capturable": ("bool", "False"),
@@ -35,7 +36,15 @@ OPTIONS = {
 }
 
 # Options that came after the first release. A spec may have Shared state of such a name, which then wins.
-LATER_OPTIONS = {"narrow_vectors", "chunks", "chunk_dim", "transposed", "offload_state", "exact_products"}
+LATER_OPTIONS = {
+    "narrow_vectors",
+    "chunks",
+    "chunk_dim",
+    "transposed",
+    "offload_state",
+    "exact_products",
+    "replica_group",
+}
 
 # Keys of a parameter group that belong to torch or to the runtime.
 RESERVED_GROUP_KEYS = ("params", "param_names", "optdsl", "rounding_seed", "train_mode", "shared_started")

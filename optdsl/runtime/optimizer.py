@@ -115,7 +115,8 @@ class RuleOptimizer(AtomicOptimizer):
     def _refuse_misplaced_options(self, group: dict[str, Any]) -> None:
         """Refuse a whole optimizer's option in a group. ZeRO copies the constructor's value there, which is fine."""
         own = {
-            name: getattr(self._options, name) for name in ("backend", "use_triton", "process_group", "offload_state")
+            name: getattr(self._options, name)
+            for name in ("backend", "use_triton", "process_group", "replica_group", "offload_state")
         }
         for name, value in (own | {"max_grad_norm": self.max_grad_norm}).items():
             if name not in self._rule.group_keys and group.get(name) not in (None, value):

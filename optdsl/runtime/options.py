@@ -17,6 +17,8 @@ INT4: torch.dtype = torch.int4  # type: ignore[attr-defined, unused-ignore]  # n
 STATE_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, INT4)
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_DTYPES}  # YAML reads None as text too
 
+_PROCESS_GROUPS = ("process_group", "replica_group")
+
 _IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": None, "rounding_seed": 0}
 # A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
 _ONLY_WHERE_SET = {
@@ -125,6 +127,7 @@ class Options:
     capturable: bool = False
     differentiable: bool = False
     offload_state: bool = False
+    replica_group: Any = None
 
     def __post_init__(self) -> None:
         _require_one_of("backend", self.backend, BACKENDS)
@@ -137,20 +140,22 @@ class Options:
                 "differentiable=True is not possible for a step that works in place; "
                 "autograd passes through the functional form, `Rule.functional(...).step(...)`"
             )
-        group = self.process_group
-        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-            raise ValueError(f"process_group must be a ProcessGroup or None, but process_group={group!r}")
+        for name in _PROCESS_GROUPS:
+            if (group := getattr(self, name)) is not None and not (
+                dist.is_available() and isinstance(group, dist.ProcessGroup)
+            ):
+                raise ValueError(f"{name} must be a ProcessGroup or None, but {name}={group!r}")
 
     def __deepcopy__(self, memo: object) -> "Options":
         return self  # a process group cannot be copied, and nothing here changes
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group is pickled as its name and ranks, by which it is found again."""
-        group = self.process_group
-        return vars(self) | {"process_group": group and (group.group_name, dist.get_process_group_ranks(group))}
+        groups = {name: group for name in _PROCESS_GROUPS if (group := getattr(self, name))}
+        return vars(self) | {name: (g.group_name, dist.get_process_group_ranks(g)) for name, g in groups.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, process_group=state["process_group"] and _find_group(*state["process_group"]))
+        vars(self).update(state | {name: _find_group(*state[name]) for name in _PROCESS_GROUPS if state.get(name)})
 
 
 def _find_group(name: str, ranks: list[int]) -> Any:

@@ -65,6 +65,7 @@ class Inputs:
     gradient_factor: torch.Tensor | float = 1.0
     skip: torch.Tensor | None = None  # GradScaler's `found_inf`, for a runner that obeys it without waiting
     before_storing: Call = lambda: None  # to call before each write to a weight or to state
+    replica_group: Any = None  # ranks that take this very step, and share its products out
 
 
 class StageRunner(ABC):

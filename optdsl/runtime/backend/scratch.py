@@ -17,7 +17,9 @@ class Scratch:
     Between steps a buffer gives up its memory and keeps its views, so calls that are bound to those stay valid.
     """
 
-    def __init__(self, runners: Sequence[Runner]) -> None:
+    def __init__(self, runners: Sequence[Runner], lanes: int = 1) -> None:
+        """`lanes` waves are in flight at once, and each needs bytes of its own."""
+        self._lanes = lanes
         self._runners = [
             runner for runner in runners if isinstance(runner, KernelRunner) and (runner.scratch_bytes or runner.stacks)
         ]
@@ -49,6 +51,11 @@ class Scratch:
             starts.append(used[device, wave])
             used[device, wave] += aligned(runner.scratch_bytes)
             sizes[device] = max(sizes[device], used[device, wave])
+        lanes = [runner.members[0].wave % self._lanes for runner in self._runners]
+        starts = [
+            start + lane * sizes[r.work.device] for r, start, lane in zip(self._runners, starts, lanes, strict=True)
+        ]
+        sizes = Counter({device: size * (max(lanes) + 1) for device, size in sizes.items()})
         buffers = {device: torch.empty(size, dtype=torch.uint8, device=device) for device, size in sizes.items()}
         views, temporaries = [], Counter[torch.device]()
         for runner, start in zip(self._runners, starts, strict=True):

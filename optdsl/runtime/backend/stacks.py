@@ -8,11 +8,13 @@ from operator import is_not
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.backend import products, torch_code
 from optdsl.runtime.backend.recording import Recording
 from optdsl.runtime.backend.runner import Call, Inputs, Work
+from optdsl.runtime.params import dtensor, strides
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import TorchCode, active, state_key, state_name
 
@@ -48,6 +50,7 @@ class Stacks:
         self._columns: list[Any] = []  # the hyperparameters that the stacks were formed for
         self._is_guarded = False
         self._stacks: list[range] = []
+        self._shares: list[tuple[Tensor, int]] = []  # results, with the replica that computes each
         self._recordings: list[Recording] = []
         self._calls: list[Call] | None = None
 
@@ -70,14 +73,28 @@ class Stacks:
             run = runner.runs[index]
             return run.shape, run.transposition, [id(x) if isinstance(x, Tensor) else x for x in given[index]]
 
-        self._stacks = []
+        self._stacks, self._shares = [], []
         for _, alike in groupby(range(len(given)), key=likeness):
             first, *others = alike
             rows = range(runner.first_rows[first], runner.first_rows[first + len(others) + 1])
-            self._stacks += torch_code.equal_shares(rows, most // max(runner.runs[first].numel, 1))
+            if own := self._share_out(runner, rows):
+                self._stacks += torch_code.equal_shares(own, most // max(runner.runs[first].numel, 1))
         self._recordings = [self._record(runner, rows) for rows in self._stacks] if is_bound else []
         self._calls = [] if is_bound else None
         return max(map(Recording.lay_out, self._recordings), default=0)
+
+    def _share_out(self, runner: Rows, rows: range) -> range:
+        """This replica's rows. All do all the work if it has state or may fail, since each must know of that."""
+        work, group = self._work, runner.inputs.replica_group
+        is_plain = all(key in work.method.scratch for key in self._results) and not self._code.decomposes(work.variant)
+        if not (group and is_plain and (run := runner.run_at(rows[0])).numel) or dtensor.is_sharded(run.param):
+            return rows
+        first, own = len(self._shares) // len(self._results) + run.wave, range(0)  # so small stacks go round
+        for turn, part in enumerate(torch_code.equal_shares(rows, -(-len(rows) // group.size())), first):
+            own = part if turn % group.size() == group.rank() else own
+            for place in (runner.places(part, key) for key in self._results):
+                self._shares.append((place.as_strided((strides.reach(place),), (1,)), turn % group.size()))
+        return own
 
     def _record(self, runner: Rows, rows: range) -> Recording:
         run, frame = runner.run_at(rows[0]), Recording(self._work.widths)
@@ -105,6 +122,9 @@ class Stacks:
                 (partial(self._run, runner, rows) for rows in self._stacks) if self._calls is None else self._calls
             ):
                 call()
+            group = runner.inputs.replica_group
+            for work in [dist.broadcast(x, group=group, async_op=True, group_src=rank) for x, rank in self._shares]:
+                work.wait()
 
     def _run(self, runner: Rows, rows: range) -> None:
         run = runner.run_at(rows[0])

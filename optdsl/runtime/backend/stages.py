@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ import torch
 from optdsl.runtime import torch_private
 from optdsl.runtime.backend.runner import Call, StageRunner, as_float64
 from optdsl.runtime.rule.description import Method, Rule, Stage, TorchCode, Values
+
+
+def pause() -> None:
+    """The place in a list at which a collective is under way, so that other waves should run."""
 
 
 class CallList:
@@ -21,6 +26,19 @@ class CallList:
     def add(self, calls: list[Call], name: str | None = None) -> None:
         self.calls += calls
         self._ranges.append((name, calls))
+
+    def interleave(self, waves: Sequence["CallList"]) -> int:
+        """Add the calls of waves, which take turns at each `pause`. Returns how many are in flight at once."""
+        parts: list[tuple[int, int, list[Call], str | None]] = []
+        for index, wave in enumerate(waves):
+            pauses = 0
+            for name, calls in wave._ranges:
+                for is_pause, run in groupby(calls, lambda call: call is pause):
+                    parts += [] if is_pause else [(index + pauses, pauses, list(run), name)]
+                    pauses += is_pause
+        for _, _, calls, name in sorted(parts, key=lambda part: part[:2]):
+            self.add(calls, name)
+        return 1 + max((part[1] for part in parts), default=0)
 
     def run(self) -> None:
         # Even with no profiler running, a range costs as much as a small tensor's whole step.

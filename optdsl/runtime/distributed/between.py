@@ -73,4 +73,4 @@ class ManyProcesses(OneProcess):
         are_cut = [runner for runner in runners if runner.members[0].sharding and not runner.members[0].chunking]
         calls = super().bind_torch_code(method, code, [runner for runner in runners if runner not in are_cut])
         sharded = {member: self._positions[member] for runner in are_cut for member in runner.members}
-        return [*calls, partial(matrix_owners.run_for_all, method, code, sharded)] if sharded else calls
+        return [*calls, *matrix_owners.bind(method, code, sharded)] if sharded else calls

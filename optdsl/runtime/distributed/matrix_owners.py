@@ -1,6 +1,7 @@
 """Shares out the matrix products of sharded parameters: each matrix goes whole to one rank, and its results come back.
 
-That takes two collectives for any number of matrices, and no rank repeats another's work.
+That takes two collectives for any number of matrices, and no rank repeats another's work. Other waves run while
+either is under way.
 """
 
 import math
@@ -15,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from optdsl.runtime.backend import failures, torch_code
-from optdsl.runtime.backend.runner import as_float64
+from optdsl.runtime.backend.runner import Call, as_float64
+from optdsl.runtime.backend.stages import pause
 from optdsl.runtime.backend.torch_code import domain_of, run_for_member
 from optdsl.runtime.distributed.collectives import moved_to
 from optdsl.runtime.distributed.reductions import Positions
@@ -67,19 +69,24 @@ def _padded_size(value: _Value, shape: shapes.Shape) -> int:
     return -(-math.prod(shape) * value.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def run_for_all(method: Method, code: TorchCode, positions: Positions) -> None:
-    """Run a stage's torch code for the sharded members in `positions`."""
-    batches: dict[tuple[Any, int], list[Member]] = {}
+def bind(method: Method, code: TorchCode, positions: Positions) -> list[Call]:
+    """The calls that run a stage's torch code for the sharded members in `positions`."""
+    by_cut: dict[tuple[Any, int], list[Member]] = {}
+    calls: list[Call] = []
     for member in sorted(positions, key=attrgetter("index")):  # in one order on every rank
         assert member.sharding
         if (dim := member.sharding.only_cut) is not None:
-            batches.setdefault((member.sharding.mesh, dim), []).append(member)
+            by_cut.setdefault((member.sharding.mesh, dim), []).append(member)
         else:
-            runner, position = positions[member]
-            results = run_for_member(method, code, member, partial(runner.read, position))
-            runner.write([(position, key, value) for key, value in results.items()])
-    for (mesh, dim), members in batches.items():
-        _Batch(method, code, positions, mesh, dim, members).run()
+            calls.append(partial(_run_everywhere, method, code, member, *positions[member]))
+    batches = [_Batch(method, code, positions, *cut, members) for cut, members in by_cut.items()]
+    calls += [*(batch.send for batch in batches), pause, *(batch.compute for batch in batches), pause]
+    return calls + [batch.receive for batch in batches]
+
+
+def _run_everywhere(method: Method, code: TorchCode, member: Member, runner: Any, position: int) -> None:
+    results = run_for_member(method, code, member, partial(runner.read, position))
+    runner.write([(position, key, value) for key, value in results.items()])
 
 
 class _Batch:
@@ -92,16 +99,20 @@ class _Batch:
         self._rank, self._ranks = mesh.get_local_rank(dim), mesh.size(dim)
         self._device = members[0].device
         self._owned = _share_out(members, self._ranks)
+        self._inputs = [self._values(owned, code.reads, only_cut=True) for owned in self._owned]
+        self._results = [self._values(owned, code.writes, only_cut=False) for owned in self._owned]
+        for owned, values in zip(self._owned, self._results, strict=True):
+            values += [self._value(member, _FAILED) for member in owned if code.decomposes(member.variant)]
+        self._under_way: list[tuple[Any, torch.Tensor, torch.Tensor, _Message]] = []  # at most one exchange
 
-    def run(self) -> None:
-        inputs = [self._values(owned, self._code.reads, only_cut=True) for owned in self._owned]
-        results = [self._values(owned, self._code.writes, only_cut=False) for owned in self._owned]
-        for owned, values in zip(self._owned, results, strict=True):
-            values += [self._value(member, _FAILED) for member in owned if self._code.decomposes(member.variant)]
-        gathered = self._swap(self._read_parts(inputs), self._all_parts(inputs[self._rank]))
-        computed = self._compute(gathered, results[self._rank])
-        del gathered
-        for (_, value), part in self._swap(computed, self._own_parts(results)).places.items():
+    def send(self) -> None:
+        self._swap(self._read_parts(self._inputs), self._all_parts(self._inputs[self._rank]))
+
+    def compute(self) -> None:
+        self._swap(self._compute(self._wait(), self._results[self._rank]), self._own_parts(self._results))
+
+    def receive(self) -> None:
+        for (_, value), part in self._wait().places.items():
             runner, position = self._positions[value.member]
             if value.key != _FAILED:
                 runner.write([(position, value.key, part.to(value.member.device))])
@@ -142,9 +153,15 @@ class _Batch:
                 place.fill_(part)  # copying a number to a device would wait for it
         return message
 
-    def _swap(self, outgoing: _Message, incoming: _Message) -> _Message:
+    def _swap(self, outgoing: _Message, incoming: _Message) -> None:
         sent, received = (moved_to(message.buffer, self._mesh.device_type) for message in (outgoing, incoming))
-        dist.all_to_all_single(received, sent, incoming.sizes, outgoing.sizes, self._mesh.get_group(self._dim))
+        group = self._mesh.get_group(self._dim)
+        work = dist.all_to_all_single(received, sent, incoming.sizes, outgoing.sizes, group, async_op=True)
+        self._under_way = [(work, sent, received, incoming)]
+
+    def _wait(self) -> _Message:
+        work, _, received, incoming = self._under_way.pop()
+        work.wait()
         if received is not incoming.buffer:
             incoming.buffer.copy_(received)
         return incoming

@@ -63,7 +63,7 @@ def sort_into_buckets(
     counts: Counts,
 ) -> Bucketing:
     """Inspect and sort the members. Those whose ids are `reserved` get a bucket even without a gradient."""
-    assign_waves(method, members)
+    assign_waves(method, members, group.size() if (group := chooser.options.replica_group) else 1)
     missing: list[Missing] = []
     present = (
         m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)

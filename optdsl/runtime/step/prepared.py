@@ -77,16 +77,17 @@ class BoundStep:
         self.obeys_skip = not needs_host and all(runner.obeys_skip for runner in self.runners)
 
         self.calls.add([runner.write_numbers for runner in self.runners])
-        for wave in sorted({0, *(member.wave for member in members)}):
+        waves = [CallList() for _ in range(1 + max((member.wave for member in members), default=0))]
+        for wave, calls in enumerate(waves):
             runners = [runner for runner in self.runners if runner.members[0].wave == wave]
             is_joint = has_totals or bool(self.ranks and self.ranks.joins(wave))
             self.obeys_skip &= not is_joint
             # Eager members that need nothing of others go one batch at a time, which bounds their temporaries.
             alone = [runner for runner in runners if isinstance(runner, EagerRunner) and not is_joint]
             together = [runner for runner in runners if runner not in alone]
-            bind_stages(self.calls, rule, method, together, self.totals, self.ranks or ONE_PROCESS, wave)
-            self.calls.add([runner.run_in_batches for runner in alone])
-        self.scratch = Scratch(self.runners)
+            bind_stages(calls, rule, method, together, self.totals, self.ranks or ONE_PROCESS, wave)
+            calls.add([runner.run_in_batches for runner in alone])
+        self.scratch = Scratch(self.runners, self.calls.interleave(waves))
 
     @property
     def has_members_anywhere(self) -> bool:
@@ -115,12 +116,13 @@ class PreparedStep:
         states: States,
         answers: Answers,
         process_group: Any,
+        replica_group: Any,
     ) -> None:
         self._rule, self._method, self._process_group = rule, method, process_group
         self._members = members = bucketing.members
         self.is_sharded = any(member.sharding for member in members)
         self.new_state = state.make_missing(bucketing.missing, states)  # the optimizer gets it at the commit
-        self.inputs = Inputs(answers, before_storing=commit.begin_storing)
+        self.inputs = Inputs(answers, before_storing=commit.begin_storing, replica_group=replica_group)
         self._buckets = list(map(self._prepare, bucketing.buckets))
         self._group_changes = GroupChanges(rule, method, groups, members)
         in_buckets = {member for bucket in bucketing.buckets for member in bucket.members}

@@ -204,8 +204,8 @@ class Stepper:
             bucketing = self._sort(groups, states, absent, counts, is_first)
             if self._warning:
                 self._warning.check(self._method, (m for bucket in bucketing.buckets for m in bucket.members), answers)
-            group = self.guard.process_group
-            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, answers, group)
+            ranks = self.guard.process_group, self._chooser.options.replica_group
+            prepared = PreparedStep(self._rule, self._method, bucketing, groups, states, answers, *ranks)
             tensors = prepared.look(states)
             assert tensors is not None
         if prepared.new_state or shared or self._method.has_torch_code:

@@ -18,7 +18,7 @@ CPU_WAVE_ELEMENTS = 1 << 21
 _NARROW_WAVES = 8
 
 
-def assign_waves(method: Method, members: list[Member]) -> None:
+def assign_waves(method: Method, members: list[Member], replicas: int) -> None:
     """Set each member's wave. Only whole shapes decide, so all ranks agree, whichever parameters have gradients."""
     if method.totals:  # a total needs all parameters at once
         return
@@ -34,7 +34,7 @@ def assign_waves(method: Method, members: list[Member]) -> None:
     waves: list[list[list[Member]]] = []  # each is some stacks
     used = math.inf
     for (_, share, _), alike in groupby(sorted(multiplied, key=_likeness), key=_likeness):
-        for stack in equal_shares(list(alike), int(room // (share or 1))):
+        for stack in equal_shares(list(alike), max(int(room // (share or 1)), replicas)):  # a matrix for each replica
             if used + share * len(stack) > room:
                 waves, used = [*waves, []], 0.0
             waves[-1].append(stack)
