@@ -7,7 +7,7 @@ import typing as _typing
 
 from optdsl.loader import register_package as _register_package
 
-_BUILT_BY = "0.2.0+36a2345e6535"
+_BUILT_BY = "0.2.0+3df1868365ad"
 
 _FOLDERS = {
     "Sharpness": "sharpness",

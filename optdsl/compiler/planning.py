@@ -78,7 +78,9 @@ class _Planner:
             is_kept = partial(self._is_kept, stage=1)
             self._early = early_stores(self._variants, self._staging, reduce(or_, multiplies), is_kept)
         for index in reversed(range(self._last + 1)) if self._widths else ():  # a stage asks earlier ones for values
+            asked = set(self._exports[index])
             self._stage(index, torch_blocks[index], multiplies[index])
+            self._exports[index] = {symbol: when for symbol, when in self._exports[index].items() if symbol in asked}
         stages = tuple(map(self._stage, range(self._last + 1), torch_blocks, multiplies))
         scratch = {symbol: self._scratch_guards[symbol] for symbol in self._scratch}
         tables = tuple(self._numbers), tuple(self._slots), scratch, self._columns

@@ -210,7 +210,6 @@ static void od_scalars_4(const od_member member) {
 #define REAL(x) ((real)(x))
 static void od_sweep_4_rows(const od_member member, const od_tile tile) {
     OD_TENSOR(od_second_momentum_buffer_tensor, 6, FORMAT_6);
-    const real eps = member.numbers[4];
     const real beta2 = member.numbers[6];
     const real cols = member.slots[4];
     const real one_minus_beta2 = member.slots[7];
@@ -218,7 +217,6 @@ static void od_sweep_4_rows(const od_member member, const od_tile tile) {
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_second_momentum_buffer_tensor, span, 1);
             const real *const od_in_3 = od_scratch(member, 3) + span.at;
-            real *const od_out_2 = od_scratch(member, 2) + span.at;
             OD_EACH_ELEMENT(i, span) {
                 const real second_momentum_buffer = od_get(od_second_momentum_buffer_tensor, span, i);
                 const real row_sum_orthogonal_squared = od_in_3[i];
@@ -227,8 +225,6 @@ static void od_sweep_4_rows(const od_member member, const od_tile tile) {
                 const real new_second_momentum_buffer = (
                     beta2 * second_momentum_buffer + one_minus_beta2 * (row_sum_orthogonal_squared / cols)
                 );
-                // > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
-                od_out_2[i] = REAL(1.0) / (od_sqrt(new_second_momentum_buffer) + eps);
                 od_put(od_second_momentum_buffer_tensor, span, i, new_second_momentum_buffer);
             }
             od_close(od_second_momentum_buffer_tensor, span);

@@ -195,8 +195,6 @@ def sweep_4_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
     block = ops.tile(tables, LAYOUT)
     second_momentum_buffer__at = ops.tensor(block, 6, FORMAT_6)
     scratch__3 = ops.scratch(block, 3)
-    scratch__2 = ops.scratch(block, 2)
-    eps = ops.number(block, 4)
     beta2 = ops.number(block, 6)
     cols = ops.slot(block, 4)
     one_minus_beta2 = ops.slot(block, 7)
@@ -209,10 +207,6 @@ def sweep_4_rows(tables, LAYOUT: tl.constexpr, FORMAT_6: tl.constexpr):
             # >     beta2)
             new_second_momentum_buffer = (
                 beta2 * second_momentum_buffer + one_minus_beta2 * ops.div(row_sum_orthogonal_squared, cols)
-            )
-            # > update = orthogonal * (1 / (sqrt(second_momentum_buffer) + eps))
-            ops.store_elements(
-                span, scratch__2, ops.div(ops.real(block, 1.0), ops.sqrt(new_second_momentum_buffer) + eps)
             )
             ops.finish_loads(LAYOUT)
             ops.store(block, span, second_momentum_buffer__at, FORMAT_6, False, new_second_momentum_buffer)

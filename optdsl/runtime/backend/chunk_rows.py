@@ -14,6 +14,8 @@ from optdsl.runtime.commit import outside_inference_mode
 from optdsl.runtime.params import storage, strides
 from optdsl.runtime.params.member import Member
 
+_FAR = 64  # elements
+
 
 def placed_runs(member: Member) -> list[Member]:
     """The member's runs, each with how its chunks lie in memory. Empty if no kernel can follow that."""
@@ -41,6 +43,8 @@ def obstacle(member: Member, runs: list[Member], draws: bool) -> str | None:
     is_strided = any(run.gap for run in runs) and (member.dtype.is_complex or member.numel >= 2**31)
     if not runs or is_strided or not (is_plain or member.transposition):
         return "a chunk does not lie in memory as rows or as columns"
+    if member.device.type == "cpu" and any(run.gap >= _FAR and (run.transposition or (0,))[0] == 1 for run in runs):
+        return "its chunks are single columns, and a kernel would miss the cache at each element"
     needs_indices = is_coded or draws or (not is_plain and any(stored.format.is_random for stored in member.stored))
     if needs_indices and math.prod(chunking.shape[: chunking.dim]) > 1:
         return "codes and random numbers follow the whole parameter's rows, which its chunks cut"

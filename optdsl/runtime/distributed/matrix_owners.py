@@ -200,7 +200,9 @@ class _Batch:
                     part = (
                         result if value.axis is None else result.narrow(value.axis, *value.stretch(rank, self._ranks))
                     )
-                    message.places[rank, value].copy_(part if value.shape else part.reshape(()))
+                    message.places[rank, value].copy_(
+                        part if value.shape else as_float64(part, self._device).reshape(())
+                    )
         return message
 
     def _run_alike(self, alike: list[tuple[Member, Values]]) -> Iterator[tuple[Member, Values]]:
@@ -209,8 +211,11 @@ class _Batch:
         own = (
             key for key, value in common.items() if isinstance(value, torch.Tensor) and key not in self._method.numbers
         )
-        values = common | {key: torch.stack([inputs[key] for _, inputs in alike]) for key in own}
         kernel = self._positions[members[0]][0].product_kernel
+        if len(members) == 1 and not kernel:  # as eager does in one process, to the same bits
+            yield members[0], torch_code.run(self._method, self._code, members[0], common, (), members.__getitem__)
+            return
+        values = common | {key: torch.stack([inputs[key] for _, inputs in alike]) for key in own}
         results = torch_code.run(
             self._method, self._code, members[0], values, (len(members),), members.__getitem__, kernel
         )
