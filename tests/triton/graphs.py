@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from optdsl.runtime.backend import capture as capturing
+from optdsl.runtime.backend.scratch import Scratch
 from optdsl.runtime.triton import runner
 
 aten = torch.ops.aten
@@ -24,7 +25,11 @@ class Stream(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self):
         launch = runner.launch
-        with mock.patch.object(runner, "launch", lambda *given: self._queue.append(partial(launch, *given))), self:
+        with (
+            mock.patch.object(runner, "launch", lambda *given: self._queue.append(partial(launch, *given))),
+            mock.patch.object(Scratch, "free"),  # a device keeps freed memory for the work that is queued
+            self,
+        ):
             yield
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

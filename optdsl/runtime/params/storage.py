@@ -119,7 +119,7 @@ def remainder_key(name: str | None, rounding: str) -> str | None:
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype.to_real(), torch.float32)
+    return torch.float64 if dtype.to_real() is torch.float64 else torch.float32
 
 
 def _float_format(dtype: torch.dtype, rounding: str | None) -> Format:
