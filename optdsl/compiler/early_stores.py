@@ -43,6 +43,7 @@ def early_stores(
     """Where each state that feeds a product is stored in the first stage. No later sweep may need its old value."""
     method, ready = variants.method, staging.ready
     feeding = {statement.symbol for statement in method.ancestors(*staging.in_torch)}
+    feeding |= {s.symbol for s in method.statements if s.op is op.SELECT and feeding.intersection(s.args[1:])}
     early = {
         name: variants.stored[name] & within
         for name, new in method.results.items()

@@ -61,6 +61,7 @@ FUNCTIONS = {
     "min": _lifted(lambda *args: reduce(torch.minimum, args)),
     "max": _lifted(lambda *args: reduce(torch.maximum, args)),
     "bfloat16": _number,
+    "narrow": _number,
     "total": _number,  # there is one parameter
     "ndim": lambda p: p.ndim,
     "numel": lambda p: p.numel(),

@@ -35,6 +35,9 @@ def Rarely(p, g, step, *, lr=0.1):
     p = p - lr * g
 
 
+BATCHED = torch.ops.aten.bmm.default, torch.ops.aten.bmm.out
+
+
 class Work(TorchDispatchMode):
     """Counts the matrices that go through each operation."""
 
@@ -43,7 +46,7 @@ class Work(TorchDispatchMode):
         self.matrices = collections.Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function in (torch.ops.aten.linalg_qr.default, torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+        if function in (torch.ops.aten.linalg_qr.default, torch.ops.aten.mm.default, *BATCHED):
             self.matrices["qr" if "qr" in str(function) else "products"] += args[0].shape[:-2].numel()
         return function(*args, **(kwargs or {}))
 

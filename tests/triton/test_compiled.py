@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from optdsl.runtime.triton import registers
-from tests.triton.problem import CATALOGUE
+from tests.triton.problem import CATALOGUE, find
 
 TARGETS = ["sm_80", "sm_90", "gfx942"]
 EVERYWHERE = (
@@ -110,8 +110,12 @@ def test_no_kernel_spills_but_for_a_few_words_beside_coded_state(compiled, case)
 @pytest.mark.parametrize("case", RULE_CASES, ids=str)
 def test_each_tensor_moves_16_bytes_at_a_time(compiled, case):
     for kernel in sweeps(compiled[case]):
-        assert count(kernel, "ld.global.v4.b32", "load_dwordx4") >= kernel["tensors_loaded"] > 0, kernel["name"]
-        assert count(kernel, "st.global.v4.b32", "store_dwordx4") >= kernel["tensors_stored"], kernel["name"]
+        # Beside float32, four elements of 16-bit scratch are 8 bytes.
+        words = "24" if any(entry.width for entry in find(case.rule)._rule.step.scratch.values()) else "4"
+        loads = (name for n in words for name in (f"ld.global.v{n}.b32", f"load_dwordx{n}"))
+        stores = (name for n in words for name in (f"st.global.v{n}.b32", f"store_dwordx{n}"))
+        assert count(kernel, *loads) >= kernel["tensors_loaded"] > 0, kernel["name"]
+        assert count(kernel, *stores) >= kernel["tensors_stored"], kernel["name"]
     assert any(kernel["tensors_stored"] for kernel in compiled[case])
 
 

@@ -125,6 +125,7 @@ RULE = runtime.Rule(
             },
             stages=(
                 runtime.Stage(
+                    scalars=runtime.always,
                     sweeps=(
                         runtime.Sweep(
                             domain="elements",
@@ -133,7 +134,9 @@ RULE = runtime.Rule(
                                 "g": lambda v: not v.norm_is_sign or v.direction_condition,
                                 "momentum_buffer": lambda v: (not v.momentum_is_one and not v.norm_is_sign) or (not v.momentum_is_one and v.direction_condition),
                             },
-                            stores={},
+                            stores={
+                                "momentum_buffer": lambda v: not v.momentum_is_one and not v.norm_is_sign and not v.direction_condition,
+                            },
                             reductions=(
                                 runtime.Reduction(
                                     "row_sum_g_squared",
@@ -200,10 +203,13 @@ RULE = runtime.Rule(
                             when=runtime.always,
                             loads={
                                 "p": runtime.always,
-                                "g": lambda v: not v.momentum_is_one or v.norm_is_sign or v.direction_condition,
-                                "momentum_buffer": lambda v: not v.momentum_is_one,
+                                "g": lambda v: v.norm_is_sign or v.direction_condition,
+                                "momentum_buffer": lambda v: (not v.momentum_is_one and v.norm_is_sign) or (not v.momentum_is_one and v.direction_condition),
                             },
-                            stores={"p": runtime.always, "momentum_buffer": lambda v: not v.momentum_is_one},
+                            stores={
+                                "p": runtime.always,
+                                "momentum_buffer": lambda v: (not v.momentum_is_one and v.norm_is_sign) or (not v.momentum_is_one and v.direction_condition),
+                            },
                         ),
                     ),
                 ),

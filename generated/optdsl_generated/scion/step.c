@@ -5,6 +5,12 @@
 
 #include "optdsl.h"
 
+#define REAL(x) ((double)(x))
+static void od_scalars_0(const od_member member) {
+    od_count_step(member);
+}
+#undef REAL
+
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
@@ -24,9 +30,10 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
             OD_EACH_ELEMENT(i, span) {
                 const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
                 const real momentum_buffer = !IF_MOMENTUM_IS_ONE ? od_get(od_momentum_buffer_tensor, span, i) : 0;
-                // > if momentum != 1: ...
                 // > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
-                const real g_2 = IF_MOMENTUM_IS_ONE ? g : od_lerp(momentum_buffer, g, momentum);
+                const real g_1 = od_lerp(momentum_buffer, g, momentum);
+                // > if momentum != 1: ...
+                const real g_2 = IF_MOMENTUM_IS_ONE ? g : g_1;
                 // > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                 const real g_squared = g_2 * g_2;
                 if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_terms_0[i] = g_squared;
@@ -35,7 +42,9 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
                 const real narrow_g = od_narrow(g_2, FORMAT_NARROW);
                 if (!IF_DIRECTION_CONDITION) od_put(od_narrow_6, span, i, narrow_g);
                 if (!IF_DIRECTION_CONDITION) od_add_to_place(OD_SUM, &od_terms_2[i], narrow_g * narrow_g);
+                if (!IF_MOMENTUM_IS_ONE && !IF_DIRECTION_CONDITION) od_put(od_momentum_buffer_tensor, span, i, g_1);
             }
+            if (!IF_MOMENTUM_IS_ONE && !IF_DIRECTION_CONDITION) od_close(od_momentum_buffer_tensor, span);
             if (!IF_DIRECTION_CONDITION) od_close(od_narrow_6, span);
             if (!IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION) od_add_to_lanes(
                 OD_SUM, &od_lanes_0, od_terms_0, span
@@ -109,7 +118,6 @@ static void od_scalars_2(const od_member member) {
     // > p = (p if unconstrained else (1 - lr) * p) - lr * scale * direction
     if (!IF_UNCONSTRAINED) member.slots[10] = REAL(1.0) - lr;
     member.slots[11] = lr * scale;
-    od_count_step(member);
 }
 #undef REAL
 
@@ -167,18 +175,26 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
         const real row_scale = !IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_scratch(member, 2)[row] : 0;
         OD_EACH_SPAN(span, tile, row) {
             od_open(od_parameter_tensor, span, 1);
-            od_open(od_gradient_tensor, span, !IF_MOMENTUM_IS_ONE || IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION);
-            od_open(od_momentum_buffer_tensor, span, !IF_MOMENTUM_IS_ONE);
+            od_open(od_gradient_tensor, span, IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION);
+            od_open(
+                od_momentum_buffer_tensor,
+                span,
+                (!IF_MOMENTUM_IS_ONE && IF_NORM_IS_SIGN) || (!IF_MOMENTUM_IS_ONE && IF_DIRECTION_CONDITION)
+            );
             if (!IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION) od_open(od_narrow_0, span, 1);
             const real *const od_in_3 = od_scratch(member, 3) + tile.lead * tile.cols + span.col;
             OD_EACH_ELEMENT(i, span) {
                 const real p = od_get(od_parameter_tensor, span, i);
                 const real g = (
-                    !IF_MOMENTUM_IS_ONE || IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION
+                    IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION
                     ? od_get(od_gradient_tensor, span, i) * od_gradient_factor
                     : 0
                 );
-                const real momentum_buffer = !IF_MOMENTUM_IS_ONE ? od_get(od_momentum_buffer_tensor, span, i) : 0;
+                const real momentum_buffer = (
+                    (!IF_MOMENTUM_IS_ONE && IF_NORM_IS_SIGN) || (!IF_MOMENTUM_IS_ONE && IF_DIRECTION_CONDITION)
+                    ? od_get(od_momentum_buffer_tensor, span, i)
+                    : 0
+                );
                 const real column_scale = IF_LINE_DIRECTION_CONDITION && IF_DIRECTION_CONDITION ? od_in_3[i] : 0;
                 const real x = !IF_NORM_IS_SIGN && !IF_DIRECTION_CONDITION ? od_get(od_narrow_0, span, i) : 0;
                 // > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
@@ -200,10 +216,14 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
                 // > p = (p if unconstrained else (1 - lr) * p) - lr * scale * direction
                 const real new_p = (IF_UNCONSTRAINED ? p : one_minus_lr * p) - lr_times_scale * direction;
                 od_put(od_parameter_tensor, span, i, new_p);
-                if (!IF_MOMENTUM_IS_ONE) od_put(od_momentum_buffer_tensor, span, i, g_1);
+                if ((!IF_MOMENTUM_IS_ONE && IF_NORM_IS_SIGN) || (!IF_MOMENTUM_IS_ONE && IF_DIRECTION_CONDITION)) od_put(
+                    od_momentum_buffer_tensor, span, i, g_1
+                );
             }
             od_close(od_parameter_tensor, span);
-            if (!IF_MOMENTUM_IS_ONE) od_close(od_momentum_buffer_tensor, span);
+            if ((!IF_MOMENTUM_IS_ONE && IF_NORM_IS_SIGN) || (!IF_MOMENTUM_IS_ONE && IF_DIRECTION_CONDITION)) od_close(
+                od_momentum_buffer_tensor, span
+            );
         }
     }
 }
@@ -211,6 +231,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 
 static void od_stage(const od_launch *launch, const int stage) {
     if (stage == 0) {
+        od_run_scalars(launch, od_scalars_0);
         if (!IF_NORM_IS_SIGN || IF_DIRECTION_CONDITION) od_run_sweep(
             launch, OD_ELEMENTS, od_sweep_0_elements, od_sweep_0_elements_combine
         );

@@ -12,6 +12,12 @@ from optdsl.runtime.triton import ops
 
 
 @ops.kernel
+def scalars_0(tables, LAYOUT: tl.constexpr):
+    block = ops.members(tables, LAYOUT)
+    ops.count_step(block)
+
+
+@ops.kernel
 def sweep_0_elements(
     tables,
     LAYOUT: tl.constexpr,
@@ -48,9 +54,10 @@ def sweep_0_elements(
                 g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
                 if not IF_MOMENTUM_IS_ONE:
                     momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
+                    # > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
+                    g_1 = ops.lerp(momentum_buffer, g, momentum)
                 # > if momentum != 1: ...
-                # > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
-                g_2 = g if IF_MOMENTUM_IS_ONE else ops.lerp(momentum_buffer, g, momentum)
+                g_2 = g if IF_MOMENTUM_IS_ONE else g_1
                 if IF_DIRECTION_CONDITION:
                     # > direction = line_direction(g, norm == "RowNorm", shrinks, transpose and not is_bias)
                     g_squared = g_2 * g_2
@@ -63,6 +70,9 @@ def sweep_0_elements(
                     narrow_g = ops.narrow(g_2, FORMAT_NARROW)
                     ops.store(block, span, narrow__6, FORMAT_NARROW, aligned, narrow_g)
                     lanes__2 = ops.add_to_lanes(ops.SUM, span, lanes__2, narrow_g * narrow_g)
+                ops.finish_loads(LAYOUT)
+                if not IF_MOMENTUM_IS_ONE and not IF_DIRECTION_CONDITION:
+                    ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, g_1)
             if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                 ops.finish_rows(ops.SUM, block, row, scratch__5, lanes__0, LAYOUT)
     if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
@@ -152,7 +162,6 @@ def scalars_2(
         # > p = (p if unconstrained else (1 - lr) * p) - lr * scale * direction
         ops.store_slot(block, 10, 1.0 - lr)
     ops.store_slot(block, 11, lr * scale)
-    ops.count_step(block)
 
 
 @ops.kernel
@@ -207,10 +216,10 @@ def sweep_2_elements(
 ):
     block = ops.tile(tables, LAYOUT)
     parameter__at = ops.tensor(block, 0, FORMAT_0)
-    if not IF_MOMENTUM_IS_ONE or IF_NORM_IS_SIGN or IF_DIRECTION_CONDITION:
+    if IF_NORM_IS_SIGN or IF_DIRECTION_CONDITION:
         gradient__at = ops.tensor(block, 2, FORMAT_2)
         gradient__factor = ops.number(block, ops.GRADIENT_FACTOR)
-    if not IF_MOMENTUM_IS_ONE:
+    if (not IF_MOMENTUM_IS_ONE and IF_NORM_IS_SIGN) or (not IF_MOMENTUM_IS_ONE and IF_DIRECTION_CONDITION):
         momentum_buffer__at = ops.tensor(block, 4, FORMAT_4)
     if not IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
         scratch__2 = ops.scratch(block, 2)
@@ -218,7 +227,7 @@ def sweep_2_elements(
         scratch__3 = ops.scratch(block, 3)
     if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
         narrow__0 = ops.scratch_tensor(block, 0)
-    if not IF_MOMENTUM_IS_ONE:
+    if (not IF_MOMENTUM_IS_ONE and IF_NORM_IS_SIGN) or (not IF_MOMENTUM_IS_ONE and IF_DIRECTION_CONDITION):
         momentum = ops.number(block, 3)
     if IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
         direction_factor = ops.slot(block, 8)  # = where(shrinks, 1 / cols, 1)
@@ -234,15 +243,15 @@ def sweep_2_elements(
             for col in range(0, block.width, LAYOUT.cols if aligned else LAYOUT.slow_cols):
                 span = ops.span(block, row, col, LAYOUT, aligned)
                 p = ops.load(block, span, parameter__at, FORMAT_0, aligned)
-                if not IF_MOMENTUM_IS_ONE or IF_NORM_IS_SIGN or IF_DIRECTION_CONDITION:
+                if IF_NORM_IS_SIGN or IF_DIRECTION_CONDITION:
                     g = ops.load(block, span, gradient__at, FORMAT_2, aligned) * gradient__factor
-                if not IF_MOMENTUM_IS_ONE:
+                if (not IF_MOMENTUM_IS_ONE and IF_NORM_IS_SIGN) or (not IF_MOMENTUM_IS_ONE and IF_DIRECTION_CONDITION):
                     momentum_buffer = ops.load(block, span, momentum_buffer__at, FORMAT_4, aligned)
                 if IF_LINE_DIRECTION_CONDITION and IF_DIRECTION_CONDITION:
                     column_scale = ops.load_cols(block, span, scratch__3)
                 if not IF_NORM_IS_SIGN and not IF_DIRECTION_CONDITION:
                     x = ops.load(block, span, narrow__0, FORMAT_UNIT, aligned)
-                if not IF_MOMENTUM_IS_ONE:
+                if (not IF_MOMENTUM_IS_ONE and IF_NORM_IS_SIGN) or (not IF_MOMENTUM_IS_ONE and IF_DIRECTION_CONDITION):
                     # > g = momentum_buffer = lerp(momentum_buffer, g, momentum)
                     g_1 = ops.lerp(momentum_buffer, g, momentum)
                 if IF_NORM_IS_SIGN or IF_DIRECTION_CONDITION:
@@ -264,5 +273,5 @@ def sweep_2_elements(
                 new_p = (p if IF_UNCONSTRAINED else one_minus_lr * p) - lr_times_scale * direction
                 ops.finish_loads(LAYOUT)
                 ops.store(block, span, parameter__at, FORMAT_0, aligned, new_p)
-                if not IF_MOMENTUM_IS_ONE:
+                if (not IF_MOMENTUM_IS_ONE and IF_NORM_IS_SIGN) or (not IF_MOMENTUM_IS_ONE and IF_DIRECTION_CONDITION):
                     ops.store(block, span, momentum_buffer__at, FORMAT_4, aligned, g_1)

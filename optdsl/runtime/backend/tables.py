@@ -262,7 +262,9 @@ def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
         for key, source in work.method.slots.items()
     ]
     is_flat = tiler.flattens and tilings["elements"].span_cols == 0
-    scratch = ([(0, 0)] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
+    scratch = (
+        ([(0, 0)] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
+    )
     return _ShapeEntries(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
 
 
