@@ -21,13 +21,14 @@ class Stream(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self._queue = []
+        self._scratch = []  # a device's queue has its addresses, and this one has views, whose memory steps free
 
     @contextlib.contextmanager
     def recording(self):
         launch = runner.launch
         with (
             mock.patch.object(runner, "launch", lambda *given: self._queue.append(partial(launch, *given))),
-            mock.patch.object(Scratch, "free"),  # a device keeps freed memory for the work that is queued
+            mock.patch.object(Scratch, "free", lambda scratch: self._scratch.extend(scratch._buffers)),
             self,
         ):
             yield
@@ -49,6 +50,8 @@ class Stream(TorchDispatchMode):
         return result
 
     def replay(self):
+        for buffer, size in self._scratch:
+            buffer.resize_(size)
         with runner._launching_on(torch.device("cpu")):
             for call in self._queue:
                 call()

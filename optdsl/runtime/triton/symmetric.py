@@ -62,7 +62,7 @@ def symmetric_product(
     result = total.to(out.dtype.element_ty)
     tl.store(out + matrix * out_pitch + i * side + j, result, inside)
     if col != row:
-        tl.store(out + matrix * out_pitch + j.T * side + i.T, result.T, None if EVEN else (j.T < side) & (i.T < side))
+        tl.store(out + matrix * out_pitch + j.T * side + i.T, result.T, None if EVEN else ((j < side).T & (i < side).T))
 
 
 _checked: dict[tuple[Any, ...], Any] = {}  # each compiled kernel that has passed its check, or else None
