@@ -95,6 +95,8 @@ class _Reader:
             if detail.asks != "length":
                 self.settled.add(detail.hyperparameter)
             return self._constant(detail.answer(self._values[detail.hyperparameter]))
+        if operation is op.FACT and detail.name == "product_eps":  # it picks one of two equal forms
+            return self._constant(2.0**-7)  # bfloat16's, which gets the plainest
         if operation.fold and all(arg.op is op.CONSTANT for arg in args):
             return self._constant(operation.fold(*(arg.detail for arg in args)))
         if operation is op.SELECT:
