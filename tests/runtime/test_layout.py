@@ -20,7 +20,7 @@ ORDER = [
     ["distributed"],
     ["checkpoint"],
     ["functional"],
-    ["step"],
+    ["seeds", "step"],
     ["base"],
     ["optimizer"],
     ["exports", "layers", "__init__"],
