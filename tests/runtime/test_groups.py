@@ -100,12 +100,12 @@ def test_a_bad_value_in_one_group_is_refused_at_every_step_until_it_is_mended():
     assert [entries["step"] for entries in optimizer.state.values()] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("backend", ["eager", "c"])
-def test_each_stage_is_a_named_range_in_the_profiler(backend):
+@pytest.mark.parametrize(("backend", "stages"), [("eager", [0, 1]), ("c", [1])])  # C takes both in one call
+def test_each_stage_is_a_named_range_in_the_profiler(backend, stages):
     optimizer = layer_wise(optim.Lamb, 1, backend=backend)
     give_gradients(optimizer, 0)
     optimizer.step()
     with torch.profiler.profile() as profile:
         optimizer.step()
     names = [event.name for event in profile.events() if event.name.startswith("Lamb")]
-    assert names == ["Lamb.step: stage 0", "Lamb.step: stage 1"]
+    assert names == [f"Lamb.step: stage {stage}" for stage in stages]
