@@ -32,6 +32,7 @@ def check_result(rule: str, model: Model, backend: str, **options: Any) -> None:
     for dtype, settings in ((chosen[0].dtype, {"backend": backend, **options}), (torch.float64, {"backend": "eager"})):
         params = [param.detach()[:256].to(dtype, copy=True).requires_grad_() for param in chosen]
         clipping = {key: options[key] for key in options.keys() & {"max_grad_norm"}}
+        torch.manual_seed(0)  # both then draw the same random numbers
         optimizer = getattr(optdsl_generated, rule)(params, **SETTINGS.get(rule, {}) | clipping | settings)
         for param, original in zip(params, chosen, strict=True):
             assert original.grad is not None

@@ -90,6 +90,7 @@ def _move(name: str, given: torch.Tensor, dtype: torch.dtype, arguments: dict[st
     start = _exact_in_16_bits(0.02 * torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)))
     param = start.to(dtype, copy=True)
     param.grad = gradient = torch.zeros_like(param)
+    torch.manual_seed(0)  # all formats then draw the same random numbers
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         optimizer = getattr(optdsl_generated, name)([param], **BOUNDS.get(name, {}), **arguments)

@@ -44,9 +44,11 @@ def test_the_bare_loop_moves_the_plans_bytes_and_changes_nothing(rule, moved):
     assert all(map(torch.equal, before, model.params))
 
 
+@pytest.mark.own_seeds
 def test_a_wrong_result_is_not_timed(monkeypatch):
     model = Model(SHAPES, torch.float32, torch.device("cpu"))
     speed.check_result("AdamW", model, "c")
+    speed.check_result("SGLD", model, "c")
     intercept_launches(monkeypatch, lambda *_: None)
     with pytest.raises(SystemExit, match="no point timing"):
         speed.check_result("AdamW", model, "c")
