@@ -80,6 +80,8 @@ def train_variant(name, device=None, steps=2, signs=fixed_signs):
     """LAPACK and cuSOLVER may give a vector opposite signs. With the signs fixed, all state is determined."""
     cls = find(name)
     shapes, limits = FULL_RANK.get(name, (MATRIX_SHAPES if has_products(cls) else SHAPES, {}))
+    if device is None and torch.cuda.is_available() and has_products(cls):
+        limits = limits | {"exact_products": True}  # a CPU's bfloat16 is too coarse to judge a GPU's float16 by
     with signs():
         return train(cls, accepted(cls, shapes), device, steps=steps, **other_settings(cls) | limits | seeded(cls))
 
