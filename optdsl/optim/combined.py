@@ -230,32 +230,43 @@ class Combined(Delegate):
     def _step_members(self, loss: Any) -> None:
         members = self._with_groups()
         try:
+            self._open_members(members, loss)
             if self.max_grad_norm is None:
-                self._reserve_others(members[:1], loss)
                 for member in members:
                     step_with(member, loss)
             else:
                 self._step_clipped(members, self.max_grad_norm, loss)
-        except BaseException:
-            for part in parts_of(self):
-                layers.release_step(part)
-            raise
+        finally:
+            self._close_members()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _reserve_others(self, first: list[Optimizer], loss: Any) -> None:
-        """Let the other members refuse, or run out of memory, before the first one steps. Hidden groups count too."""
-        for part in chain.from_iterable(parts_of(member) for member in self.optimizers if member not in first):
-            if not isinstance(part, Delegate):
-                layers.reserve_step(part, loss)
-            elif part.param_groups:
-                part._before_step()
-            else:
-                part._check_engine()
+    def _open_members(self, members: list[Optimizer], loss: Any) -> None:
+        """Let all members refuse, or run out of memory, before the first one steps. Hidden groups count too.
+
+        Their lists of calls then run one after another. Only from the first member that runs other code than ours,
+        such as a hook, is each checked again at its turn.
+        """
+        measured = [] if self.max_grad_norm is None else list(map(_innermost, members))
+        is_final = True
+        for member in self.optimizers:
+            is_final = is_final and layers.runs_only_our_code(member)
+            if member in members[:1] and not (is_final or measured):
+                continue  # nothing moves before its own check
+            for part in parts_of(member):
+                if isinstance(part, layers.RuleOptimizer):
+                    layers.open_ahead(part, loss, is_final=is_final, for_norm=part in measured)
+                elif isinstance(part, Delegate):
+                    part._before_step() if part.param_groups else part._check_engine()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _close_members(self) -> None:
+        for part in parts_of(self):
+            if isinstance(part, layers.RuleOptimizer):
+                layers.close_ahead(part)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_clipped(self, members: list[Optimizer], limit: float, loss: Any) -> None:
         norm = layers.gradient_norm(list(map(_innermost, members)))
-        self._reserve_others(members[:1], loss)
         self.grad_norm, factor = norm, layers.clipping_factor(norm, limit)
         for member in members:
             with layers.scaled_gradients(_innermost(member), factor):

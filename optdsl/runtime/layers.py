@@ -2,6 +2,7 @@
 
 A function that takes an optimizer takes the one that reads the gradients, inside any wrappers.
 """
+# ruff: noqa: F401  (every imported name is passed on)
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,56 +37,6 @@ from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weigh
 from optdsl.runtime.step.per_parameter import PerParameter
 from optdsl.runtime.step.stepper import clipping_factor
 from optdsl.runtime.step.traits import Traits, find_traits
-
-__all__ = [
-    "CLIPPING",
-    "TAG",
-    "AtomicOptimizer",
-    "Buffers",
-    "EngineGuard",
-    "Instances",
-    "Integrity",
-    "Needs",
-    "ParameterSteps",
-    "Passes",
-    "RuleOptimizer",
-    "SavedParameter",
-    "StateDict",
-    "Traits",
-    "all_for_saving",
-    "allow_regrouping",
-    "apart",
-    "begin_storing",
-    "buffer_dtype",
-    "capture",
-    "check_ahead",
-    "clipping_factor",
-    "closure_only",
-    "copy_weights",
-    "engine_guard",
-    "further_methods",
-    "gradient_norm",
-    "has_only_zero_gradients",
-    "hold_signals",
-    "hooks_of",
-    "is_dormant",
-    "load_whole",
-    "make_passes",
-    "match",
-    "nearest",
-    "outside_inference_mode",
-    "overwrite",
-    "parameters_of",
-    "prepare_undo",
-    "refuse_common_elements",
-    "release_step",
-    "reserve_step",
-    "scaled_gradients",
-    "settle_chunks",
-    "sharing_memory",
-    "torch_private",
-    "traits",
-]
 
 
 def allow_regrouping(optimizer: AtomicOptimizer, regrouped: Regrouped) -> None:
@@ -134,25 +85,35 @@ def settle_chunks(optimizer: RuleOptimizer) -> RuleOptimizer:
     return optimizer
 
 
-def reserve_step(optimizer: Optimizer, loss: Any = None) -> None:
-    """Before another optimizer steps, raise what a generated one would, and hold the memory that its step needs."""
-    if isinstance(optimizer, RuleOptimizer):
-        optimizer._integrity.require()
-        stepper, groups = optimizer._steppers["step"], optimizer.param_groups
+@torch.no_grad()
+def open_ahead(optimizer: RuleOptimizer, loss: Any = None, *, is_final: bool = False, for_norm: bool = False) -> None:
+    """Before other optimizers step, raise what this one would, and hold the memory that its step needs.
+
+    With `is_final` the caller vouches that only optdsl's code runs until then, so the step does not check again.
+    With `for_norm` it is going to ask for the `gradient_norm`.
+    """
+    optimizer._integrity.require()
+    stepper, groups = optimizer._steppers["step"], optimizer.param_groups
+    if not groups:  # DeepSpeed hides them until their turn
         if optimizer.max_grad_norm is not None:
             stepper.guard.check_clipping(groups)
-        if not groups:  # DeepSpeed hides them until their turn
-            stepper.guard.check_hidden_groups()
-            return
-        optimizer._require_train_mode()
-        with torch.no_grad():
-            stepper.reserve(groups, optimizer.state, loss)
+        stepper.guard.check_hidden_groups()
+    elif (has_shards := stepper.has_shards(groups)) and not for_norm:
+        optimizer._check_step()
+        stepper.check_supplies(groups, optimizer.state, loss)
+    else:
+        optimizer._step_ahead = step = optimizer._open_step(optimizer._policy(loss))
+        # All ranks must make the same collectives, whatever hooks one of them has. And copies may go stale.
+        optimizer._is_ahead_final = is_final and not (has_shards or step.write_back)
 
 
-def release_step(optimizer: Optimizer) -> None:
-    """Free what `reserve_step` has held, if the step has not run."""
-    if isinstance(optimizer, RuleOptimizer):
-        optimizer._steppers["step"].release()
+def close_ahead(optimizer: RuleOptimizer) -> None:
+    """Free what `open_ahead` has held, if the step has not run."""
+    optimizer._close_step_ahead()
+
+
+def runs_only_our_code(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, RuleOptimizer) and optimizer._steps_only_by(RuleOptimizer.step)
 
 
 def engine_guard(name: str, optimizers: Sequence[Optimizer]) -> EngineGuard:
@@ -171,11 +132,12 @@ def make_passes(rule_class: type[RuleOptimizer], wrapped: Sequence[Optimizer]) -
 
 @torch.no_grad()
 def gradient_norm(optimizers: Sequence[Optimizer]) -> torch.Tensor:
-    """The 2-norm of all gradients, over all their shards."""
+    """The 2-norm of all gradients, over all their shards. Generated optimizers must be opened ahead for it."""
     squares, others = [], []
     for each in optimizers:
         if isinstance(each, RuleOptimizer):
-            squares.append(each._steppers["step"].gradient_norm(each.param_groups, each.state).square())
+            assert each._step_ahead
+            squares.append(each._step_ahead.bound.gradient_norm().square())
         else:
             others += parameters_of(each)
     # The sum is taken where its first term is. On an accelerator, the host need not wait for it.

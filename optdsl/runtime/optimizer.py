@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from optdsl.interface import SEED, WITHOUT_GRADIENT
 from optdsl.runtime import seeds, torch_private
-from optdsl.runtime.base import AtomicOptimizer, StateDict, hooks_of
+from optdsl.runtime.base import AtomicOptimizer, StateDict
 from optdsl.runtime.checkpoint import loading, saving
 from optdsl.runtime.commit import Integrity
 from optdsl.runtime.distributed.engine_guard import blaming_flattening
@@ -30,7 +29,7 @@ from optdsl.runtime.step.idle import IdleSteps
 from optdsl.runtime.step.per_parameter import PerParameter
 from optdsl.runtime.step.sharing import share_state
 from optdsl.runtime.step.sparse import make_stepper
-from optdsl.runtime.step.stepper import GradientPolicy
+from optdsl.runtime.step.stepper import GradientPolicy, OpenStep
 from optdsl.runtime.step.supplies import Supplies
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
@@ -87,6 +86,8 @@ class RuleOptimizer(AtomicOptimizer):
         )
         self._awaited = AwaitedCalls(rule)
         self._last_step: list[Bucket] = []
+        self._step_ahead: OpenStep | None = None  # see `layers.open_ahead`
+        self._is_ahead_final = False
         self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers
         self.backends_used = set()
         self.grad_norm = None
@@ -130,29 +131,6 @@ class RuleOptimizer(AtomicOptimizer):
                     "optimizer: pass it to the constructor, or give that group an optimizer of its own in Combined"
                 )
 
-    @functools.cached_property
-    def _step_hooks(self) -> list[Any]:
-        """The live tables of all hooks that torch runs around this optimizer's step."""
-        own = self.register_step_pre_hook, self.register_step_post_hook
-        return list(map(hooks_of, (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook)))
-
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `step` for hooks and the profiler.
-
-        torch's wrapper takes up to 0.1 ms, so it runs only while there is a hook or a profiler.
-        """
-        observed = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        def step(self: "RuleOptimizer", /, *args: Any, **keywords: Any) -> Any:
-            # A closure may register a hook, and a compiled step would keep the branch that it first took.
-            may_get_hooks = args or "closure" in keywords or torch.compiler.is_compiling()
-            is_observed = may_get_hooks or any(self._step_hooks) or torch_private.is_profiling()
-            return (observed if is_observed else func)(self, *args, **keywords)
-
-        return step
-
     @keywords.closure_only
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:
         """Update the parameters once, and return what `closure` returned, or without one `loss`.
@@ -181,19 +159,38 @@ class RuleOptimizer(AtomicOptimizer):
     def _step(self, loss: Any) -> None:
         self._integrity.change(functools.partial(self._step_all, loss), no_grad=True)
 
-    def _step_all(self, loss: Any) -> None:
+    def _open_step(self, policy: GradientPolicy) -> OpenStep:
+        if self._step_ahead:
+            self._close_step_ahead()  # the step takes the same memory again before anything else can
+        self._check_step()
+        return self._steppers["step"].open(self.param_groups, self.state, policy)
+
+    def _check_step(self) -> None:
         self._require_train_mode()
         check_max_grad_norm(self.max_grad_norm)
         for group in self.param_groups:
             if "max_grad_norm" in group:  # it may have been assigned like `lr`
                 self._refuse_misplaced_options(group)
         if self._awaited.methods:
-            self._awaited.count_step(self.state)
+            self._awaited.check(self.state)
+
+    def _close_step_ahead(self) -> None:
+        if step := self._step_ahead:
+            self._step_ahead, self._is_ahead_final = None, False
+            self._steppers["step"].close(step)
+
+    def _policy(self, loss: Any) -> GradientPolicy:
         factor = 1.0 if self._gradient_factor is None else self._gradient_factor
         if (scale := getattr(self, "grad_scale", None)) is not None:
             factor = scale.double().reciprocal().reshape(()) * factor
-        policy = GradientPolicy(factor, self.max_grad_norm, getattr(self, "found_inf", None), loss)
-        self._last_step, backends, self.grad_norm = self._steppers["step"].run(self.param_groups, self.state, policy)
+        return GradientPolicy(factor, self.max_grad_norm, getattr(self, "found_inf", None), loss)
+
+    def _step_all(self, loss: Any) -> None:
+        policy = self._policy(loss)
+        step = self._step_ahead if self._step_ahead and self._is_ahead_final else self._open_step(policy)
+        self._step_ahead, self._is_ahead_final = None, False
+        self._last_step, backends, self.grad_norm = self._steppers["step"].take(step, policy)
+        self._awaited.steps += 1
         self.backends_used = set(backends)
         if in_backward := self._per_parameter:
             self.backends_used |= in_backward.backends_used

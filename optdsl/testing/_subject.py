@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optdsl.interface import SEED
-from optdsl.runtime.layers import RuleOptimizer, parameters_of, reserve_step
+from optdsl.runtime.layers import RuleOptimizer, open_ahead, parameters_of
 from optdsl.runtime.params.refusals import MissingOptionError
 from optdsl.testing._verdicts import SkippedError, describe, require, snapshot
 
@@ -110,7 +110,8 @@ class Subject:
             param.grad = gradient_for(param, 0, 0)
             try:
                 for leaf in innermost(optimizer):
-                    reserve_step(leaf)
+                    if isinstance(leaf, RuleOptimizer):
+                        open_ahead(leaf)
             except Exception as error:  # any other fault is for the checks to report
                 return not isinstance(error, MissingOptionError)
         return True

@@ -9,7 +9,9 @@ import torch
 
 from optdsl import optim
 from optdsl.runtime.backend.scratch import Scratch
+from optdsl.runtime.backend.stages import CallList
 from optdsl.runtime.step import prepared, waves
+from optdsl.runtime.step.changes import TensorChanges
 from tests.runtime.test_whole import everything
 from tests.support.same_bits import assert_same_bits
 
@@ -115,3 +117,57 @@ def test_scratch_is_free_between_steps(refuses):
         with pytest.raises(ValueError, match="lr"):
             optimizer.step()
     assert [buffer.nbytes() for buffer, _ in muon._steppers["step"]._prepared.bound.scratch._buffers] == [0]
+
+
+def two_members(limit):
+    return optim.Combined(optim.Lion(with_gradients((4, 6))), optim.AdamW(with_gradients((3, 7))), max_grad_norm=limit)
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_combined_checks_each_member_once_and_then_runs_their_lists(limit, monkeypatch):
+    optimizer, events = two_members(limit), []
+    optimizer.step()
+    for cls, name in (TensorChanges, "look"), (CallList, "run"):
+        inner = getattr(cls, name)
+        monkeypatch.setattr(cls, name, lambda *given, inner=inner, name=name: events.append(name) or inner(*given))
+    optimizer.step()
+    assert events == ["look", "look", "run", "run"]
+
+
+def in_a_hook_of_the_first(first, second, action):
+    first.register_step_post_hook(lambda *_: action())
+
+
+def in_its_own_hook(first, second, action):
+    second.register_step_pre_hook(lambda *_: action())
+
+
+def in_a_wrapped_step(first, second, action):
+    step = second.step
+    second.step = lambda: action() or step()
+
+
+def in_a_subclass(first, second, action):
+    class Meddling(type(first)):
+        def step(self):
+            super().step()
+            action()
+
+    first.__class__ = Meddling
+
+
+@pytest.mark.parametrize("limit", [None, float("inf")])
+@pytest.mark.parametrize("place", [in_a_hook_of_the_first, in_its_own_hook, in_a_wrapped_step, in_a_subclass])
+def test_a_member_sees_what_other_code_has_changed_since_it_was_checked(place, limit):
+    def meddle(member):
+        (param,) = member.param_groups[0]["params"]
+        param.data, param.grad, member.param_groups[0]["lr"] = param.data.clone(), -param.grad, 0.5
+
+    optimizer, twin = two_members(limit), two_members(None)
+    optimizer.step()
+    twin.step()
+    place(*optimizer.optimizers, lambda: meddle(optimizer.optimizers[1]))
+    meddle(twin.optimizers[1])
+    optimizer.step()
+    twin.step()
+    assert_same_bits(everything(optimizer), everything(twin))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from optdsl.runtime import layers
 
 # A scheduler leaves a `step` that is bound to the original.
-_NOT_COPIED = ("step", "_integrity", "_passes", "_guard")
+_NOT_COPIED = ("step", "_integrity", "_passes", "_guard", "_step_hooks")
 
 
 class _Blank(Optimizer):

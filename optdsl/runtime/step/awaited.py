@@ -11,21 +11,20 @@ class AwaitedCalls:
     """The methods that an optimizer has yet to be asked for, each with the number of steps that it may wait."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._steps = rule, 0
+        self._rule, self.steps = rule, 0  # the optimizer counts
         self.methods = dict(rule.followed.needs_calls)
 
-    def count_step(self, states: States) -> None:
-        """Count a step, and raise if a method is overdue. Call it before the step stores."""
-        overdue = [name for name, steps in self.methods.items() if self._steps >= steps]
+    def check(self, states: States) -> None:
+        """Raise if a method is overdue. Call it before a step stores."""
+        overdue = [name for name, steps in self.methods.items() if self.steps >= steps]
         for name in overdue if states and not capture.is_capturing() else ():
             if not self._has_left_its_mark(name, states):  # it may have been called before a checkpoint
                 raise RuntimeError(
-                    f"{self._rule.name} has taken {self._steps} steps without a call of optimizer.{name}(), and is "
+                    f"{self._rule.name} has taken {self.steps} steps without a call of optimizer.{name}(), and is "
                     f"another rule without it. Call it within the first {self.methods[name]} steps, and from time to "
                     "time after them, while the parameters have gradients"
                 )
             del self.methods[name]
-        self._steps += 1
 
     def _has_left_its_mark(self, name: str, states: States) -> bool:
         keys = [key for own in self._rule.by_name[name].mentions for key in state.keys_of(own)]

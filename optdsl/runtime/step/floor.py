@@ -23,14 +23,13 @@ class FloorWatch:
 
     def __init__(self, warning: StorageWarning) -> None:
         self._warning = warning
-        self._steps, self._next_look = 0, FIRST_LOOK
+        self.steps, self._next_look = 0, FIRST_LOOK  # the stepper counts
 
-    def count_step(self, members: Iterable[Member], states: States) -> None:
-        """Count a step, and look if it is time. Call it before the step stores, with the members that take part."""
-        self._steps += 1
-        if self._steps < self._next_look or self._warning.is_given or capture.is_capturing():
+    def look_if_due(self, members: Iterable[Member], states: States, skip: torch.Tensor | None) -> None:
+        """Call it before a step stores, with the members that take part. One that is to be skipped proves nothing."""
+        if self.steps + 1 < self._next_look or self._warning.is_given or capture.is_capturing() or skip:
             return
-        self._next_look = 2 * self._steps
+        self._next_look *= 2
         for member in members:
             if found := list(_hazards(member, states.get(member.param, {}))):
                 self._warning.give(member.rule, found)

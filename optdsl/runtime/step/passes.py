@@ -59,8 +59,8 @@ class Passes:
         """Load a pass's kernels, the first time, so that this need not happen in the middle of a step."""
         if name not in self._has_compiled:
             with torch.no_grad():
-                self._steppers[name].reserve(*self._view(base, buffers, at_random, arguments))
-            self._steppers[name].release()
+                stepper = self._steppers[name]
+                stepper.close(stepper.open(*self._view(base, buffers, at_random, arguments)))
             self._has_compiled.add(name)
 
     def run(self, name: str, base: Optimizer, buffers: AllBuffers, key: int, at_random: bool, **arguments: Any) -> bool:

@@ -18,9 +18,10 @@ from optdsl.runtime.params.describe import describe, offload
 from optdsl.runtime.params.member import Member
 from optdsl.runtime.rule.description import Groups, IsNew, Method, Rule, States
 from optdsl.runtime.step.bucketing import Bucketing, SparseGradientError, find_missing
-from optdsl.runtime.step.stepper import AS_THEY_ARE, GradientPolicy, Outcome, Stepper
+from optdsl.runtime.step.stepper import AS_THEY_ARE, GradientPolicy, OpenStep, Stepper
 
 Result = TypeVar("Result")
+Gathered = list[tuple[Member, torch.Tensor, dict[str, Any]]]  # members with stand-ins, their gradients and their state
 
 
 class _Rows:
@@ -66,25 +67,22 @@ class SparseStepper(Stepper):
 
     _has_met_one = False
 
-    def run(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> Outcome:
-        return self._with_dense_tensors(groups, states, partial(super().run, policy=policy))
-
-    def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
-        return self._with_dense_tensors(groups, states, super().gradient_norm)
-
-    def reserve(self, groups: Groups, states: States, loss: Any = None) -> None:
-        self._with_dense_tensors(groups, states, partial(super().reserve, loss=loss))
+    def open(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> OpenStep:
+        step, gathered = self._with_dense_tensors(groups, states, partial(super().open, policy=policy))
+        return step._replace(write_back=partial(self._scatter, gathered, states)) if gathered else step
 
     def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
-        return self._with_dense_tensors(groups, states, partial(super().preview, reserved=reserved))
+        return self._with_dense_tensors(groups, states, partial(super().preview, reserved=reserved))[0]
 
     def _is_own(self, member: Member) -> bool:
         return not (self._has_met_one and any(rows.stand_in is member.param for rows in self._rows.values()))
 
-    def _with_dense_tensors(self, groups: Groups, states: States, action: Callable[[Groups, States], Result]) -> Result:
+    def _with_dense_tensors(
+        self, groups: Groups, states: States, action: Callable[[Groups, States], Result]
+    ) -> tuple[Result, Gathered]:
         if not self._has_met_one:
             try:
-                return action(groups, states)
+                return action(groups, states), []
             except SparseGradientError:  # raised before anything changes
                 self._rows: dict[torch.Tensor, _Rows] = {}
                 self._has_met_one = True
@@ -103,15 +101,16 @@ class SparseStepper(Stepper):
                     view[member.group]["params"][position] = stand_in
                     stand_ins.update(its_state)
                     gathered.append((member, gradient, entries))
-            result = action(view, _Overlay(stand_ins, states))
+            return action(view, _Overlay(stand_ins, states)), gathered
         finally:
             for param, sparse in made_dense:
                 param.grad = sparse
-        for member, gradient, entries in gathered if isinstance(result, Outcome) and result.buckets else ():
+
+    def _scatter(self, gathered: Gathered, states: States) -> None:
+        for member, gradient, entries in gathered:
             commit.begin_storing()
             self._rows[member.param].scatter(member, gradient, entries)
             state.hand_over({member.param: dict(entries)}, states)
-        return result
 
     def _sparse_members(self, groups: Groups) -> list[tuple[Member, int]]:
         """The members that have sparse gradients, each with its position in its group."""

@@ -1,8 +1,7 @@
-"""Runs one method of a rule over parameter groups. The phases of a step are in `Stepper._run`."""
+"""Runs one method of a rule over parameter groups: `Stepper.open` checks a step, and `Stepper.take` runs it."""
 
 from collections import ChainMap
 from collections.abc import Container, Iterable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from optdsl.runtime import commit
 from optdsl.runtime.backend import capture
 from optdsl.runtime.backend.failures import Failures
-from optdsl.runtime.backend.runner import Work
+from optdsl.runtime.backend.runner import Call, Work
 from optdsl.runtime.checkpoint.outline import TAG
 from optdsl.runtime.distributed import engines
 from optdsl.runtime.distributed.engine_guard import RuleGuard
@@ -51,6 +50,18 @@ class Outcome(NamedTuple):
     gradient_norm: torch.Tensor | None  # after the policy's factor, before clipping
 
 
+class OpenStep(NamedTuple):
+    """A step that has been checked and has all its memory. It has not changed the optimizer, and need never run."""
+
+    groups: Groups
+    states: States
+    prepared: PreparedStep
+    bound: BoundStep
+    counts: Counts
+    written: list[torch.Tensor]  # those whose version counters it must raise
+    write_back: Call | None = None  # of a step on copies: see `step/sparse.py`
+
+
 AS_THEY_ARE = GradientPolicy()
 
 
@@ -79,106 +90,104 @@ class Stepper:
         self.guard = RuleGuard(rule, method, process_group, TAG)
         self.supplies: Supplies | None = None  # if the rule takes the loss or Given state
         self._prepared: PreparedStep | None = None
-        self._reserved: PreparedStep | None = None  # see `reserve`
         self._for_other_counts: list[PreparedStep] = []  # the latest first
         self._captured: set[BoundStep] = set()  # kept alive, since a CUDA graph goes on using their tables
 
     def run(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> Outcome:
-        """Take one step. Call it within `Integrity.change`, and with gradients off."""
-        if self._may_have_shards():
-            with self._aligner.aligned(groups):
-                return self._run(groups, states, policy)
-        return self._run(groups, states, policy)
+        """Open a step and take it. Call it within `Integrity.change`, and with gradients off."""
+        return self.take(self.open(groups, states, policy), policy)
 
-    def _run(self, groups: Groups, states: States, policy: GradientPolicy) -> Outcome:
-        # Check, and prepare if anything changed. The optimizer is untouched until one of the calls stores.
+    def open(self, groups: Groups, states: States, policy: GradientPolicy = AS_THEY_ARE) -> OpenStep:
+        """Check, prepare if anything changed, and take the scratch. Pass the result to `take` or to `close`."""
+        if self._method.takes_gradient and (self._prepared is None or self._prepared.is_sharded):
+            with self._aligner.aligned(groups):
+                return self._open(groups, states, policy)
+        return self._open(groups, states, policy)
+
+    def _open(self, groups: Groups, states: States, policy: GradientPolicy) -> OpenStep:
         answers, shared = self._reader.read(groups), group_state.read(self._rule, self._method, groups)
         prepared, tensors, counts = self._prepare(groups, states, answers, shared, policy)
+        if policy.max_norm is not None:  # only now does the guard know an engine's process group
+            self.guard.check_clipping(groups)
         bound = prepared.bind(tensors)
         if self.supplies:
             self.supplies.check(self._method, bound.members, states, policy.loss)
-            shared |= self.supplies.deliver(
-                self._method, bound.members, ChainMap(prepared.new_state, states), policy.loss
-            )
+        if self._floor:
+            self._floor.look_if_due(bound.members, states, policy.skip)
         written = prepared.start(tensors, answers, shared)
-        factor, norm = policy.factor, None
+        bound.scratch.take()
+        return OpenStep(groups, states, prepared, bound, counts, written)
+
+    def take(self, step: OpenStep, policy: GradientPolicy) -> Outcome:
+        """Run the step's calls, and commit. The optimizer is untouched until one of the calls stores."""
+        _, states, prepared, bound, _, written, _ = step
+        inputs, factor, norm = prepared.inputs, policy.factor, None
+        if self.supplies:
+            with_new = ChainMap(prepared.new_state, states)
+            inputs.shared |= self.supplies.deliver(self._method, bound.members, with_new, policy.loss)
         if policy.max_norm is not None:
-            self.guard.check_clipping(groups)
             factor, norm = _clipped(bound.gradient_norm(), factor, policy.max_norm)
         skip = policy.skip if bound.obeys_skip and not prepared.new_state else None
         if skip is None and policy.skip is not None and bool(policy.skip):
-            self._finish(prepared)
+            self.close(step)
             return Outcome([], frozenset(), norm)
-        if self._floor:
-            self._floor.count_step(bound.members, states)
 
-        # Run the list.
-        prepared.inputs.gradient_factor, prepared.inputs.skip = factor, skip
-        bound.scratch.take()
+        inputs.gradient_factor, inputs.skip = factor, skip
         torch.autograd.graph.increment_version(written)
-        del written
-        failed: Container[int] = ()
+        written.clear()  # dropping references is cheapest before the kernels evict these objects from the caches
         if self._method.has_torch_code:
             with (failures := Failures(ChainMap(prepared.new_state, states))).undone():
                 bound.calls.run()
-            failed = failures.params
+            self._commit(step, failures.params)
         else:
             bound.calls.run()
+            self._commit(step, ())
+        return Outcome(bound.buckets, bound.backends, norm)
 
-        # Commit. Where no runner has stored, as on a rank without parameters, this is the first change.
-        commit.hold_signals()
+    def _commit(self, step: OpenStep, failed: Container[int]) -> None:
+        """`failed` has the ids of the parameters that sat the step out."""
+        groups, states, prepared, bound, counts, _, write_back = step
+        commit.hold_signals()  # where no runner has stored, as on a rank without parameters, this is the first change
         if prepared.new_state:
             prepared.hand_over_state(states)
         if counts and self._method.counts:
             count_along(counts, [m.param for m in bound.members if not failed or id(m.param) not in failed], states)
         if self._method.update_shared and bound.has_members_anywhere():
-            values, in_place = answers.unanswered | answers.columns | shared | bound.totals, bool(self._captured)
+            answers, in_place = prepared.inputs.answers, bool(self._captured)
+            values = answers.unanswered | answers.columns | prepared.inputs.shared | bound.totals
             group_state.update(self._rule, self._method, groups, values, bound.has_members_anywhere, in_place)
         if self.supplies:
             self.supplies.mark_as_used(self._method, bound.members)
-        self._finish(prepared)
+        if self._floor:
+            self._floor.steps += 1
+        if write_back:
+            write_back()
+        self.close(step)
         if not self._method.counts:  # a further method may be called between two forward passes
             engines.drop_copies_of_weights(prepared.is_sharded)
         if failed:
             self.forget()  # state that this step was to start is new in the next
-        return Outcome(bound.buckets, bound.backends, norm)
 
-    def gradient_norm(self, groups: Groups, states: States) -> torch.Tensor:
-        """The norm of all gradients, on all ranks. It changes nothing."""
-        with self._aligner.aligned(groups) if self._may_have_shards() else nullcontext():
-            answers, shared = self._reader.read(groups), group_state.read(self._rule, self._method, groups)
-            prepared, tensors, _ = self._prepare(groups, states, answers, shared, None)
-            bound = prepared.bind(tensors)
-            prepared.start(tensors, answers, shared)
-            norm = bound.gradient_norm()
-            self._finish(prepared)
-            return norm
+    def close(self, step: OpenStep) -> None:
+        """Free the step's scratch and tensors, and keep what it prepared."""
+        step.prepared.finish()
+        if "triton" in step.bound.backends and capture.is_capturing():
+            self._captured.add(step.bound)
+        if not step.prepared.new_state:  # otherwise it was prepared for state that the optimizer never got
+            self._prepared = step.prepared
 
-    def reserve(self, groups: Groups, states: States, loss: Any = None) -> None:
-        """Raise what `run` would, compile its kernels, and hold the memory that it needs until it or `release` runs.
+    def has_shards(self, groups: Groups) -> bool:
+        """Whether opening a step may take all ranks."""
+        if self._prepared:
+            return self._prepared.is_sharded
+        return any(dtensor.is_sharded(param) for group in groups for param in group["params"])
 
-        Sharded parameters are left out, since a look at them may need all ranks.
-        """
-        answers, last = self._reader.read(groups), self._prepared
-        shared = group_state.read(self._rule, self._method, groups)
-        if last.is_sharded if last else any(dtensor.is_sharded(p) for group in groups for p in group["params"]):
-            if self.supplies:
-                members = describe(self._rule, self._method, groups, answers, self._first_index)
-                self.supplies.check(self._method, [m for m in members if m.param.grad is not None], states, loss)
-            return
-        prepared, tensors, _ = self._prepare(groups, states, answers, shared, AS_THEY_ARE)
-        self._reserved = prepared
-        (bound := prepared.bind(tensors)).scratch.take()
+    def check_supplies(self, groups: Groups, states: States, loss: Any) -> None:
+        """The part of `open` that refuses bad hyperparameters and missing supplies. It needs no other rank."""
+        answers = self._reader.read(groups)
         if self.supplies:
-            self.supplies.check(self._method, bound.members, states, loss)
-        # The step makes new state again, from the optimizer as it is by then, in the memory that this has held.
-        self._prepared = None if prepared.new_state else prepared
-
-    def release(self) -> None:
-        """Free what `reserve` has held."""
-        if self._reserved:
-            self._reserved.finish()
-            self._reserved = None
+            members = describe(self._rule, self._method, groups, answers, self._first_index)
+            self.supplies.check(self._method, [m for m in members if m.param.grad is not None], states, loss)
 
     def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
         """The buckets that a step would have if the parameters with the ids `reserved` had gradients."""
@@ -191,22 +200,14 @@ class Stepper:
         """Whether this is one of the optimizer's parameters, and no stand-in for one."""
         return True
 
-    def _may_have_shards(self) -> bool:
-        return self._method.takes_gradient and (self._prepared is None or self._prepared.is_sharded)
-
     def _prepare(
-        self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy | None
+        self, groups: Groups, states: States, answers: Answers, shared: Values, policy: GradientPolicy
     ) -> tuple[PreparedStep, Tensors, Counts]:
-        """The prepared step that fits the optimizer now, its tensors, and the counts if the method branches on them.
-
-        Without a `policy` no stage is going to run, so the variant for any count will do.
-        """
+        """The prepared step that fits the optimizer now, its tensors, and the counts if the method branches on them."""
         last, self._prepared = self._prepared, None  # an exception from here on leaves nothing stale behind
-        if self._reserved:
-            self.release()  # the step takes the same memory again before anything else can
         prepared, tensors = last, last.find_tensors(groups, states, answers) if last else None
         counts: Counts = {}
-        if policy and self._method.variant_for_count:
+        if self._method.variant_for_count:
             may_skip = policy.skip is not None and not self._rule.matrix_states
             counts = read_counts(groups, states, device_may_skip=may_skip)
         is_first = last is None or tensors is None
@@ -290,13 +291,6 @@ class Stepper:
                     f"{self._rule.name} cannot be captured in a CUDA graph: it takes a decomposition, whose results "
                     "the host must check. Capture the forward and backward passes, and step outside the graph"
                 )
-
-    def _finish(self, prepared: PreparedStep) -> None:
-        prepared.finish()
-        if prepared.bound and "triton" in prepared.bound.backends and capture.is_capturing():
-            self._captured.add(prepared.bound)
-        if not prepared.new_state:  # otherwise it was prepared for state that the optimizer never got
-            self._prepared = prepared
 
 
 def clipping_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
