@@ -7,7 +7,7 @@ import typing as _typing
 
 from optdsl.loader import register_package as _register_package
 
-_BUILT_BY = "0.2.0+2b378fbe92a2"
+_BUILT_BY = "0.2.0+8048125b5299"
 
 _FOLDERS = {
     "ADOPT": "adopt",

@@ -4,11 +4,12 @@ Their rows and columns are as many as their elements, so values that pass throug
 Here a reduction along an axis is its only term, and each sweep computes such values again.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from optdsl.compiler.guards import NEVER, Guard
 from optdsl.compiler.levels import Domain
-from optdsl.compiler.plan import Block, Memory, Plan, Role, Stage, Sweep
+from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 
 
 def flat_sweeps(plan: Plan) -> dict[int, Sweep]:
@@ -31,11 +32,13 @@ def flat_sweeps(plan: Plan) -> dict[int, Sweep]:
 
 
 def _flat_sweep(plan: Plan, stage: Stage, host: Sweep, when: Guard) -> Sweep:
-    writes = tuple(write for sweep in stage.sweeps for write in sweep.block.writes if write.memory is Memory.TENSOR)
-    writes = tuple(write for write in writes if write.when & when)
-    reductions = tuple(each for each in host.reductions if each.role is Role.WHOLE and each.when & when)
-    roots = [(write.symbol, write.when & when) for write in writes]
-    roots += [(plan.method[each.symbol].args[0], each.when & when) for each in reductions]
+    def within(accesses: Iterable[Access]) -> tuple[Access, ...]:
+        return tuple(replace(each, when=each.when & when) for each in accesses if each.when & when)
+
+    writes = within(write for sweep in stage.sweeps for write in sweep.block.writes if write.memory is Memory.TENSOR)
+    reductions = within(each for each in host.reductions if each.role is Role.WHOLE)
+    roots = [(write.symbol, write.when) for write in writes]
+    roots += [(plan.method[each.symbol].args[0], each.when) for each in reductions]
     given = {read.symbol: read for s in plan.sweeps for read in s.block.reads if read.memory is not Memory.SCRATCH}
     live = plan.variants.needed(roots, lambda statement: statement.symbol in given)
     reads = tuple(replace(given[symbol], when=guard) for symbol, guard in live.items() if symbol in given)

@@ -104,7 +104,7 @@ def _mark_symmetry(method: Method) -> Method:
         if statement.op in op.PRODUCTS:
             y, z = terms[:2]
             commute = y in roots and roots[y] == roots.get(z)
-            is_gram = any(method[a].op is op.TRANSPOSE and method[a].args == (b,) for a, b in ((y, z), (z, y)))
+            is_gram = method.are_transposes(y, z)
             is_symmetric = (commute or is_gram) and roots.keys() >= set(terms[2:]) and statement.symbol not in rounded
             statement = replace(statement, detail=is_symmetric)
         if is_symmetric:

@@ -9,7 +9,7 @@ from sympy import Symbol
 
 from optdsl.compiler.diagnostics import Span
 from optdsl.compiler.levels import Level
-from optdsl.compiler.operations import IDENTITY, Operation
+from optdsl.compiler.operations import IDENTITY, TRANSPOSE, Operation
 from optdsl.interface import StateKind, ValueKind
 
 
@@ -121,6 +121,10 @@ class Method:
 
     def __getitem__(self, symbol: Symbol) -> Statement:
         return self.definitions[symbol]
+
+    def are_transposes(self, y: Symbol, z: Symbol) -> bool:
+        """Whether one is the other's transpose, so that their product is a Gram matrix."""
+        return any(self[a].op is TRANSPOSE and self[a].args == (b,) for a, b in ((y, z), (z, y)))
 
     def ancestors(self, *roots: Symbol) -> list[Statement]:
         """The statements that `roots` are computed from, themselves included, in order."""

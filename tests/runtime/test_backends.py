@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 
-from optdsl.optim import SGD, AdamW, Lion
+from optdsl.optim import SGD, Adafactor, AdamW, Lion
 from optdsl.runtime.c import launcher
 from tests.runtime.helpers import assert_a_correct_step, make_params
 
@@ -232,3 +232,18 @@ def test_state_follows_its_parameter_into_another_memory_format():
             optimizer.step()
     assert optimizers[0].backends_used == {"c"}
     torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_by_one_convolutions_beside_others_step_as_in_torch(order):
+    shapes = [(130, 140, 1, 1), (4, 3, 3, 3), (200, 210, 1, 1), (200, 170), (9, 1, 1)][::order]
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
+    twins = [param.clone() for param in params]
+    ours, theirs = Adafactor(params, backend="c"), torch.optim.Adafactor(twins)
+    for _ in range(3):
+        for param, twin in zip(params, twins, strict=True):
+            param.grad = twin.grad = torch.randn(param.shape, dtype=torch.float64, generator=generator)
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close(params, twins, rtol=1e-9, atol=1e-12)

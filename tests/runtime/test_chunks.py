@@ -24,6 +24,8 @@ CUTS = {
     "columns": ((4, 12), {"chunks": 3, "chunk_dim": -1}, True),
     "each in the middle": ((4, 3, 5), {"chunks": "each", "chunk_dim": 1}, True),
 }
+# Chunks whose matrices have one element, with and without gaps between those.
+POINTS = [((6, 2, 1, 1), 1), ((6, 1, 2), 2), ((6, 2, 1), 1), ((6, 3, 1, 1), 0)]
 NOT_ELEMENTWISE = [name for name in optdsl_generated.__all__ if not getattr(optim, name)._rule.is_elementwise]
 
 
@@ -228,3 +230,12 @@ def test_state_of_other_chunks_is_refused_but_another_librarys_fits_any(saved, o
         checkpoint(lambda params, chunks: torch.optim.Muon(params))
     )
     assert muon.param_groups[0].get("chunks") == ours
+
+
+@pytest.mark.parametrize("backend", ["c", pytest.param("triton", marks=INTERPRETER)])
+@pytest.mark.parametrize(("shape", "chunk_dim"), POINTS, ids=str)
+def test_chunks_of_one_by_one_matrices(shape, chunk_dim, backend):
+    found, _, optimizer = both_ways(optim.Adafactor, shape, keys := {"chunks": 2, "chunk_dim": chunk_dim}, backend)
+    _, expected, _ = both_ways(optim.Adafactor, shape, keys, "eager")
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+    assert optimizer.backends_used == {backend}

@@ -11,15 +11,15 @@ from tests.support.same_bits import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unsuitable storage")
 
-SHAPES = [(8, 16)] * 9 + [(64,)] * 8 + [(4, 32), (), (0, 3)]
+SHAPES = [(8, 16)] * 9 + [(64,)] * 8 + [(4, 32), (), (), (3, 16), (0, 16), (0, 3)]
 ELEMENTWISE = [name for name in optdsl_generated.__all__ if getattr(optim, name)._rule.is_elementwise]
 
 
 @pytest.fixture
 def packs(monkeypatch):
     """The packs of small members that were stepped as one tensor."""
-    joined, join = [], batches.Pack.join
-    monkeypatch.setattr(batches.Pack, "join", lambda pack: joined.append(pack) or join(pack))
+    joined, scatter = [], batches.Pack.scatter
+    monkeypatch.setattr(batches.Pack, "scatter", lambda pack, columns: joined.append(pack) or scatter(pack, columns))
     return joined
 
 
@@ -37,7 +37,8 @@ def train(cls, params, **options):
 
 def train_one_by_one(*arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batches, "can_flatten", lambda tensors: False)
+        patch.setattr(batches, "can_cut", lambda tensors: False)
+        patch.setattr(batches, "SMALL", 0)
         return train(*arguments, **options)
 
 
@@ -68,7 +69,7 @@ def test_the_same_bits_in_any_layout(name, options, dtype, packs, monkeypatch):
 
     def params():
         large = 50
-        whole = of_shapes([*SHAPES, (large, 64), (3, batches.SMALL)], dtype)()
+        whole = of_shapes([*SHAPES, (large, 64), (3, 250)], dtype)()
         odd = [torch.empty(64, large).t(), torch.empty(16, 8).t(), torch.empty(16, 8).t(), torch.empty(16, 8).t()]
         return [torch.empty(8, 32, dtype=dtype)[:, ::2], *(each.to(dtype) for each in odd), *whole]
 

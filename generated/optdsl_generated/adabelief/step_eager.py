@@ -98,7 +98,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, 1.0 if fixed_decay else lr, weight_decay)
     p_1 = p * (1.0 - (1.0 if variant.fixed_decay else lr) * weight_decay) if variant.weight_decouple else p
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.weight_decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.weight_decouple else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
     # > exp_avg_var = ema(exp_avg_var, (g - exp_avg) * (g - exp_avg), beta2) + eps
@@ -132,8 +132,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > p = p - lr * update
         new_p = ops.where(
             rectifier > 0.0,
-            p_1 - ops.div(lr * rectifier * ops.sqrt(one_minus_beta2_to_step) * update, ops.sqrt(new_exp_avg_var) + eps),
-            p_1 - lr_times_update if variant.degenerated_to_sgd else p_1
+            lambda: p_1
+                - ops.div(lr * rectifier * ops.sqrt(one_minus_beta2_to_step) * update, ops.sqrt(new_exp_avg_var) + eps),
+            lambda: p_1 - lr_times_update if variant.degenerated_to_sgd else p_1
         )
     else:
         # > p = p - lr * update / (sqrt(debias(max_exp_avg_var if amsgrad else exp_avg_var, beta2, step)) + eps)

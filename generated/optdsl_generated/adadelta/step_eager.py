@@ -55,7 +55,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     eps = frame.values["eps"]
     weight_decay = frame.values["weight_decay"]
     # > g = add_decay(g, p, weight_decay)
-    g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > square_avg = ema(square_avg, g * g, rho)
     one_minus_rho = 1.0 - rho
     new_square_avg = rho * square_avg + one_minus_rho * (g_1 * g_1)

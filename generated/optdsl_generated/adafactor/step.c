@@ -6,7 +6,31 @@
 #include "optdsl.h"
 
 #define REAL(x) ((real)(x))
+static void od_flat_0_elements(const od_member member, const od_tile tile) {
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    real od_terms_0[OD_SPAN] OD_ALIGNED;
+    od_start_places(OD_SUM, od_terms_0);
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_parameter_tensor, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real p = od_get(od_parameter_tensor, span, i);
+                // > rate = maximum(eps[1], rms(p)) * minimum(lr, rsqrt(step))
+                od_add_to_place(OD_SUM, &od_terms_0[i], p * p);
+            }
+        }
+    }
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+}
+#undef REAL
+
+static void od_flat_0_elements_combine(const od_member member, const int od_domain) {
+    member.slots[6] = od_combine(OD_SUM, member, od_domain, 0);
+}
+
+#define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_0_elements(member, tile); return; }
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
@@ -40,6 +64,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_0_elements_combine(member, od_domain); return; }
     if (IF_NDIM_AT_LEAST_2) od_combine_cols(OD_SUM, member, 6, 1);
     member.slots[6] = od_combine(OD_SUM, member, od_domain, 2);
 }
@@ -96,6 +121,54 @@ static void od_scalars_2(const od_member member) {
     member.slots[8] = REAL(1.0) / floor;
 }
 #undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_flat_2_elements(const od_member member, const od_tile tile) {
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_col_var_tensor, 6, FORMAT_6);
+    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
+    const real share = member.slots[7];
+    const real cols = member.slots[3];
+    const real rows = member.slots[4];
+    const real floor = member.slots[10];
+    const real inverse_floor = member.slots[8];
+    real od_terms_0[OD_SPAN] OD_ALIGNED;
+    od_start_places(OD_SUM, od_terms_0);
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_row_var_tensor, span, 1);
+            od_open(od_col_var_tensor, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real row_var = od_get(od_row_var_tensor, span, i);
+                const real col_var = od_get(od_col_var_tensor, span, i);
+                // > row_var = lerp(row_var, mean(g * g, dim=-1), share)
+                const real g_squared = g * g;
+                const real row_var_1 = od_lerp(row_var, g_squared / cols, share);
+                // > col_var = lerp(col_var, mean(g * g, dim=-2), share)
+                const real col_var_1 = od_lerp(col_var, g_squared / rows, share);
+                // > if p.ndim >= 2: ...
+                // > scale = factored_rsqrt(row_var, col_var, floor)
+                const real scale = (
+                    REAL(1.0)
+                    / od_sqrt(row_var_1 / od_maximum(row_var_1 / rows, floor))
+                    * (REAL(1.0) / od_sqrt(col_var_1))
+                );
+                // > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
+                const real clip_rms_input = g * od_minimum(scale, inverse_floor);
+                od_add_to_place(OD_SUM, &od_terms_0[i], clip_rms_input * clip_rms_input);
+            }
+        }
+    }
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+}
+#undef REAL
+
+static void od_flat_2_elements_combine(const od_member member, const int od_domain) {
+    member.slots[9] = od_combine(OD_SUM, member, od_domain, 0);
+}
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_lead(const od_member member, const od_tile tile) {
@@ -165,6 +238,7 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_2_elements(member, tile); return; }
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_variance_tensor, 8, FORMAT_8);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
@@ -202,6 +276,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_2_elements_combine(const od_member member, const int od_domain) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_2_elements_combine(member, od_domain); return; }
     member.slots[9] = od_combine(OD_SUM, member, od_domain, 0);
 }
 
@@ -231,6 +306,58 @@ static void od_scalars_3(const od_member member) {
     member.slots[8] = REAL(1.0) / floor;
     member.slots[13] = REAL(1.0) / od_maximum(od_sqrt(clip_rms_sum / numel) / d, REAL(1.0));
     od_count_step(member);
+}
+#undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_flat_3_elements(const od_member member, const od_tile tile) {
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_row_var_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_col_var_tensor, 6, FORMAT_6);
+    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
+    const real share = member.slots[7];
+    const real cols = member.slots[3];
+    const real rows = member.slots[4];
+    const real floor = member.slots[10];
+    const real rate = member.slots[11];
+    const real decay_factor = member.slots[12];  // = 1 - lr * weight_decay
+    const real inverse_floor = member.slots[8];
+    const real clip_rms_factor = member.slots[13];  // = 1 / maximum(sqrt(sum(...) / numel) / d, 1)
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_row_var_tensor, span, 1);
+            od_open(od_col_var_tensor, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real row_var = od_get(od_row_var_tensor, span, i);
+                const real col_var = od_get(od_col_var_tensor, span, i);
+                // > row_var = lerp(row_var, mean(g * g, dim=-1), share)
+                const real g_squared = g * g;
+                const real row_var_1 = od_lerp(row_var, g_squared / cols, share);
+                // > col_var = lerp(col_var, mean(g * g, dim=-2), share)
+                const real col_var_1 = od_lerp(col_var, g_squared / rows, share);
+                // > if p.ndim >= 2: ...
+                // > scale = factored_rsqrt(row_var, col_var, floor)
+                const real scale = (
+                    REAL(1.0)
+                    / od_sqrt(row_var_1 / od_maximum(row_var_1 / rows, floor))
+                    * (REAL(1.0) / od_sqrt(col_var_1))
+                );
+                // > p = decay(p, lr, weight_decay) - rate * clip_rms(g * minimum(scale, 1 / floor), d)
+                const real new_p = p * decay_factor - rate * (g * od_minimum(scale, inverse_floor) * clip_rms_factor);
+                od_put(od_row_var_tensor, span, i, row_var_1);
+                od_put(od_col_var_tensor, span, i, col_var_1);
+                od_put(od_parameter_tensor, span, i, new_p);
+            }
+            od_close(od_parameter_tensor, span);
+            od_close(od_row_var_tensor, span);
+            od_close(od_col_var_tensor, span);
+        }
+    }
 }
 #undef REAL
 
@@ -282,6 +409,7 @@ static void od_sweep_3_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_3_elements(member, tile); return; }
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_variance_tensor, 8, FORMAT_8);

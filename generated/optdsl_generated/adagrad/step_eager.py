@@ -57,9 +57,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     eps = frame.values["eps"]
     sum_is_new = frame.values["sum_is_new"]
     # > g = add_decay(g, p, weight_decay)
-    g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > sum = (initial_accumulator_value if is_new(sum) else sum) + g * g
-    new_sum = ops.where(sum_is_new, frame.spread(initial_accumulator_value, "elements"), sum) + g_1 * g_1
+    new_sum = ops.where(sum_is_new, lambda: frame.spread(initial_accumulator_value, "elements"), sum) + g_1 * g_1
     # > p = p - lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum) + eps)
     new_p = p - ops.div(ops.div(lr, 1.0 + (step - 1.0) * lr_decay) * g_1, ops.sqrt(new_sum) + eps)
     frame.new_parameter = new_p

@@ -83,7 +83,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, lr, weight_decay)
     p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
     # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)

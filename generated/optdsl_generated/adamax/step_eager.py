@@ -63,7 +63,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta1 = frame.values["beta1"]
     beta2 = frame.values["beta2"]
     # > g = add_decay(g, p, weight_decay)
-    g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
     # > exp_inf = maximum(beta2 * exp_inf, abs(g) + eps)

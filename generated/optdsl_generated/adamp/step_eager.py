@@ -133,8 +133,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         norm_p_norms_plus_eps = norm_p_norms + eps
         radial = ops.where(
             by_row,
-            ops.div(update_along, p_norms_plus_eps * p_norms_plus_eps),
-            frame.spread(
+            lambda: ops.div(update_along, p_norms_plus_eps * p_norms_plus_eps),
+            lambda: frame.spread(
                 ops.where(as_whole, ops.div(sum_update_along, norm_p_norms_plus_eps * norm_p_norms_plus_eps), 0.0),
                 "rows"
             )

@@ -93,7 +93,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_exp_avg_sq = beta2 * exp_avg_sq + (1.0 - beta2) * (g * g)
     # > update = add_decay(g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps), p, weight_decay)
     add_decay_input = ops.div(g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step))) + eps)
-    update = ops.where(weight_decay == 0.0, add_decay_input, add_decay_input + weight_decay * p)
+    update = ops.where(weight_decay == 0.0, add_decay_input, lambda: add_decay_input + weight_decay * p)
     # > p, z = advance(p, z, rate * update, beta1, weight, weight_sum)
     rate_times_update = rate * update
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))

@@ -82,7 +82,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     beta3 = frame.values["beta3"]
     neg_pre_grad_is_new = frame.values["neg_pre_grad_is_new"]
     # > change = 0.0 if is_new(neg_pre_grad) else g + neg_pre_grad
-    change = ops.where(neg_pre_grad_is_new, frame.spread(0.0, "elements"), g + neg_pre_grad)
+    change = ops.where(neg_pre_grad_is_new, lambda: frame.spread(0.0, "elements"), lambda: g + neg_pre_grad)
     # > neg_pre_grad = -g
     new_neg_pre_grad = ops.neg(g)
     # > ahead = g + beta2 * change

@@ -67,10 +67,10 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, eta, lambd) - eta * add_decay(g, p, weight_decay)
     new_p = (
         p * frame.real(1.0 - eta_1 * lambd)
-        - frame.real(eta_1) * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+        - frame.real(eta_1) * ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     )
     # > ax = p if mu == 1 else lerp(ax, p, mu)
-    new_ax = ops.where(mu_1 == 1.0, new_p, ops.lerp(ax, new_p, frame.real(mu_1)))
+    new_ax = ops.where(mu_1 == 1.0, new_p, lambda: ops.lerp(ax, new_p, frame.real(mu_1)))
     # > eta = lr / (1 + lambd * lr * step) ** alpha
     new_eta = ops.div(lr, ops.pow(1.0 + lambd * lr * step, alpha))
     # > mu = 1 / maximum(1.0, step - t0)

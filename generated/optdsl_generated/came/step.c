@@ -15,6 +15,7 @@ static void od_scalars_0(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_0_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) return;
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_exp_avg_sq_tensor, 14, FORMAT_14);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
@@ -56,6 +57,7 @@ static void od_sweep_0_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_0_elements_combine(const od_member member, const int od_domain) {
+    if (OD_FLATTENS && od_is_flat(member)) return;
     if (IF_NDIM_AT_LEAST_2) od_combine_cols(OD_SUM, member, 12, 1);
     if (!IF_NDIM_AT_LEAST_2) member.slots[6] = od_combine(OD_SUM, member, od_domain, 2);
 }
@@ -105,6 +107,54 @@ static void od_scalars_2(const od_member member) {
     member.slots[5] = REAL(1.0) - beta2;
 }
 #undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_flat_2_elements(const od_member member, const od_tile tile) {
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
+    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
+    const real eps1 = member.numbers[6];
+    const real beta2 = member.numbers[14];
+    const real cols = member.slots[2];
+    const real one_minus_beta2 = member.slots[5];
+    const real rows = member.slots[3];
+    real od_terms_0[OD_SPAN] OD_ALIGNED;
+    od_start_places(OD_SUM, od_terms_0);
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_col_tensor, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
+                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
+                // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+                const real g_squared = g * g;
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (g_squared / cols + eps1);
+                // > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (g_squared / rows + eps1);
+                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
+                const real clip_rms_input = (
+                    g
+                    * (
+                        REAL(1.0)
+                        / od_sqrt(exp_avg_sq_row_1 / od_maximum(exp_avg_sq_row_1 / rows, REAL(0.0)))
+                        * (REAL(1.0) / od_sqrt(exp_avg_sq_col_1))
+                    )
+                );
+                od_add_to_place(OD_SUM, &od_terms_0[i], clip_rms_input * clip_rms_input);
+            }
+        }
+    }
+    tile.partials[0] = od_finish_places(OD_SUM, od_terms_0);
+}
+#undef REAL
+
+static void od_flat_2_elements_combine(const od_member member, const int od_domain) {
+    member.slots[7] = od_combine(OD_SUM, member, od_domain, 0);
+}
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_lead(const od_member member, const od_tile tile) {
@@ -181,6 +231,7 @@ static void od_sweep_2_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_2_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_2_elements(member, tile); return; }
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
     real od_terms_0[OD_SPAN] OD_ALIGNED;
@@ -205,6 +256,7 @@ static void od_sweep_2_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_2_elements_combine(const od_member member, const int od_domain) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_2_elements_combine(member, od_domain); return; }
     member.slots[7] = od_combine(OD_SUM, member, od_domain, 0);
 }
 
@@ -224,6 +276,7 @@ static void od_scalars_3(const od_member member) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_3_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) return;
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
     const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
@@ -267,6 +320,7 @@ static void od_sweep_3_elements(const od_member member, const od_tile tile) {
 #undef REAL
 
 static void od_sweep_3_elements_combine(const od_member member, const int od_domain) {
+    if (OD_FLATTENS && od_is_flat(member)) return;
     od_combine_cols(OD_SUM, member, 13, 7);
 }
 
@@ -337,6 +391,104 @@ static void od_scalars_5(const od_member member) {
     // > p = decay(p, lr, weight_decay) - lr * update
     member.slots[12] = REAL(1.0) - lr * weight_decay;
     od_count_step(member);
+}
+#undef REAL
+
+#define REAL(x) ((real)(x))
+static void od_flat_5_elements(const od_member member, const od_tile tile) {
+    OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
+    OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
+    OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);
+    OD_TENSOR(od_exp_avg_sq_row_tensor, 6, FORMAT_6);
+    OD_TENSOR(od_exp_avg_sq_col_tensor, 8, FORMAT_8);
+    OD_TENSOR(od_exp_avg_res_row_tensor, 10, FORMAT_10);
+    OD_TENSOR(od_exp_avg_res_col_tensor, 12, FORMAT_12);
+    const real od_gradient_factor = member.numbers[OD_GRADIENT_FACTOR];
+    const real lr = member.numbers[4];
+    const real eps1 = member.numbers[6];
+    const real eps2 = member.numbers[8];
+    const real beta1 = member.numbers[12];
+    const real beta2 = member.numbers[14];
+    const real beta3 = member.numbers[16];
+    const real cols = member.slots[2];
+    const real one_minus_beta2 = member.slots[5];
+    const real rows = member.slots[3];
+    const real update_clip_rms_factor = member.slots[8];  // = 1 / maximum(sqrt(sum(...) / numel) / clip_threshold, 1)
+    const real one_minus_beta1 = member.slots[9];
+    const real one_minus_beta3 = member.slots[10];
+    const real decay_factor = member.slots[12];  // = 1 - lr * weight_decay
+    OD_EACH_ROW(row, tile) {
+        OD_EACH_SPAN(span, tile, row) {
+            od_open(od_parameter_tensor, span, 1);
+            od_open(od_gradient_tensor, span, 1);
+            od_open(od_exp_avg_tensor, span, 1);
+            od_open(od_exp_avg_sq_row_tensor, span, 1);
+            od_open(od_exp_avg_sq_col_tensor, span, 1);
+            od_open(od_exp_avg_res_row_tensor, span, 1);
+            od_open(od_exp_avg_res_col_tensor, span, 1);
+            OD_EACH_ELEMENT(i, span) {
+                const real p = od_get(od_parameter_tensor, span, i);
+                const real g = od_get(od_gradient_tensor, span, i) * od_gradient_factor;
+                const real exp_avg = od_get(od_exp_avg_tensor, span, i);
+                const real exp_avg_sq_row = od_get(od_exp_avg_sq_row_tensor, span, i);
+                const real exp_avg_sq_col = od_get(od_exp_avg_sq_col_tensor, span, i);
+                const real exp_avg_res_row = od_get(od_exp_avg_res_row_tensor, span, i);
+                const real exp_avg_res_col = od_get(od_exp_avg_res_col_tensor, span, i);
+                // > exp_avg_sq_row = ema(exp_avg_sq_row, mean(g * g, dim=-1) + eps1, beta2)
+                const real g_squared = g * g;
+                const real exp_avg_sq_row_1 = beta2 * exp_avg_sq_row + one_minus_beta2 * (g_squared / cols + eps1);
+                // > exp_avg_sq_col = ema(exp_avg_sq_col, mean(g * g, dim=-2) + eps1, beta2)
+                const real exp_avg_sq_col_1 = beta2 * exp_avg_sq_col + one_minus_beta2 * (g_squared / rows + eps1);
+                // > update = clip_rms(g * factored_rsqrt(exp_avg_sq_row, exp_avg_sq_col), clip_threshold)
+                const real update = (
+                    g
+                    * (
+                        REAL(1.0)
+                        / od_sqrt(exp_avg_sq_row_1 / od_maximum(exp_avg_sq_row_1 / rows, REAL(0.0)))
+                        * (REAL(1.0) / od_sqrt(exp_avg_sq_col_1))
+                    )
+                    * update_clip_rms_factor
+                );
+                // > exp_avg = ema(exp_avg, update, beta1)
+                const real exp_avg_1 = beta1 * exp_avg + one_minus_beta1 * update;
+                // > residual = update - exp_avg
+                const real residual = update - exp_avg_1;
+                // > exp_avg_res_row = ema(exp_avg_res_row, mean(residual * residual, dim=-1) + eps2, beta3)
+                const real residual_squared = residual * residual;
+                const real exp_avg_res_row_1 = (
+                    beta3 * exp_avg_res_row + one_minus_beta3 * (residual_squared / cols + eps2)
+                );
+                // > exp_avg_res_col = ema(exp_avg_res_col, mean(residual * residual, dim=-2) + eps2, beta3)
+                const real exp_avg_res_col_1 = (
+                    beta3 * exp_avg_res_col + one_minus_beta3 * (residual_squared / rows + eps2)
+                );
+                // > if p.ndim >= 2: ...
+                // > update = exp_avg * factored_rsqrt(exp_avg_res_row, exp_avg_res_col)
+                const real update_1 = (
+                    exp_avg_1
+                    * (
+                        REAL(1.0)
+                        / od_sqrt(exp_avg_res_row_1 / od_maximum(exp_avg_res_row_1 / rows, REAL(0.0)))
+                        * (REAL(1.0) / od_sqrt(exp_avg_res_col_1))
+                    )
+                );
+                // > p = decay(p, lr, weight_decay) - lr * update
+                const real new_p = p * decay_factor - lr * update_1;
+                od_put(od_exp_avg_sq_row_tensor, span, i, exp_avg_sq_row_1);
+                od_put(od_exp_avg_res_row_tensor, span, i, exp_avg_res_row_1);
+                od_put(od_exp_avg_sq_col_tensor, span, i, exp_avg_sq_col_1);
+                od_put(od_exp_avg_res_col_tensor, span, i, exp_avg_res_col_1);
+                od_put(od_parameter_tensor, span, i, new_p);
+                od_put(od_exp_avg_tensor, span, i, exp_avg_1);
+            }
+            od_close(od_parameter_tensor, span);
+            od_close(od_exp_avg_tensor, span);
+            od_close(od_exp_avg_sq_row_tensor, span);
+            od_close(od_exp_avg_sq_col_tensor, span);
+            od_close(od_exp_avg_res_row_tensor, span);
+            od_close(od_exp_avg_res_col_tensor, span);
+        }
+    }
 }
 #undef REAL
 
@@ -449,6 +601,7 @@ static void od_sweep_5_cols(const od_member member, const od_tile tile) {
 
 #define REAL(x) ((real)(x))
 static void od_sweep_5_elements(const od_member member, const od_tile tile) {
+    if (OD_FLATTENS && od_is_flat(member)) { od_flat_5_elements(member, tile); return; }
     OD_TENSOR(od_parameter_tensor, 0, FORMAT_0);
     OD_TENSOR(od_gradient_tensor, 2, FORMAT_2);
     OD_TENSOR(od_exp_avg_tensor, 4, FORMAT_4);

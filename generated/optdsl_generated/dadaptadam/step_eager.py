@@ -104,7 +104,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     d_1 = ops.where(d_is_new, d0, d)
     # > if not decouple: ...
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > memory = sqrt(beta2)
     memory = ops.sqrt(beta2)
     if variant.use_bias_correction:
@@ -126,11 +126,13 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > if lr > 0: ...
     lr_above_0 = lr > 0.0
     # > exp_avg = ema(exp_avg, layer_scale * rate * g, beta1)
-    new_exp_avg = ops.where(lr_above_0, beta1 * exp_avg + (1.0 - beta1) * (layer_scale_times_rate * g_1), exp_avg)
+    new_exp_avg = ops.where(
+        lr_above_0, lambda: beta1 * exp_avg + (1.0 - beta1) * (layer_scale_times_rate * g_1), exp_avg
+    )
     # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
-    new_exp_avg_sq = ops.where(lr_above_0, beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1), exp_avg_sq)
+    new_exp_avg_sq = ops.where(lr_above_0, lambda: beta2 * exp_avg_sq + (1.0 - beta2) * (g_1 * g_1), exp_avg_sq)
     # > s = ema(s, rate * g, memory)
-    new_s = ops.where(lr_above_0, memory * s + (1.0 - memory) * (rate * g_1), s)
+    new_s = ops.where(lr_above_0, lambda: memory * s + (1.0 - memory) * (rate * g_1), s)
     # > length = total((lr > 0) * layer_scale * sum(abs(s)))
     indicator_lr_above_0 = ops.indicator(lr_above_0)
     frame.values["sum_abs_s"] = ops.sum(ops.abs(new_s), frame.axes)

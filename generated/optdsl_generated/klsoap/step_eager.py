@@ -214,11 +214,11 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > if is_new(left_basis): ...
         new_left_values = frame.spread(init_factor, "rows") if variant.left_basis_is_new else left_values_1
     else:
-        new_left_values = ops.where(left_basis_is_new, frame.spread(init_factor, "rows"), left_values_1)
+        new_left_values = ops.where(left_basis_is_new, lambda: frame.spread(init_factor, "rows"), left_values_1)
     if variant.count_is_known:
         new_right_values = frame.spread(init_factor, "cols") if variant.left_basis_is_new else right_values_1
     else:
-        new_right_values = ops.where(left_basis_is_new, frame.spread(init_factor, "cols"), right_values_1)
+        new_right_values = ops.where(left_basis_is_new, lambda: frame.spread(init_factor, "cols"), right_values_1)
     # > if (step - 1) % precondition_frequency == 0: ...
     new_exp_avg = ops.branch(left_basis_is_new, exp_avg, ops.branch(left_basis_condition, exp_avg_2, exp_avg_1))
     yield

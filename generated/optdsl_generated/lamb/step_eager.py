@@ -95,7 +95,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     v = new_exp_avg_sq * ops.div(1.0, 1.0 - ops.pow(beta2, step)) if variant.bias_correction else new_exp_avg_sq
     # > update = add_decay(m / (sqrt(v) + eps), p, weight_decay)
     m_over_sqrt_v_plus_eps = ops.div(m, ops.sqrt(v) + eps)
-    update = ops.where(weight_decay == 0.0, m_over_sqrt_v_plus_eps, m_over_sqrt_v_plus_eps + weight_decay * p)
+    update = ops.where(weight_decay == 0.0, m_over_sqrt_v_plus_eps, lambda: m_over_sqrt_v_plus_eps + weight_decay * p)
     # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
     frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
     frame.values["sum_update_squared"] = ops.sum(update * update, frame.axes)

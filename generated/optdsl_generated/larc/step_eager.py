@@ -110,7 +110,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     g_2 = (g_1 if variant.always_adapt else g) if variant.weight_decay_is_0 else g_1
     if not variant.momentum_is_0:
         # > momentum_buffer = g if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) * g
-        momentum_buffer_1 = ops.where(momentum_buffer_is_new, g_2, momentum * momentum_buffer + (1.0 - dampening) * g_2)
+        momentum_buffer_1 = ops.where(
+            momentum_buffer_is_new, g_2, lambda: momentum * momentum_buffer + (1.0 - dampening) * g_2
+        )
     else:
         # > if momentum != 0: ...
         g_3 = g_2

@@ -93,7 +93,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     frame.values["sum_g_squared"] = ops.sum(g * g, frame.axes)
     # > update = ratio * add_decay(g, p, weight_decay) if scale_before_momentum else add_decay(g, p,
     # >     weight_decay)
-    add_decay_g = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    add_decay_g = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     yield
     sum_p_squared = frame.values["sum_p_squared"]
     sum_g_squared = frame.values["sum_g_squared"]
@@ -115,7 +115,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # > momentum_buffer = update if is_new(momentum_buffer) else momentum * momentum_buffer + (1 - dampening) *
         # >     update
         momentum_buffer_1 = ops.where(
-            momentum_buffer_is_new, update, momentum * momentum_buffer + (1.0 - dampening) * update
+            momentum_buffer_is_new, update, lambda: momentum * momentum_buffer + (1.0 - dampening) * update
         )
     else:
         # > if momentum != 0: ...

@@ -85,7 +85,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         new_is_waiting = ops.where(x0_condition, ops.indicator(is_waiting_1), is_waiting)
     # > p, g = (decay(p, lr, weight_decay), g) if decoupled_decay else (p, add_decay(g, p, weight_decay))
     p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_decay else p
-    g_1 = g if variant.decoupled_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decoupled_decay else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     if variant.momentum_is_0:
         # > offset = s / (cube_root(grad_sum_sq) + eps)
         offset = ops.div(

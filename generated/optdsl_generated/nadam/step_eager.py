@@ -85,7 +85,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, lr, weight_decay)
     p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > mu = beta1 * (1 - 0.5 * 0.96 ** (step * momentum_decay))
     mu = beta1 * (1.0 - 0.5 * ops.pow(0.96, step * momentum_decay))
     # > mu_next = beta1 * (1 - 0.5 * 0.96 ** ((step + 1) * momentum_decay))

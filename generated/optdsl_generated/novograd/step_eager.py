@@ -89,9 +89,12 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_grads_ema = ops.where(grads_ema_is_new, sum_g_squared, beta2 * grads_ema + (1.0 - beta2) * sum_g_squared)
     # > update = g * (1 / (sqrt(grads_ema) + eps))
     update = g * frame.real(ops.div(1.0, ops.sqrt(new_grads_ema) + eps))
-    # > if weight_decouple: ...
-    # > update = add_decay(update, p, weight_decay)
-    update_1 = update if variant.weight_decouple else ops.where(weight_decay == 0.0, update, update + weight_decay * p)
+    if variant.weight_decouple:
+        # > if weight_decouple: ...
+        update_1 = update
+    else:
+        # > update = add_decay(update, p, weight_decay)
+        update_1 = ops.where(weight_decay == 0.0, update, lambda: update + weight_decay * p)
     # > moments = beta1 * moments + (1 - beta1 if grad_averaging and not is_new(moments) else 1.0) * update
     new_moments = (
         beta1 * moments + (ops.where(moments_is_new, 1.0, 1.0 - beta1) if variant.grad_averaging else 1.0) * update_1

@@ -132,7 +132,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_p0 = ops.where(ops.either(p0_is_new, k == 0.0), p, p0)
     # > if not decouple: ...
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decouple else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     if variant.use_bias_correction:
         # > k += 1
         k_1 = k + 1.0
@@ -156,13 +156,15 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     d_over_d0 = ops.div(d_1, d0)
     # > if lr > 0: ...
     # > exp_avg_sq = ema(exp_avg_sq, (d * g) * (d * g), beta2)
-    new_exp_avg_sq = ops.where(lr_above_0, beta2 * exp_avg_sq + (1.0 - beta2) * (d_times_g * d_times_g), exp_avg_sq)
+    new_exp_avg_sq = ops.where(
+        lr_above_0, lambda: beta2 * exp_avg_sq + (1.0 - beta2) * (d_times_g * d_times_g), exp_avg_sq
+    )
     # > s = memory * s + d / d0 * (d if safeguard_warmup else rate) * g
-    new_s = ops.where(lr_above_0, memory * s + d_over_d0 * (d_1 if variant.safeguard_warmup else rate) * g_1, s)
+    new_s = ops.where(lr_above_0, lambda: memory * s + d_over_d0 * (d_1 if variant.safeguard_warmup else rate) * g_1, s)
     if variant.beta1_above_0:
         # > if beta1 > 0: ...
         # > exp_avg = ema(exp_avg, d * g, beta1)
-        new_exp_avg = ops.where(lr_above_0, beta1 * exp_avg + (1.0 - beta1) * d_times_g, exp_avg)
+        new_exp_avg = ops.where(lr_above_0, lambda: beta1 * exp_avg + (1.0 - beta1) * d_times_g, exp_avg)
     # > progress = total(d / d0 * rate * dot(g, p0 - p))
     frame.values["sum_g_times_p0_minus_p"] = ops.sum(g_1 * (new_p0 - p), frame.axes)
     # > d_denom = total((lr > 0) * sum(abs(s)))
@@ -189,7 +191,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update = ops.div(new_exp_avg if variant.beta1_above_0 else d_2 * g_1, ops.sqrt(new_exp_avg_sq) + d_2 * eps)
     # > if d_denom != 0: ...
     # > p = (decay(p, rate, weight_decay) if decouple else p) - rate * update
-    new_p = ops.where(d_denom == 0.0, p, (p * (1.0 - rate * weight_decay) if variant.decouple else p) - rate * update)
+    new_p = ops.where(
+        d_denom == 0.0, p, lambda: (p * (1.0 - rate * weight_decay) if variant.decouple else p) - rate * update
+    )
     frame.new_parameter = new_p
     if variant.beta1_above_0:
         frame.new["exp_avg"] = new_exp_avg

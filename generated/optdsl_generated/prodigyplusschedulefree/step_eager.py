@@ -251,7 +251,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > d_denom = total(abs(s), per_group=split_groups)
     frame.values["sum_abs_s"] = ops.sum(ops.abs(s_1), frame.axes)
     # > if prodigy_steps == 0 or k < prodigy_steps: ...
-    new_s = ops.where(prodigy_steps_is_0, s_1, ops.where(k_below_prodigy_steps, s_1, s))
+    new_s = ops.where(prodigy_steps_is_0, s_1, lambda: ops.where(k_below_prodigy_steps, s_1, s))
     # > weight_sum += rate * rate
     rate_squared = rate * rate
     new_weight_sum = weight_sum + rate_squared

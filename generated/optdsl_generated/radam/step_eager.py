@@ -82,7 +82,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, lr, weight_decay)
     p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_weight_decay else p
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decoupled_weight_decay else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg + (1.0 - beta1) * g_1
     # > exp_avg_sq = ema(exp_avg_sq, g * g, beta2)
@@ -104,7 +104,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > update = rectifier * update / (sqrt(debias(exp_avg_sq, beta2, step)) + eps)
     update_1 = ops.where(
         rectifier > 0.0,
-        ops.div(rectifier * update, ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps),
+        lambda: ops.div(rectifier * update, ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps),
         update
     )
     # > p = p - lr * update

@@ -107,10 +107,10 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     new_exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (g * g)
     # > update = g / (sqrt(debias(exp_avg_sq, beta2, step)) + eps) if rectifier > 0 else g
     update = ops.where(
-        rectifier_above_0, ops.div(g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps), g
+        rectifier_above_0, lambda: ops.div(g, ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps), g
     )
     # > p, z = advance(p, z, rate * add_decay(update, p, weight_decay), beta1, weight, weight_sum)
-    rate_times_add_decay_update = rate * ops.where(weight_decay == 0.0, update, update + weight_decay * p)
+    rate_times_add_decay_update = rate * ops.where(weight_decay == 0.0, update, lambda: update + weight_decay * p)
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
     new_p = ops.lerp(p, z_1, frame.real(share)) - frame.real(1.0 - beta1 * (1.0 - share)) * rate_times_add_decay_update
     new_z = z_1 - rate_times_add_decay_update

@@ -110,9 +110,9 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         ops.sqrt(new_exp_avg_sq * ops.div(1.0, one_minus_beta2_to_step)) + eps
     )
     # > if rectifier > 0 or force_adaptive_momentum: ...
-    update_2 = ops.where(rectifier_above_0, update_1, update_1 if variant.force_adaptive_momentum else update)
+    update_2 = ops.where(rectifier_above_0, update_1, lambda: update_1 if variant.force_adaptive_momentum else update)
     # > update = add_decay(update, p, weight_decay)
-    update_3 = ops.where(weight_decay == 0.0, update_2, update_2 + weight_decay * p)
+    update_3 = ops.where(weight_decay == 0.0, update_2, lambda: update_2 + weight_decay * p)
     # > p = p - layerwise_rate(p, update, lr, scale_clip) * update
     frame.values["sum_p_squared"] = ops.sum(p * p, frame.axes)
     frame.values["sum_update_squared"] = ops.sum(update_3 * update_3, frame.axes)

@@ -75,7 +75,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     square_avg_eps = frame.values["square_avg_eps"]
     momentum_buffer_1 = runtime.UNSET
     # > g = add_decay(g, p, weight_decay)
-    g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > square_avg = ema(square_avg, g * g, alpha)
     one_minus_alpha = 1.0 - alpha
     new_square_avg = alpha * square_avg + one_minus_alpha * (g_1 * g_1)

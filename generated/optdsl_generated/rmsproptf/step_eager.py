@@ -89,11 +89,12 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p = decay(p, lr, weight_decay)
     p_1 = p * (1.0 - lr * weight_decay) if variant.decoupled_decay else p
     # > g = add_decay(g, p, weight_decay)
-    g_1 = g if variant.decoupled_decay else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.decoupled_decay else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > square_avg = ema(1.0 if is_new(square_avg) else square_avg, g * g, alpha)
     one_minus_alpha = 1.0 - alpha
     new_square_avg = (
-        alpha * ops.where(square_avg_is_new, frame.spread(1.0, "elements"), square_avg) + one_minus_alpha * (g_1 * g_1)
+        alpha * ops.where(square_avg_is_new, lambda: frame.spread(1.0, "elements"), square_avg)
+        + one_minus_alpha * (g_1 * g_1)
     )
     if variant.centered:
         # > grad_avg = ema(grad_avg, g, alpha)

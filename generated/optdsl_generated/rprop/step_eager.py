@@ -74,7 +74,8 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     # > step_size = clamp((lr if is_new(step_size) else step_size) * factor, smallest, largest)
     new_step_size = ops.minimum(
-        ops.maximum(ops.where(step_size_is_new, frame.spread(lr, "elements"), step_size) * factor, smallest), largest
+        ops.maximum(ops.where(step_size_is_new, lambda: frame.spread(lr, "elements"), step_size) * factor, smallest),
+        largest
     )
     # > prev = where(trend < 0, 0.0, g)
     new_prev = ops.where(trend_below_0, frame.spread(0.0, "elements"), g)

@@ -76,7 +76,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > weight_sum += weight
     new_weight_sum = weight_sum + weight
     # > p, z = advance(p, z, rate * add_decay(g, p, weight_decay), momentum, weight, weight_sum)
-    rate_times_add_decay_g = rate * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    rate_times_add_decay_g = rate * ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     share = ops.where(new_weight_sum == 0.0, 0.0, ops.div(weight, new_weight_sum))
     new_p = ops.lerp(p, z_1, frame.real(share)) - frame.real(1.0 - momentum * (1.0 - share)) * rate_times_add_decay_g
     new_z = z_1 - rate_times_add_decay_g

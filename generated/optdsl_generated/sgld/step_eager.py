@@ -50,7 +50,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     random_count = ops.mod(step, 16777213.0)
     new_p = (
         p
-        - lr * ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+        - lr * ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
         + ops.sqrt(2.0 * lr * temperature) * ops.normal(frame.uniform(random_stream, random_count, 0.0))
     )
     frame.new_parameter = new_p

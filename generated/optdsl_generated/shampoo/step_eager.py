@@ -237,7 +237,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
             or variant.start_preconditioning_step_velocity_cond
         )
     ):
-        simple = graft_case if variant.graft_type_is_3 else ops.where(graft_type == 4.0, ops.sign(g), g)
+        simple = graft_case if variant.graft_type_is_3 else ops.where(graft_type == 4.0, lambda: ops.sign(g), g)
     if variant.update_condition and not variant.count_is_known:
         # > if step % statistics_compute_steps == 0: ...
         frame.values["left_factor_condition"] = ops.mod(step, statistics_compute_steps) == 0.0
@@ -262,7 +262,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     penalty_is_0 = penalty == 0.0
     penalty_times_p = penalty * p
     if variant.start_preconditioning_step_velocity_cond:
-        simple_1 = ops.where(penalty_is_0, simple, simple + penalty_times_p)
+        simple_1 = ops.where(penalty_is_0, simple, lambda: simple + penalty_times_p)
         # > if start_preconditioning_step > 1 and step < start_preconditioning_step: ...
         step_velocity_condition = step < start_preconditioning_step
         # > velocity = graft_momentum = beta1 * graft_momentum + weight * simple
@@ -291,7 +291,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
         # >     ...
         update_1 = simple
     # > simple, update = add_decay(simple, p, penalty), add_decay(update, p, penalty)
-    update_2 = ops.where(penalty_is_0, update_1, update_1 + penalty_times_p)
+    update_2 = ops.where(penalty_is_0, update_1, lambda: update_1 + penalty_times_p)
     # > velocity = momentum = beta1 * momentum + weight * update
     velocity_1 = beta1 * momentum + weight * update_2
     if variant.start_preconditioning_step_velocity_cond:

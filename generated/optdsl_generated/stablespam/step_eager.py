@@ -193,10 +193,14 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     )
     # > if restarts: ...
     new_exp_avg = ops.where(
-        update_proj_gap_above_0, ops.where(age_condition, frame.spread(0.0, "elements"), exp_avg_1), exp_avg_1
+        update_proj_gap_above_0,
+        lambda: ops.where(age_condition, lambda: frame.spread(0.0, "elements"), exp_avg_1),
+        exp_avg_1
     )
     new_exp_avg_sq = ops.where(
-        update_proj_gap_above_0, ops.where(age_condition, frame.spread(0.0, "elements"), exp_avg_sq_1), exp_avg_sq_1
+        update_proj_gap_above_0,
+        lambda: ops.where(age_condition, lambda: frame.spread(0.0, "elements"), exp_avg_sq_1),
+        exp_avg_sq_1
     )
     frame.new_parameter = new_p
     frame.new["exp_avg"] = new_exp_avg

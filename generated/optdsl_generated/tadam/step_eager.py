@@ -88,7 +88,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     numel = frame.values["numel"]
     w_t_is_new = frame.values["w_t_is_new"]
     # > g = add_decay(g, p, weight_decay)
-    g_1 = ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > freedom = maximum(p.numel(), 1.0) if dof is None else dof
     freedom = ops.maximum(numel, 1.0) if variant.dof_is_none else dof
     # > weight = (freedom + p.numel()) / (freedom + sum((g - exp_avg) * (g - exp_avg) / (exp_avg_sq + eps)))

@@ -85,10 +85,10 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > p, g = (decay(p, decay_rate, weight_decay), g) if weight_decouple else (p, add_decay(g, p,
     # >     weight_decay))
     p_1 = p * (1.0 - decay_rate * weight_decay) if variant.weight_decouple else p
-    g_1 = g if variant.weight_decouple else ops.where(weight_decay == 0.0, g, g + weight_decay * p)
+    g_1 = g if variant.weight_decouple else ops.where(weight_decay == 0.0, g, lambda: g + weight_decay * p)
     # > if is_new(exp_avg_sq): ...
-    exp_avg_1 = ops.where(exp_avg_sq_is_new, frame.spread(initial_accumulator, "elements"), exp_avg)
-    exp_avg_sq_1 = ops.where(exp_avg_sq_is_new, frame.spread(initial_accumulator, "elements"), exp_avg_sq)
+    exp_avg_1 = ops.where(exp_avg_sq_is_new, lambda: frame.spread(initial_accumulator, "elements"), exp_avg)
+    exp_avg_sq_1 = ops.where(exp_avg_sq_is_new, lambda: frame.spread(initial_accumulator, "elements"), exp_avg_sq)
     # > exp_avg = ema(exp_avg, g, beta1)
     new_exp_avg = beta1 * exp_avg_1 + (1.0 - beta1) * g_1
     # > exp_avg_sq = abs(exp_avg_sq + (1 - beta2) * sign(g * g - exp_avg_sq) * (g * g))

@@ -48,7 +48,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     # > if isfinite(length): ...
     # > p = p + rho / (length + 1e-12) * (p * scaled if adaptive else scaled)
     new_p = ops.where(
-        ops.isfinite(length), p + ops.div(rho, length + 1e-12) * (p * scaled if variant.adaptive else scaled), p
+        ops.isfinite(length), lambda: p + ops.div(rho, length + 1e-12) * (p * scaled if variant.adaptive else scaled), p
     )
     frame.new_parameter = new_p
     yield

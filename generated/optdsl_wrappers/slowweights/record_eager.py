@@ -39,7 +39,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     update = p - previous
     earlier_sum = previous - slow
     count_is_2 = count_1 == 2.0
-    squares_1 = ops.where(count_is_2, frame.spread(0.0, "elements"), squares)
+    squares_1 = ops.where(count_is_2, lambda: frame.spread(0.0, "elements"), squares)
     highest_1 = ops.where(count_is_2, earlier_sum, highest)
     lowest_1 = ops.where(count_is_2, earlier_sum, lowest)
     count_minus_one = count_1 - 1.0

@@ -36,7 +36,7 @@ def update(variant: Variant, frame: runtime.Frame) -> Iterator[None]:
     near = ops.where(rate_below_0_5, slow, p)
     far = ops.where(rate_below_0_5, p, slow)
     # > slow = slow if rate == 0 else lerp(near, far, minimum(rate, 1 - rate))
-    new_slow = ops.where(rate == 0.0, slow, ops.lerp(near, far, ops.minimum(rate, 1.0 - rate)))
+    new_slow = ops.where(rate == 0.0, slow, lambda: ops.lerp(near, far, ops.minimum(rate, 1.0 - rate)))
     frame.new_parameter = new_slow
     frame.new["slow"] = new_slow
     yield

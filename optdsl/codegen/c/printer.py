@@ -7,6 +7,7 @@ from sympy import Symbol
 
 from optdsl.codegen.conditions import Conditions, Logic
 from optdsl.codegen.expressions import Expressions
+from optdsl.codegen.flat import flat_sweeps
 from optdsl.codegen.lines import Line, in_order, quoted
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import Text, render
@@ -51,11 +52,25 @@ class Function:
 
 def print_c(plan: Plan, names: Names) -> str:
     printer = _Printer(plan, names)
-    stages = []
+    stages, flats = [], flat_sweeps(plan)
     for index, stage in enumerate(plan.stages):
         scalars = [printer.scalars(index, stage.scalars)] if stage.scalars.when else []
-        stages.append((scalars, [printer.sweep(index, sweep) for sweep in stage.sweeps]))
+        sweeps = [printer.sweep(f"od_sweep_{index}", sweep) for sweep in stage.sweeps]
+        flat = printer.sweep(f"od_flat_{index}", flats[index]) if index in flats else None
+        for sweep in sweeps if flats else ():
+            if sweep.domain == "OD_ELEMENTS":
+                _hand_flat_members_to(flat, sweep)
+        stages.append((scalars, [flat] if flat else [], sweeps))
     return wrap_c(render("c/templates/method.c.j2", stages=stages))
+
+
+def _hand_flat_members_to(flat: Function | None, sweep: Function) -> None:
+    """Begin the sweep and its combine with the way out for matrices of one element. The runtime tiles those flat."""
+    calls = {"tile": "{}(member, tile)", "combine": "{}_combine(member, od_domain)"}
+    for place, call in calls.items():
+        if sweep.lines[place]:
+            instead = f"{{ {call.format(flat.name)}; return; }}" if flat and flat.lines[place] else "return;"
+            sweep.lines[place].insert(0, f"if (OD_FLATTENS && od_is_flat(member)) {instead}")
 
 
 class _Printer:
@@ -110,7 +125,7 @@ class _Printer:
             lines.append(self._when(block, counts, "od_count_step(member);"))
         return Function(f"od_scalars_{stage}", self._conditions.text(block.when), {"body": lines})
 
-    def sweep(self, stage: int, sweep: Sweep) -> Function:
+    def sweep(self, name: str, sweep: Sweep) -> Function:
         block, method = sweep.block, self._plan.method
         expressions = self._expressions(block, tuple(method[r.symbol].args[0] for r in sweep.reductions))
         places = ("tile", "row", "open", "element", "close", "row_end", "tile_end", "combine")
@@ -133,7 +148,7 @@ class _Printer:
             stores.append((reduction, self._reduce(block, position, reduction, term, lines)))
         lines["element"] += self._arithmetic(block, expressions, "real", stores, indent=16)
         domain = sweep.domain.name
-        return Function(f"od_sweep_{stage}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
+        return Function(f"{name}_{domain.lower()}", self._conditions.text(block.when), lines, f"OD_{domain}")
 
     def _tensor(self, access: Access) -> str:
         return f"od_narrow_{access.index}" if access.width else f"od_{self._tensors[access.index]}_tensor"

@@ -49,6 +49,9 @@ class BranchingExpressions(EagerExpressions):
     def spelling(self, statement: Statement) -> str:
         return "ops.branch({0}, {1}, {2})" if statement.symbol in self._branches else super().spelling(statement)
 
+    def _is_deferred(self, statement: Statement, position: int, text: Text) -> bool:
+        return statement.symbol not in self._branches and super()._is_deferred(statement, position, text)
+
     def print(self, statement: Statement) -> Text:
         only_chooses = statement.symbol in self._branches or self.plan.variants.is_static(statement)
         sides = [i for i in (1, 2) if only_chooses and statement.args[i] in self._operands(statement)]

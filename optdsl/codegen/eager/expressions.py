@@ -31,6 +31,8 @@ def narrowed(code: str, width: Width | None) -> str:
 class EagerExpressions(Expressions):
     """The code serves one parameter or a stack of them, in which a number for each is a tensor with all its axes."""
 
+    spells_reductions = True
+
     def print(self, statement: Statement) -> Text:
         if statement.op in _MIRRORED and self.plan.method[statement.args[0]].op is op.CONSTANT:
             statement = replace(statement, expr=_MIRRORED[statement.op].node(*statement.args[::-1], evaluate=False))
@@ -68,6 +70,17 @@ class EagerExpressions(Expressions):
         return Text(f"{if_true.within(Binding.COMPARISON)} if {LOGIC.name(flag)} else {if_false.code}", Binding.CHOICE)
 
     def operand(self, statement: Statement, position: int) -> Text:
+        text = self._converted(statement, position)
+        return Text(f"lambda: {text.code}", Binding.CHOICE) if self._is_deferred(statement, position, text) else text
+
+    def _is_deferred(self, statement: Statement, position: int, text: Text) -> bool:
+        """Whether an operand is a side that a condition on numbers may spare a pass over the elements."""
+        if statement.op is not op.SELECT or position == 0 or self.plan.variants.is_static(statement):
+            return False
+        on_numbers = not self.plan.method[statement.args[0]].level.is_tensor
+        return on_numbers and statement.level.is_tensor and not text.code.isidentifier()
+
+    def _converted(self, statement: Statement, position: int) -> Text:
         symbol, plan = statement.args[position], self.plan
         if statement.op is op.SELECT and position > 0 and self._needs_spreading(symbol, statement.level):
             return self.spread(symbol, statement.level)

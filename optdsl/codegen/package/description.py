@@ -1,8 +1,6 @@
 """Prints what the runtime must know of a Plan, as calls of the constructors in `optdsl.runtime.exports`."""
 
 from dataclasses import astuple
-from functools import reduce
-from operator import or_
 from typing import Any
 
 from sympy import Symbol
@@ -13,7 +11,7 @@ from optdsl.codegen.names import Names
 from optdsl.codegen.package.layout import Call, Code
 from optdsl.compiler import operations as op
 from optdsl.compiler.flattening import reads_shape, reduces_each_parameter
-from optdsl.compiler.guards import NEVER, Guard
+from optdsl.compiler.guards import NEVER, Guard, any_of
 from optdsl.compiler.levels import PER_GROUP_STATE
 from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 from optdsl.compiler.proofs.carries import Carried, state_carries, weight_extremes
@@ -182,8 +180,8 @@ class _Describer:
             return self._guards((self._names[a.symbol], a.when) for a in accesses if a.memory is not Memory.TENSOR)
 
         found = [(self._method[s].op, g) for s, g in block.live.items() if self._method[s].op in op.DECOMPOSITIONS]
-        decomposes = reduce(or_, (guard for _, guard in found), NEVER)
-        may_fail = reduce(or_, (guard for operation, guard in found if operation in (op.EIGH, op.SVD)), NEVER)
+        decomposes = any_of(guard for _, guard in found)
+        may_fail = any_of(guard for operation, guard in found if operation in (op.EIGH, op.SVD))
         optional = {
             "loads": self._tensors(block.reads),
             "stores": self._tensors(block.writes),

@@ -7,7 +7,7 @@ from optdsl.codegen.conditions import Logic
 from optdsl.codegen.expressions import Expressions
 from optdsl.codegen.text import Text, literal
 from optdsl.compiler import operations as op
-from optdsl.compiler.operations import Binding, Kind
+from optdsl.compiler.operations import Binding
 from optdsl.compiler.rule import Statement
 
 LOGIC = Logic("IF_{upper}")
@@ -53,7 +53,3 @@ class ElementExpressions(TritonExpressions):
     def spelling(self, statement: Statement) -> str:
         exact = statement.op.triton
         return f"{exact[:-1]}, LAYOUT.coded)" if statement.op in (op.DIV, op.SQRT) else exact
-
-    def print(self, statement: Statement) -> Text:
-        """Only a flat sweep computes a reduction itself, and there it has one term."""
-        return self.operand(statement, 0) if statement.op.kind is Kind.REDUCTION else super().print(statement)

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from optdsl.codegen.conditions import Conditions
+from optdsl.codegen.flat import flat_sweeps
 from optdsl.codegen.lines import Line, in_order, quoted
 from optdsl.codegen.names import Names
 from optdsl.codegen.text import LINE_LENGTH, render
 from optdsl.codegen.triton.expressions import LOGIC, ElementExpressions, TritonExpressions
-from optdsl.codegen.triton.flat import flat_sweeps
 from optdsl.codegen.wrapping import wrap_python
 from optdsl.compiler import operations as op
 from optdsl.compiler.guards import NEVER, Guard
@@ -121,8 +121,8 @@ class _Sweep(_Printer):
                 stores.append((write, f"ops.store({self._tensor(write)}"))
             else:
                 stores.append((write, f"ops.store_elements(span, {self._scratch(write.index, write.when)}"))
-        positions = {each: index for sweep in self._plan.sweeps for index, each in enumerate(sweep.reductions)}
-        stores += [(access, self._reduce(positions[access], access)) for access in self._sweep.reductions]
+        positions = {each.symbol: index for sweep in self._plan.sweeps for index, each in enumerate(sweep.reductions)}
+        stores += [(access, self._reduce(positions[access.symbol], access)) for access in self._sweep.reductions]
         self._lines["span"] += self._arithmetic(stores, indent=20, barrier=barrier)
         return self._loops()
 

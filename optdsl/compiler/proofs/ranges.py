@@ -170,7 +170,7 @@ def is_basis(method: Method, part: Statement) -> bool:
 def _has_nonnegative_diagonal(method: Method, matrix: Statement) -> bool:
     """Whether this is a Gram matrix or a Cholesky factor."""
     if matrix.op is op.MATMUL:
-        return any(method[a].op is op.TRANSPOSE and method[a].args == (b,) for a, b in (matrix.args, matrix.args[::-1]))
+        return method.are_transposes(*matrix.args)
     return matrix.op is op.PART and method[matrix.args[0]].op is op.CHOLESKY
 
 

@@ -98,10 +98,8 @@ class Frame:
     def multiply(self, product: products.Product) -> torch.Tensor:
         if not (self.kernel and product.is_plain and product.y.ndim == 3):
             return products.multiply(product, self.is_guarded)
-        x, out = product.addend, product.y.new_empty(product.shape, dtype=product.dtype)
-        if x is not None and products.lies_transposed(x) and x.shape[-2] >= products.SHORT_ROW:
-            out = out.view(out.mT.shape).mT
-        return self.write_product(product, out)
+        out = product.y.new_empty(product.shape, dtype=product.dtype)
+        return self.write_product(product, out.view(out.mT.shape).mT if product.follows_addend else out)
 
     def write_product(self, product: products.Product, out: torch.Tensor) -> torch.Tensor:
         for call in products.bind(product, out, self.kernel, self.is_guarded):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optdsl.runtime.params.widths import multiplies_bfloat16
 
-SHORT_ROW = 32  # elements; products with shorter rows waste most of each of a CPU's vectors
+_SHORT_ROW = 32  # elements; products with shorter rows waste most of each of a CPU's vectors
 
 
 class Product(NamedTuple):
@@ -41,6 +41,12 @@ class Product(NamedTuple):
         fits = x is None or (x.dtype == self.dtype and x.shape == self.shape)
         return bool(has_numbers and fits and y.dtype == z.dtype and y.shape[:-2] == z.shape[:-2])
 
+    @property
+    def follows_addend(self) -> bool:
+        """Whether the result should lie transposed, as its addend does."""
+        x = self.addend
+        return x is not None and lies_transposed(x) and x.shape[-2] >= _SHORT_ROW
+
     def transposed(self) -> "Product":
         return self._replace(y=self.z.mT, z=self.y.mT, addend=None if self.addend is None else self.addend.mT)
 
@@ -49,8 +55,9 @@ class Product(NamedTuple):
 Kernel = Callable[[Product, Tensor], Callable[[], object] | None]
 
 
-def lies_transposed(matrix: Tensor) -> bool:
-    return matrix.stride(-2) == 1 < matrix.stride(-1)
+def lies_transposed(matrix: Any) -> bool:
+    """For a tensor, or for its stand-in in `recording.py`."""
+    return bool(matrix.stride(-2) == 1 < matrix.stride(-1) if isinstance(matrix, Tensor) else matrix.is_flipped)
 
 
 def may_drop_bits(device: torch.device) -> bool:
@@ -81,7 +88,7 @@ def multiply(product: Product, is_guarded: bool) -> Tensor:
         result = (_guarded_product if is_guarded else torch.matmul)(y.to(working), z.to(working)).to(dtype)
         result = result if type(alpha) is float and alpha == 1 else alpha * result
         result = result if x is None else beta * x + result
-    elif lies_transposed(x) and x.shape[-2] >= SHORT_ROW:
+    elif product.follows_addend:
         return multiply(product.transposed(), is_guarded).mT
     else:  # one call rounds once, and makes no temporaries
         terms = [term.to(working).flatten(0, max(x.ndim - 3, 0)) for term in (x, y, z)]

@@ -63,8 +63,7 @@ class Recording:
         return self._multiply(Product(y, z, **terms))
 
     def _multiply(self, product: Product) -> _Matrix:
-        x = product.addend
-        return self._result(product, product.dtype, bool(x) and x.is_flipped and x.shape[-2] >= products.SHORT_ROW)
+        return self._result(product, product.dtype, product.follows_addend)
 
     def narrow(self, x: _Matrix, width: str = "narrow") -> _Matrix:
         dtype = getattr(self._widths, width)
@@ -98,12 +97,12 @@ class Recording:
 
     def _can_accumulate(self, old: _Matrix, new: _Matrix) -> bool:
         """Whether `new` is a product's sum with `old`, and nothing else reads `old` in that call or after it."""
-        reads = [(result, step, x) for result, step in self._steps for x in _operands(step) if x.number == old.number]
+        reads = [(result, step) for result, step in self._steps for x in _operands(step) if x.number == old.number]
         if not reads or self._places[new.number] is not None or new[1:] != old[1:]:
             return False
-        result, step, _ = reads[-1]
+        result, step = reads[-1]
         is_sum = result == new and isinstance(step, Product) and step.addend == old
-        return is_sum and not any(result == new for result, _, _ in reads[:-1])
+        return is_sum and not any(result == new for result, _ in reads[:-1])
 
     def lay_out(self) -> int:
         """Place the temporaries, each where one of its size is no longer needed. Returns the bytes that they take."""

@@ -44,6 +44,11 @@ class Work:
         """The formats of narrow scratch, by their names in a kernel."""
         return {f"FORMAT_{name.upper()}": Format(dtype) for name, dtype in self.widths._asdict().items()}
 
+    @property
+    def may_flatten(self) -> bool:
+        """Whether a method's flat sweeps may take matrices of one element. Codes and gaps go by rows."""
+        return self.method.needs_axes(self.variant) and not any(form.code or form.has_gaps for _, form in self.formats)
+
     def tiled_shape(self, member: Member) -> Shape:
         """The shape whose rows a sweep follows. If it follows memory, gaps must fall between those."""
         return (

@@ -50,7 +50,6 @@ class Stacks:
         self._common = [key for key in reads if key in method.numbers or key in method.facts]
         self._own = [key for key in reads if key not in self._common]
         self._stores = list(map(state_key, active(code.stores, work.variant)))
-        self._results = [*active(code.writes, work.variant), *self._stores]
         self._columns: list[Any] = []  # the hyperparameters that the stacks were formed for
         self._is_guarded = False
         self._stacks: list[range] = []
@@ -111,9 +110,8 @@ class Stacks:
         run, frame = runner.run_at(rows[0]), Recording(self._work.widths)
         frame.values |= {key: runner.common(run, key) for key in self._common}
         for key in self._own:
-            (frame.state if state_name(key) else frame.values)[state_name(key) or key] = frame.stand_in(
-                runner.places(rows, key)
-            )
+            table = frame.state if state_name(key) else frame.values
+            table[state_name(key) or key] = frame.stand_in(runner.places(rows, key))
         self._code.function(run.variant, frame)
         places = {key: runner.places(rows, key) for key in active(self._code.writes, run.variant)}
         frame.deliver(places, {str(state_name(key)): runner.places(rows, key) for key in self._stores})
@@ -129,10 +127,9 @@ class Stacks:
     def run(self, runner: Rows) -> None:
         if self._calls and self._stores:
             runner.inputs.before_storing()
+        calls = [partial(self._run, runner, rows) for rows in self._stacks] if self._calls is None else self._calls
         with _on(self._work.device), torch_code.without_autocast(self._work.device):
-            for call in (
-                (partial(self._run, runner, rows) for rows in self._stacks) if self._calls is None else self._calls
-            ):
+            for call in calls:
                 call()
             group = runner.inputs.replica_group
             for work in [dist.broadcast(x, group=group, async_op=True, group_src=rank) for x, rank in self._shares]:

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     lead: int
     rows: int
     cols: int
-    span_cols: int = 0  # for a back end whose spans have several shapes, unless the tiling is flat
+    span_cols: int = 0  # the width of the span that walks it; 0 if the tiling is flat
 
 
 class Tiling(NamedTuple):
@@ -249,16 +249,17 @@ def _shares_matrices(member: Member) -> bool:
 
 def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
     tilings = tilings_of(work, work.tiled_shape(member), tiler, member.dtype.is_complex, _shares_matrices(member))
-    fields = [field for domain in DOMAINS for field in tilings.get(domain, _NOT_SWEPT)]
-    swept = [(tiling_start(domain) + Tiling._fields.index("first_block"), domain, t) for domain, t in tilings.items()]
+    # A domain that it lacks gets a `first_block` too, since C finds a launch's blocks from its first and last member.
+    swept = [(tiling_start(d) + Tiling._fields.index("first_block"), d, tilings.get(d, _NOT_SWEPT)) for d in DOMAINS]
+    fields = [field for _, _, tiling in swept for field in tiling]
     slots = [
         float(source.state in member.new) if isinstance(source, IsNew) else member.facts.get(key, 0.0)
         for key, source in work.method.slots.items()
     ]
-    is_flat = tiler.flattens and tilings["elements"].span_cols == 0
-    scratch = (
-        ([(0, 0)] * len(work.method.scratch), 0) if is_flat else _lay_out_scratch(work, member.local_shape, tilings)
-    )
+    if tiler.flattens and tilings["elements"].span_cols == 0:
+        scratch = [(0, 0)] * len(work.method.scratch), 0
+    else:
+        scratch = _lay_out_scratch(work, member.local_shape, tilings)
     return _ShapeEntries(fields, swept, *scratch, [0.0] * len(RUNTIME_SLOTS) + slots)
 
 
@@ -295,13 +296,18 @@ def sums_columns(work: Work) -> bool:
     return any(entry.domain == "tiles" and entry.when(work.variant) for entry in work.method.scratch.values())
 
 
+def is_flat(tiler: Tiler, shape: shapes.Shape) -> bool:
+    """Whether a parameter that has rows is swept as a flat list all the same."""
+    return tiler.flattens and shape[-2:] == (1, 1) and math.prod(shape) > 1
+
+
 def tilings_of(
     work: Work, shape: shapes.Shape, tiler: Tiler, is_complex: bool = False, shares_matrices: bool = False
 ) -> dict[Domain, Tiling]:
     """The tiling of each domain that is swept, for a parameter or a shard of this shape."""
     method = work.method
     lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
-    if not work.in_rows or (tiler.flattens and lead > rows == cols == 1 and not shares_matrices):
+    if not work.in_rows or (is_flat(tiler, shape) and not shares_matrices):
         numel = lead * rows * cols * (1 + is_complex)
         block = tiler.flat_block(numel)
         return {"elements": Tiling.of((1, -(-numel // block), block), Tile(1, 1, block))._replace(numel=numel)}

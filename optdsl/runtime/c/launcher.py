@@ -2,6 +2,7 @@
 
 import ctypes
 from array import array
+from dataclasses import dataclass
 from functools import partial
 from importlib import resources
 
@@ -10,7 +11,7 @@ import torch
 from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import Backend, Call, Columns, Inputs, UnavailableError, Work
-from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, tiling_start
+from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, is_flat, tiling_start
 from optdsl.runtime.c import forks, products, torch_library
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import draws, storage
@@ -56,17 +57,18 @@ class _Launch(ctypes.Structure):
     )
 
 
+@dataclass
 class _Tiler:
     """Blocks of whole rows."""
 
-    flattens = False
+    flattens: bool
 
     def flat_block(self, numel: int) -> int:
         return FLAT_BLOCK
 
     def tile(self, domain: Domain, matrices: Matrices, reduces_cols: bool) -> Tile:
         cols = max(matrices[2], 1)
-        return Tile(1, max(FLAT_BLOCK // cols, _FEWEST_ROWS_FOR_COLUMNS if reduces_cols else 1), cols)
+        return Tile(1, max(FLAT_BLOCK // cols, _FEWEST_ROWS_FOR_COLUMNS if reduces_cols else 1), cols, storage.BLOCK)
 
 
 class CRunner(KernelRunner):
@@ -74,8 +76,8 @@ class CRunner(KernelRunner):
 
     product_kernel = staticmethod(products.bind)
 
-    def __init__(self, library: ctypes.CDLL, work: Work, members: list[Member], inputs: Inputs) -> None:
-        super().__init__(work, members, inputs, _Tiler())
+    def __init__(self, library: ctypes.CDLL, tiler: _Tiler, work: Work, members: list[Member], inputs: Inputs) -> None:
+        super().__init__(work, members, inputs, tiler)
         tables = self.tables
         self.slots = torch.frombuffer(tables.slots, dtype=torch.float64).view(self.row_count, -1)
         self._library = library
@@ -139,10 +141,13 @@ def load(work: Work) -> Backend:
     formats = dict(work.formats)
     flags = {f"IF_{name.upper()}": int(value) for name, value in work.variant._asdict().items()}
     flags |= {name: form.number for name, form in work.scratch_formats.items()}
+    flags["OD_FLATTENS"] = int(work.may_flatten)
     macros = {name: value for name, value in flags.items() if name in source}  # the others need no kernel of their own
     macros["OD_DOUBLE"] = int(formats[interface.PARAMETER_COLUMN].dtype is torch.float64)
     for column in range(0, work.rule.column_count, 2):
         macros[f"FORMAT_{column}"] = formats[column].number if column in formats else storage.ABSENT
     defines = tuple(f"-D{name}={value}" for name, value in (macros | TABLE_MACROS).items())
-    library = compiled(source, defines)
-    return Backend("c", partial(CRunner, library), FLAT_BLOCK, lambda shape: frozenset((library,)))
+    library, tiler = compiled(source, defines), _Tiler(bool(macros.get("OD_FLATTENS")))
+    return Backend(
+        "c", partial(CRunner, library, tiler), FLAT_BLOCK, lambda shape: frozenset({(library, is_flat(tiler, shape))})
+    )

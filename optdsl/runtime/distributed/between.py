@@ -51,9 +51,7 @@ class ManyProcesses(OneProcess):
         # Whether each parameter group has members. Without PerGroup state, all count as one.
         present = {member.group for runner in runners for member in runner.members}
         self._has_members = [n in present for n in range(group_count)] if method.per_group else [bool(present)]
-        self.members_anywhere: Sequence[Any] = (
-            self._has_members
-        )  # on all ranks of the process group, as of the last sum
+        self.members_anywhere: Sequence[Any] = self._has_members  # the same over all ranks, as of the last sum
 
     def start(self) -> None:
         self._has_checked_presence = bool(self._before_stages)

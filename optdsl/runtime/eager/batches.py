@@ -4,13 +4,13 @@ A batch's temporaries stay in a CPU's cache and need no fresh pages, and it pays
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from optdsl.interface import PARAMETER_COLUMN, STEP_COLUMN
 from optdsl.runtime import torch_private
+from optdsl.runtime.backend.runner import Columns
 from optdsl.runtime.params import strides
 from optdsl.runtime.params.member import Member
 
@@ -20,7 +20,7 @@ SMALL = BATCH // 4  # a tensor with fewer is worth copying to join others
 Tensors = dict[int, torch.Tensor]  # by column
 
 
-def can_flatten(tensors: Tensors) -> bool:
+def can_cut(tensors: Tensors) -> bool:
     return all(type(tensor) in strides.PLAIN_TYPES and tensor.is_contiguous() for tensor in tensors.values())
 
 
@@ -31,30 +31,35 @@ def pieces(tensors: Tensors) -> Iterator[tuple[int, Tensors]]:
         yield start, tensors | {column: tensor[start : start + BATCH] for column, tensor in flat.items()}
 
 
-@dataclass
+def joinable(members: list[Member], columns: Columns) -> list[list[int]]:
+    """All members' positions, in lists that may be stepped as one tensor whenever their counts are equal."""
+    lists: list[list[int]] = []
+    filling: dict[Any, tuple[list[int], int]] = {}  # the last list of each kind, and its elements
+    for position, (member, param) in enumerate(zip(members, columns[PARAMETER_COLUMN], strict=True)):
+        is_small = param.numel() < SMALL and all(type(c[position]) in strides.PLAIN_TYPES for c in columns.values())
+        kind = (param.ndim, param.shape[1:], member.group, *member.facts.values()) if is_small else position
+        positions, elements = filling.pop(kind, ([], 0))
+        if not positions:
+            lists.append(positions)
+        positions.append(position)
+        if elements + param.numel() < BATCH:
+            filling[kind] = positions, elements + param.numel()
+    return lists
+
+
 class Pack:
-    """Small members that are stepped as one tensor, since their counts, facts and hyperparameters are equal."""
+    """The tensors of some members, joined along their first axis. The first member's count stands for all."""
 
-    member: Member  # any of them
-    parts: dict[int, list[torch.Tensor]] = field(default_factory=dict)
-    elements: int = 0
+    def __init__(self, columns: Columns, positions: list[int]) -> None:
+        self._parts = {column: list(map(items.__getitem__, positions)) for column, items in columns.items()}
+        self._counts = self._parts.pop(STEP_COLUMN)
+        if not self._parts[PARAMETER_COLUMN][0].ndim:
+            self._parts = {column: [part.view(1) for part in parts] for column, parts in self._parts.items()}
+        self.tensors = {column: torch.cat(parts) for column, parts in self._parts.items()}
+        self.tensors[STEP_COLUMN] = self._counts[0]
 
-    @staticmethod
-    def key(member: Member, tensors: Tensors) -> tuple[Any, ...]:
-        return tensors[STEP_COLUMN].item(), member.group, member.new, *member.facts.values()
-
-    def add(self, tensors: Tensors) -> None:
-        for column, tensor in tensors.items():
-            is_flat = column == STEP_COLUMN or tensor.ndim == 1
-            self.parts.setdefault(column, []).append(tensor if is_flat else tensor.view(-1))
-        self.elements += tensors[PARAMETER_COLUMN].numel()
-
-    def join(self) -> Tensors:
-        return {column: parts[0] if column == STEP_COLUMN else torch.cat(parts) for column, parts in self.parts.items()}
-
-    def scatter(self, joined: Tensors, columns: list[int]) -> None:
-        sizes = [part.numel() for part in self.parts[PARAMETER_COLUMN]]
+    def scatter(self, columns: list[int]) -> None:
+        sizes = [part.shape[0] for part in self._parts[PARAMETER_COLUMN]]
         for column in columns:
-            torch_private.copy_all(self.parts[column], joined[column].split_with_sizes(sizes))
-        counts = self.parts[STEP_COLUMN]
-        torch_private.copy_all(counts, counts[:1] * len(counts))
+            torch.split_with_sizes_copy(self.tensors[column], sizes, out=self._parts[column])
+        torch_private.copy_all(self._counts, self._counts[:1] * len(self._counts))

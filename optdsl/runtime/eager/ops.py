@@ -109,9 +109,15 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
     return start + weight * (end - start)  # `torch.lerp` treats infinities otherwise than the kernels do
 
 
+def _computed(side: Value) -> Value:
+    return side() if callable(side) else side
+
+
 def where(condition: Value, a: Value, b: Value) -> Value:
+    """A side may be a function, which is called only if its value may be needed."""
     if not isinstance(condition, Tensor):
-        return a if condition else b
+        return _computed(a if condition else b)
+    a, b = _computed(a), _computed(b)
     if not _has_tensor(a, b):
         a = torch.full((), a, dtype=_widest(condition.device), device=condition.device)
     return torch.where(condition, *_tensors(a, b))

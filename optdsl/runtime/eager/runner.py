@@ -60,16 +60,7 @@ class EagerRunner(Runner):
         self._columns, self._updates, self._parts, self._squares, self._group_values = {}, [], [], [], {}
 
     def _tensors(self, position: int) -> Tensors:
-        tensors = {column: items[position] for column, items in self._columns.items()}
-        if (member := self.members[position]).is_transposed:
-            columns = {
-                GRADIENT_COLUMN,
-                *(c for each in member.stored if each.domain == "elements" for c in each.columns),
-            }
-            tensors |= {column: member.oriented(tensors[column]) for column in columns & tensors.keys()}
-        if member.dtype.is_complex:
-            return {c: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for c, t in tensors.items()}
-        return tensors
+        return _as_seen(self.members[position], {column: items[position] for column, items in self._columns.items()})
 
     def measure_gradients(self) -> None:
         gradients = (self._tensors(position)[GRADIENT_COLUMN] for position in range(len(self.members)))
@@ -107,37 +98,32 @@ class EagerRunner(Runner):
             self._run_batches()
 
     def _run_batches(self) -> None:
-        packs: dict[tuple[Any, ...], batches.Pack] = {}
-        for position, member in enumerate(self.members):
-            tensors = self._tensors(position)
-            count = tensors[PARAMETER_COLUMN].numel()
-            is_small = self._can_join and count < batches.SMALL
-            is_large = self._can_cut and count > batches.BATCH and member.first_element is not None
-            if is_small and batches.can_flatten(tensors):
-                key = batches.Pack.key(member, tensors)
-                packs.setdefault(key, batches.Pack(member)).add(tensors)
-                if packs[key].elements >= batches.BATCH:
-                    self._run_pack(packs.pop(key))
-                continue
-            for start, piece in (
-                batches.pieces(tensors) if is_large and batches.can_flatten(tensors) else [(0, tensors)]
-            ):
-                update = self._run_elements(member, piece, start)
-            self._store_scalars(update, tensors)
-            del update  # and its temporaries
-        for pack in packs.values():
-            self._run_pack(pack)
+        counts, members = self._columns[STEP_COLUMN], self.members
+        for positions in self._joinable:
+            alike: dict[tuple[float, frozenset[str]] | None, list[int]] = {}
+            for each in positions:
+                alike.setdefault((counts[each].item(), members[each].new) if positions[1:] else None, []).append(each)
+            for first, *others in alike.values():
+                if others:
+                    pack = batches.Pack(self._columns, [first, *others])
+                    self._run_whole(members[first], _as_seen(members[first], pack.tensors), may_cut=False)
+                    pack.scatter([column for stored in self._written for column in stored.columns])
+                else:
+                    self._run_whole(members[first], self._tensors(first), self._can_cut)
 
-    def _run_elements(self, member: Member, tensors: Tensors, start: int) -> Update:
-        update = self._load(member, tensors, start)
-        run_stages(self.work.rule, self.work.method, [update])
-        self._store_elements(update, tensors, start)
-        return update
+    @cached_property
+    def _joinable(self) -> list[list[int]]:
+        """It holds for all steps, since a change to any tensor's type or shape makes a new runner."""
+        alone = [[position] for position in range(len(self.members))]
+        return batches.joinable(self.members, self._columns) if self._can_join else alone
 
-    def _run_pack(self, pack: batches.Pack) -> None:
-        joined = pack.join()
-        self._store_scalars(self._run_elements(pack.member, joined, 0), joined)
-        pack.scatter(joined, [column for stored in self._written for column in stored.columns])
+    def _run_whole(self, member: Member, tensors: Tensors, may_cut: bool) -> None:
+        is_large = may_cut and tensors[PARAMETER_COLUMN].numel() > batches.BATCH and member.first_element is not None
+        for start, piece in batches.pieces(tensors) if is_large and batches.can_cut(tensors) else [(0, tensors)]:
+            update = self._load(member, piece, start)
+            run_stages(self.work.rule, self.work.method, [update])
+            self._store_elements(update, piece, start)
+        self._store_scalars(update, tensors)
 
     def _here(self, value: Any) -> Any:
         """The scalar in a form that this device's tensors can be combined with, without waiting for a device."""
@@ -219,6 +205,16 @@ class EagerRunner(Runner):
 
 
 EAGER = Backend("eager", EagerRunner)
+
+
+def _as_seen(member: Member, tensors: Tensors) -> Tensors:
+    """Views of a member's tensors as the rule sees them: real, and transposed if the member is."""
+    if member.is_transposed:
+        of_elements = {c for each in member.stored if each.domain == "elements" for c in each.columns}
+        tensors = tensors | {c: member.oriented(tensors[c]) for c in {GRADIENT_COLUMN, *of_elements} & tensors.keys()}
+    if member.dtype.is_complex:
+        return {c: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for c, t in tensors.items()}
+    return tensors
 
 
 def _shaped(tensor: torch.Tensor, frame: Frame) -> torch.Tensor:

@@ -128,9 +128,8 @@ def _fill_buckets(
         key += (member.options.maximize, member.widths, in_rows, has_gaps, member.sharding is None, obstacle)
         for run in [member] if obstacle else runs:
             order = "plain" if obstacle else _order(method, run, needs_rows)
-            if (
-                own := (*key, run.wave, run.variants, run.sharding is None, run.chunking is None, order)
-            ) not in buckets:
+            own = (*key, run.wave, run.variants, run.sharding is None, run.chunking is None, order)
+            if own not in buckets:
                 formats = _formats(swept, gradient_dtype, order, has_gaps)
                 work = Work(member.rule, method, run.variant, member.device, formats, in_rows, member.widths)
                 buckets[own] = Bucket(work, EAGER, obstacle or "")

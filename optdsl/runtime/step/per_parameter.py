@@ -40,10 +40,8 @@ class PerParameter:
             for position, param in enumerate(group["params"]):
                 place, known = (number, position, len(self._steppers)), former.get(param)
                 if known is None or known[0] != place:
-                    known = (
-                        place,
-                        make_stepper(self._rule, self._rule.step, self._chooser, None, place[2], self._warning),
-                    )
+                    stepper = make_stepper(self._rule, self._rule.step, self._chooser, None, place[2], self._warning)
+                    known = place, stepper
                 self._steppers[param] = known
 
     def forget(self) -> None:

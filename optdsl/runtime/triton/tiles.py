@@ -60,7 +60,7 @@ class Tiler:
         self._least = min(8 * shapes.threads, FLAT_BLOCK)
         # A span must see a block of codes whole.
         self.code_block = storage.BLOCK if any(form.code for _, form in work.formats) else 0
-        self.flattens = has_flat_sweeps and work.method.needs_axes(work.variant) and not self.code_block
+        self.flattens = has_flat_sweeps and work.may_flatten
         # On AMD a warp is wider than a block of codes, and PTX's promises for approximations do not hold.
         self.is_coded = bool(self.code_block) and not torch.version.hip
         # Neighbours that a thread loads at once. Sixteen 8-bit codes would not fit in its registers.

@@ -92,6 +92,8 @@ OD_INLINE od_span od_span_at(const od_tile tile, const int64_t row, const int64_
 
 OD_INLINE int od_is_small(const od_member member) { return member.geometry->tilings[OD_ELEMENTS].numel <= OD_SMALL; }
 
+OD_INLINE int od_is_flat(const od_member member) { return member.geometry->tilings[OD_ELEMENTS].span_cols == 0; }
+
 OD_INLINE int od_is_skipped(const od_member member) { return member.launch->skips_small && od_is_small(member); }
 
 OD_INLINE void od_run_scalars(const od_launch *launch, void (*program)(od_member)) {
