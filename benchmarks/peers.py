@@ -22,6 +22,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Scion": {"momentum": 0.1},
     **{name: {"momentum": 0.9} for name in ("SGD", "SGDP", "SGDW")},
     "SGDScheduleFree": {"lr": 1e-3},
+    "Adafactor": {"eps": (2**-23, 1e-3)},  # float32's default floor, which the check against float64 must share
 }
 
 

@@ -114,7 +114,7 @@ class Member:
     def scalar_device(self) -> torch.device:
         return torch.device("cpu") if self.device.type == "mps" else self.device  # which has no float64
 
-    @property
+    @cached_property
     def widths(self) -> widths.Widths:
         real = storage.arithmetic_dtype(self.dtype)
         is_exact = real is torch.float64 or self.options.exact_products
