@@ -10,7 +10,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -136,5 +136,7 @@ def _release_signals() -> None:
     for number, handler in reversed(handlers.items()):  # Ctrl-C last, so that it cannot cut this loop short
         signal.signal(number, handler)
         _sigaction(number, _NATIVE_HANDLERS[number], None)
-    for number, frame in arrived.items():
-        handlers[number](number, frame)
+    if arrived:
+        with ExitStack() as pending:  # so that Ctrl-C cannot keep a handler that saves a checkpoint from running
+            for number, frame in reversed(arrived.items()):
+                pending.callback(handlers[number], number, frame)

@@ -160,6 +160,24 @@ def test_a_handler_that_saves_on_sigterm_gets_a_whole_step():
     assert_same_bits(saved, [nothing, whole])
 
 
+def test_ctrl_c_does_not_swallow_a_later_signal(monkeypatch):
+    def launch_after_both(runner, launch):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
+        launch()
+
+    optimizer, saved = make(optim.Lion, 1), []
+    former = signal.signal(signal.SIGTERM, lambda *_: saved.append(everything(optimizer)))
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            intercept_launches(patch, launch_after_both)
+            optimizer._forget()  # so that the step binds its launches again
+            optimizer.step()
+    finally:
+        signal.signal(signal.SIGTERM, former)
+    assert_same_bits(saved, [everything(make(optim.Lion, 2))])
+
+
 def test_ctrl_c_in_a_wrappers_closure_is_not_put_off():
     optimizer = make(STACKS["scout"], 1)
     before = everything(optimizer)
