@@ -49,3 +49,10 @@ def test_a_flag_that_came_after_a_release_is_a_key_only_where_it_is_on(tmp_path)
     resumed.load_state_dict(optim.APOLLO(groups).state_dict())
     train(resumed, [0])
     assert ["last_norm" in resumed.state[p] for p in model] == [False, True]
+
+
+def test_a_load_turns_off_such_a_flag_if_the_saved_run_had_it_off():
+    saver, loader = optim.APOLLO(start(MATRICES), rank=2), optim.APOLLO(start(MATRICES), rank=2, scale_front=True)
+    loader.load_state_dict(saver.state_dict())
+    assert loader.param_groups[0]["scale_front"] is False
+    assert "disable_nl" not in loader.param_groups[0]

@@ -141,7 +141,9 @@ def _merge_group(rule: Rule, group: dict[str, Any], theirs: Mapping[str, Any]) -
     # Shared state and the mode are state: what another library's file lacks starts again.
     start = own_group_keys(rule, [])
     start |= {flag: all(name in theirs for name in names) for flag, names in rule.states_by_flag.items()}
-    merged = group | start | copy.deepcopy({key: value for key, value in theirs.items() if key not in kept})
+    # In a file of ours, such a flag is off unless it is there.
+    off: dict[str, Any] = {flag: False for flag in rule.followed.stored_if_set if flag in group and TAG in theirs}
+    merged = group | off | start | copy.deepcopy({key: value for key, value in theirs.items() if key not in kept})
     for key, value in group.items():
         if isinstance(value, torch.Tensor) and key in rule.hyperparameters and isinstance(merged[key], torch.Tensor):
             merged[key] = merged[key].to(value.device)
