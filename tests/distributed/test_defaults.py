@@ -45,6 +45,17 @@ def test_stages_of_a_pipeline_draw_different_noise():
 
 
 @on_ranks(2)
+def test_they_draw_the_same_in_backward_as_in_a_step():
+    param, twin = (torch.zeros(40, requires_grad=True) for _ in range(2))
+    optimizers = [optim.SGLD([each], seed=1, process_group=dist.group.WORLD) for each in (param, twin)]
+    optim.step_in_backward(optimizers[0])
+    for each, optimizer in zip((param, twin), optimizers, strict=True):
+        each.sum().backward()
+        optimizer.step()
+    assert_same_bits(param, twin)
+
+
+@on_ranks(2)
 def test_replicas_choose_the_same_seeds_whatever_each_has_done_before():
     params = [torch.zeros(size, requires_grad=True) for size in (3, 4)]
     torch.manual_seed(dist.get_rank())

@@ -107,12 +107,12 @@ class RuleGuard(EngineGuard):
         """The ranks that hold the model's other parameters: the user's group, or else the engine's."""
         return self._process_groups[0]
 
-    def tell_ranks_apart(self, members: list[Member]) -> None:
+    def tell_ranks_apart(self, members: list[Member], optimizers_group: Any) -> None:
         """Give each rank's parameters their own random numbers, although every rank numbers its parameters from 0."""
-        if self.process_group is None:
+        if (group := self.process_group or optimizers_group) is None:
             return
         places = {id(param): place for place, param in enumerate(self._all_params)}
-        first = self.process_group.rank() * _MOST_PARAMETERS
+        first = group.rank() * _MOST_PARAMETERS
         for member in members:
             member.noise_offset = places.get(id(member.param), first + member.index) - member.index
 

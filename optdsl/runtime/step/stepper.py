@@ -243,7 +243,7 @@ class Stepper:
         self.guard.check(groups, answers)
         owners = Owners(self._chooser.options.replica_group)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, owners))
-        self.guard.tell_ranks_apart(members)
+        self.guard.tell_ranks_apart(members, self._chooser.options.process_group)
         if self.supplies:
             self.supplies.follow(members, self._chooser.options.replica_group)
         offload(filter(self._is_own, members), self._chooser.options.offload_state)
