@@ -19,17 +19,8 @@ _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in STATE_D
 
 _PROCESS_GROUPS = ("process_group", "replica_group")
 
-_IN_EVERY_GROUP = {"maximize": False, "state_dtype": None, "rounding": None, "rounding_seed": 0}
-# A distributed checkpoint fails on a key that its file lacks, so these are only in the groups that set them.
-_ONLY_WHERE_SET = {
-    "narrow_vectors": False,
-    "chunks": None,
-    "chunk_dim": 0,
-    "block_size": None,
-    "transposed": False,
-    "exact_products": False,
-}
-GROUP_DEFAULTS: dict[str, Any] = _IN_EVERY_GROUP | _ONLY_WHERE_SET
+# The other options are only in the groups that set them, since a distributed checkpoint fails on a key that it lacks.
+_IN_EVERY_GROUP = ("maximize", "state_dtype", "rounding", "rounding_seed")
 # They say how an optimizer runs, not what it computes, so a checkpoint does not set them.
 NOT_LOADED = (
     *("backend", "use_triton", "fused", "foreach", "capturable", "differentiable", "offload_state"),
@@ -53,16 +44,19 @@ class StateDtypes:
 class GroupOptions(NamedTuple):
     """The options that each parameter group may set for itself."""
 
-    maximize: bool
-    state_dtype: torch.dtype | StateDtypes | None
-    rounding: str | None  # None is "stochastic", with float32 for the state that its noise would harm
-    rounding_seed: int
+    maximize: bool = False
+    state_dtype: torch.dtype | StateDtypes | None = None
+    rounding: str | None = None  # None is "stochastic", with float32 for the state that its noise would harm
+    rounding_seed: int = 0
     narrow_vectors: bool = False
     chunks: Any = None
     chunk_dim: int = 0
+    block_size: int | None = None
     transposed: bool = False
     exact_products: bool = False
-    block_size: int | None = None
+
+
+GROUP_DEFAULTS: dict[str, Any] = GroupOptions()._asdict()
 
 
 def take_group_defaults(hyperparameters: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -98,7 +98,6 @@ class Span(NamedTuple):
     starts: Any  # of its rows, from the member's start
     lanes: Any  # 32-bit offsets along a row, which cost no register each
     has_row: Any
-    has_col: Any
     mask: Any
     count: Any  # of the lanes that have a column
 
@@ -210,7 +209,7 @@ def span(block, row, col, LAYOUT: tl.constexpr, aligned: tl.constexpr):
     if LAYOUT.coded or LAYOUT.vector == 1:
         col = tl.minimum(col, stride)  # changes no value, and stops the compiler keeping an address for each element
     mask = has_col if LAYOUT.rows == 1 else has_row & has_col
-    return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, has_col, mask, count)
+    return Span(first + col, stride, rows, rows * stride + (first + col), lanes, has_row, mask, count)
 
 
 @helper
