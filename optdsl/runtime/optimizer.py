@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -81,9 +82,8 @@ class RuleOptimizer(AtomicOptimizer):
         for name, stepper in self._steppers.items():
             stepper.supplies = self._supplies if rule.by_name[name].loss_key or rule.given_states else None
         self._per_parameter: PerParameter | None = None  # while `step_in_backward` is installed
-        self._idle_steps = (
-            IdleSteps(self._steppers[WITHOUT_GRADIENT], rule) if WITHOUT_GRADIENT in self._steppers else None
-        )
+        idle = rule.by_name.get(WITHOUT_GRADIENT)
+        self._idle_steps = IdleSteps(self._steppers[idle.name], idle) if idle else None
         self._awaited = AwaitedCalls(rule)
         self._last_step: list[Bucket] = []
         self._step_ahead: OpenStep | None = None  # see `layers.open_ahead`
@@ -163,7 +163,13 @@ class RuleOptimizer(AtomicOptimizer):
         if self._step_ahead:
             self._close_step_ahead()  # the step takes the same memory again before anything else can
         self._check_step()
-        return self._steppers["step"].open(self.param_groups, self.state, policy)
+        step = self._steppers["step"].open(self.param_groups, self.state, policy)
+        if self._idle_steps:
+            in_backward = self._per_parameter.stepped.values() if self._per_parameter else ()
+            self._idle_steps.open(
+                self.param_groups, self.state, [*step.bound.buckets, *chain(*in_backward)], policy.skip
+            )
+        return step
 
     def _check_step(self) -> None:
         self._require_train_mode()
@@ -178,6 +184,8 @@ class RuleOptimizer(AtomicOptimizer):
         if step := self._step_ahead:
             self._step_ahead, self._is_ahead_final = None, False
             self._steppers["step"].close(step)
+            if self._idle_steps:
+                self._idle_steps.close()
 
     def _policy(self, loss: Any) -> GradientPolicy:
         factor = 1.0 if self._gradient_factor is None else self._gradient_factor
@@ -198,8 +206,7 @@ class RuleOptimizer(AtomicOptimizer):
             if self._last_step:  # some parameters had no hook, as a lazy module's have none at first
                 in_backward.on_new_parameters()
         if self._idle_steps:
-            stepped = self._last_step + (in_backward.buckets() if in_backward else [])
-            self._idle_steps.run(self.param_groups, self.state, stepped, policy.skip)
+            self._idle_steps.take(self.state, policy.skip)
 
     def _require_train_mode(self) -> None:
         if self._rule.has_modes and not self.param_groups[0]["train_mode"]:
@@ -239,6 +246,8 @@ class RuleOptimizer(AtomicOptimizer):
         loading.load(self._rule, state_dict, self.param_groups, self.state, options=options, release=self._forget)
 
     def _forget(self) -> None:
+        if self._idle_steps:
+            self._idle_steps.close()
         for stepper in self._steppers.values():
             stepper.forget()
         if self._per_parameter:

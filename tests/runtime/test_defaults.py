@@ -205,3 +205,32 @@ def test_a_16_bit_average_catches_up_and_is_not_moved_twice_in_backward():
         optimizer.step()
     averages = [optimizer.state[param]["average"].double().mean().item() for param in (frozen, trained)]
     assert averages == pytest.approx([0.75 + 0.25 * 0.998**299] * 2, abs=0.004)
+
+
+def test_it_catches_up_in_the_functional_form_too():
+    form = optim.Averaged(optim.SGD).functional(lr=0.25, average_decay=0.998)
+    tensors, states, zeros = [torch.ones(2048, dtype=torch.bfloat16)] * 3, None, torch.zeros(2048, dtype=torch.bfloat16)
+    for step in range(300):
+        early = zeros + (step == 1) if step < 2 else None
+        tensors, states = form.step(None, tensors, [zeros, early, early], states)
+    first, second = (state["average"].double() for state in states[1:])
+    assert [first.mean().item(), second.mean().item()] == pytest.approx([0.75 + 0.25 * 0.998**299] * 2, abs=0.004)
+    assert not torch.equal(first, second)
+    assert [state["step"] for state in states] == [300, 2, 2]
+
+
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_a_fault_in_an_idle_parameter_is_refused_before_the_others_move(is_combined):
+    params = [torch.ones(4) for _ in range(3)]
+    averaged = optim.Averaged(optim.SGD)(params[1:], lr=0.5)
+    optimizer = optim.Combined(optim.SGD(params[:1], lr=0.5), averaged) if is_combined else averaged
+    for param in params:
+        param.grad = torch.ones(4)
+    optimizer.step()
+    params[2].grad, params[2].data, before = None, torch.ones(6), copy.deepcopy(params[:2])
+    with pytest.raises(ValueError, match="'average' of parameter 1 of"):
+        optimizer.step()
+    assert_same_bits(params[:2], before)
+    params[2].data = torch.ones(4)
+    optimizer.step()
+    assert params[1].tolist() == [0] * 4

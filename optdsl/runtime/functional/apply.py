@@ -1,7 +1,7 @@
 """Checks the arguments of one call of the functional form, and runs the method on the tensors that take part."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,10 +72,15 @@ def apply(
         elif mode == "train":
             del state[IN_EVAL_MODE]
         new_tensors[member.index], new_states[member.index] = tensor, state
-    idle_method = rule.by_name.get(WITHOUT_GRADIENT) if is_step else None
-    for index in (index for index, grad in enumerate(grads) if idle_method and grad is None and states[index]):
-        one = [keys[index]], [tensors[index]], [None], [new_states[index]]
-        (new_tensors[index],), (new_states[index],) = apply(rule, cast(Method, idle_method), group, *one)
+    idle = {index: state for index, state in enumerate(new_states) if state and grads[index] is None}
+    if is_step and idle and (idle_method := rule.by_name.get(WITHOUT_GRADIENT)):
+        lent = {"step": results[0][1]["step"]} if results else {}
+        shown = {
+            i: state | lent if idle_method.borrows_count(tensors[i].itemsize) else state for i, state in idle.items()
+        }
+        moved, after = apply(rule, idle_method, group, keys, tensors, grads, list(map(shown.get, range(len(keys)))))
+        for index, state in idle.items():
+            new_tensors[index], new_states[index] = moved[index], {**(after[index] or {}), "step": state["step"]}
     return new_tensors, new_states
 
 

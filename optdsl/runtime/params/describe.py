@@ -103,7 +103,7 @@ def _fill_in(member: Member, method: Method, group: Mapping[str, Any], values: V
 def _wide_states(member: Member, method: Method, group: Mapping[str, Any], values: Values) -> frozenset[str]:
     """The state that default options keep in float32. The step decides, so that all methods find it alike."""
     rule, options = member.rule, member.options
-    if member.dtype is not torch.bfloat16 or options.rounding or options.state_dtype or not rule.step.is_delicate:
+    if member.dtype is not torch.bfloat16 or options.rounding or options.state_dtype:
         return frozenset()
     values = values if method is rule.step else Reader(rule, rule.step).read([dict(group)]).of_group(0)
     facts = shapes.facts(rule, rule.step, member.seen_shapes()[0], torch.float32)

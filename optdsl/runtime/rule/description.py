@@ -194,9 +194,7 @@ class Method:
     stages: tuple[Stage, ...]
     carries: Mapping[str, Carry]  # by element state
     weight_extremes: Mapping[str, When] = field(default_factory=dict)  # running extremes of a measure of the weights
-    per_group: tuple[
-        str, ...
-    ] = ()  # the keys of the totals and the state among `numbers` that each group has its own of
+    per_group: tuple[str, ...] = ()  # the keys of those totals and states in `numbers` that differ between groups
     reads_shape: When = never
     reduces_each_parameter: When = never  # other than as its share of a total
     sweeps_flat: When = never  # only its torch code needs axes
@@ -228,14 +226,13 @@ class Method:
     def torch_codes(self) -> tuple[TorchCode, ...]:
         return tuple(stage.torch_code for stage in self.stages if stage.torch_code)
 
-    @cached_property
-    def is_delicate(self) -> bool:
-        """Whether some variant has `delicate_states`."""
-        return bool(self.reads_limits) or any(carry.is_extreme for carry in (self.carries or {}).values())
+    def borrows_count(self, itemsize: int) -> bool:
+        """Whether an idle parameter takes another's count. Its own stands still, and would repeat its random bits."""
+        return itemsize == 2 and self.reads_step is never
 
     def delicate_states(self, variant: Variant) -> frozenset[str]:
         """The states that 16 bits do not suit: a running extreme, what it follows, and any whose `finfo` is read."""
-        mentioned, carries = active(self.mentions, variant), (self.carries or {}).items()
+        mentioned, carries = active(self.mentions, variant), self.carries.items()
         extremes = [(name, *carry.follows) for name, carry in carries if carry.is_extreme and name in mentioned]
         return frozenset(self.facts[key].state for key in active(self.reads_limits, variant)).union(*extremes)
 
