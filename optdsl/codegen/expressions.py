@@ -23,7 +23,7 @@ class Expressions(ABC):
     """A back end says how it spells things; this class decides what gets a variable."""
 
     call_depth = 1  # how many levels of `_DEEPEST` a call counts as
-    spells_reductions = False
+    spells_reductions = False  # otherwise only a flat sweep computes one, and prints it as its only term
 
     def __init__(
         self, plan: Plan, names: Names, live: Mapping[Symbol, Guard], given: Iterable[Symbol], roots: Iterable[Symbol]
@@ -122,7 +122,7 @@ class Expressions(ABC):
                 return sides[0]
             return self.static_choice(self.names.flags[statement.args[0]], *sides)
         if statement.op.kind is Kind.REDUCTION and not self.spells_reductions:
-            return self.operand(statement, 0)  # only a flat sweep computes one itself, and there it has one term
+            return self.operand(statement, 0)
         is_swept = statement.symbol not in self.plan.staging.in_torch
         if statement.op is op.NARROW and is_swept and self.plan.widths.get(statement.symbol) == "unit":
             return self.operand(statement, 0)  # it is rounded as it is handed over, and perhaps to float16

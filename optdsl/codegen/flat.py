@@ -13,7 +13,7 @@ from optdsl.compiler.plan import Access, Block, Memory, Plan, Role, Stage, Sweep
 
 
 def flat_sweeps(plan: Plan) -> dict[int, Sweep]:
-    """By stage, for those that store or reduce the whole. There are none unless all stages can do without scratch."""
+    """By its index, the flat sweep of each stage that stores or reduces a parameter. Empty if one needs scratch."""
     is_last = plan.storing == len(plan.stages) - 1  # or a later stage would need values that are overwritten
     if plan.rule.matrix_view or not is_last or any(stage.torch.when for stage in plan.stages):
         return {}

@@ -243,18 +243,20 @@ class Combined(Delegate):
     def _open_members(self, members: list[Optimizer], loss: Any) -> None:
         """Let all members refuse, or run out of memory, before the first one steps. Hidden groups count too.
 
-        Their lists of calls then run one after another. Only from the first member that runs other code than ours,
-        such as a hook, is each checked again at its turn.
+        Their lists of calls then run one after another. From the first member that is not a generated optimizer with
+        a plain `step`, each is checked again at its turn.
         """
         measured = [] if self.max_grad_norm is None else list(map(_innermost, members))
-        is_final = True
+        is_undisturbed = True
         for member in self.optimizers:
-            is_final = is_final and layers.runs_only_our_code(member)
-            if member in members[:1] and not (is_final or measured):
-                continue  # nothing moves before its own check
+            is_undisturbed = is_undisturbed and layers.has_plain_step(member)
+            if member in members[:1] and not is_undisturbed:  # it checks itself, after its hooks and before any store
+                if measured and isinstance(measured[0], layers.RuleOptimizer):
+                    layers.open_for_norm(measured[0])
+                continue
             for part in parts_of(member):
                 if isinstance(part, layers.RuleOptimizer):
-                    layers.open_ahead(part, loss, is_final=is_final, for_norm=part in measured)
+                    layers.open_ahead(part, loss, is_undisturbed=is_undisturbed, for_norm=part in measured)
                 elif isinstance(part, Delegate):
                     part._before_step() if part.param_groups else part._check_engine()
 

@@ -2,7 +2,6 @@
 
 A function that takes an optimizer takes the one that reads the gradients, inside any wrappers.
 """
-# ruff: noqa: F401  (every imported name is passed on)
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +34,60 @@ from optdsl.runtime.rule.keywords import closure_only
 from optdsl.runtime.rule.near_misses import nearest
 from optdsl.runtime.step.passes import Buffers, Passes, buffer_dtype, copy_weights
 from optdsl.runtime.step.per_parameter import PerParameter
-from optdsl.runtime.step.stepper import clipping_factor
+from optdsl.runtime.step.stepper import ONLY_MEASURING, clipping_factor
 from optdsl.runtime.step.traits import Traits, find_traits
+
+__all__ = [
+    "CLIPPING",
+    "TAG",
+    "AtomicOptimizer",
+    "Buffers",
+    "EngineGuard",
+    "Instances",
+    "Integrity",
+    "Needs",
+    "ParameterSteps",
+    "Passes",
+    "RuleOptimizer",
+    "SavedParameter",
+    "StateDict",
+    "Traits",
+    "all_for_saving",
+    "allow_regrouping",
+    "apart",
+    "begin_storing",
+    "buffer_dtype",
+    "capture",
+    "check_ahead",
+    "clipping_factor",
+    "close_ahead",
+    "closure_only",
+    "copy_weights",
+    "engine_guard",
+    "further_methods",
+    "gradient_norm",
+    "has_only_zero_gradients",
+    "has_plain_step",
+    "hold_signals",
+    "hooks_of",
+    "is_dormant",
+    "load_whole",
+    "make_passes",
+    "match",
+    "nearest",
+    "open_ahead",
+    "open_for_norm",
+    "outside_inference_mode",
+    "overwrite",
+    "parameters_of",
+    "prepare_undo",
+    "refuse_common_elements",
+    "scaled_gradients",
+    "settle_chunks",
+    "sharing_memory",
+    "torch_private",
+    "traits",
+]
 
 
 def allow_regrouping(optimizer: AtomicOptimizer, regrouped: Regrouped) -> None:
@@ -86,10 +137,12 @@ def settle_chunks(optimizer: RuleOptimizer) -> RuleOptimizer:
 
 
 @torch.no_grad()
-def open_ahead(optimizer: RuleOptimizer, loss: Any = None, *, is_final: bool = False, for_norm: bool = False) -> None:
+def open_ahead(
+    optimizer: RuleOptimizer, loss: Any = None, *, is_undisturbed: bool = False, for_norm: bool = False
+) -> None:
     """Before other optimizers step, raise what this one would, and hold the memory that its step needs.
 
-    With `is_final` the caller vouches that only optdsl's code runs until then, so the step does not check again.
+    With `is_undisturbed` the caller vouches that only plain steps run until then, so this one need not check again.
     With `for_norm` it is going to ask for the `gradient_norm`.
     """
     optimizer._integrity.require()
@@ -100,19 +153,28 @@ def open_ahead(optimizer: RuleOptimizer, loss: Any = None, *, is_final: bool = F
         stepper.guard.check_hidden_groups()
     elif (has_shards := stepper.has_shards(groups)) and not for_norm:
         optimizer._check_step()
-        stepper.check_supplies(groups, optimizer.state, loss)
+        stepper.check_settings(groups, optimizer.state, loss)
     else:
         optimizer._step_ahead = step = optimizer._open_step(optimizer._policy(loss))
-        # All ranks must make the same collectives, whatever hooks one of them has. And copies may go stale.
-        optimizer._is_ahead_final = is_final and not (has_shards or step.write_back)
+        # Every rank reopens a sharded step, since one of them may have a hook. A sparse step holds copies of rows,
+        # and an earlier optimizer may be learning a tensor that is this one's `lr`.
+        may_go_stale = has_shards or step.write_back or stepper.reader.has_mutable_values
+        optimizer._trusts_step_ahead = is_undisturbed and not may_go_stale
+
+
+@torch.no_grad()
+def open_for_norm(optimizer: RuleOptimizer) -> None:
+    """Only prepare for `gradient_norm`. The optimizer's hooks may yet set its mode, or supply what it needs."""
+    optimizer._step_ahead = optimizer._steppers["step"].open(optimizer.param_groups, optimizer.state, ONLY_MEASURING)
 
 
 def close_ahead(optimizer: RuleOptimizer) -> None:
-    """Free what `open_ahead` has held, if the step has not run."""
+    """Free what was held when it was opened ahead, if its step has not run."""
     optimizer._close_step_ahead()
 
 
-def runs_only_our_code(optimizer: Optimizer) -> bool:
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether it is a generated optimizer whose `step` has no hook, override or wrapper."""
     return isinstance(optimizer, RuleOptimizer) and optimizer._steps_only_by(RuleOptimizer.step)
 
 

@@ -87,7 +87,7 @@ class RuleOptimizer(AtomicOptimizer):
         self._awaited = AwaitedCalls(rule)
         self._last_step: list[Bucket] = []
         self._step_ahead: OpenStep | None = None  # see `layers.open_ahead`
-        self._is_ahead_final = False
+        self._trusts_step_ahead = False  # if not, the step is opened again at its turn
         self._gradient_factor: torch.Tensor | float | None = None  # from a layer that clips for several optimizers
         self.backends_used = set()
         self.grad_norm = None
@@ -157,7 +157,7 @@ class RuleOptimizer(AtomicOptimizer):
     # The kernels are already fused, and Dynamo cannot follow a table of pointers.
     @torch_private.disable_dynamo
     def _step(self, loss: Any) -> None:
-        self._integrity.change(functools.partial(self._step_all, loss), no_grad=True)
+        self._integrity.change(functools.partial(self._open_and_take, loss), no_grad=True)
 
     def _open_step(self, policy: GradientPolicy) -> OpenStep:
         if self._step_ahead:
@@ -182,10 +182,10 @@ class RuleOptimizer(AtomicOptimizer):
 
     def _close_step_ahead(self) -> None:
         if step := self._step_ahead:
-            self._step_ahead, self._is_ahead_final = None, False
+            self._step_ahead, self._trusts_step_ahead = None, False
             self._steppers["step"].close(step)
-            if self._idle_steps:
-                self._idle_steps.close()
+        if self._idle_steps:
+            self._idle_steps.close()
 
     def _policy(self, loss: Any) -> GradientPolicy:
         factor = 1.0 if self._gradient_factor is None else self._gradient_factor
@@ -193,10 +193,10 @@ class RuleOptimizer(AtomicOptimizer):
             factor = scale.double().reciprocal().reshape(()) * factor
         return GradientPolicy(factor, self.max_grad_norm, getattr(self, "found_inf", None), loss)
 
-    def _step_all(self, loss: Any) -> None:
+    def _open_and_take(self, loss: Any) -> None:
         policy = self._policy(loss)
-        step = self._step_ahead if self._step_ahead and self._is_ahead_final else self._open_step(policy)
-        self._step_ahead, self._is_ahead_final = None, False
+        step = self._step_ahead if self._step_ahead and self._trusts_step_ahead else self._open_step(policy)
+        self._step_ahead, self._trusts_step_ahead = None, False
         self._last_step, backends, self.grad_norm = self._steppers["step"].take(step, policy)
         self._awaited.steps += 1
         self.backends_used = set(backends)
@@ -246,8 +246,7 @@ class RuleOptimizer(AtomicOptimizer):
         loading.load(self._rule, state_dict, self.param_groups, self.state, options=options, release=self._forget)
 
     def _forget(self) -> None:
-        if self._idle_steps:
-            self._idle_steps.close()
+        self._close_step_ahead()
         for stepper in self._steppers.values():
             stepper.forget()
         if self._per_parameter:

@@ -74,18 +74,18 @@ STACKS = {
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_running_out_of_memory_for_scratch_changes_nothing(stack, steps, monkeypatch):
     monkeypatch.setattr(waves, "WAVE_ELEMENTS", 30)
-    optimizer, twin, take = stack(), stack(), Scratch.take
+    optimizer, twin, allocate = stack(), stack(), Scratch.allocate
     twin.step()  # runs the self-checks
     for each in (optimizer, twin) * steps:
         each.step()
     before = everything(optimizer)
 
     def without_room(scratch):
-        take(scratch)
+        allocate(scratch)
         if scratch._buffers:
             raise torch.OutOfMemoryError
 
-    with mock.patch.object(Scratch, "take", without_room), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(Scratch, "allocate", without_room), pytest.raises(torch.OutOfMemoryError):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
     optimizer.step()
@@ -171,3 +171,27 @@ def test_a_member_sees_what_other_code_has_changed_since_it_was_checked(place, l
     optimizer.step()
     twin.step()
     assert_same_bits(everything(optimizer), everything(twin))
+
+
+@pytest.mark.parametrize("limit", [None, float("inf")])
+def test_a_member_steps_at_the_rate_that_an_earlier_one_has_just_learnt(limit):
+    rate, weight = torch.tensor(0.25), torch.zeros(2)
+    rate.grad, weight.grad = torch.tensor(-1.0), torch.ones(2)
+    optimizer = optim.Combined(optim.SGD([rate], lr=0.5), optim.SGD([weight], lr=rate), max_grad_norm=limit)
+    optimizer.step()
+    optimizer.step()
+    assert weight.tolist() == [-0.75 - 1.25] * 2
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_the_first_members_own_code_may_supply_what_it_needs(limit):
+    class WithItsOwnLoss(optim.MomoAdam):
+        def step(self, closure=None, *, loss=None):
+            super().step(loss=2.0)
+
+    asleep = optim.AdamWScheduleFree(with_gradients((2, 2)))
+    asleep.register_step_pre_hook(lambda optimizer, *_: optimizer.train())
+    asleep.eval()
+    for first in asleep, WithItsOwnLoss(with_gradients((2, 2))):
+        optim.Combined(first, optim.AdamW(with_gradients((2, 2))), max_grad_norm=limit).step()
+        assert [entries["step"] for entries in first.state.values()] == [1]

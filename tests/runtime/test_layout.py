@@ -79,7 +79,7 @@ def test_the_layers_use_only_their_interface():
         for node in (node for node in ast.walk(tree) if isinstance(node, ast.Attribute)):
             owner = getattr(node.value, "id", None)
             assert owner == "self" or node.attr not in private, f"{module}:{node.lineno}"
-            assert owner != "layers" or hasattr(layers, node.attr), f"{module}:{node.lineno}"
+            assert owner != "layers" or node.attr in layers.__all__, f"{module}:{node.lineno}"
 
 
 def test_every_module_and_class_has_a_docstring():

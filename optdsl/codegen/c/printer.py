@@ -65,7 +65,7 @@ def print_c(plan: Plan, names: Names) -> str:
 
 
 def _hand_flat_members_to(flat: Function | None, sweep: Function) -> None:
-    """Begin the sweep and its combine with the way out for matrices of one element. The runtime tiles those flat."""
+    """Make the sweep and its combine call their flat versions and return, for a member that is tiled flat."""
     calls = {"tile": "{}(member, tile)", "combine": "{}_combine(member, od_domain)"}
     for place, call in calls.items():
         if sweep.lines[place]:

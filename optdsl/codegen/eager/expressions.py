@@ -74,7 +74,7 @@ class EagerExpressions(Expressions):
         return Text(f"lambda: {text.code}", Binding.CHOICE) if self._is_deferred(statement, position, text) else text
 
     def _is_deferred(self, statement: Statement, position: int, text: Text) -> bool:
-        """Whether an operand is a side that a condition on numbers may spare a pass over the elements."""
+        """Whether to print this side of a `where` as a lambda, so that a condition on numbers can skip it."""
         if statement.op is not op.SELECT or position == 0 or self.plan.variants.is_static(statement):
             return False
         on_numbers = not self.plan.method[statement.args[0]].level.is_tensor

@@ -44,7 +44,7 @@ class KernelRunner(Runner):
         self._gradient_column = slice(GRADIENT_COLUMN * self.row_count, (GRADIENT_COLUMN + 1) * self.row_count)
         self._held_gradients: list[torch.Tensor] | None = None  # alive while the table has their addresses
         self.numbers = NumberTable(method, [member.group for member in members], work.device)
-        self.scratch: torch.Tensor | None = None  # `Scratch.take` provides it for each step
+        self.scratch: torch.Tensor | None = None  # `Scratch.allocate` provides it for each step
         self._views: dict[tuple[range, str], torch.Tensor] = {}  # those of `places` that all steps share
         self._slot_of = {key: len(RUNTIME_SLOTS) + index for index, key in enumerate(method.slots)}
         self._slot_of[GRADIENT_SQUARES] = RUNTIME_SLOTS.index("gradient_squares")

@@ -46,7 +46,7 @@ class Work:
 
     @property
     def may_flatten(self) -> bool:
-        """Whether a method's flat sweeps may take matrices of one element. Codes and gaps go by rows."""
+        """Whether flat sweeps may take matrices of one element. Tensors with codes or gaps must be swept by rows."""
         return self.method.needs_axes(self.variant) and not any(form.code or form.has_gaps for _, form in self.formats)
 
     def tiled_shape(self, member: Member) -> Shape:

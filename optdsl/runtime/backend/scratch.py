@@ -42,7 +42,7 @@ class Scratch:
         self._rooms += others
         self._buffers: list[tuple[torch.UntypedStorage, int]] = []
 
-    def take(self) -> None:
+    def allocate(self) -> None:
         if not self._rooms:
             return
         if not self._buffers or any(each.is_stale(room.rows) for room in self._rooms for each in room.stacks):

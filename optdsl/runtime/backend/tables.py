@@ -249,7 +249,7 @@ def _shares_matrices(member: Member) -> bool:
 
 def _shape_entries(work: Work, member: Member, tiler: Tiler) -> _ShapeEntries:
     tilings = tilings_of(work, work.tiled_shape(member), tiler, member.dtype.is_complex, _shares_matrices(member))
-    # A domain that it lacks gets a `first_block` too, since C finds a launch's blocks from its first and last member.
+    # A domain that is not swept needs a `first_block` too: C finds a launch's blocks from its first and last member.
     swept = [(tiling_start(d) + Tiling._fields.index("first_block"), d, tilings.get(d, _NOT_SWEPT)) for d in DOMAINS]
     fields = [field for _, _, tiling in swept for field in tiling]
     slots = [
@@ -296,8 +296,8 @@ def sums_columns(work: Work) -> bool:
     return any(entry.domain == "tiles" and entry.when(work.variant) for entry in work.method.scratch.values())
 
 
-def is_flat(tiler: Tiler, shape: shapes.Shape) -> bool:
-    """Whether a parameter that has rows is swept as a flat list all the same."""
+def is_flattened(tiler: Tiler, shape: shapes.Shape) -> bool:
+    """Whether the shape is a stack of matrices of one element, which this tiler makes a flat list of."""
     return tiler.flattens and shape[-2:] == (1, 1) and math.prod(shape) > 1
 
 
@@ -307,7 +307,7 @@ def tilings_of(
     """The tiling of each domain that is swept, for a parameter or a shard of this shape."""
     method = work.method
     lead, rows, cols = shapes.lead_rows_cols(storage.swept_shape(work.rule, shape))
-    if not work.in_rows or (is_flat(tiler, shape) and not shares_matrices):
+    if not work.in_rows or (is_flattened(tiler, shape) and not shares_matrices):
         numel = lead * rows * cols * (1 + is_complex)
         block = tiler.flat_block(numel)
         return {"elements": Tiling.of((1, -(-numel // block), block), Tile(1, 1, block))._replace(numel=numel)}

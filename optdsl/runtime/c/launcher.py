@@ -11,7 +11,7 @@ import torch
 from optdsl import interface
 from optdsl.runtime.backend.kernel_runner import KernelRunner
 from optdsl.runtime.backend.runner import Backend, Call, Columns, Inputs, UnavailableError, Work
-from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, is_flat, tiling_start
+from optdsl.runtime.backend.tables import Heading, Matrices, Tile, Tiling, Widths, is_flattened, tiling_start
 from optdsl.runtime.c import forks, products, torch_library
 from optdsl.runtime.c.library import address, compiled
 from optdsl.runtime.params import draws, storage
@@ -149,5 +149,8 @@ def load(work: Work) -> Backend:
     defines = tuple(f"-D{name}={value}" for name, value in (macros | TABLE_MACROS).items())
     library, tiler = compiled(source, defines), _Tiler(bool(macros.get("OD_FLATTENS")))
     return Backend(
-        "c", partial(CRunner, library, tiler), FLAT_BLOCK, lambda shape: frozenset({(library, is_flat(tiler, shape))})
+        "c",
+        partial(CRunner, library, tiler),
+        FLAT_BLOCK,
+        lambda shape: frozenset({(library, is_flattened(tiler, shape))}),
     )

@@ -106,18 +106,18 @@ class EagerRunner(Runner):
             for first, *others in alike.values():
                 if others:
                     pack = batches.Pack(self._columns, [first, *others])
-                    self._run_whole(members[first], _as_seen(members[first], pack.tensors), may_cut=False)
+                    self._run_member_or_pack(members[first], _as_seen(members[first], pack.tensors), may_cut=False)
                     pack.scatter([column for stored in self._written for column in stored.columns])
                 else:
-                    self._run_whole(members[first], self._tensors(first), self._can_cut)
+                    self._run_member_or_pack(members[first], self._tensors(first), self._can_cut)
 
     @cached_property
     def _joinable(self) -> list[list[int]]:
-        """It holds for all steps, since a change to any tensor's type or shape makes a new runner."""
+        """The lists of members that may be joined. They stay valid, since a change to a tensor makes a new runner."""
         alone = [[position] for position in range(len(self.members))]
         return batches.joinable(self.members, self._columns) if self._can_join else alone
 
-    def _run_whole(self, member: Member, tensors: Tensors, may_cut: bool) -> None:
+    def _run_member_or_pack(self, member: Member, tensors: Tensors, may_cut: bool) -> None:
         is_large = may_cut and tensors[PARAMETER_COLUMN].numel() > batches.BATCH and member.first_element is not None
         for start, piece in batches.pieces(tensors) if is_large and batches.can_cut(tensors) else [(0, tensors)]:
             update = self._load(member, piece, start)

@@ -116,6 +116,11 @@ class Reader:
         self._seen: dict[str, list[Any]] = {}  # the groups' values, where none of them can change in place
         self._answers = Answers({}, dict.fromkeys((*method.numbers, *method.facts), math.nan))
 
+    @property
+    def has_mutable_values(self) -> bool:
+        """Whether a value that it last read can change in place, as a tensor can."""
+        return len(self._seen) < len(self._getters)
+
     def read(self, groups: Groups, *, assertions: bool = False) -> Answers:
         """A scheduler may overshoot a bound by a rounding error, so a step does not repeat the assertions."""
         seen, changed = self._seen if len(groups) == self._group_count else {}, {}

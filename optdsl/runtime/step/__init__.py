@@ -1,1 +1,1 @@
-"""One step of an optimizer. Start at `Stepper.run` in stepper.py."""
+"""One step of an optimizer. Start at `Stepper.open` and `Stepper.take` in stepper.py."""

@@ -11,7 +11,7 @@ class AwaitedCalls:
     """The methods that an optimizer has yet to be asked for, each with the number of steps that it may wait."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self.steps = rule, 0  # the optimizer counts
+        self._rule, self.steps = rule, 0  # each step of the optimizer adds one
         self.methods = dict(rule.followed.needs_calls)
 
     def check(self, states: States) -> None:

@@ -63,13 +63,13 @@ def sort_into_buckets(
     states: States,
     answers: Answers,
     chooser: BackendChooser,
-    reserved: Container[int],
+    expected: Container[int],
     counts: Counts,
 ) -> Bucketing:
-    """Inspect and sort the members. Those whose ids are `reserved` get a bucket even without a gradient."""
+    """Inspect and sort the members. Those whose ids are `expected` get a bucket even without a gradient."""
     missing: list[Missing] = []
     present = (
-        m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in reserved)
+        m for m in members if not m.is_dormant and (takes_part(method, m.param, states) or id(m.param) in expected)
     )
     uncounted = {key for key, count in counts.items() if count == 0} if method.decomposes_at_times else ()
     tensors = {m: _inspect(m, method, states.get(m.param, {}), missing, id(m.param) in uncounted) for m in present}

@@ -35,7 +35,7 @@ _ROLES: dict[Role, str] = {
 
 def explain(rule: Rule, stepper: Stepper, groups: Groups, states: States, last_step: list[Bucket]) -> str:
     trainable = {id(param) for group in groups for param in group["params"] if param.requires_grad}
-    buckets = last_step or stepper.preview(groups, states, reserved=trainable).buckets
+    buckets = last_step or stepper.preview(groups, states, expected=trainable).buckets
     lines = [f"{rule.name}, {'in the last step' if last_step else 'once it has gradients'}:"]
     lines += explain_groups(rule, groups)
     for bucket in buckets:

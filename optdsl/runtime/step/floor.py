@@ -23,10 +23,10 @@ class FloorWatch:
 
     def __init__(self, warning: StorageWarning) -> None:
         self._warning = warning
-        self.steps, self._next_look = 0, FIRST_LOOK  # the stepper counts
+        self.steps, self._next_look = 0, FIRST_LOOK  # `Stepper._commit` adds one to `steps`
 
     def look_if_due(self, members: Iterable[Member], states: States, skip: torch.Tensor | None) -> None:
-        """Call it before a step stores, with the members that take part. One that is to be skipped proves nothing."""
+        """Call it before a step stores. A step that GradScaler skips is not sampled, as its gradients overflowed."""
         if self.steps + 1 < self._next_look or self._warning.is_given or capture.is_capturing() or skip:
             return
         self._next_look *= 2

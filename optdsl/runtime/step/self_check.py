@@ -151,7 +151,7 @@ def _run(backend: Backend, work: Work, members: list[Member], columns: Columns, 
     pointers = array("q", map(torch.Tensor.data_ptr, columns.get(GRADIENT_COLUMN, ())))
     answers = Answers({key: [values[key]] for key in method.numbers}, values)
     runner = backend.make_runner(work, members, Inputs(answers, gradient_factor=0.5))
-    Scratch([runner]).take()
+    Scratch([runner]).allocate()
     runner.start(columns, pointers)
     squares = 0.0
     if pointers:

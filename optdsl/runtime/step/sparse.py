@@ -71,8 +71,8 @@ class SparseStepper(Stepper):
         step, gathered = self._with_dense_tensors(groups, states, partial(super().open, policy=policy))
         return step._replace(write_back=partial(self._scatter, gathered, states)) if gathered else step
 
-    def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
-        return self._with_dense_tensors(groups, states, partial(super().preview, reserved=reserved))[0]
+    def preview(self, groups: Groups, states: States, expected: Container[int] = ()) -> Bucketing:
+        return self._with_dense_tensors(groups, states, partial(super().preview, expected=expected))[0]
 
     def _is_own(self, member: Member) -> bool:
         return not (self._has_met_one and any(rows.stand_in is member.param for rows in self._rows.values()))
@@ -120,7 +120,7 @@ class SparseStepper(Stepper):
                 if param.grad is not None and param.grad.is_sparse and not dtensor.is_sharded(param):
                     names = group.get("param_names", ())[position : position + 1]
                     alone = [group | {"params": [param], "param_names": names}]
-                    answers = self._reader.read(groups).only(number)
+                    answers = self.reader.read(groups).only(number)
                     (member,) = describe(self._rule, self._method, alone, answers, index + position)
                     member.group = number
                     offload([member], self._chooser.options.offload_state)

@@ -63,6 +63,7 @@ class OpenStep(NamedTuple):
 
 
 AS_THEY_ARE = GradientPolicy()
+ONLY_MEASURING = GradientPolicy()  # for a step that is opened to measure its gradients, and is never taken
 
 
 class Stepper:
@@ -85,7 +86,7 @@ class Stepper:
         self._first_index = first_index
         self._warning = warning
         self._floor = FloorWatch(warning) if warning and method.counts and method.takes_gradient else None
-        self._reader = Reader(rule, method)
+        self.reader = Reader(rule, method)
         self._aligner = GradientAligner(rule.name)
         self.guard = RuleGuard(rule, method, process_group, TAG)
         self.supplies: Supplies | None = None  # if the rule takes the loss or Given state
@@ -105,17 +106,17 @@ class Stepper:
         return self._open(groups, states, policy)
 
     def _open(self, groups: Groups, states: States, policy: GradientPolicy) -> OpenStep:
-        answers, shared = self._reader.read(groups), group_state.read(self._rule, self._method, groups)
+        answers, shared = self.reader.read(groups), group_state.read(self._rule, self._method, groups)
         prepared, tensors, counts = self._prepare(groups, states, answers, shared, policy)
         if policy.max_norm is not None:  # only now does the guard know an engine's process group
             self.guard.check_clipping(groups)
         bound = prepared.bind(tensors)
-        if self.supplies:
+        if self.supplies and policy is not ONLY_MEASURING:
             self.supplies.check(self._method, bound.members, states, policy.loss)
         if self._floor:
             self._floor.look_if_due(bound.members, states, policy.skip)
         written = prepared.start(tensors, answers, shared)
-        bound.scratch.take()
+        bound.scratch.allocate()
         return OpenStep(groups, states, prepared, bound, counts, written)
 
     def take(self, step: OpenStep, policy: GradientPolicy) -> Outcome:
@@ -182,16 +183,16 @@ class Stepper:
             return self._prepared.is_sharded
         return any(dtensor.is_sharded(param) for group in groups for param in group["params"])
 
-    def check_supplies(self, groups: Groups, states: States, loss: Any) -> None:
+    def check_settings(self, groups: Groups, states: States, loss: Any) -> None:
         """The part of `open` that refuses bad hyperparameters and missing supplies. It needs no other rank."""
-        answers = self._reader.read(groups)
+        answers = self.reader.read(groups)
         if self.supplies:
             members = describe(self._rule, self._method, groups, answers, self._first_index)
             self.supplies.check(self._method, [m for m in members if m.param.grad is not None], states, loss)
 
-    def preview(self, groups: Groups, states: States, reserved: Container[int] = ()) -> Bucketing:
-        """The buckets that a step would have if the parameters with the ids `reserved` had gradients."""
-        return self._sort(groups, states, reserved, {})
+    def preview(self, groups: Groups, states: States, expected: Container[int] = ()) -> Bucketing:
+        """The buckets that a step would have if the parameters with the ids `expected` had gradients."""
+        return self._sort(groups, states, expected, {})
 
     def forget(self) -> None:
         self._prepared, self._for_other_counts = None, []
@@ -237,9 +238,9 @@ class Stepper:
         return prepared, tensors, counts
 
     def _sort(
-        self, groups: Groups, states: States, reserved: Container[int], counts: Counts, is_first: bool = False
+        self, groups: Groups, states: States, expected: Container[int], counts: Counts, is_first: bool = False
     ) -> Bucketing:
-        answers = self._reader.read(groups)
+        answers = self.reader.read(groups)
         self.guard.check(groups, answers)
         owners = Owners(self._chooser.options.replica_group)
         members = list(describe(self._rule, self._method, groups, answers, self._first_index, owners))
@@ -252,7 +253,7 @@ class Stepper:
         # A graph needs the variant for an unknown count, and cannot prepare it. So the first step prepares that one.
         if is_first and counts and self._may_be_captured(members):
             counts.update(dict.fromkeys(counts))  # in place, since the caller counts along with these
-        bucketing = sort_into_buckets(self._method, members, states, answers, self._chooser, reserved, counts)
+        bucketing = sort_into_buckets(self._method, members, states, answers, self._chooser, expected, counts)
         if self._warning and self._method.counts:
             waiting = (each.member for each in bucketing.missing)
             present = dict.fromkeys(
