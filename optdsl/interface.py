@@ -12,6 +12,9 @@ CARRIED_SPEC = "spec.txt"
 # Starts its second line, for a composed rule. Checkpoints hold the title, and the spec may have renamed the parts.
 CARRIED_TITLE = "# Title: "
 
+# Steps between calls of a method that takes a gradient, where optdsl calls it and not the user.
+METHOD_PERIOD = 10
+
 # Keyword arguments that every generated constructor has: name, annotation and default, as source text.
 OPTIONS = {
     "use_triton": ("bool | None", "None"),

@@ -7,7 +7,7 @@ import typing as _typing
 
 from optdsl.loader import register_package as _register_package
 
-_BUILT_BY = "0.2.0+cac8e87b9ba4"
+_BUILT_BY = "0.2.0+ca94572bf8ea"
 
 _FOLDERS = {
     "Sharpness": "sharpness",

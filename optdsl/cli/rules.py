@@ -15,11 +15,10 @@ from optdsl.cli.composed import compile_composition, own_kind, parse_composition
 from optdsl.compiler import host
 from optdsl.compiler.driver import Compiled
 from optdsl.compiler.frontend.packages import find_installed, is_built
-from optdsl.interface import SEED, kind_of
+from optdsl.interface import METHOD_PERIOD, SEED, kind_of
 from optdsl.naming.parser import RuleText, RuleTextError, parse, spell_out, unknown
 from optdsl.report.specs import catalogue
 
-_METHOD_PERIOD = 10  # steps between calls of a method that takes a gradient
 _OPTIONS = ("state_dtype", "rounding", "max_grad_norm")  # those that other libraries' names of rules imply
 
 
@@ -68,7 +67,7 @@ class Chosen:
 
     def call_gradient_methods(self, optimizer: Any, step: int) -> None:
         """Before the step of this index. Such a method feeds the steps, as an estimate of the curvature does."""
-        for method in self.compiled.rule.methods[1:] if step % _METHOD_PERIOD == 0 else ():
+        for method in self.compiled.rule.methods[1:] if step % METHOD_PERIOD == 0 else ():
             if method.takes_gradient and method.name not in ("train", "eval"):
                 getattr(optimizer, method.name)()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from optdsl.interface import METHOD_PERIOD
 from optdsl.optim._assembly import Assembly
 from optdsl.optim._fallback import Maker
 from optdsl.optim._model_parameters import model_parameters
@@ -19,7 +20,6 @@ from optdsl.optim.wrapper._delegate import parts_of
 from optdsl.runtime import layers
 
 _LEAST_FACTOR = 0.01  # on the rate that a rule finds by itself
-_METHOD_PERIOD = 10
 
 
 def configure_trainer(trainer: Any, rule: str | Callable[..., Any], **arguments: Any) -> None:
@@ -153,7 +153,7 @@ class _TrainerHooks:
 
     def _before_step(self, optimizer: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         members = [part for part in parts_of(optimizer) if isinstance(part, layers.RuleOptimizer)]
-        for member in members if self.trainer.state.global_step % _METHOD_PERIOD == 0 else ():
+        for member in members if self.trainer.state.global_step % METHOD_PERIOD == 0 else ():
             for name, is_awaited in layers.further_methods(member).items():
                 if is_awaited:
                     getattr(member, name)()
